@@ -1,0 +1,95 @@
+/* Elementary functions on vectors, good to a few units in the last place. The coefficients are minimax fits. */
+#ifndef MMRT_FUNCTIONS_H
+#define MMRT_FUNCTIONS_H
+
+#include "vector.h"
+
+#define POLYNOMIAL(x, ...) horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / sizeof(float))
+
+/* ln 2 in two parts. The first has few enough bits that its product with an exponent is exact. */
+static const float LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
+
+INLINE vec horner(vec x, const float *highest_first, int count) {
+    vec sum = splat(highest_first[0]);
+    UNROLL for (int i = 1; i < count; i++) sum = sum * x + highest_first[i];
+    return sum;
+}
+
+INLINE vec clamp(vec x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
+INLINE vec absolute(vec x) { return (vec)((ivec)x & INT32_MAX); }
+
+/* x * 2^n for whole n. */
+INLINE vec scale_by_power(vec x, vec n) {
+#ifdef __AVX512F__
+    return _mm512_scalef_ps(x, n);
+#else
+    /* In two steps, so that each factor is a normal number while the product may overflow or vanish. */
+    ivec whole = __builtin_convertvector(n, ivec), half = whole >> 1;
+    return x * (vec)((half + 127) << 23) * (vec)((whole - half + 127) << 23);
+#endif
+}
+
+/* e^r - 1, for |r| <= ln 2 / 2. */
+INLINE vec small_expm1(vec r) {
+    return r + r * r * POLYNOMIAL(r, 1.390130359e-3f, 8.363162118e-3f, 4.166685353e-2f, 1.666657719e-1f, 0.5f);
+}
+
+INLINE vec exponential(vec x) {
+    const float rounder = 12582912.0f; /* 1.5 * 2^23: adding it leaves no bits for a fraction */
+    x = clamp(x, -105.0f, 89.0f);
+    vec n = (x * 1.44269504f + rounder) - rounder;
+    return scale_by_power(small_expm1(x - n * LN2_HIGH - n * LN2_LOW) + 1.0f, n);
+}
+
+/* ln(1 + u) for -0.3 <= u <= 1, from the series of 2 atanh(u / (2 + u)). */
+INLINE vec small_log1p(vec u) {
+    vec s = u / (u + 2.0f);
+    return s * POLYNOMIAL(s * s, 2.0f / 13, 2.0f / 11, 2.0f / 9, 2.0f / 7, 2.0f / 5, 2.0f / 3, 2.0f);
+}
+
+INLINE vec logarithm(vec x) {
+    ivec tiny = x < 0x1p-126f;
+    ivec bits = (ivec)choose(tiny, x * 0x1p24f, x) & INT32_MAX;
+    ivec exponent = (bits - 0x3F3504F3) >> 23; /* leaves a mantissa from sqrt(1/2) to sqrt(2) */
+    vec n = __builtin_convertvector(exponent - (tiny & 24), vec);
+    vec y = small_log1p((vec)(bits - exponent * (1 << 23)) - 1.0f) + n * LN2_LOW + n * LN2_HIGH;
+    y = choose(x < INFINITY, y, x);
+    return choose(x < 0.0f, splat(NAN), choose(x == 0.0f, splat(-INFINITY), y));
+}
+
+INLINE vec hyperbolic_tangent(vec x) {
+    vec t = clamp(x, -9.02f, 9.02f), z = t * t;
+    vec p = POLYNOMIAL(z, 1.331912893e-8f, 2.058352729e-5f, 3.494037575e-3f, 1.337972056e-1f, 1.0f);
+    vec q = POLYNOMIAL(z, 7.762044205e-7f, 3.283097615e-4f, 2.587108490e-2f, 4.671303580e-1f, 1.0f);
+    return clamp(x * (p / q), -1.0f, 1.0f); /* x, not t: past the fitted range the result is exactly 1 or -1 */
+}
+
+INLINE vec error_function(vec x) {
+    vec t = clamp(x, -3.92f, 3.92f), z = t * t;
+    vec p = POLYNOMIAL(z, 2.050087381e-6f, 2.848832209e-4f, 3.765630947e-3f, 5.274876735e-2f, 1.904067677e-1f, 1.128379146f);
+    vec q = POLYNOMIAL(z, 3.809174189e-5f, 1.162539231e-3f, 1.496924464e-2f, 1.141092401e-1f, 5.020763453e-1f, 1.0f);
+    return clamp(x * (p / q), -1.0f, 1.0f);
+}
+
+INLINE vec complementary_error_function(vec x) {
+    vec t = at_most(absolute(x), splat(10.5f));
+    vec p = POLYNOMIAL(t, 3.279838986e-2f, 2.292276554e-1f, 7.316226554e-1f, 1.238428039f, 1.0f);
+    vec q = POLYNOMIAL(t, 5.813293367e-2f, 4.063218402e-1f, 1.325403170f, 2.402269905f, 2.366807785f, 1.0f);
+    vec tail = exponential(-t * t) * (p / q);
+    return choose(x < 0.0f, 2.0f - tail, tail);
+}
+
+INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(-x)); }
+INLINE vec softplus(vec x) { return at_least(x, splat(0)) + small_log1p(exponential(-absolute(x))); }
+
+/* x where it is positive, else alpha * (e^x - 1). */
+INLINE vec elu(vec x, vec alpha) {
+    return choose(x < 0.0f, alpha * choose(x > -0.34f, small_expm1(x), exponential(x) - 1.0f), x);
+}
+
+static vec power(vec x, vec y) {
+    for (int i = 0; i < LANES; i++) x[i] = powf(x[i], y[i]);
+    return x;
+}
+
+#endif

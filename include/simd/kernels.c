@@ -1,0 +1,11 @@
+/* Compiled once per instruction set, with MMRT_ISA set to its name. */
+#include "kernels.h"
+
+#include "gemm.h"
+#include "map.h"
+#include "window.h"
+
+#define TABLE_(isa) const Kernels mmrt_kernels_##isa = {#isa, TILE_VECTORS * LANES, gemm, window, map}
+#define TABLE(isa) TABLE_(isa)
+
+TABLE(MMRT_ISA);

@@ -1,0 +1,74 @@
+"""mmrt: a model is ready when its file is mapped."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mmrt import errors
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from mmrt._core import FileCopyAllocation, MemoryAllocation, MMapAllocation, Tensor
+    from mmrt.converter import convert
+    from mmrt.formats import load, open
+    from mmrt.ops._variable import AssignOp, Variable
+    from mmrt.ops.immutable_const import ImmutableConstantOp
+    from mmrt.ops.registry import register_kernel
+    from mmrt.runtime.op_segment import OpSegment
+    from mmrt.runtime.session import Session
+    from mmrt.storage.env import Env, EnvWrapper, MemmappedEnv
+    from mmrt.storage.filesystem import MemmappedFileSystem
+    from mmrt.storage.package import Package
+    from mmrt.storage.writer import Writer, save
+
+# Each name is imported when first used, so that a service pays only for what it calls.
+_HOMES = {
+    "_core": "FileCopyAllocation MemoryAllocation MMapAllocation Tensor",
+    "converter": "convert",
+    "formats": "load open",
+    "ops._variable": "AssignOp Variable",
+    "ops.immutable_const": "ImmutableConstantOp",
+    "ops.registry": "register_kernel",
+    "runtime.op_segment": "OpSegment",
+    "runtime.session": "Session",
+    "storage.env": "Env EnvWrapper MemmappedEnv",
+    "storage.filesystem": "MemmappedFileSystem",
+    "storage.package": "Package",
+    "storage.writer": "Writer save",
+}
+
+__all__ = [
+    "AssignOp",
+    "Env",
+    "EnvWrapper",
+    "FileCopyAllocation",
+    "ImmutableConstantOp",
+    "MMapAllocation",
+    "MemmappedEnv",
+    "MemmappedFileSystem",
+    "MemoryAllocation",
+    "OpSegment",
+    "Package",
+    "Session",
+    "Tensor",
+    "Variable",
+    "Writer",
+    "convert",
+    "errors",
+    "load",
+    "open",
+    "register_kernel",
+    "save",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names.split():
+            globals()[name] = value = getattr(import_module(f"mmrt.{module}"), name)
+            return value
+    raise AttributeError(f"module 'mmrt' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from mmrt.cli import main
+
+raise SystemExit(main())

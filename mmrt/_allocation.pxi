@@ -1,0 +1,236 @@
+# Allocations: who owns a range of bytes. Every view holds its allocation, so the bytes outlive every reader.
+
+from cpython.exc cimport PyErr_CheckSignals
+from libc.errno cimport EINTR, errno
+from libc.stdlib cimport free
+from posix.fcntl cimport O_RDONLY, O_NONBLOCK, fcntl, open as c_open
+from posix.mman cimport MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.stat cimport S_ISDIR, S_ISREG, fstat, struct_stat
+from posix.stdlib cimport posix_memalign
+from posix.unistd cimport _SC_PAGESIZE, close, pread, sysconf
+
+from mmrt._system cimport F_DUPFD_CLOEXEC, O_CLOEXEC, prefer_huge_pages
+
+
+cdef object os_failure(int code, str action):
+    return from_os_error(OSError(code, os.strerror(code)), action)
+
+
+cdef str describe_source(source):
+    if isinstance(source, int):
+        return f"descriptor {source}"
+    try:
+        return os.fsdecode(source)
+    except TypeError:
+        raise InvalidArgumentError(f"expected a path or a file descriptor, got {type(source).__name__}") from None
+
+
+cdef int open_regular(source, str name, Py_ssize_t* size) except -1:
+    """Return a new descriptor for a path or descriptor that must be a regular file."""
+    cdef int fd, code = 0
+    cdef struct_stat status
+    cdef bytes encoded
+    cdef const char* path
+    if isinstance(source, int):
+        fd = fcntl(<int>source if 0 <= source < 2**31 else -1, F_DUPFD_CLOEXEC, 0)
+        code = errno
+    else:
+        encoded = os.fsencode(name)
+        if b"\0" in encoded:
+            raise InvalidArgumentError(f"the path {name!r} holds a NUL character")
+        path = encoded
+        with nogil:
+            fd = c_open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)  # a FIFO would otherwise wait for a writer
+            code = errno
+    if fd < 0:
+        raise os_failure(code, f"open {name}")
+    with nogil:
+        code = errno if fstat(fd, &status) else 0
+    if not code and S_ISREG(status.st_mode):
+        size[0] = status.st_size
+        return fd
+    close(fd)
+    if code:
+        raise os_failure(code, f"stat {name}")
+    if S_ISDIR(status.st_mode):
+        raise NotFoundError(f"{name} is a directory, not a file")
+    raise InvalidArgumentError(f"{name} is a pipe, socket or device, not a regular file")
+
+
+@cython.no_gc
+cdef class Allocation:
+    """A read-only range of bytes, exposed through the buffer protocol."""
+
+    def __cinit__(self):
+        self.data = b""
+
+    def __init__(self):
+        raise TypeError("use MMapAllocation, FileCopyAllocation or MemoryAllocation")
+
+    @property
+    def address(self):
+        return <uintptr_t>self.data
+
+    @property
+    def root(self):
+        """The allocation that owns the bytes: this one, or the one that it was sliced from."""
+        return self if self.parent is None else self.parent
+
+    def __len__(self):
+        return self.nbytes
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, self.data, self.nbytes, not self.writable, flags)
+
+    def slice(self, offset, length):
+        """Return `length` bytes from `offset`, as an allocation that keeps this one alive."""
+        check_range(as_integer(offset), as_integer(length), self.nbytes, "the allocation")
+        cdef Allocation part = Allocation.__new__(Allocation)
+        part.data = self.data + <Py_ssize_t>offset
+        part.nbytes = length
+        part.immutable = self.immutable
+        part.parent = self.root
+        return part
+
+    cdef char* scribble_address(self) except? NULL:
+        """Where the same bytes lie for a reader that may write to them without asking, or NULL if nowhere."""
+        cdef char* start = NULL if self.parent is None else self.parent.scribble_address()
+        return start + (self.data - self.parent.data) if start else NULL
+
+    def __repr__(self):
+        return f"<mmrt.{type(self).__name__} of {self.nbytes} bytes at {self.address:#x}>"
+
+
+cdef check_range(offset, length, Py_ssize_t size, str name):
+    if offset < 0 or length < 0 or offset + length > size:
+        raise InvalidArgumentError(f"{length} bytes at offset {offset} lie outside {name}, which has {size}")
+
+
+@cython.no_gc
+cdef class MMapAllocation(Allocation):
+    """A file, or `length` bytes of it from `offset`, mapped read-only and shared with the page cache.
+
+    A descriptor is duplicated, so the caller keeps theirs. With `map_private` the mapping is writable, and
+    writes land in private copies of the pages.
+    """
+
+    cdef int fd
+    cdef void* mapping
+    cdef size_t mapped
+    cdef readonly Py_ssize_t offset
+    cdef MMapAllocation scribble
+
+    def __cinit__(self, path_or_fd, offset=0, length=None, *, bint map_private=False):
+        self.fd = -1
+        cdef Py_ssize_t size
+        name = describe_source(path_or_fd)
+        self.fd = open_regular(path_or_fd, name, &size)
+        if size == 0:
+            raise InvalidArgumentError(f"{name} is empty (0 bytes). Was its download or copy interrupted?")
+        offset = as_integer(offset)
+        length = max(size - offset, 0) if length is None else as_integer(length)
+        check_range(offset, length, size, name)
+        if length == 0:
+            raise InvalidArgumentError(f"cannot map 0 bytes at offset {offset} of {name}")
+
+        self.offset = offset
+        cdef Py_ssize_t slack = self.offset % sysconf(_SC_PAGESIZE)
+        cdef size_t span = <Py_ssize_t>length + slack
+        cdef int protection = PROT_READ | PROT_WRITE if map_private else PROT_READ
+        cdef int sharing = MAP_PRIVATE | MAP_NORESERVE if map_private else MAP_SHARED
+        cdef void* mapping
+        cdef int code
+        with nogil:
+            mapping = mmap(NULL, span, protection, sharing, self.fd, self.offset - slack)
+            code = errno
+            if mapping != MAP_FAILED:
+                prefer_huge_pages(mapping, span)
+        if mapping == MAP_FAILED:
+            raise os_failure(code, f"map {name}")
+        self.mapping, self.mapped = mapping, span
+        self.data, self.nbytes = <char*>mapping + slack, length
+        self.writable, self.immutable = map_private, not map_private
+
+    def __init__(self, path_or_fd, offset=0, length=None, *, map_private=False):
+        pass  # all is done in __cinit__, which cannot be called a second time under a live view
+
+    def __dealloc__(self):
+        with nogil:
+            if self.mapping:
+                munmap(self.mapping, self.mapped)
+            if self.fd >= 0:
+                close(self.fd)
+
+    def fileno(self):
+        """Return the allocation's own descriptor, which closes with it."""
+        return self.fd
+
+    cdef char* scribble_address(self) except? NULL:
+        if self.writable:
+            return self.data
+        if self.scribble is None:
+            second = MMapAllocation(self.fd, self.offset, self.nbytes, map_private=True)
+            if self.scribble is None:  # another thread may have got there while the GIL was released
+                self.scribble = second
+        return self.scribble.data
+
+
+@cython.no_gc
+cdef class FileCopyAllocation(Allocation):
+    """A whole file read into private memory, aligned to 64 bytes."""
+
+    cdef void* block
+
+    def __cinit__(self, path):
+        cdef Py_ssize_t size, done = 0, count
+        cdef int code
+        name = describe_source(path)
+        cdef int fd = open_regular(path, name, &size)
+        try:
+            if posix_memalign(&self.block, 64, max(size, 1)):
+                raise ResourceExhaustedError(f"cannot allocate {size} bytes for a copy of {name}")
+            while done < size:
+                with nogil:
+                    count = pread(fd, <char*>self.block + done, min(size - done, 1 << 28), done)
+                    code = errno
+                if count == 0:
+                    raise DataLossError(f"{name} shrank to {done} of {size} bytes while it was being read")
+                if count < 0 and code != EINTR:
+                    raise os_failure(code, f"read {name}")
+                done += max(count, 0)
+                PyErr_CheckSignals()
+        finally:
+            close(fd)
+        self.data, self.nbytes, self.immutable = <char*>self.block, size, True
+
+    def __init__(self, path):
+        pass
+
+    def __dealloc__(self):
+        with nogil:
+            free(self.block)
+
+
+@cython.no_gc
+cdef class MemoryAllocation(Allocation):
+    """Contiguous memory borrowed from any object with the buffer protocol, which is kept alive."""
+
+    cdef Py_buffer view
+
+    def __cinit__(self, buffer):
+        try:
+            PyObject_GetBuffer(buffer, &self.view, PyBUF_SIMPLE)
+        except (TypeError, ValueError, BufferError) as error:
+            raise InvalidArgumentError(f"cannot borrow the memory of a {type(buffer).__name__}: {error}") from None
+        if self.view.len:
+            self.data, self.nbytes = <char*>self.view.buf, self.view.len
+        self.immutable = type(buffer) is bytes
+
+    def __init__(self, buffer):
+        pass
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self.view)
+
+    cdef char* scribble_address(self) except? NULL:
+        return NULL if self.view.readonly else self.data

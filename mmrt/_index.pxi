@@ -1,0 +1,238 @@
+# A package's index, used where it lies. docs/format.md gives the layout.
+
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.unicode cimport PyUnicode_DecodeUTF8
+from libc.string cimport memset
+
+FORMAT_VERSION = 1
+cdef const char* SIGNATURE = b"\x89MMRT\r\n\x1a"
+MAGIC = SIGNATURE[:8]
+FOOTER_SIZE = sizeof(Footer)
+
+# Section names start with a byte that UTF-8 never uses, so no tensor's name can be taken for one.
+cdef bytes SECTION = b"\xff"
+
+ctypedef struct Entry:
+    uint64_t offset
+    uint64_t nbytes
+    uint64_t checksum
+    uint64_t record  # where its sizes and then its name lie, from the start of the index
+    uint32_t name_size
+    uint16_t dtype
+    uint16_t rank
+
+ctypedef struct Footer:
+    uint64_t body_size
+    uint64_t tensors
+    uint64_t entries  # the tensors, then the sections
+    uint64_t slots
+    uint64_t metadata_size
+    uint64_t directory_checksum
+    char content_id[16]
+    uint32_t check
+    uint32_t version
+    char magic[8]
+
+
+cdef uint32_t hash_bytes(const char* text, size_t size) noexcept nogil:
+    """64-bit FNV-1a, folded to 32 bits."""
+    cdef uint64_t state = 0xCBF29CE484222325ULL
+    cdef size_t i
+    for i in range(size):
+        state = (state ^ <uint8_t>text[i]) * 0x100000001B3ULL
+    return <uint32_t>(state ^ (state >> 32))
+
+
+cdef uint32_t footer_check(const Footer* footer) noexcept nogil:
+    return hash_bytes(<const char*>footer, <const char*>&footer.check - <const char*>footer)
+
+
+cdef bytes encode_name(str name):
+    return name.encode("utf-8", "surrogatepass")
+
+
+def build_index(dict tensors, dict sections, bytes metadata):
+    """Return an index's body, and its footer's counts. Each value is (dtype, shape, offset, nbytes, checksum)."""
+    cdef list names = [encode_name(key) for key in tensors] + [SECTION + encode_name(key) for key in sections]
+    cdef list rows = [*tensors.values(), *sections.values()]
+    cdef uint64_t count = len(rows), slots = 2, slot, position, dim
+    while slots < 2 * count:
+        slots *= 2
+    cdef uint64_t record = count * sizeof(Entry) + slots * 4
+    cdef uint64_t size = record + len(metadata) + sum(map(len, names)) + 8 * sum([len(row[1]) for row in rows])
+    size += -size % 8
+    cdef bytes body = PyBytes_FromStringAndSize(NULL, size), name
+    cdef char* start = PyBytes_AS_STRING(body)
+    memset(start, 0, size)
+    cdef uint32_t* table = <uint32_t*>(start + count * sizeof(Entry))
+    memcpy(start + record, <char*>metadata, len(metadata))
+    record += len(metadata)
+    for position in range(count):
+        name = names[position]
+        dtype, shape, offset, nbytes, checksum = rows[position]
+        (<Entry*>start)[position] = Entry(offset, nbytes, checksum, record, len(name), dtype.code, len(shape))
+        for dim in shape:
+            memcpy(start + record, &dim, 8)
+            record += 8
+        memcpy(start + record, <char*>name, len(name))
+        record += len(name)
+        slot = hash_bytes(name, len(name)) & (slots - 1)
+        while table[slot]:
+            slot = (slot + 1) & (slots - 1)
+        table[slot] = position + 1
+    return body, (size, len(tensors), count, slots, len(metadata))
+
+
+def build_footer(tuple counts, uint64_t directory_checksum, bytes content_id):
+    cdef Footer footer
+    footer.body_size, footer.tensors, footer.entries, footer.slots, footer.metadata_size = counts
+    footer.directory_checksum, footer.version = directory_checksum, FORMAT_VERSION
+    memcpy(footer.content_id, <char*>content_id, 16)
+    memcpy(footer.magic, SIGNATURE, 8)
+    footer.check = footer_check(&footer)
+    return (<char*>&footer)[:sizeof(Footer)]
+
+
+def find_index(Allocation file not None, str path):
+    """Return the index of `file`, or None if no footer stands before its directory."""
+    cdef uint64_t size = file.nbytes, end
+    if size < sizeof(Footer) + 8:
+        return None
+    memcpy(&end, file.data + size - 8, 8)
+    if not sizeof(Footer) <= end <= size - 8 or memcmp(file.data + end - 8, SIGNATURE, 8):
+        return None
+    cdef Index index = Index.__new__(Index)
+    cdef Footer* footer = &index.footer
+    memcpy(footer, file.data + end - sizeof(Footer), sizeof(Footer))
+    if footer.version > FORMAT_VERSION:
+        raise UnimplementedError(
+            f"{path} has format version {footer.version}, and this mmrt reads up to {FORMAT_VERSION}. Upgrade mmrt."
+        )
+    if (
+        footer.version == 0
+        or footer.check != footer_check(footer)
+        or footer.body_size > end - sizeof(Footer)
+        or not footer.tensors <= footer.entries < footer.slots <= footer.body_size
+        or footer.slots & (footer.slots - 1)
+        or footer.metadata_size > footer.body_size
+        or footer.entries * sizeof(Entry) + footer.slots * 4 + footer.metadata_size > footer.body_size
+    ):
+        raise DataLossError(f"{path} is damaged: the footer of its index is corrupt")
+    index.file, index.path = file, path
+    index.offset = end - sizeof(Footer) - footer.body_size
+    index.directory_offset = end
+    index.body = file.data + index.offset
+    return index
+
+
+@cython.no_gc
+cdef class Index:
+    """Names to tensors, in constant time. The footer is checked when it is found, and an entry when it is read."""
+
+    cdef Footer footer
+    cdef const char* body
+    cdef Allocation file
+    cdef str path
+    cdef readonly uint64_t offset, directory_offset
+
+    def __len__(self):
+        return self.footer.tensors
+
+    @property
+    def content_id(self):
+        return self.footer.content_id[:16]
+
+    @property
+    def directory_checksum(self):
+        return self.footer.directory_checksum
+
+    def checked_bytes(self):
+        """Return the bytes of which the content id is the hash."""
+        return self.file.slice(self.offset, self.footer.body_size)
+
+    def metadata_bytes(self):
+        cdef uint64_t start = self.footer.entries * sizeof(Entry) + self.footer.slots * 4
+        return self.body[start:start + self.footer.metadata_size]
+
+    cdef damaged(self, uint64_t position):
+        return DataLossError(f"{self.path} is damaged: entry {position} of its index is corrupt")
+
+    cdef const char* read_entry(self, uint64_t position, Entry* entry) except NULL:
+        """Fill `entry`, and return where its name lies."""
+        if position >= self.footer.entries:
+            raise self.damaged(position)
+        memcpy(entry, self.body + position * sizeof(Entry), sizeof(Entry))
+        cdef uint64_t size = self.footer.body_size
+        if entry.rank > MAX_RANK or entry.record > size or <uint64_t>entry.name_size + 8 * entry.rank > size - entry.record:
+            raise self.damaged(position)
+        return self.body + entry.record + 8 * entry.rank
+
+    cdef object read_shape(self, uint64_t position, const Entry* entry, int64_t* dims):
+        """Fill `dims`, and return the entry's dtype."""
+        memcpy(dims, self.body + entry.record, 8 * entry.rank)
+        dtype = dtypes.BY_CODE.get(entry.dtype)
+        cdef int64_t itemsize = 0 if dtype is None else dtype.itemsize
+        if (
+            not itemsize
+            or entry.offset % 64
+            or entry.offset > self.offset
+            or entry.nbytes > self.offset - entry.offset
+            or byte_size(dims, entry.rank, itemsize) != <int64_t>entry.nbytes
+        ):
+            raise self.damaged(position)
+        return dtype
+
+    cdef str read_name(self, uint64_t position, Entry* entry):
+        cdef const char* name = self.read_entry(position, entry)
+        cdef bint skip = position >= self.footer.tensors and entry.name_size > 0
+        try:
+            return PyUnicode_DecodeUTF8(name + skip, entry.name_size - skip, "surrogatepass")
+        except UnicodeDecodeError:
+            raise self.damaged(position) from None
+
+    def find(self, str name not None, bint section=False):
+        """Return the position of a tensor or section, or -1."""
+        cdef bytes key = SECTION + encode_name(name) if section else encode_name(name)
+        cdef const char* table = self.body + self.footer.entries * sizeof(Entry)
+        cdef const char* stored
+        cdef uint64_t first = hash_bytes(key, len(key)), probe
+        cdef uint32_t slot
+        cdef Entry entry
+        for probe in range(self.footer.slots):
+            memcpy(&slot, table + 4 * ((first + probe) & (self.footer.slots - 1)), 4)
+            if not slot:
+                break
+            stored = self.read_entry(slot - 1, &entry)
+            if entry.name_size == len(key) and not memcmp(stored, <char*>key, entry.name_size):
+                return slot - 1
+        return -1
+
+    def tensor(self, uint64_t position):
+        cdef Entry entry
+        cdef int64_t dims[MAX_RANK]
+        self.read_entry(position, &entry)
+        dtype = self.read_shape(position, &entry, dims)
+        return Tensor.__new__(Tensor, self.file, dtype, [dims[axis] for axis in range(entry.rank)], entry.offset)
+
+    def checksum(self, uint64_t position):
+        cdef Entry entry
+        self.read_entry(position, &entry)
+        return entry.checksum
+
+    def names(self, bint sections=False):
+        """Return the tensors' names in the order written, followed on request by the sections'."""
+        cdef Entry entry
+        cdef uint64_t position, count = self.footer.entries if sections else self.footer.tensors
+        return [self.read_name(position, &entry) for position in range(count)]
+
+    def arrays(self):
+        """Return a NumPy view of every tensor, by name."""
+        cdef Entry entry
+        cdef int64_t dims[MAX_RANK]
+        cdef uint64_t position
+        cdef dict arrays = {}
+        for position in range(self.footer.tensors):
+            name = self.read_name(position, &entry)
+            dtype = self.read_shape(position, &entry, dims)
+            arrays[name] = array_over(self.file, self.file.data + entry.offset, dtype.numpy, entry.rank, dims)
+        return arrays

@@ -1,0 +1,108 @@
+"""The `mmrt` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import mmrt
+from mmrt.cli import inspection, running
+from mmrt.converter import DEFAULT_MIN_BYTES, convert
+from mmrt.errors import Error
+from mmrt.text import count_of, printable, size_of
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
+
+
+def _convert(args: argparse.Namespace) -> None:
+    report = convert(
+        args.source, args.destination, min_bytes=args.min_bytes, outputs=args.outputs, layouts=not args.no_layouts
+    )
+    print(report)
+
+
+def _verify(args: argparse.Namespace) -> None:
+    for path in args.models:
+        with mmrt.open(path) as package:
+            package.verify()
+            print(f"{printable(path)}: OK, {count_of(len(package), 'tensor')} in {size_of(package.file.nbytes)}")
+
+
+def _positive(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="mmrt", description="Convert, inspect, check, run and time memory-mapped models.")
+    parser.add_argument("--version", action="version", version=f"mmrt {mmrt.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, act: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.set_defaults(act=act)
+        return added
+
+    sub = command("convert", _convert, "write a .pb, .pbtxt or .pbmm as a .mmrt package")
+    sub.add_argument("source")
+    sub.add_argument("destination")
+    sub.add_argument(
+        "--min-bytes", type=_positive, default=DEFAULT_MIN_BYTES, metavar="N",
+        help="map constants of N bytes or more (default: %(default)s)",
+    )  # fmt: skip
+    sub.add_argument("--outputs", type=_names, action="extend", metavar="A,B", help="keep only what these tensors need")
+    sub.add_argument("--no-layouts", action="store_true", help="store no repacked weights: half the size, but slower")
+
+    sub = command("inspect", inspection.inspect, "list a model's inputs, outputs, tensors and ops")
+    sub.add_argument("model")
+    sub.add_argument("--json", action="store_true", help="print JSON")
+    sub.add_argument("--all", action="store_true", help="list every tensor, not only the largest")
+
+    sub = command("verify", _verify, "check every byte of a package against its checksums")
+    sub.add_argument("models", nargs="+", metavar="model")
+
+    run = command("run", running.run, "run a model on .npy files")
+    run.add_argument(
+        "-o", "--out", metavar="PATH", help="a .npy file for one result, or a folder (default: only print)"
+    )
+    bench = command("bench", running.bench, "time a model, on seeded random inputs where none are given")
+    bench.add_argument("--shape", action="append", default=[], metavar="[NAME=]1,224,224,3", help="of a random input")
+    bench.add_argument("--seconds", type=float, default=1.0, help="how long to measure (default: %(default)s)")
+    bench.add_argument("--profile", action="store_true", help="also print the time of each step")
+    bench.add_argument("--json", action="store_true", help="print JSON")
+    for sub in (run, bench):
+        sub.add_argument("model")
+        sub.add_argument(
+            "-i", "--feed", "--input", action="append", default=[], metavar="[NAME=]FILE.npy",
+            help="the value of a tensor; NAME may be left out if the model has one input",
+        )  # fmt: skip
+        sub.add_argument("--fetch", type=_names, action="extend", metavar="A,B", help="default: the model's outputs")
+        sub.add_argument("--threads", type=_positive, metavar="N")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    try:
+        args.act(args)
+        sys.stdout.flush()
+    except Error as error:
+        print(f"{type(error).__name__}: {printable(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as when piped to `head`; Python would complain again as it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0

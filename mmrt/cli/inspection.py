@@ -1,0 +1,82 @@
+"""`mmrt inspect`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections import Counter
+from typing import Any
+
+from mmrt import formats
+from mmrt.formats.graphdef import graph_of, has_graph
+from mmrt.graph.graphdef import decode_nodes
+from mmrt.graph.node import Shape, parse_tensor_name
+from mmrt.ops import registry
+from mmrt.runtime.session import Session
+from mmrt.storage.package import Package
+from mmrt.text import count_of, printable, size_of, table
+
+_LISTED = 20
+
+
+def describe(package: Package) -> dict[str, Any]:
+    facts: dict[str, Any] = {
+        "path": package.path,
+        "format": package.format,
+        "bytes": package.file.nbytes,
+        "content_id": package.content_id,
+        "metadata": package.metadata,
+        "inputs": [],
+        "outputs": [],
+        "tensors": [
+            {"name": name, "dtype": tensor.element_type.name, "shape": tensor.shape, "bytes": tensor.nbytes}
+            for name, tensor in package.items()
+        ],
+        "ops": {},
+        "missing_ops": {},
+    }
+    if has_graph(package):
+        nodes = decode_nodes(graph_of(package), package.path)
+        with Session(package, threads=1) as session:
+            for name, (dtype, shape) in session.inputs.items():
+                facts["inputs"].append({"name": name, "dtype": dtype and dtype.name, "shape": shape})
+            for name in session.outputs:
+                node, port = parse_tensor_name(name)
+                dtype = registry.output_dtype(nodes[node], port)
+                facts["outputs"].append({"name": name, "dtype": dtype and dtype.name, "op": nodes[node].op})
+        facts["ops"] = dict(Counter(node.op for node in nodes.values()).most_common())
+        facts["missing_ops"] = registry.unrunnable(list(nodes.values()))
+    return facts
+
+
+def inspect(args: argparse.Namespace) -> None:
+    with formats.open(args.model) as package:
+        facts = describe(package)
+    if args.json:
+        print(json.dumps(facts, indent=2))
+        return
+
+    def section(header: list[str], rows: list[list[object]], right: int = 0) -> None:
+        if rows:
+            print(f"\n{table(header, rows, right)}")
+
+    def shape_of(item: dict[str, Any]) -> str:
+        return "any" if item["shape"] is None else str(Shape(item["shape"]))
+
+    tensors, missing = facts["tensors"], facts["missing_ops"]
+    weights = f"{count_of(len(tensors), 'tensor')} of {size_of(sum(tensor['bytes'] for tensor in tensors))}"
+    print(f"{printable(facts['path'])}: {facts['format']}, {size_of(facts['bytes'])}, with {weights}")
+    section(["metadata", "value"], [[*item] for item in facts["metadata"].items()])
+    section(["input", "dtype", "shape"], [[i["name"], i["dtype"] or "?", shape_of(i)] for i in facts["inputs"]])
+    section(["output", "dtype", "op"], [[o["name"], o["dtype"] or "?", o["op"]] for o in facts["outputs"]])
+    shown = tensors if args.all or len(tensors) <= _LISTED else sorted(tensors, key=lambda t: -t["bytes"])[:_LISTED]
+    section(
+        ["tensor", "dtype", "shape", "size"],
+        [[t["name"], t["dtype"], shape_of(t), size_of(t["bytes"])] for t in shown],
+        1,
+    )
+    if len(shown) < len(tensors):
+        print(f"... and {len(tensors) - len(shown)} no larger; --all lists them")
+    section(["op", "nodes"], [[op + " (missing)" * (op in missing), count] for op, count in facts["ops"].items()], 1)
+    if missing:
+        print(f"\nThe graph has {printable(registry.describe_missing(missing))}")

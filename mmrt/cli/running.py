@@ -1,0 +1,169 @@
+"""`mmrt run` and `mmrt bench`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import time
+from typing import Any
+
+import numpy as np
+
+from mmrt.dtypes import Array
+from mmrt.errors import DataLossError, InvalidArgumentError
+from mmrt.graph.node import parse_tensor_name, tensor_name
+from mmrt.memory import process_memory
+from mmrt.runtime._native import Callable
+from mmrt.runtime.session import Session
+from mmrt.storage.atomic import AtomicFile
+from mmrt.storage.filesystem import os_errors
+from mmrt.text import printable, size_of, table
+
+
+def _named(arguments: list[str], session: Session) -> dict[str, str]:
+    """Split each NAME=VALUE. Without a name, it is for the model's only input."""
+    found = {}
+    for argument in arguments:
+        name, equals, value = argument.partition("=")
+        if not equals or os.path.exists(argument):
+            if len(session.inputs) != 1:
+                raise InvalidArgumentError(f"write NAME={argument}, as the inputs are {list(session.inputs)}")
+            name, value = next(iter(session.inputs)), argument
+        if (name := tensor_name(parse_tensor_name(name))) in found:
+            raise InvalidArgumentError(f"{name} is given twice")
+        found[name] = value
+    return found
+
+
+def _read_array(path: str) -> Array:
+    with os_errors(f"read {path}"), open(path, "rb") as file:
+        try:
+            return np.lib.format.read_array(file, allow_pickle=False)  # type: ignore[no-any-return]
+        except (ValueError, EOFError, MemoryError) as error:
+            raise DataLossError(f"{path} is not a whole .npy file of numbers or text: {error}") from None
+
+
+def _feeds(args: argparse.Namespace, session: Session) -> dict[str, Array]:
+    return {name: _read_array(path) for name, path in _named(args.feed, session).items()}
+
+
+def _destinations(out: str, fetches: list[str]) -> list[str]:
+    if out.endswith(".npy"):
+        if len(fetches) != 1:
+            raise InvalidArgumentError(f"{out} can hold one result, but there are {fetches}. Give a folder or --fetch.")
+        return [out]
+    with os_errors(f"create {out}"):
+        os.makedirs(out, exist_ok=True)
+    stems = [re.sub(r"[^\w-]", "_", name.removesuffix(":0"), flags=re.ASCII)[-200:] for name in fetches]
+    if len({stem.lower() for stem in stems}) < len(stems):
+        stems = [f"{number}_{stem}" for number, stem in enumerate(stems)]
+    return [os.path.join(out, f"{stem}.npy") for stem in stems]
+
+
+def run(args: argparse.Namespace) -> None:
+    with Session(args.model, args.threads) as session:
+        fetches = args.fetch or session.outputs
+        returned = session.run(fetches, _feeds(args, session))
+    results = {name: np.asarray(result) for name, result in zip(fetches, returned, strict=True) if result is not None}
+    if args.out is None:
+        for name, array in results.items():
+            print(f"{printable(name)}  {array.dtype}{list(array.shape)}\n{np.array2string(array, threshold=100)}")
+        return
+    for (name, array), path in zip(results.items(), _destinations(args.out, list(results)), strict=True):
+        with AtomicFile(path) as file:
+            np.lib.format.write_array(file, array.astype(bytes) if array.dtype.hasobject else array)
+        print(f"{printable(name)}  {array.dtype}{list(array.shape)}  {printable(path)}")
+
+
+def _random_feeds(args: argparse.Namespace, session: Session) -> dict[str, Array]:
+    rng, shapes, feeds = np.random.default_rng(0), _named(args.shape, session), _feeds(args, session)
+    if unknown := shapes.keys() - session.inputs.keys():
+        raise InvalidArgumentError(f"{unknown.pop()} is not one of the inputs, which are {list(session.inputs)}")
+    for name, (dtype, declared) in session.inputs.items():
+        if name in feeds:
+            continue
+        if name in shapes:
+            if not re.fullmatch(r"\W*(\d{1,9}([,x ]+|\W*$))*", shapes[name], re.ASCII) or "-" in shapes[name]:
+                raise InvalidArgumentError(f"{shapes[name]!r} is not a shape such as 1,224,224,3")
+            shape = [int(size) for size in re.findall(r"\d+", shapes[name])]
+        elif declared is None or -1 in declared[1:]:
+            raise InvalidArgumentError(f"the shape of {name} is open. Give --shape {name}=1,64 or --feed {name}=x.npy.")
+        else:
+            shape = [abs(size) for size in declared]
+        if dtype is None or not dtype.itemsize:
+            raise InvalidArgumentError(f"cannot make up a value of dtype {dtype}. Give --feed {name}=x.npy.")
+        feeds[name] = np.asarray(rng.random(shape, np.float32) * (1 if dtype.numpy.kind == "f" else 2)).astype(
+            dtype.numpy
+        )
+    return feeds
+
+
+def _profile(call: Callable, values: list[Array], runs: int) -> list[dict[str, Any]]:
+    return [
+        {
+            "step": same[0][0],
+            "ms": float(np.median([one[1] for one in same])) * 1e3,
+            "flops": same[0][2],
+            "native": same[0][3],
+        }
+        for same in zip(*(call.profile(*values) for _ in range(runs)), strict=False)
+    ]
+
+
+def bench(args: argparse.Namespace) -> None:
+    before, began = process_memory(), time.perf_counter()
+    with Session(args.model, args.threads) as session:
+        opened = time.perf_counter() - began
+        feeds = _random_feeds(args, session)
+        values, began = list(feeds.values()), time.perf_counter()
+        call = session.make_callable(args.fetch or session.outputs, feeds)
+        call(*values)
+        ready, times = time.perf_counter(), list[float]()
+        while len(times) < 3 or (time.perf_counter() - ready < args.seconds and len(times) < 20_000):
+            start = time.perf_counter()
+            call(*values)
+            times.append(time.perf_counter() - start)
+        after = process_memory(args.model)
+        figures: dict[str, Any] = {
+            "inputs": {name: value.shape for name, value in feeds.items()},
+            "threads": session.threads,
+            "instruction_set": session.instruction_set,
+            "first_answer_ms": (opened + ready - began) * 1e3,
+            "median_ms": float(np.median(times)) * 1e3,
+            "p99_ms": float(np.quantile(times, 0.99)) * 1e3,
+            "runs": len(times),
+            "private_bytes": after.private - before.private,
+            "shared_bytes": after.file_resident,
+        }
+        if args.profile:
+            figures["steps"] = _profile(call, values, min(len(times), 50))
+    print(json.dumps(figures, indent=2) if args.json else _report(figures))
+
+
+def _report(figures: dict[str, Any]) -> str:
+    rows: list[list[object]] = [
+        *([f"input {name}", list(shape)] for name, shape in figures["inputs"].items()),
+        ["threads", f"{figures['threads']}, {figures['instruction_set']}"],
+        ["first answer", f"{figures['first_answer_ms']:.3g} ms, from opening the file"],
+        [
+            "latency",
+            f"{figures['median_ms']:.4g} ms median, {figures['p99_ms']:.4g} ms p99, over {figures['runs']} runs",
+        ],
+        ["memory", f"{size_of(figures['private_bytes'])} private, {size_of(figures['shared_bytes'])} shared"],
+    ]
+    report = table([str(cell) for cell in rows[0]], rows[1:])
+    if steps := figures.get("steps"):
+        total = sum(step["ms"] for step in steps)
+        rows = [
+            [
+                ("" if step["native"] else "NumPy: ") + step["step"][:80],
+                f"{step['ms']:.4f}",
+                f"{step['ms'] / total:.1%}",
+                f"{step['flops'] / step['ms'] / 1e6:.0f}" if step["flops"] and step["ms"] else "",
+            ]
+            for step in steps
+        ]
+        report += "\n\n" + table(["step", "ms", "share", "GFLOP/s"], rows, 3)
+    return report

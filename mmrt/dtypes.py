@@ -1,0 +1,152 @@
+"""The one table of element types, with their names in TensorFlow, NumPy and DLPack."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mmrt.errors import InvalidArgumentError, UnimplementedError
+
+Array = np.ndarray[Any, Any]
+
+MAX_RANK = 32
+
+
+class DType:
+    """An element type. `code` is TensorFlow's DataType number, which a package's index stores too."""
+
+    __slots__ = ("_numpy", "code", "dlpack", "format", "itemsize", "name", "proto_name")
+
+    def __init__(
+        self, code: int, name: str, proto_name: str, itemsize: int = 0, format: bytes = b"", dlpack: int = -1
+    ) -> None:
+        self.code = code
+        self.name = name
+        self.proto_name = proto_name
+        self.itemsize = itemsize  # 0 where elements are not plain bytes
+        self.format = format  # empty where the buffer protocol has no code for it
+        self.dlpack = dlpack
+        self._numpy: np.dtype[Any] | None = None
+
+    @property
+    def quantized(self) -> bool:
+        return self.name.startswith("q")
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        """The dtype of arrays of this type. Quantised types are plain integers, and strings are `bytes` objects."""
+        if self._numpy is None:
+            if not self.itemsize:
+                self._numpy = np.dtype(object)
+            elif self.format:
+                self._numpy = np.dtype(self.name.removeprefix("q"))
+            else:
+                self._numpy = _extended(self.name)
+        return self._numpy
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _extended(name: str) -> np.dtype[Any]:
+    try:
+        import ml_dtypes  # slow to import, so only on demand
+    except ImportError:
+        raise UnimplementedError(f"NumPy holds {name} only with ml_dtypes. Run `pip install ml_dtypes`.") from None
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+ALL = (
+    DType(1, "float32", "DT_FLOAT", 4, b"f", 2),
+    DType(2, "float64", "DT_DOUBLE", 8, b"d", 2),
+    DType(3, "int32", "DT_INT32", 4, b"i", 0),
+    DType(4, "uint8", "DT_UINT8", 1, b"B", 1),
+    DType(5, "int16", "DT_INT16", 2, b"h", 0),
+    DType(6, "int8", "DT_INT8", 1, b"b", 0),
+    DType(7, "string", "DT_STRING"),
+    DType(8, "complex64", "DT_COMPLEX64", 8, b"Zf", 5),
+    DType(9, "int64", "DT_INT64", 8, b"l", 0),
+    DType(10, "bool", "DT_BOOL", 1, b"?", 6),
+    DType(11, "qint8", "DT_QINT8", 1, b"b", 0),
+    DType(12, "quint8", "DT_QUINT8", 1, b"B", 1),
+    DType(13, "qint32", "DT_QINT32", 4, b"i", 0),
+    DType(14, "bfloat16", "DT_BFLOAT16", 2, b"", 4),
+    DType(15, "qint16", "DT_QINT16", 2, b"h", 0),
+    DType(16, "quint16", "DT_QUINT16", 2, b"H", 1),
+    DType(17, "uint16", "DT_UINT16", 2, b"H", 1),
+    DType(18, "complex128", "DT_COMPLEX128", 16, b"Zd", 5),
+    DType(19, "float16", "DT_HALF", 2, b"e", 2),
+    DType(20, "resource", "DT_RESOURCE"),
+    DType(21, "variant", "DT_VARIANT"),
+    DType(22, "uint32", "DT_UINT32", 4, b"I", 1),
+    DType(23, "uint64", "DT_UINT64", 8, b"L", 1),
+    DType(24, "float8_e5m2", "DT_FLOAT8_E5M2", 1, b"", 12),
+    DType(25, "float8_e4m3fn", "DT_FLOAT8_E4M3FN", 1, b"", 10),
+    DType(26, "float8_e4m3fnuz", "DT_FLOAT8_E4M3FNUZ", 1, b"", 11),
+    DType(27, "float8_e4m3b11fnuz", "DT_FLOAT8_E4M3B11FNUZ", 1, b"", 9),
+    DType(28, "float8_e5m2fnuz", "DT_FLOAT8_E5M2FNUZ", 1, b"", 13),
+)
+BY_CODE = {dtype.code: dtype for dtype in ALL}
+BY_NAME = {dtype.name: dtype for dtype in ALL}
+FLOAT32, UINT8, STRING = BY_NAME["float32"], BY_NAME["uint8"], BY_NAME["string"]
+
+_BY_NUMPY: dict[np.dtype[Any], DType] = {}  # asking a NumPy dtype for its name takes microseconds
+
+
+def lookup(dtype: Any) -> DType:
+    """Return the entry for a DType, a name, or anything that NumPy takes as a dtype, whatever its byte order."""
+    if isinstance(dtype, DType):
+        return dtype
+    if isinstance(dtype, str) and dtype in BY_NAME:
+        return BY_NAME[dtype]
+    try:
+        given = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise InvalidArgumentError(f"{dtype!r} is not a dtype") from None
+    found = _BY_NUMPY.get(given)
+    if found is None:
+        found = STRING if given.kind in "OSU" else BY_NAME.get(given.name)
+        if found is None:
+            raise InvalidArgumentError(f"mmrt has no dtype for {given}")
+        _BY_NUMPY[given] = found
+    return found
+
+
+def coerce(value: Any, dtype: np.dtype[Any] | None, what: str) -> Array:
+    """Return `value` as an array of `dtype`, which is `value` itself where it already is one.
+
+    Casts follow NumPy's `same_kind` rule, and integers go to any integer type that they fit.
+    """
+    try:
+        if dtype is not None and dtype.hasobject:
+            return _strings(value)
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidArgumentError(f"{what} cannot be read as an array of {_label(dtype)}: {error}") from None
+    if dtype is None or array.dtype == dtype:
+        return array
+    if array.size == 0 and array.dtype.kind in "biuf":  # NumPy takes [] for float64
+        return array.astype(dtype)
+    if array.dtype.kind in "iu" and dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        for extreme in (int(array.min()), int(array.max())):
+            if not limits.min <= extreme <= limits.max:
+                raise InvalidArgumentError(f"{what} holds {extreme}, which does not fit its dtype, {dtype}")
+    elif not np.can_cast(array.dtype, dtype, "same_kind"):
+        raise InvalidArgumentError(f"{what} has dtype {array.dtype}, but needs {dtype}")
+    return array.astype(dtype)
+
+
+def _label(dtype: np.dtype[Any] | None) -> str:
+    return "numbers" if dtype is None else lookup(dtype).name
+
+
+def _strings(value: Any) -> Array:
+    items = np.array(value, dtype=object, order="C")
+    flat = items.reshape(-1)
+    for position, item in enumerate(flat):
+        if not isinstance(item, str | bytes):
+            raise TypeError(f"it holds an element of dtype {type(item).__name__}")
+        flat[position] = item.encode() if isinstance(item, str) else bytes(item)
+    return items

@@ -1,0 +1,69 @@
+"""Packages that TensorFlow wrote (`.pbmm`), in either dialect. Names, dtypes and shapes come from their graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from mmrt import dtypes
+from mmrt._core import Allocation, Tensor
+from mmrt._proto import Message
+from mmrt.dtypes import DType
+from mmrt.errors import DataLossError, InvalidArgumentError, UnimplementedError
+from mmrt.formats import graphdef
+from mmrt.graph.graphdef import decode_attr
+from mmrt.graph.node import Shape
+from mmrt.storage.filesystem import DEFAULT_GRAPH, PREFIX, FileSystem, MemmappedFileSystem
+from mmrt.storage.package import ListedPackage, Package
+
+FORMAT = "TensorFlow memmapped package"
+
+
+def read(file: Allocation, path: str) -> Package | None:
+    regions = MemmappedFileSystem()
+    try:
+        regions.initialize_from_allocation(file, path)
+    except DataLossError:
+        tail = bytes(memoryview(file)[-256:])
+        if PREFIX.encode() in tail and int.from_bytes(tail[-8:], "little") < file.nbytes:
+            raise  # it ends like a package, so the directory's own complaint names the cause
+        return None
+    names = regions.get_matching_paths(f"{PREFIX}*")
+    if not names:
+        return None
+    tensors: dict[str, Callable[[], Tensor]]
+    if DEFAULT_GRAPH not in names:  # with no graph to give them a dtype, regions are bytes
+        tensors = {name.removeprefix(PREFIX): partial(_as_bytes, regions, name) for name in names}
+        return ListedPackage(file, path, FORMAT, tensors)
+    graph = graphdef.parse(regions.new_read_only_memory_region_from_file(DEFAULT_GRAPH))
+    if graph is None:
+        raise DataLossError(f"{path} is damaged: its graph cannot be parsed")
+    tensors = {node.name: partial(_map_node, regions, node) for node in graph.node if node.op == "ImmutableConst"}
+    return ListedPackage(file, path, FORMAT, tensors, graph)
+
+
+def map_region(files: FileSystem, name: object, dtype: object, shape: object) -> Tensor:
+    """Return the tensor that an ImmutableConst's attributes describe, without copying it."""
+    if dtype is dtypes.STRING:
+        raise UnimplementedError("a region cannot have dtype string, because strings are not plain bytes")
+    if not isinstance(dtype, DType) or not dtype.itemsize:
+        raise InvalidArgumentError(f"a region cannot have dtype {dtype}")
+    if not isinstance(shape, Shape) or min(shape, default=0) < 0:
+        raise InvalidArgumentError(f"a region needs a fully known shape, not {shape}")
+    if not isinstance(name, str):
+        raise InvalidArgumentError("the attribute memory_region_name is missing")
+    region = files.new_read_only_memory_region_from_file(name)
+    try:
+        return Tensor(region, dtype, shape)
+    except InvalidArgumentError as error:
+        raise DataLossError(f"region {name!r} does not hold its tensor: {error}") from None
+
+
+def _map_node(regions: FileSystem, node: Message) -> Tensor:
+    attrs = {key: decode_attr(value) for key, value in node.attr.items()}
+    return map_region(regions, attrs.get("memory_region_name"), attrs.get("dtype"), attrs.get("shape"))
+
+
+def _as_bytes(regions: FileSystem, name: str) -> Tensor:
+    region = regions.new_read_only_memory_region_from_file(name)
+    return Tensor(region, dtypes.UINT8, [region.nbytes])

@@ -1,0 +1,1 @@
+"""TensorFlow graphs as plain nodes. Only `schema` and `graphdef` touch protobuf."""

@@ -1,0 +1,151 @@
+"""From a GraphDef message to plain nodes and arrays."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mmrt import dtypes
+from mmrt._proto import Message
+from mmrt.dtypes import Array, DType
+from mmrt.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from mmrt.graph.node import Node, Opaque, Shape, parse_tensor_name
+from mmrt.graph.schema import REFERENCE
+
+MAX_CONSTANT_BYTES = 2 << 30  # what a few repeated values may expand to; a GraphDef itself can be no larger
+_FIRST_WITH_SCALAR_PLACEHOLDERS = 22  # before this GraphDef version, a shape of [] meant "unknown"
+
+# Where each dtype keeps its elements when `tensor_content` is empty, and as what. The rest use `int_val`.
+_VALUE_FIELDS = {
+    "float32": ("float_val", "f4"),
+    "float64": ("double_val", "f8"),
+    "complex64": ("scomplex_val", "f4"),
+    "complex128": ("dcomplex_val", "f8"),
+    "float16": ("half_val", "u2"),
+    "bfloat16": ("half_val", "u2"),
+    "int64": ("int64_val", "i8"),
+    "uint32": ("uint32_val", "u4"),
+    "uint64": ("uint64_val", "u8"),
+    "bool": ("bool_val", "?"),
+}
+
+
+def decode_nodes(graph: Message, path: str) -> dict[str, Node]:
+    """Return the graph's nodes by name, having checked that every input exists."""
+    legacy = graph.versions.producer < _FIRST_WITH_SCALAR_PLACEHOLDERS
+    nodes: dict[str, Node] = {}
+    for message in graph.node:
+        if message.name in nodes:
+            raise InvalidArgumentError(f"{path} has two nodes named {message.name!r}")
+        nodes[message.name] = _decode_node(message, legacy, path)
+    for node in nodes.values():
+        for name in (*(name for name, _ in node.inputs), *node.controls):
+            if name not in nodes:
+                raise InvalidArgumentError(
+                    f"{path}: {node} reads {name!r}, which is not in the graph. Is it truncated?"
+                )
+    return nodes
+
+
+def _decode_node(message: Message, legacy: bool, path: str) -> Node:
+    try:
+        # Names that start with an underscore are hints to TensorFlow's placer and optimiser.
+        attrs = {key: decode_attr(message.attr[key]) for key in sorted(message.attr) if not key.startswith("_")}
+    except Error as error:
+        raise type(error)(f"{path}: node {message.name!r} ({message.op}): {error}") from None
+    if legacy and message.op == "Placeholder" and attrs.get("shape") == ():
+        del attrs["shape"]
+    inputs = tuple(parse_tensor_name(name) for name in message.input if not name.startswith("^"))
+    controls = tuple(name[1:] for name in message.input if name.startswith("^"))
+    return Node(message.name, message.op, inputs, attrs, controls)
+
+
+def decode_attr(attr: Message) -> Any:
+    kind = attr.WhichOneof("value")
+    if kind == "list":
+        return tuple(_decode_item(field.name, item) for field, items in attr.list.ListFields() for item in items)
+    return Opaque("an attribute with no value") if kind is None else _decode_item(kind, getattr(attr, kind))
+
+
+def _decode_item(kind: str, value: Any) -> Any:
+    match kind:
+        case "s":
+            return value.decode("utf-8", "surrogateescape")
+        case "type":
+            return decode_dtype(value)
+        case "shape":
+            return None if value.unknown_rank else Shape(dim.size for dim in value.dim)
+        case "tensor":
+            return decode_tensor(value)
+        case "func":
+            return Opaque(f"the function {value.name!r}")
+        case "placeholder":
+            return Opaque(f"the unbound attribute {value!r}")
+    return value
+
+
+def decode_dtype(code: int) -> DType | Opaque:
+    return dtypes.BY_CODE.get(code % REFERENCE) or Opaque(f"dtype number {code}")
+
+
+def decode_tensor(tensor: Message) -> Array | Opaque:
+    """Return a read-only array. Where the values run out, the last one repeats."""
+    dtype = decode_dtype(tensor.dtype)
+    if isinstance(dtype, Opaque) or not (dtype.itemsize or dtype is dtypes.STRING):
+        return Opaque(f"a constant of {dtype}")
+    shape = [dim.size for dim in tensor.tensor_shape.dim]
+    if tensor.tensor_shape.unknown_rank or len(shape) > dtypes.MAX_RANK or min(shape, default=0) < 0:
+        raise InvalidArgumentError(f"a constant needs a known shape of rank {dtypes.MAX_RANK} or less, not {shape}")
+    if math.prod(filter(None, shape)) * dtype.numpy.itemsize > MAX_CONSTANT_BYTES:
+        raise ResourceExhaustedError(
+            f"a constant of {dtype}{shape} is past the limit of {MAX_CONSTANT_BYTES >> 30} GiB"
+        )
+    size, content = math.prod(shape), tensor.tensor_content
+    if content and dtype is dtypes.STRING:
+        values = _unpack_strings(content, size)
+    elif content:
+        if len(content) != size * dtype.itemsize:
+            raise InvalidArgumentError(f"{dtype}{shape} needs {size * dtype.itemsize} bytes, but has {len(content)}")
+        values = np.frombuffer(content, dtype.numpy)
+    else:
+        values = _listed_values(tensor, dtype)
+        if len(values) > size > 0:
+            raise InvalidArgumentError(f"{dtype}{shape} has {len(values)} values, which is too many")
+        if len(values) == 0:
+            values = np.full(size, b"" if dtype is dtypes.STRING else 0, dtype.numpy)
+        elif len(values) != size:
+            values = np.concatenate([values, np.repeat(values[-1:], max(size - len(values), 0))])[:size]
+    values.flags.writeable = False
+    return values.reshape(shape)
+
+
+def _listed_values(tensor: Message, dtype: DType) -> Array:
+    if dtype is dtypes.STRING:
+        return np.array(list(tensor.string_val), object)
+    if dtype.name.startswith("float8"):
+        return np.frombuffer(tensor.float8_val, dtype.numpy)
+    field, stored = _VALUE_FIELDS.get(dtype.name, ("int_val", dtype.numpy))
+    values = np.array(getattr(tensor, field)[:], np.int64 if field in ("int_val", "half_val") else stored).astype(
+        stored
+    )
+    if values.nbytes % dtype.itemsize:
+        raise InvalidArgumentError(f"a {dtype} constant has half a value")
+    return values.view(dtype.numpy)
+
+
+def _unpack_strings(content: bytes, count: int) -> Array:
+    """Split `count` varint lengths, followed by the strings that they measure."""
+    lengths, length, shift, position = [], 0, 0, 0
+    while len(lengths) < count and position < len(content) and shift < 64:
+        length |= (content[position] & 0x7F) << shift
+        shift += 7
+        if content[position] < 0x80:
+            lengths.append(length)
+            length = shift = 0
+        position += 1
+    if len(lengths) < count or position + sum(lengths) != len(content):
+        raise InvalidArgumentError(f"a string constant does not hold the {count} strings that its shape promises")
+    ends = position + np.cumsum(lengths, dtype=np.int64)
+    return np.array([content[end - length : end] for end, length in zip(ends, lengths, strict=True)], object)

@@ -1,0 +1,82 @@
+"""Nodes, the names of their tensors, and their order."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+from mmrt.errors import InvalidArgumentError
+
+Ref = tuple[str, int]  # a node's name and one of its outputs
+TARGET = -1  # the "output" of a node that is run only for its effect
+
+
+class Shape(tuple[int, ...]):
+    """A shape attribute. A size of -1 is unknown; a shape of unknown rank is None instead."""
+
+    __slots__ = ()
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self) and all(want in (-1, size) for want, size in zip(self, shape, strict=True))
+
+    def __str__(self) -> str:
+        return f"[{', '.join('?' if size < 0 else str(size) for size in self)}]"
+
+
+class Opaque(str):
+    """An attribute that mmrt cannot represent, as a description of it. Only running its node is an error."""
+
+    __slots__ = ()
+
+
+class Node:
+    """One op of a graph. Never changed once made, so graphs and plans share nodes freely."""
+
+    __slots__ = ("attrs", "controls", "inputs", "name", "op")
+
+    def __init__(
+        self, name: str, op: str, inputs: tuple[Ref, ...], attrs: Mapping[str, Any], controls: tuple[str, ...] = ()
+    ) -> None:
+        self.name = name
+        self.op = op
+        self.inputs = inputs
+        self.attrs = attrs
+        self.controls = controls
+
+    def __repr__(self) -> str:
+        return f"node {self.name!r} ({self.op})"
+
+
+def parse_tensor_name(name: str) -> Ref:
+    """Split "node:1" into its node and output. A bare name is output 0."""
+    node, colon, port = name.rpartition(":")
+    return (node, int(port)) if colon and port.isascii() and port.isdigit() and len(port) < 10 else (name, 0)
+
+
+def tensor_name(ref: Ref) -> str:
+    return ref[0] if ref[1] == TARGET else f"{ref[0]}:{ref[1]}"
+
+
+def ordered(nodes: Mapping[str, Node], roots: Iterable[str], given: Container[Ref] = ()) -> list[Node]:
+    """Return what `roots` need, each node after its inputs, stopping at `given` and at names not in `nodes`.
+
+    The order is depth first, which keeps a chain of ops together and so lets it fuse.
+    """
+    order: list[Node] = []
+    finished: dict[str, bool] = {}
+    stack: list[str | Node] = list(reversed(list(roots)))
+    while stack:
+        item = stack.pop()
+        if isinstance(item, Node):
+            finished[item.name] = True
+            order.append(item)
+        elif (state := finished.get(item)) is None:
+            if (node := nodes.get(item)) is not None:
+                finished[item] = False
+                stack.append(node)
+                if node.op != "NextIteration":  # the back edge of a loop
+                    stack += [ref[0] for ref in reversed(node.inputs) if ref not in given]
+                    stack += node.controls
+        elif not state:
+            raise InvalidArgumentError(f"the graph has a cycle through {nodes[item]}")
+    return order

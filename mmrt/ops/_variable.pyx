@@ -1,0 +1,221 @@
+"""Variable, and the one Assign kernel that updates it."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.pythread cimport (
+    NOWAIT_LOCK, WAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock, PyThread_release_lock,
+    PyThread_type_lock,
+)
+from cpython.ref cimport PyObject
+from libc.string cimport memmove
+
+from mmrt._arrays cimport array_over, is_unshared, references
+from mmrt._core cimport Allocation, Tensor
+
+import numpy as np
+
+from mmrt import dtypes
+from mmrt.errors import FailedPreconditionError, InvalidArgumentError
+
+cnp.import_array()
+
+cdef enum:
+    LONG_COPY = 1 << 16  # bytes from which a copy is worth releasing the GIL
+
+
+@cython.final
+@cython.no_gc
+@cython.internal
+cdef class Storage:
+    """Holds a variable's array. Every reader's view holds the Storage, so one reference means nobody is looking."""
+
+    cdef cnp.ndarray array
+    cdef bint writable
+
+
+cdef Storage new_storage(cnp.ndarray array, bint writable):
+    cdef Storage storage = Storage.__new__(Storage)
+    storage.array, storage.writable = array, writable
+    return storage
+
+
+cdef bint is_immutable(array):
+    while isinstance(array, cnp.ndarray):
+        array = array.base
+    return isinstance(array, Allocation) and (<Allocation>array).immutable
+
+
+@cython.final
+@cython.no_gc
+cdef class Variable:
+    """A value that is updated in place where that is safe, and never changes under a reader.
+
+    A mapped tensor is aliased until the first write; any other value is copied. With only `dtype`, and perhaps
+    `shape`, the variable starts uninitialised.
+    """
+
+    cdef Storage storage
+    cdef readonly cnp.dtype dtype
+    cdef tuple declared
+    cdef PyThread_type_lock lock
+    cdef object __weakref__
+
+    def __cinit__(self, value=None, *, dtype=None, shape=None):
+        self.lock = PyThread_allocate_lock()
+        if not self.lock:
+            raise MemoryError
+        if value is None and dtype is None:
+            raise InvalidArgumentError("a Variable needs a value or a dtype")
+        self.declared = () if shape is None else tuple([-1 if size is None else size for size in shape])
+        if dtype is not None:
+            self.dtype = dtypes.lookup(dtype).numpy
+        if value is None:
+            return
+        if dtype is None:
+            value = dtypes.coerce(value.numpy() if isinstance(value, Tensor) else value, None, "the initial value")
+            self.dtype = dtypes.lookup(value.dtype).numpy
+        cdef cnp.ndarray array = self.accept(value)
+        if shape is not None:
+            self.check_shape(array, "initialise")
+        if is_immutable(array) and cnp.PyArray_ISCARRAY_RO(array):
+            self.storage = new_storage(array.view(), False)
+        else:
+            self.storage = new_storage(array.copy(), True)
+
+    def __dealloc__(self):
+        if self.lock:
+            PyThread_free_lock(self.lock)
+
+    @property
+    def initialized(self):
+        return self.storage is not None
+
+    @property
+    def shape(self):
+        return self.declared if self.storage is None else (<object>self.storage.array).shape
+
+    @property
+    def address(self):
+        """Where the value lies now. It tells which of Assign's paths ran."""
+        return <size_t>self.require_storage().array.data
+
+    def read(self):
+        """Return the value as a read-only array that no later update changes."""
+        cdef cnp.ndarray array
+        self.acquire()
+        try:
+            array = self.require_storage().array
+            return array_over(self.storage, array.data, array.descr, array.ndim, array.shape)
+        finally:
+            PyThread_release_lock(self.lock)
+
+    def __array__(self, dtype=None, copy=None):
+        return self.read().astype(self.dtype if dtype is None else dtype, copy=bool(copy))
+
+    def assign(self, value, bint validate_shape=True, bint use_locking=True, bint donate=False):
+        """Set the value. `donate=True` promises that the caller will not use `value` again."""
+        self.store(value, validate_shape, donate)
+
+    def assign_add(self, value, bint use_locking=True):
+        self.update(np.add, value, "add")
+
+    def assign_sub(self, value, bint use_locking=True):
+        self.update(np.subtract, value, "subtract")
+
+    def __repr__(self):
+        return f"<mmrt.Variable {self.dtype}{list(self.shape)}{'' if self.initialized else ', uninitialised'}>"
+
+    cdef void acquire(self) noexcept:
+        if not PyThread_acquire_lock(self.lock, NOWAIT_LOCK):
+            with nogil:
+                PyThread_acquire_lock(self.lock, WAIT_LOCK)
+
+    cdef Storage require_storage(self):
+        if self.storage is None:
+            raise FailedPreconditionError("the variable is uninitialised. Assign to it, or run its initialiser, first.")
+        return self.storage
+
+    cdef cnp.ndarray accept(self, value):
+        if cnp.PyArray_CheckExact(value) and (<cnp.ndarray>value).descr is self.dtype and self.dtype.type_num != cnp.NPY_OBJECT:
+            return value
+        return dtypes.coerce(value.numpy() if isinstance(value, Tensor) else value, self.dtype, "the value")
+
+    cdef check_shape(self, cnp.ndarray value, str verb):
+        if self.storage is not None:
+            if cnp.PyArray_SAMESHAPE(value, self.storage.array):
+                return
+        elif value.ndim == len(self.declared) and all(
+            [<Py_ssize_t>self.declared[axis] in (-1, value.shape[axis]) for axis in range(value.ndim)]
+        ):
+            return
+        raise InvalidArgumentError(
+            f"cannot {verb} a value of shape {list((<object>value).shape)}: the variable has shape {list(self.shape)}"
+        )
+
+    cdef bint is_reusable(self) noexcept:
+        return self.storage is not None and self.storage.writable and references(<PyObject*>self.storage) == 1
+
+    cdef store(self, value, bint validate_shape, bint donate):
+        cdef cnp.ndarray source = self.accept(value)
+        cdef bint adopt = donate and is_unshared(source)
+        cdef Storage previous  # freed after the lock is, since freeing may take long
+        self.acquire()
+        try:
+            if validate_shape:
+                self.check_shape(source, "assign")
+            if not adopt and self.is_reusable() and cnp.PyArray_SIZE(source) == cnp.PyArray_SIZE(self.storage.array):
+                if not cnp.PyArray_SAMESHAPE(source, self.storage.array):
+                    self.storage.array = self.storage.array.reshape((<object>source).shape)
+                copy_into(self.storage.array, source)
+            else:
+                previous = self.storage
+                self.storage = new_storage(source.view() if adopt else source.copy(), True)
+        finally:
+            PyThread_release_lock(self.lock)
+
+    cdef update(self, operation, value, str verb):
+        cdef cnp.ndarray delta = self.accept(value), current
+        if self.dtype.kind in b"bO":
+            raise InvalidArgumentError(f"cannot {verb} on a variable of dtype {dtypes.lookup(self.dtype)}")
+        self.acquire()
+        try:
+            current = self.require_storage().array
+            self.check_shape(delta, verb)
+            if self.is_reusable():
+                operation(current, delta, current)
+            else:
+                self.storage = new_storage(operation(current, delta, np.empty_like(current)), True)
+        finally:
+            PyThread_release_lock(self.lock)
+
+
+cdef copy_into(cnp.ndarray target, cnp.ndarray source):
+    cdef size_t size = cnp.PyArray_NBYTES(source)
+    if not cnp.PyArray_IS_C_CONTIGUOUS(source) or source.descr.type_num == cnp.NPY_OBJECT:
+        cnp.PyArray_CopyInto(target, source)
+    elif size < LONG_COPY:
+        memmove(target.data, source.data, size)
+    else:
+        with nogil:
+            memmove(target.data, source.data, size)
+
+
+@cython.final
+cdef class AssignOp:
+    """Sets a variable, by the first of three paths that is safe.
+
+    It adopts the value's buffer if that was donated; else reuses the variable's buffer if the element count
+    fits and no reader holds it; else allocates. An update is atomic whatever `use_locking` says: without the
+    lock, a reader could see half of it.
+    """
+
+    cdef readonly bint validate_shape, use_locking
+
+    def __init__(self, *, validate_shape=True, use_locking=True):
+        self.validate_shape, self.use_locking = validate_shape, use_locking
+
+    def __call__(self, variable, value, bint donate=False):
+        if not isinstance(variable, Variable):
+            raise InvalidArgumentError("only a variable can be assigned to")
+        (<Variable>variable).store(value, self.validate_shape, donate)
+        return variable

@@ -1,0 +1,68 @@
+"""Variables in graphs. A variable's tensor is the Variable itself, and the passes add a read wherever its value is used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mmrt.dtypes import Array
+from mmrt.graph.node import Shape
+from mmrt.ops._variable import AssignOp, Variable
+from mmrt.ops.registry import Compute, op, require
+
+Share = Callable[[object, Callable[[], Variable]], Variable]  # finds or creates state in the Session's OpSegment
+
+
+def _variable(candidate: object) -> Variable:
+    require(isinstance(candidate, Variable), "its first input must be a variable, and one that is not fed")
+    assert isinstance(candidate, Variable)
+    return candidate
+
+
+@op("Variable", "VariableV2", "VarHandleOp", pure=False)
+def variable(
+    *, share: Share, node_name: str, dtype: Any, shape: Shape | None = None, container: str = "", shared_name: str = ""
+) -> Compute:
+    state = share(("variable", container, shared_name or node_name), lambda: Variable(dtype=dtype, shape=shape))
+    require(state.dtype == dtype, f"the variable {shared_name!r} already exists with dtype {state.dtype}")
+    return lambda: state
+
+
+@op("ReadVariableOp", pure=False)
+def read_variable() -> Compute:
+    return lambda handle: handle.read() if isinstance(handle, Variable) else handle  # a fed variable is its value
+
+
+@op("IsVariableInitialized", "VarIsInitializedOp", pure=False, returns="bool")
+def is_initialized() -> Compute:
+    return lambda handle: np.array(_variable(handle).initialized)
+
+
+@op("Assign", pure=False)
+def assign(*, validate_shape: bool = True, use_locking: bool = True) -> Compute:
+    return AssignOp(validate_shape=validate_shape, use_locking=use_locking)
+
+
+@op("AssignVariableOp", pure=False)
+def assign_variable(*, validate_shape: bool = False) -> Compute:
+    return AssignOp(validate_shape=validate_shape)
+
+
+def _updating(update: Callable[[Variable, Array], None]) -> Compute:
+    def compute(handle: object, delta: Array) -> object:
+        update(_variable(handle), delta)
+        return handle
+
+    return compute
+
+
+@op("AssignAdd", "AssignAddVariableOp", pure=False)
+def assign_add(*, use_locking: bool = False) -> Compute:
+    return _updating(Variable.assign_add)
+
+
+@op("AssignSub", "AssignSubVariableOp", pure=False)
+def assign_sub(*, use_locking: bool = False) -> Compute:
+    return _updating(Variable.assign_sub)

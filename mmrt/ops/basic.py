@@ -1,0 +1,63 @@
+"""Ops that hold a graph together, or check it, and compute nothing."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from mmrt.dtypes import Array
+from mmrt.errors import InvalidArgumentError
+from mmrt.graph.node import Shape
+from mmrt.ops.registry import Compute, op, plain, require
+
+plain("Identity StopGradient Snapshot", lambda x: x)
+plain("IdentityN", lambda *xs: xs)
+plain("NoOp", lambda: ())
+
+
+@op("PreventGradient")
+def prevent_gradient(*, message: str = "") -> Compute:
+    return lambda x: x
+
+
+@op("Const")
+def const(*, value: Array) -> Compute:
+    return lambda: value
+
+
+@op("Placeholder", "PlaceholderV2")
+def placeholder(*, shape: Shape | None = None) -> Compute:
+    raise InvalidArgumentError("it must be fed")
+
+
+@op("PlaceholderWithDefault")
+def placeholder_with_default(*, shape: Shape | None = None) -> Compute:
+    return lambda default: default
+
+
+@op("EnsureShape")
+def ensure_shape(*, shape: Shape | None) -> Compute:
+    def compute(x: Array) -> Array:
+        require(shape is None or shape.admits(x.shape), f"its input has shape {list(x.shape)}, not {shape}")
+        return x
+
+    return compute
+
+
+@op("Assert", pure=False)
+def assert_(*, summarize: int = 3) -> Compute:
+    def compute(condition: Array, *data: Array) -> tuple[()]:
+        if not condition.all():
+            shown = " ".join(str(item.reshape(-1)[: summarize if summarize >= 0 else None].tolist()) for item in data)
+            raise InvalidArgumentError(f"assertion failed: {shown}")
+        return ()
+
+    return compute
+
+
+@op("CheckNumerics", pure=False)
+def check_numerics(*, message: str) -> Compute:
+    def compute(x: Array) -> Array:
+        require(np.isfinite(x).all(), f"{message}: the tensor holds NaN or Inf")
+        return x
+
+    return compute

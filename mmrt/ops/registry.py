@@ -1,0 +1,208 @@
+"""The table of ops, and how a node's attributes reach the function that builds its kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from inspect import signature
+from typing import Any, TypeVar
+
+from mmrt import dtypes
+from mmrt.dtypes import DType
+from mmrt.errors import InvalidArgumentError, UnimplementedError
+from mmrt.graph.node import Node, Opaque
+
+Compute = Callable[..., Any]  # takes the input arrays; returns an array, or a tuple of them
+Factory = Callable[..., Compute]  # takes the attributes that it names
+F = TypeVar("F", bound=Factory)
+
+# Imported one by one, most used first, until an op is found: a model pays only for the families that it needs.
+_FAMILIES = (
+    "movement",
+    "indexing",
+    "elementwise",
+    "basic",
+    "creation",
+    "reductions",
+    "linalg",
+    "nn",
+    "image",
+    "quantize",
+    "assign",
+    "immutable_const",
+)
+
+# Attributes that no result depends on. Those that only state the dtypes of the inputs are ignored as well.
+_INERT = frozenset(("N", "use_cudnn_on_gpu", "grad_a", "grad_b", "grad_x", "grad_y", "debug_name", "allowed_devices"))
+EFFECT_ONLY = frozenset(("NoOp", "Assert", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"))
+_RESULT_TYPES = ("dtype", "Tparams", "T")
+
+
+class OpDef:
+    """What the runtime knows about an op."""
+
+    __slots__ = ("builtin", "factory", "moves", "pure", "returns")
+
+    def __init__(self, factory: Factory, pure: bool, returns: tuple[str, ...], moves: slice | None, builtin: bool):
+        self.factory = factory
+        self.pure = pure
+        self.returns = returns
+        self.moves = moves
+        self.builtin = builtin
+
+
+_OPS: dict[str, OpDef] = {}
+
+
+def op(*names: str, pure: bool = True, returns: str = "", moves: slice | None = None) -> Callable[[F], F]:
+    """Define a built-in op.
+
+    pure: it has no state or effect, so it may be folded or dropped.
+    returns: per output, a dtype or the attribute that holds it. The default is one output, of `dtype` or `T`.
+    moves: it only moves the elements of these inputs, through calls that `runtime.values.Value` has as well.
+    """
+
+    def register(factory: F) -> F:
+        for name in names:
+            _OPS[name] = OpDef(factory, pure, tuple(returns.split()), moves, True)
+        return factory
+
+    return register
+
+
+def plain(names: str, compute: Compute, returns: str = "") -> None:
+    """Define built-in ops that have no attributes."""
+    op(*names.split(), returns=returns)(lambda: compute)
+
+
+def register_kernel(name: str, *, pure: bool = False) -> Callable[[F], F]:
+    """Add the op `name`. Decorate a function that takes a node's attributes as keywords and returns its kernel.
+
+    The kernel takes the input arrays and returns an array, or a tuple of them. It is built once per node and
+    Session, so it may keep state. A `pure` kernel promises to keep none, and may be folded.
+    """
+    if not isinstance(name, str):
+        raise InvalidArgumentError('register_kernel takes the name of the op: @mmrt.register_kernel("MyOp")')
+    if (known := find(name)) is not None and known.builtin:
+        raise InvalidArgumentError(f"{name} is built in, and cannot be replaced")
+
+    def register(factory: F) -> F:
+        _OPS[name] = OpDef(factory, pure, (), None, False)
+        return factory
+
+    return register
+
+
+def find(name: str) -> OpDef | None:
+    for family in _FAMILIES:
+        if name in _OPS:
+            break
+        import_module(f"mmrt.ops.{family}")
+    return _OPS.get(name)
+
+
+def builtin_ops() -> list[str]:
+    find("")
+    return sorted(name for name, definition in _OPS.items() if definition.builtin)
+
+
+def unrunnable(nodes: list[Node]) -> dict[str, str]:
+    """Return each op among `nodes` that mmrt lacks, with the first node that uses it."""
+    missing: dict[str, str] = {}
+    for node in nodes:
+        if node.op not in missing and find(node.op) is None:
+            missing[node.op] = node.name
+    return missing
+
+
+def describe_missing(missing: Mapping[str, str]) -> str:
+    listed = ", ".join(f"{name} (node {node})" for name, node in missing.items())
+    count, them = ("1 op", "it") if len(missing) == 1 else (f"{len(missing)} ops", "them")
+    return f"{count} that mmrt lacks: {listed}. Feed a later tensor, or add {them} with mmrt.register_kernel."
+
+
+_SIGNATURES: dict[Callable[..., Any], tuple[dict[str, Any], bool]] = {}
+_REQUIRED = object()
+
+
+def _signature(function: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
+    """Return the defaults of the attributes that `function` names, and whether it takes all others too."""
+    if (known := _SIGNATURES.get(function)) is None:
+        parameters = signature(function).parameters.values()
+        named = {
+            p.name: _REQUIRED if p.default is p.empty else p.default
+            for p in parameters
+            if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)
+        }
+        known = _SIGNATURES[function] = named, any(p.kind is p.VAR_KEYWORD for p in parameters)
+    return known
+
+
+def is_inert(key: str, value: Any) -> bool:
+    if isinstance(value, tuple) and value:
+        return all(isinstance(item, DType) for item in value)
+    return key in _INERT or isinstance(value, DType)
+
+
+def create_kernel(node: Node, **context: Any) -> Compute:
+    """Build the kernel of `node`. A factory gets the items of `context` that it names, such as `env`."""
+    definition = find(node.op)
+    if definition is None:
+        raise UnimplementedError(f"it needs {describe_missing({node.op: node.name})}")
+    return definition.factory(**bind(definition.factory, node.attrs, context))
+
+
+def bind(function: Callable[..., Any], attrs: Mapping[str, Any], context: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords for `function`. An attribute that it does not name is an error, never ignored."""
+    named, takes_all = _signature(function)
+    arguments = {key: value for key, value in context.items() if key in named}
+    for key, value in attrs.items():
+        if isinstance(value, Opaque):
+            raise UnimplementedError(f"its attribute {key} is {value}, which mmrt does not handle")
+        if key in named or takes_all:
+            arguments.setdefault(key, _for_kernel(value))
+        elif not is_inert(key, value):
+            raise UnimplementedError(f"its attribute {key}={value!r} is not handled")
+    if absent := [key for key, default in named.items() if default is _REQUIRED and key not in arguments]:
+        raise InvalidArgumentError(f"it lacks the attribute {absent[0]}")
+    return arguments
+
+
+def _for_kernel(value: Any) -> Any:
+    if isinstance(value, tuple) and value and isinstance(value[0], DType):
+        return tuple(item.numpy for item in value)
+    return value.numpy if isinstance(value, DType) else value
+
+
+def output_dtype(node: Node, port: int) -> DType | None:
+    """Return the dtype of one of a node's outputs, or None if the node does not tell."""
+    definition, attrs = find(node.op), node.attrs
+    if definition is not None and definition.returns:
+        source = definition.returns[min(port, len(definition.returns) - 1)]
+        found = attrs.get(source, _signature(definition.factory)[0].get(source, dtypes.BY_NAME.get(source)))
+    elif definition is not None and definition.builtin:
+        found = next((attrs[key] for key in _RESULT_TYPES if key in attrs), None)
+    else:
+        found = next((attrs[key] for key in ("Tout", "output_types", "out_type", "dtype") if key in attrs), None)
+    if isinstance(found, tuple):
+        found = found[port] if port < len(found) else None
+    return None if found is None or found is _REQUIRED or isinstance(found, Opaque) else dtypes.lookup(found)
+
+
+def output_count(node: Node) -> int | None:
+    """Return how many outputs `node` has, or None for an op that is not built in."""
+    definition = find(node.op)
+    if definition is None or not definition.builtin:
+        return None
+    if node.op in EFFECT_ONLY:
+        return 0
+    if node.op in ("IdentityN", "ShapeN"):
+        return len(node.inputs)
+    counted = node.attrs.get("num_split", node.attrs.get("num"))
+    return counted if isinstance(counted, int) else max(1, len(definition.returns))
+
+
+def require(condition: object, problem: str) -> None:
+    """Reject a node's inputs or attributes. The runtime adds the node's name."""
+    if not condition:
+        raise InvalidArgumentError(problem)

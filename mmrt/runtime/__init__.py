@@ -1,0 +1,1 @@
+"""From a graph to answers: passes, plans, native programs and the Session."""

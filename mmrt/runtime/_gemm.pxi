@@ -1,0 +1,151 @@
+# GemmStep: MatMul, BatchMatMul and convolution, cut into blocks that fit the caches.
+
+cdef enum:
+    BLOCK_ROWS = 384
+    BLOCK_FLOATS = 48 * 1024  # of a task's A and C together
+    PACKED_DEPTH = 768        # rows of B in one pass: two strips of them, one in use and one arriving, stay in L2
+    COPIED_DEPTH = 256
+    STREAMED_DEPTH = 16       # few enough rows of an unpacked B for the CPU to prefetch each
+    FEW_ROWS = 8              # up to here B is used once, and so is not worth copying
+    SMALL_B_FLOATS = 8 * 1024
+
+cdef enum Access:
+    PACKED, IN_PLACE, STREAMED, COPIED
+
+
+@cython.final
+@cython.no_gc
+cdef class GemmStep(Step):
+    """For each of `batches`, C[m, n] = A[m, k] B[k, n].
+
+    `a` has a row for each row of C, made of the (offset, length) `spans`. `b` has a row for each batch, saying where
+    its matrix starts; `b_row` is that matrix's row stride, or None if it is packed in panels. With `groups`, each
+    group of columns reads the next `group_stride` floats of A.
+    """
+
+    cdef Operand a, b
+    cdef Ending ending
+    cdef Span* spans
+    cdef ssize* passes  # for each pass over part of k, its first span and its first row of B
+    cdef Access access
+    cdef ssize m, n, k, b_row, groups, group_stride, pass_count, row_parts, column_parts
+    cdef bint by_columns
+
+    def __cinit__(
+        self, Runtime runtime not None, Ending ending not None, ssize batches, ssize m, ssize n,
+        tuple a, list spans, tuple b, b_row, ssize groups, ssize group_stride,
+    ):
+        set_operand(&self.a, a)
+        set_operand(&self.b, b)
+        self.ending, self.m, self.n, self.groups, self.group_stride = ending, m, n // groups, groups, group_stride
+        self.k = sum([length for _, length in spans])
+        self.b_row, self.flops = b_row or 0, 2.0 * batches * m * n * self.k
+        if b_row is None:
+            self.access = PACKED
+        elif self.b.column != 1:
+            self.access = COPIED
+        elif self.k * n <= SMALL_B_FLOATS or n <= 64 or m <= FEW_ROWS and self.k * n <= 16 * SMALL_B_FLOATS:
+            self.access = IN_PLACE
+        else:
+            self.access = STREAMED if m <= FEW_ROWS else COPIED
+        cdef ssize depth = STREAMED_DEPTH if self.access == STREAMED else COPIED_DEPTH
+        self.plan_passes(spans, PACKED_DEPTH if self.access == PACKED else depth)
+        self.scratch = max(ending.scratch, 0 if self.access == PACKED else depth * runtime.kernels.strip_columns)
+        cdef double width = ceil_div(self.n, MMRT_PANEL) * MMRT_PANEL * groups
+        cdef double cost = width * batches * max(m, 6) * (self.k + (ending.length + 2) * ELEMENT_COST)
+        self.plan_tasks(batches, ceil_div(self.start(runtime, cost), batches * groups), runtime.threads)
+
+    def __dealloc__(self):
+        PyMem_Free(self.spans)
+        PyMem_Free(self.passes)
+
+    cdef plan_passes(self, list spans, ssize deepest):
+        """Cut k into passes of equal depth, splitting a span where a pass ends inside it."""
+        self.pass_count = ceil_div(self.k, deepest)
+        self.spans = <Span*>allocate(len(spans) + self.pass_count, sizeof(Span))
+        self.passes = <ssize*>allocate(2 * self.pass_count + 2, sizeof(ssize))
+        cdef ssize offset, length, taken, count = 0, done = 0, current = 1, boundary
+        for offset, length in spans:
+            while length:
+                boundary = share(self.k, self.pass_count, current)
+                taken = min(length, boundary - done)
+                self.spans[count] = Span(offset, taken)
+                count, done, offset, length = count + 1, done + taken, offset + taken, length - taken
+                if done == boundary:
+                    self.passes[2 * current], self.passes[2 * current + 1] = count, done
+                    current += 1
+
+    cdef plan_tasks(self, ssize batches, ssize wanted, ssize threads):
+        cdef ssize panels = ceil_div(self.n, MMRT_PANEL)
+        # Threads share whichever of A and B is the smaller, and split the other.
+        self.by_columns = wanted > 1 and self.m < self.n and panels >= 2 * threads and not self.ending.whole_rows
+        self.column_parts = 1
+        if self.by_columns:
+            self.column_parts = min(ceil_div(ceil_div(panels, 4), threads) * threads, max(wanted, threads))
+        cdef ssize tallest = BLOCK_FLOATS // (min(self.k, PACKED_DEPTH) + min(self.n // self.column_parts, 256))
+        if self.by_columns or self.access == COPIED:  # every block of rows pays for B again
+            tallest *= 4
+        self.row_parts = ceil_div(self.m, min(max(tallest, 48), BLOCK_ROWS))
+        if wanted > 1 and not self.by_columns:
+            wanted = min(wanted, max(threads, self.m // (96 if self.access == COPIED else 24)))
+            self.row_parts = min(self.m, ceil_div(max(self.row_parts, wanted), threads) * threads)
+        self.tasks = batches * self.groups * self.row_parts * self.column_parts
+
+    cdef void run(self, char** bases, ssize task, float* scratch) noexcept nogil:
+        cdef ssize row_part = task % self.row_parts, column_part = task // self.row_parts % self.column_parts
+        cdef ssize matrix = task // self.row_parts // self.column_parts
+        cdef ssize batch = matrix // self.groups, group = matrix % self.groups
+        cdef ssize row = batch * self.m + share(self.m, self.row_parts, row_part)
+        cdef ssize row_end = batch * self.m + share(self.m, self.row_parts, row_part + 1)
+        cdef ssize first = group * self.n + column_share(self.n, self.column_parts, column_part)
+        cdef ssize end = group * self.n + column_share(self.n, self.column_parts, column_part + 1)
+
+        cdef const float* starts[BLOCK_ROWS]
+        cdef const float* start
+        cdef ssize at = row, run, i
+        while at < row_end:
+            start, run = row_address(&self.a, bases, at) + group * self.group_stride, even_rows(&self.a, at, row_end - at)
+            for i in range(run):
+                starts[at - row + i] = start + i * row_stride(&self.a)
+            at += run
+
+        cdef Strip strip
+        strip.a, strip.m, strip.c_row = starts, row_end - row, row_stride(&self.ending.out)
+        cdef const float* b = row_address(&self.b, bases, batch)
+        cdef ssize widest = self.kernels.strip_columns, unit = min(widest, MMRT_PANEL)
+        cdef ssize units = ceil_div(end - first, unit), strips = ceil_div(end - first, widest), block, number, column
+        for block in range(strips * self.pass_count):
+            # Streaming takes a few rows of B right across; otherwise a strip of C is finished before the next.
+            number = block % strips if self.access == STREAMED else block // self.pass_count
+            column = first + share(units, strips, number) * unit
+            strip.n = min(end, first + share(units, strips, number + 1) * unit) - column
+            self.run_strip(
+                &strip, bases, scratch, b, row, column, block // strips if self.access == STREAMED else block % self.pass_count
+            )
+        self.ending.complete(self.kernels, bases, scratch, row, row_end, first, end)
+
+    cdef inline void run_strip(
+        self, Strip* strip, char** bases, float* scratch, const float* b, ssize row, ssize column, ssize number
+    ) noexcept nogil:
+        cdef ssize* bounds = self.passes + 2 * number
+        cdef ssize k = bounds[1], depth = bounds[3] - k
+        cdef bint last = number + 1 == self.pass_count
+        cdef Epilogue epilogue
+        cdef Matrix source, copy
+        strip.spans, strip.span_count = self.spans + bounds[0], bounds[2] - bounds[0]
+        strip.c = self.ending.locate(&epilogue, bases, row, column)
+        strip.accumulate, strip.epilogue = number > 0, &epilogue if last else NULL
+        strip.next_b = NULL
+        if self.access == PACKED:
+            strip.b_row, strip.b_panel = MMRT_PANEL, self.k * MMRT_PANEL
+            b += column // MMRT_PANEL * strip.b_panel
+            strip.b = b + k * MMRT_PANEL + column % MMRT_PANEL
+            strip.next_b = b + ceil_div(strip.n, MMRT_PANEL) * strip.b_panel if last else strip.b + depth * MMRT_PANEL
+        else:
+            strip.b, strip.b_row, strip.b_panel = b + k * self.b_row + column * self.b.column, self.b_row, MMRT_PANEL
+            if self.access == COPIED or strip.n % min(self.kernels.strip_columns, MMRT_PANEL):  # B ends inside a vector
+                source = Matrix(<float*>strip.b, self.b_row, self.b.column)
+                copy = Matrix(scratch, self.kernels.strip_columns, 1)
+                self.kernels.map(MAP_COPY, depth, strip.n, &copy, &source, &source)
+                strip.b, strip.b_row = scratch, copy.row
+        self.kernels.gemm(strip)

@@ -1,0 +1,61 @@
+# include/simd/kernels.h, which documents these.
+
+cdef extern from "simd/kernels.h" nogil:
+    enum: MMRT_PANEL
+
+    ctypedef struct Epilogue:
+        const float* bias
+        const float* scale
+        const float* shift
+        const float* residual
+        ptrdiff_t residual_row
+        float low, high
+        bint clamps
+
+    ctypedef struct Span:
+        ptrdiff_t offset, length
+
+    ctypedef struct Strip:
+        const float** a
+        const Span* spans
+        ptrdiff_t m, n, span_count
+        const float* b
+        ptrdiff_t b_row, b_panel
+        const float* next_b
+        float* c
+        ptrdiff_t c_row
+        bint accumulate
+        const Epilogue* epilogue
+
+    ctypedef enum WindowKind:
+        WINDOW_DEPTHWISE, WINDOW_MAX, WINDOW_SUM, WINDOW_MEAN
+
+    ctypedef struct WindowRow:
+        WindowKind kind
+        const float* x
+        ptrdiff_t x_row, x_pixel, width, rows, taps, stride, dilation, left
+        bint zero_padded, clipped
+        const float* weights
+        ptrdiff_t weight_pixel
+        float* out
+        ptrdiff_t out_pixel, out_width, channels
+        const Epilogue* epilogue
+
+    ctypedef enum MapOp:
+        MAP_COPY, MAP_ADD, MAP_SUB, MAP_MUL, MAP_DIV, MAP_MAX, MAP_MIN, MAP_POW, MAP_LEAKY, MAP_ABS, MAP_SQRT
+        MAP_EXP, MAP_LOG, MAP_TANH, MAP_SIGMOID, MAP_ERF, MAP_ERFC, MAP_SOFTPLUS, MAP_ELU, MAP_ROW_SUM, MAP_ROW_MAX
+
+    ctypedef struct Matrix:
+        float* data
+        ptrdiff_t row, column
+
+    ctypedef struct Kernels:
+        const char* name
+        ptrdiff_t strip_columns
+        void (*gemm)(const Strip*) noexcept nogil
+        void (*window)(const WindowRow*) noexcept nogil
+        void (*map)(MapOp, ptrdiff_t, ptrdiff_t, const Matrix*, const Matrix*, const Matrix*) noexcept nogil
+
+    int mmrt_supported_kernels(const Kernels** found)
+    unsigned mmrt_flush_subnormals()
+    void mmrt_restore_subnormals(unsigned before)

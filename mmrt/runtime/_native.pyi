@@ -1,0 +1,144 @@
+from collections.abc import Callable as _Function
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmrt.dtypes import Array
+from mmrt.errors import Error
+
+MAX_LEADING_AXES: int
+CONSTANT: int
+ARENA: int
+FIRST_ARRAY: int
+
+_Operand = tuple[Any, int, tuple[tuple[int, int], ...], int]
+_Sizes = tuple[int, ...]
+
+def instruction_sets() -> list[str]: ...
+def blame(error: BaseException, culprit: str) -> Error: ...
+def as_results(returned: Any) -> list[Any]: ...
+
+class Runtime:
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def closed(self) -> bool: ...
+    @property
+    def instruction_set(self) -> str: ...
+    def close(self) -> None: ...
+
+class Formula:
+    def __init__(self, instructions: list[tuple[Any, ...]], columns: int) -> None: ...
+
+class Ending:
+    def __init__(
+        self,
+        out: _Operand,
+        terms: tuple[_Operand | None, ...],
+        bounds: tuple[float, float] | None,
+        formula: Formula | None,
+    ) -> None: ...
+
+class Step:
+    label: str
+    @property
+    def flops(self) -> float: ...
+
+class FormulaStep(Step):
+    def __init__(self, runtime: Runtime, rows: int, formula: Formula) -> None: ...
+
+class GemmStep(Step):
+    def __init__(
+        self,
+        runtime: Runtime,
+        ending: Ending,
+        batches: int,
+        m: int,
+        n: int,
+        a: _Operand,
+        spans: list[tuple[int, int]],
+        b: _Operand,
+        b_row: int | None,
+        groups: int,
+        group_stride: int,
+    ) -> None: ...
+
+class WindowStep(Step):
+    def __init__(
+        self,
+        runtime: Runtime,
+        ending: Ending,
+        kind: str,
+        x: _Operand,
+        shape: _Sizes,
+        pitch: _Sizes,
+        weights: _Operand | None,
+        window: _Sizes,
+        strides: _Sizes,
+        dilations: _Sizes,
+        before: _Sizes,
+        outputs: _Sizes,
+        zero_padded: bool,
+    ) -> None: ...
+
+class Program:
+    def __init__(
+        self,
+        runtime: Runtime,
+        steps: Iterable[Step],
+        arena_bytes: int,
+        reads: Iterable[int],
+        results: Iterable[Array | _Sizes],
+        constants: list[Array],
+    ) -> None: ...
+    @property
+    def steps(self) -> tuple[Step, ...]: ...
+    @property
+    def arena_bytes(self) -> int: ...
+
+class Segment:
+    def __init__(self, specialise: _Function[[list[Array]], Program | Routine], by_value: Sequence[bool]) -> None: ...
+    @property
+    def programs(self) -> dict[bytes, Program | Routine]: ...
+
+class Call:
+    def __init__(
+        self,
+        kernel: Segment | _Function[..., Any],
+        label: str,
+        reads: Iterable[int],
+        writes: Iterable[tuple[int, int]],
+        frees: Iterable[int],
+        takes: bool,
+    ) -> None: ...
+    @property
+    def kernel(self) -> Segment | _Function[..., Any]: ...
+    @property
+    def label(self) -> str: ...
+
+class Routine:
+    def __init__(self, calls: Iterable[Call], slots: list[Any], results: Iterable[int]) -> None: ...
+    @property
+    def calls(self) -> tuple[Call, ...]: ...
+    def __call__(self, *inputs: Any) -> list[Any]: ...
+
+class Feed:
+    def __init__(
+        self, dtype: np.dtype[Any] | None, shape: Iterable[int] | None, convert: _Function[[Any], Array]
+    ) -> None: ...
+
+class Callable:
+    def __init__(
+        self,
+        runtime: Runtime,
+        routine: Routine,
+        feeds: Iterable[Feed],
+        arrange: _Function[[Iterator[Any]], Any] | None,
+        path: str,
+    ) -> None: ...
+    @property
+    def routine(self) -> Routine: ...
+    def __call__(self, *values: Any) -> Any: ...
+    def profile(self, *values: Any) -> list[tuple[str, float, float, bool]]: ...

@@ -1,0 +1,29 @@
+"""The executor: threads, native steps, and the loop that runs a plan."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.ref cimport PyObject
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memcpy, memset
+
+from mmrt._arrays cimport is_unshared, references
+from mmrt.runtime._kernels cimport *
+
+import numpy as np
+
+from mmrt.errors import (
+    Error, FailedPreconditionError, InvalidArgumentError, NotFoundError, ResourceExhaustedError,
+)
+
+cnp.import_array()
+
+ctypedef Py_ssize_t ssize
+
+include "_step.pxi"
+include "_pool.pxi"
+include "_formula.pxi"
+include "_gemm.pxi"
+include "_window.pxi"
+include "_program.pxi"
+include "_routine.pxi"

@@ -1,0 +1,199 @@
+# Worker threads. Each starts on its own share of a step's tasks, so that it meets the data that it wrote in the
+# step before, and then takes over what the others have left. A worker that is asleep or descheduled delays nobody.
+
+from libc.stdlib cimport free
+from posix.signal cimport SIG_SETMASK, sigdelset, sigfillset, sigset_t
+from posix.stdlib cimport posix_memalign
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from mmrt._system cimport spin_pause
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_t:
+        pass
+    ctypedef struct pthread_mutex_t:
+        pass
+    ctypedef struct pthread_cond_t:
+        pass
+    int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
+    int pthread_join(pthread_t, void**)
+    int pthread_atfork(void*, void*, void (*)() noexcept nogil)
+    int pthread_mutex_init(pthread_mutex_t*, void*)
+    int pthread_mutex_lock(pthread_mutex_t*)
+    int pthread_mutex_unlock(pthread_mutex_t*)
+    int pthread_cond_init(pthread_cond_t*, void*)
+    int pthread_cond_wait(pthread_cond_t*, pthread_mutex_t*)
+    int pthread_cond_broadcast(pthread_cond_t*)
+
+cdef extern from "<signal.h>" nogil:
+    enum: SIGBUS, SIGSEGV
+    int pthread_sigmask(int, const sigset_t*, sigset_t*)
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+cdef extern from * nogil:
+    enum:
+        ACQUIRE "__ATOMIC_ACQUIRE"
+        RELEASE "__ATOMIC_RELEASE"
+        ORDERED "__ATOMIC_SEQ_CST"
+    uint64_t atomic_load "__atomic_load_n"(uint64_t*, int)
+    void atomic_store "__atomic_store_n"(uint64_t*, uint64_t, int)
+    uint64_t atomic_add "__atomic_add_fetch"(uint64_t*, uint64_t, int)
+    bint atomic_replace "__atomic_compare_exchange_n"(uint64_t*, uint64_t*, uint64_t, bint, int, int)
+
+cdef enum:
+    YIELD_AFTER_NS = 20_000   # from then on a waiting thread offers its core to other processes
+    SLEEP_AFTER_NS = 300_000  # long enough to span the Python between two runs
+
+# Each of these fills two cache lines, as CPUs fetch lines in pairs.
+ctypedef struct Worker:
+    uint64_t tasks  # the next task in the low half, and the end in the high half
+    void* pool
+    pthread_t thread
+    char padding[104]
+
+ctypedef struct Pool:
+    uint64_t epoch  # counts steps
+    PyObject* step
+    char** bases
+    float* scratch
+    ssize scratch_floats
+    ssize size  # counting the caller, who is worker 0
+    Worker* workers
+    uint64_t stopping
+    char padding[64]
+    uint64_t finished
+    char more_padding[120]
+    uint64_t sleeping
+    pthread_mutex_t mutex
+    pthread_cond_t wake
+
+cdef uint64_t forks = 0  # a child has none of its parent's threads
+
+
+cdef void count_fork() noexcept nogil:
+    global forks
+    forks += 1
+
+
+pthread_atfork(NULL, NULL, count_fork)
+
+
+cdef inline int64_t now_ns() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return <int64_t>now.tv_sec * 1_000_000_000 + now.tv_nsec
+
+
+cdef bint spin_until(uint64_t* word, uint64_t value, int64_t patience) noexcept nogil:
+    """Wait for `word` to reach `value`. Give up after `patience` nanoseconds, unless that is 0."""
+    cdef int64_t began = 0, waited
+    cdef unsigned spins = 0
+    while atomic_load(word, ACQUIRE) < value:
+        spin_pause()
+        spins += 1
+        if spins % 64 == 0:
+            began = began or now_ns()
+            waited = now_ns() - began
+            if patience and waited > patience:
+                return False
+            if waited > YIELD_AFTER_NS:
+                sched_yield()
+    return True
+
+
+cdef inline ssize claim(Worker* owner, bint from_front) noexcept nogil:
+    cdef uint64_t seen = atomic_load(&owner.tasks, ACQUIRE)
+    while <uint32_t>seen < seen >> 32:
+        if atomic_replace(&owner.tasks, &seen, seen + 1 if from_front else seen - (1ULL << 32), True, ACQUIRE, ACQUIRE):
+            return <ssize><uint32_t>seen if from_front else <ssize>(seen >> 32) - 1
+    return -1
+
+
+cdef void work(Pool* pool, ssize me) noexcept nogil:
+    # The step is read only after a claim, and cannot change until that claim is reported as finished.
+    cdef ssize task, other, done = 0
+    for other in range(pool.size):
+        while True:
+            task = claim(&pool.workers[(me + other) % pool.size], other == 0)
+            if task < 0:
+                break
+            (<Step>pool.step).run(pool.bases, task, pool.scratch + me * pool.scratch_floats)
+            done += 1
+    if done:
+        atomic_add(&pool.finished, done, RELEASE)
+
+
+cdef void* serve(void* argument) noexcept nogil:
+    cdef Pool* pool = <Pool*>(<Worker*>argument).pool
+    cdef uint64_t seen = 0
+    mmrt_flush_subnormals()
+    while True:
+        if not spin_until(&pool.epoch, seen + 1, SLEEP_AFTER_NS):
+            pthread_mutex_lock(&pool.mutex)
+            while True:
+                atomic_store(&pool.sleeping, True, ORDERED)
+                if atomic_load(&pool.epoch, ORDERED) != seen:
+                    break
+                pthread_cond_wait(&pool.wake, &pool.mutex)
+            pthread_mutex_unlock(&pool.mutex)
+        seen = atomic_load(&pool.epoch, ACQUIRE)
+        if atomic_load(&pool.stopping, ACQUIRE):
+            return NULL
+        work(pool, <Worker*>argument - pool.workers)
+
+
+cdef void announce(Pool* pool) noexcept nogil:
+    atomic_add(&pool.epoch, 1, ORDERED)
+    if atomic_load(&pool.sleeping, ORDERED):
+        pthread_mutex_lock(&pool.mutex)
+        atomic_store(&pool.sleeping, False, ORDERED)
+        pthread_cond_broadcast(&pool.wake)
+        pthread_mutex_unlock(&pool.mutex)
+
+
+cdef void run_shared(Pool* pool, PyObject* step, ssize tasks) noexcept nogil:
+    cdef uint64_t goal = atomic_load(&pool.finished, ACQUIRE) + tasks, first, end
+    cdef ssize worker
+    pool.step = step
+    for worker in range(pool.size):
+        first, end = share(tasks, pool.size, worker), share(tasks, pool.size, worker + 1)
+        atomic_store(&pool.workers[worker].tasks, first | end << 32, RELEASE)
+    announce(pool)
+    work(pool, 0)
+    spin_until(&pool.finished, goal, 0)
+
+
+cdef Pool* start_pool(ssize size) noexcept nogil:
+    """Return a pool with as many of the threads as the system will give, or NULL."""
+    cdef void* block
+    cdef size_t header = ceil_div(sizeof(Pool), 128) * 128
+    if posix_memalign(&block, 128, header + size * sizeof(Worker)):
+        return NULL
+    memset(block, 0, header + size * sizeof(Worker))
+    cdef Pool* pool = <Pool*>block
+    pool.workers, pool.size = <Worker*>(<char*>block + header), 1
+    pthread_mutex_init(&pool.mutex, NULL)
+    pthread_cond_init(&pool.wake, NULL)
+    # The host's signals must reach the host's threads. Faults stay unblocked, for handlers such as faulthandler.
+    cdef sigset_t blocked, before
+    sigfillset(&blocked)
+    sigdelset(&blocked, SIGSEGV)
+    sigdelset(&blocked, SIGBUS)
+    pthread_sigmask(SIG_SETMASK, &blocked, &before)
+    while pool.size < size:
+        pool.workers[pool.size].pool = pool
+        if pthread_create(&pool.workers[pool.size].thread, NULL, serve, &pool.workers[pool.size]):
+            break
+        pool.size += 1
+    pthread_sigmask(SIG_SETMASK, &before, NULL)
+    return pool
+
+
+cdef void stop_pool(Pool* pool) noexcept nogil:
+    atomic_store(&pool.stopping, True, RELEASE)
+    announce(pool)
+    for worker in range(1, pool.size):
+        pthread_join(pool.workers[worker].thread, NULL)
+    free(pool)

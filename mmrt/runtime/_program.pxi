@@ -1,0 +1,212 @@
+# Program: native steps for one set of input shapes, run without the GIL. Runtime: what a Session's programs share.
+
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
+
+from mmrt._system cimport prefer_huge_pages
+
+cdef enum:
+    SHARED_PROGRAM_COST = 3_000_000  # below this, waking a thread takes longer than the run
+    HUGE_PAGE = 2 << 20
+    OVERSIZED_RUNS = 256             # after this many runs that used under a quarter of it, an arena is given back
+
+
+def instruction_sets():
+    """Return the names of the kernel builds that this CPU can run, fastest first."""
+    cdef const Kernels* found[3]
+    return [found[i].name.decode() for i in range(mmrt_supported_kernels(found))]
+
+
+@cython.final
+@cython.no_gc
+@cython.internal
+cdef class Arena:
+    """The memory of one run in progress."""
+
+    cdef void* mapping
+    cdef char* data
+    cdef size_t size, mapped
+    cdef int oversized_runs
+
+    def __cinit__(self, size_t size):
+        cdef size_t slack = HUGE_PAGE if size >= HUGE_PAGE else 1
+        cdef void* mapping = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+        if mapping == MAP_FAILED:
+            raise ResourceExhaustedError(f"cannot allocate the {size} bytes that this run needs. Is the batch too large?")
+        self.mapping, self.mapped, self.size = mapping, size + slack, size
+        self.data = <char*>((<size_t>mapping + slack - 1) // slack * slack)
+        prefer_huge_pages(self.data, size // HUGE_PAGE * HUGE_PAGE)
+
+    def __dealloc__(self):
+        if self.mapping:
+            munmap(self.mapping, self.mapped)
+
+
+@cython.final
+@cython.no_gc
+cdef class Runtime:
+    """A Session's kernels, threads and arenas. The GIL guards its state."""
+
+    cdef const Kernels* kernels
+    cdef readonly ssize threads
+    cdef readonly bint closed
+    cdef Pool* pool
+    cdef uint64_t pool_forks
+    cdef bint pool_busy
+    cdef list arenas
+
+    def __cinit__(self, ssize threads, str instruction_set=None):
+        cdef const Kernels* found[3]
+        mmrt_supported_kernels(found)
+        names = instruction_sets()
+        if instruction_set and instruction_set not in names:
+            raise InvalidArgumentError(f"this CPU has no instruction set {instruction_set!r}, only {', '.join(names)}")
+        self.kernels = found[<int>names.index(instruction_set) if instruction_set else 0]
+        self.threads, self.arenas = threads, []
+
+    def __dealloc__(self):
+        self.drop_pool()
+
+    @property
+    def instruction_set(self):
+        return self.kernels.name.decode()
+
+    def close(self):
+        """Stop the threads and free the arenas, each as soon as no run is using it."""
+        self.closed = True
+        self.arenas.clear()
+        if not self.pool_busy:
+            self.drop_pool()
+
+    cdef void drop_pool(self) noexcept:
+        cdef Pool* pool = self.pool
+        self.pool = NULL
+        if pool and self.pool_forks == forks:
+            with nogil:
+                stop_pool(pool)
+
+    cdef Pool* take_pool(self) noexcept:
+        """Return the threads, or NULL if another run has them and this one must make do with its own."""
+        if self.pool_forks != forks:
+            free(self.pool)
+            self.pool, self.pool_busy, self.pool_forks = NULL, False, forks
+        if self.pool_busy:
+            return NULL
+        if not self.pool:
+            self.pool = start_pool(self.threads)
+        self.pool_busy = self.pool != NULL
+        return self.pool
+
+    cdef void return_pool(self) noexcept:
+        self.pool_busy = False
+        if self.closed:
+            self.drop_pool()
+
+    cdef Arena take_arena(self, size_t size):
+        cdef Arena arena = self.arenas.pop() if self.arenas else None
+        if arena is not None and arena.size >= size:
+            arena.oversized_runs = arena.oversized_runs + 1 if size < arena.size // 4 and arena.size > HUGE_PAGE else 0
+            if arena.oversized_runs < OVERSIZED_RUNS:
+                return arena
+        arena = None
+        return Arena(size)
+
+
+@cython.final
+@cython.no_gc
+cdef class Program:
+    """Runs `steps` on the inputs at the positions `reads`.
+
+    Each of `results` is an array that is known already, or the shape of one that the steps fill.
+    """
+
+    cdef Runtime runtime
+    cdef readonly tuple steps
+    cdef readonly size_t arena_bytes
+    cdef tuple reads, results
+    cdef list constants  # the steps hold only their addresses
+    cdef ssize scratch
+    cdef bint shared
+
+    def __cinit__(self, Runtime runtime not None, steps, size_t arena_bytes, reads, results, list constants):
+        self.runtime, self.steps, self.arena_bytes = runtime, tuple(steps), arena_bytes
+        self.reads, self.results, self.constants = tuple(reads), tuple(results), constants
+        cdef Step step
+        cdef double cost = 0
+        for step in self.steps:
+            self.scratch = max(self.scratch, ceil_div(step.scratch, 32) * 32)
+            cost += step.cost if step.tasks > 1 else 0
+        self.shared = runtime.threads > 1 and cost >= SHARED_PROGRAM_COST
+
+    cdef list run(self, list inputs, list timings):
+        cdef char* few[32]
+        cdef ssize count = 2 + len(self.reads) + len(self.results)
+        cdef char** bases = &few[0] if count <= 32 else <char**>allocate(count, sizeof(char*))
+        try:
+            return self.run_with(inputs, bases, timings)
+        finally:
+            if bases != <char**>few:
+                PyMem_Free(bases)
+
+    cdef list run_with(self, list inputs, char** bases, list timings):
+        cdef ssize used = 2, position, axis
+        cdef cnp.ndarray array
+        cdef cnp.npy_intp dims[64]
+        for position in self.reads:
+            array = inputs[position]
+            if not cnp.PyArray_ISCARRAY_RO(array):
+                array = inputs[position] = array.copy()
+            bases[used] = array.data
+            used += 1
+        cdef list results = list(self.results)
+        for position in range(len(results)):
+            if type(shape := results[position]) is tuple:
+                for axis in range(len(<tuple>shape)):
+                    dims[axis] = (<tuple>shape)[axis]
+                array = results[position] = cnp.PyArray_EMPTY(len(<tuple>shape), dims, cnp.NPY_FLOAT32, False)
+                bases[used] = array.data
+                used += 1
+        if not self.steps:
+            return results
+
+        cdef cnp.ndarray clocks = None if timings is None else np.zeros(len(self.steps) + 1, np.int64)
+        cdef size_t scratch_bytes = self.scratch * sizeof(float) * (self.runtime.threads if self.shared else 1)
+        cdef Arena arena = self.runtime.take_arena(self.arena_bytes + scratch_bytes)
+        cdef Pool* pool = self.runtime.take_pool() if self.shared else NULL
+        cdef PyObject** steps = tuple_items(self.steps)
+        cdef ssize count = len(self.steps)
+        bases[0], bases[1] = NULL, arena.data
+        cdef int64_t* clock = NULL if clocks is None else <int64_t*>clocks.data
+        with nogil:
+            run_steps(steps, count, bases, <float*>(arena.data + self.arena_bytes), self.scratch, pool, clock)
+        if pool:
+            self.runtime.return_pool()
+        if clock:
+            timings += [(step.label, spent, step.flops, True) for step, spent in zip(self.steps, np.diff(clocks) / 1e9)]
+        if not self.runtime.closed:
+            self.runtime.arenas.append(arena)
+        return results
+
+
+cdef extern from "Python.h":
+    PyObject** tuple_items "PySequence_Fast_ITEMS"(object sequence)
+
+
+cdef void run_steps(
+    PyObject** steps, ssize count, char** bases, float* scratch, ssize floats, Pool* pool, int64_t* clock
+) noexcept nogil:
+    cdef unsigned before = mmrt_flush_subnormals()
+    cdef ssize number, task, tasks
+    if pool:
+        pool.bases, pool.scratch, pool.scratch_floats = bases, scratch, floats
+    if clock:
+        clock[0] = now_ns()
+    for number in range(count):
+        tasks = (<Step>steps[number]).tasks
+        if pool and tasks > 1:
+            run_shared(pool, steps[number], tasks)
+        else:
+            for task in range(tasks):
+                (<Step>steps[number]).run(bases, task, scratch)
+        if clock:
+            clock[number + 1] = now_ns()
+    mmrt_restore_subnormals(before)

@@ -1,0 +1,230 @@
+# Routine: a plan's calls in order. A routine is itself a call of arrays to arrays, so a kernel can branch to one,
+# loop over one or call one.
+
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+
+cdef enum:
+    MAX_PROGRAMS = 128  # per segment
+
+
+def blame(error, str culprit):
+    """Return `error` as an mmrt error that starts by naming `culprit`, a file or a node."""
+    if isinstance(error, Error):
+        kind = type(error) if type(error).__module__ == Error.__module__ else InvalidArgumentError
+    else:
+        kind = ResourceExhaustedError if isinstance(error, MemoryError) else InvalidArgumentError
+    return kind(f"{culprit}: {error}")
+
+
+def as_results(returned):
+    """Return what a kernel returned as a list of arrays. Anything else in it, such as a variable, passes through."""
+    if type(returned) is cnp.ndarray:
+        return [returned]
+    if not isinstance(returned, (tuple, list)):
+        returned = () if returned is None else (returned,)
+    return [as_array(item) for item in returned]
+
+
+cdef object as_array(item):
+    if isinstance(item, bytes):
+        return np.array(item, object)
+    return np.asarray(item) if isinstance(item, (cnp.ndarray, np.generic, int, float, complex)) else item
+
+
+@cython.final
+cdef class Segment:
+    """Nodes that run natively. `specialise` gives a Program, or a Routine, for each new set of input shapes.
+
+    The inputs marked in `by_value` are shapes or axes themselves, so their values count too.
+    """
+
+    cdef object specialise
+    cdef bytes by_value
+    cdef readonly dict programs
+
+    def __cinit__(self, specialise, by_value):
+        self.specialise, self.by_value, self.programs = specialise, bytes(by_value), {}
+
+    cdef bytes key(self, list inputs):
+        cdef ssize size = 0
+        cdef cnp.ndarray array
+        for item in inputs:
+            if not cnp.PyArray_CheckExact(item):
+                raise InvalidArgumentError(f"a {type(item).__name__} was given where a tensor is needed")
+            size += 2 + (<cnp.ndarray>item).ndim
+        cdef bytes key = PyBytes_FromStringAndSize(NULL, size * sizeof(ssize))
+        cdef ssize* cursor = <ssize*>PyBytes_AS_STRING(key)
+        for array in inputs:
+            cursor[0], cursor[1] = array.descr.type_num * 2 + cnp.PyArray_ISNOTSWAPPED(array), array.ndim
+            for size in range(array.ndim):
+                cursor[2 + size] = array.shape[size]
+            cursor += 2 + array.ndim
+        for size in range(len(inputs)):
+            if self.by_value[size]:
+                array = inputs[size]
+                key += repr(array.tolist()).encode() if array.descr.type_num == cnp.NPY_OBJECT else array.tobytes()
+        return key
+
+    cdef list run(self, list inputs, list timings):
+        key = self.key(inputs)
+        program = self.programs.get(key)
+        if program is None:
+            program = self.specialise(inputs)
+            if len(self.programs) >= MAX_PROGRAMS:
+                self.programs.pop(next(iter(self.programs)))
+            self.programs[key] = program
+        if type(program) is Program:
+            return (<Program>program).run(inputs, timings)
+        return (<Routine?>program).run(inputs, timings)
+
+
+@cython.final
+cdef class Call:
+    """A kernel or a Segment, with the slots that it reads, the (output, slot) pairs that it writes, and the slots
+    that nothing reads after it. A kernel that `takes` its last input is told when nobody else can see that."""
+
+    cdef readonly object kernel
+    cdef readonly str label
+    cdef tuple reads, writes, frees
+    cdef bint takes
+
+    def __cinit__(self, kernel, str label, reads, writes, frees, bint takes):
+        self.kernel, self.label, self.takes = kernel, label, takes
+        self.reads, self.writes, self.frees = tuple(reads), tuple(writes), tuple(frees)
+
+    cdef run(self, list slots, list timings):
+        cdef ssize slot, output
+        cdef int64_t began
+        cdef list results, arguments = [slots[slot] for slot in self.reads]
+        for slot in self.frees:
+            slots[slot] = None
+        if type(self.kernel) is Segment:
+            results = (<Segment>self.kernel).run(arguments, timings)
+        else:
+            if self.takes and arguments:
+                arguments.append(references(tuple_items(arguments)[len(arguments) - 1]) == 1)
+            began = 0 if timings is None else now_ns()
+            try:
+                results = as_results(self.kernel(*arguments))
+            except Exception as error:
+                raise blame(error, self.label) from error
+            if timings is not None:
+                timings.append((self.label, (now_ns() - began) / 1e9, 0.0, False))
+        for output, slot in self.writes:
+            if output >= len(results):
+                raise NotFoundError(f"{self.label} has no output {output}")
+            slots[slot] = results[output]
+
+
+@cython.final
+cdef class Routine:
+    """Calls over numbered slots. `slots` holds the constants, after a place for each input."""
+
+    cdef readonly tuple calls
+    cdef list slots
+    cdef tuple results
+    cdef bint in_numpy
+
+    def __cinit__(self, calls, list slots, results):
+        self.calls, self.slots, self.results = tuple(calls), slots, tuple(results)
+        self.in_numpy = any([type((<Call?>call).kernel) is not Segment for call in self.calls])
+
+    def __call__(self, *inputs):
+        return self.run(list(inputs), None)
+
+    cdef list run(self, list inputs, list timings):
+        cdef list slots = self.slots.copy()
+        cdef ssize slot
+        for slot in range(len(inputs)):
+            slots[slot] = inputs[slot]
+        if self.in_numpy:
+            with np.errstate(all="ignore"):  # Inf and NaN are answers, as in TensorFlow
+                self.run_calls(slots, timings)
+        else:
+            self.run_calls(slots, timings)
+        return [slots[slot] for slot in self.results]
+
+    cdef run_calls(self, list slots, list timings):
+        for call in self.calls:
+            (<Call>call).run(slots, timings)
+
+
+@cython.final
+cdef class Feed:
+    """One input of a callable. `convert` is called only for a value that is not already what the graph wants."""
+
+    cdef object dtype, convert
+    cdef tuple shape
+
+    def __cinit__(self, dtype, shape, convert):
+        self.dtype = None if dtype is None or dtype.hasobject else dtype
+        self.shape, self.convert = None if shape is None else tuple(shape), convert
+
+    cdef bint fits(self, value) except -1:
+        cdef ssize axis, size
+        if not cnp.PyArray_CheckExact(value) or (<cnp.ndarray>value).descr is not self.dtype:
+            return False
+        if self.shape is None:
+            return True
+        if (<cnp.ndarray>value).ndim != len(self.shape):
+            return False
+        for axis in range(len(self.shape)):
+            size = self.shape[axis]
+            if size >= 0 and size != (<cnp.ndarray>value).shape[axis]:
+                return False
+        return True
+
+
+@cython.final
+cdef class Callable:
+    """A plan for fixed fetches and feeds. Call it with one value per feed."""
+
+    cdef Runtime runtime
+    cdef readonly Routine routine
+    cdef tuple feeds
+    cdef object arrange
+    cdef str path
+
+    def __cinit__(self, Runtime runtime not None, Routine routine not None, feeds, arrange, str path):
+        self.runtime, self.routine, self.feeds, self.arrange, self.path = runtime, routine, tuple(feeds), arrange, path
+
+    def __call__(self, *values):
+        return self.run(values, None)
+
+    def profile(self, *values):
+        """Run once, and return (label, seconds, floating-point operations, is native) for each step."""
+        timings = []
+        self.run(values, timings)
+        return timings
+
+    cdef run(self, tuple values, list timings):
+        if self.runtime.closed:
+            raise FailedPreconditionError(f"the Session of {self.path} is closed")
+        if len(values) != len(self.feeds):
+            raise InvalidArgumentError(f"this callable takes {len(self.feeds)} feeds, but was given {len(values)}")
+        cdef list inputs = list(values)
+        cdef Feed feed
+        cdef ssize position
+        for position in range(len(inputs)):
+            feed = self.feeds[position]
+            if not feed.fits(inputs[position]):
+                inputs[position] = feed.convert(inputs[position])
+        cdef list results
+        try:
+            results = self.routine.run(inputs, timings)
+        except Error as error:
+            raise blame(error, self.path) from error.__cause__
+        for position in range(len(results)):
+            results[position] = hand_over(tuple_items(results)[position])
+        return results[0] if self.arrange is None else self.arrange(iter(results))
+
+
+cdef object hand_over(PyObject* held):
+    """Return a result that shares its memory with nothing. As in TensorFlow, one of rank 0 is a scalar."""
+    cdef bint alone = references(held) == 1
+    result = <object>held
+    if not cnp.PyArray_CheckExact(result):
+        result, alone = np.asarray(result), False
+    if (<cnp.ndarray>result).ndim == 0:
+        return result[()]
+    return result if alone and is_unshared(result) else result.copy()

@@ -1,0 +1,88 @@
+# Step: one parallel loop of a program, and how it finds its operands.
+
+cdef enum:
+    MAX_LEAD = 8
+    # Costs are in multiply-adds, of which a core does about 100,000 in a microsecond.
+    SHARED_STEP_COST = 300_000  # below this, a step is not worth splitting
+    TASK_COST = 1_500_000       # the size of task that leaves a late thread something to take over
+
+MAX_LEADING_AXES = MAX_LEAD
+CONSTANT, ARENA, FIRST_ARRAY = 0, 1, 2  # what a buffer's offset counts from; inputs and outputs come last
+
+# Rows of floats. A row's number is split over the `rank` leading axes, outermost first.
+ctypedef struct Operand:
+    ssize base, offset, column, rank
+    ssize sizes[MAX_LEAD]
+    ssize strides[MAX_LEAD]
+
+
+cdef set_operand(Operand* operand, tuple described):
+    """Fill `operand` from (buffer, offset, ((size, stride), ...), column stride)."""
+    buffer, offset, lead, column = described
+    operand.base, operand.column, operand.rank = buffer.base, column, len(<tuple>lead)
+    operand.offset = <ssize>offset * sizeof(float) + <ssize>buffer.offset
+    if operand.base == 0:
+        operand.offset += <ssize>(<cnp.ndarray?>buffer.array).data
+    if not 0 < operand.rank <= MAX_LEAD:
+        raise ValueError(f"an operand has {operand.rank} leading axes")
+    for axis in range(operand.rank):
+        operand.sizes[axis], operand.strides[axis] = (<tuple>lead)[axis]
+
+
+cdef inline float* row_address(const Operand* operand, char** bases, ssize row) noexcept nogil:
+    cdef float* address = <float*>(<size_t>bases[operand.base] + operand.offset)
+    cdef ssize axis
+    for axis in range(operand.rank - 1, 0, -1):
+        address += row % operand.sizes[axis] * operand.strides[axis]
+        row //= operand.sizes[axis]
+    return address + row * operand.strides[0]
+
+
+cdef inline ssize row_stride(const Operand* operand) noexcept nogil:
+    return operand.strides[operand.rank - 1]
+
+
+cdef inline ssize even_rows(const Operand* operand, ssize row, ssize limit) noexcept nogil:
+    """Return how many rows from `row`, up to `limit`, lie `row_stride` apart."""
+    cdef ssize size = operand.sizes[operand.rank - 1]
+    return limit if operand.rank == 1 else min(limit, size - row % size)
+
+
+cdef inline ssize ceil_div(ssize a, ssize b) noexcept nogil:
+    return (a + b - 1) // b
+
+
+cdef inline ssize share(ssize total, ssize parts, ssize part) noexcept nogil:
+    """Return where `part` starts when `total` is cut into `parts` that differ by at most one."""
+    return total // parts * part + total % parts * part // parts
+
+
+cdef void* allocate(ssize count, size_t size) except NULL:
+    cdef void* block = PyMem_Calloc(max(count, 1), size)
+    if not block:
+        raise MemoryError
+    return block
+
+
+@cython.no_gc
+cdef class Step:
+    """Work cut into tasks that may run in any order, on any threads."""
+
+    cdef Runtime runtime
+    cdef const Kernels* kernels
+    cdef ssize tasks
+    cdef ssize scratch  # floats that each thread needs to itself
+    cdef double cost
+    cdef readonly double flops
+    cdef public str label
+
+    cdef ssize start(self, Runtime runtime, double cost) noexcept:
+        """Record the step's cost, and return how many tasks would suit it."""
+        self.runtime, self.kernels, self.cost = runtime, runtime.kernels, cost
+        if runtime.threads == 1 or cost < SHARED_STEP_COST:
+            return 1
+        cdef ssize threads = min(runtime.threads, <ssize>(2 * cost / SHARED_STEP_COST))
+        return threads * <ssize>max(1.0, min(8.0, cost / threads / TASK_COST))
+
+    cdef void run(self, char** bases, ssize task, float* scratch) noexcept nogil:
+        pass

@@ -1,0 +1,157 @@
+"""The table of ops that run natively in float32, with the elementwise ops and reductions among them.
+
+A lowering has the form of an op's definition: it takes the attributes, and returns a function of the inputs. That
+function records work instead of doing it. It need not explain a mistake: if it raises, the definition runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from math import prod
+
+from mmrt.dtypes import Array
+from mmrt.ops.common import SELU_ALPHA, SELU_SCALE, reduction_axes
+from mmrt.ops.registry import Compute, Factory
+from mmrt.runtime import products
+from mmrt.runtime.values import Value, expect
+
+# Per op, its lowering and which of its inputs are values. The others are known arrays, such as axes.
+LOWERINGS: dict[str, tuple[Factory, slice]] = {op: (lower, slice(None)) for op, lower in products.LOWERINGS.items()}
+
+_LONGEST_SUM = 1 << 16  # of elements added one after another; longer sums lose too many digits in float32
+
+
+def _lower(names: str, values: slice = slice(None)) -> Callable[[Factory], Factory]:
+    def register(factory: Factory) -> Factory:
+        LOWERINGS.update(dict.fromkeys(names.split(), (factory, values)))
+        return factory
+
+    return register
+
+
+def _map(op: str, a: Value, b: Value | float | None = None) -> Value:
+    return a.recorder.map(op, a, b)
+
+
+def _reciprocal(x: Value) -> Value:
+    return _map("div", x.recorder.scalar(1), x)
+
+
+def _square(x: Value) -> Value:
+    return _map("mul", x, x)
+
+
+def _power(x: Value, exponent: Value) -> Value:
+    known = exponent.buffer.array
+    if known is not None and known.shape == exponent.shape == () and known in (2, 3):
+        return _square(x) if known == 2 else _map("mul", _square(x), x)
+    return _map("pow", x, exponent)
+
+
+def _add_n(*xs: Value) -> Value:
+    expect(len({x.shape for x in xs}) == 1)
+    return reduce(lambda a, b: _map("add", a, b), xs)
+
+
+def _below_maximum(x: Value) -> Value:
+    return _map("sub", x, x.recorder.reduce_rows("row_max", x))
+
+
+def _softmax(x: Value) -> Value:
+    powers = _map("exp", _below_maximum(x))
+    return _map("mul", powers, _reciprocal(x.recorder.reduce_rows("row_sum", powers)))
+
+
+def _log_softmax(x: Value) -> Value:
+    shifted = _below_maximum(x)
+    return _map("sub", shifted, _map("log", x.recorder.reduce_rows("row_sum", _map("exp", shifted))))
+
+
+_PLAIN: dict[str, Compute] = {
+    "Identity": lambda x: x,
+    "Add AddV2": lambda a, b: _map("add", a, b),
+    "AddN": _add_n,
+    "Sub": lambda a, b: _map("sub", a, b),
+    "Mul": lambda a, b: _map("mul", a, b),
+    "Div RealDiv": lambda a, b: _map("div", a, b),
+    "Maximum": lambda a, b: _map("max", a, b),
+    "Minimum": lambda a, b: _map("min", a, b),
+    "ClipByValue": lambda x, low, high: _map("max", _map("min", x, high), low),
+    "Pow": _power,
+    "SquaredDifference": lambda a, b: _square(_map("sub", a, b)),
+    "Square": _square,
+    "Neg": lambda x: _map("mul", x, -1.0),
+    "Abs": lambda x: _map("abs", x),
+    "Sqrt": lambda x: _map("sqrt", x),
+    "Rsqrt": lambda x: _reciprocal(_map("sqrt", x)),
+    "Reciprocal Inv": _reciprocal,
+    "Exp": lambda x: _map("exp", x),
+    "Log": lambda x: _map("log", x),
+    "Tanh": lambda x: _map("tanh", x),
+    "Sigmoid": lambda x: _map("sigmoid", x),
+    "Erf": lambda x: _map("erf", x),
+    "Erfc": lambda x: _map("erfc", x),
+    "Relu": lambda x: _map("max", x, 0.0),
+    "Relu6": lambda x: _map("min", _map("max", x, 0.0), 6.0),
+    "Elu": lambda x: _map("elu", x, 1.0),
+    "Selu": lambda x: _map("mul", _map("elu", x, SELU_ALPHA), SELU_SCALE),
+    "Softplus": lambda x: _map("softplus", x),
+    "Softsign": lambda x: _map("div", x, _map("add", _map("abs", x), 1.0)),
+    "Softmax": _softmax,
+    "LogSoftmax": _log_softmax,
+}
+
+
+def _without_attributes(compute: Compute) -> Factory:
+    return lambda: compute
+
+
+for _names, _compute in _PLAIN.items():
+    _lower(_names)(_without_attributes(_compute))
+
+
+@_lower("LeakyRelu")
+def _leaky_relu(*, alpha: float = 0.2) -> Compute:
+    return lambda x: _map("leaky", x, float(alpha))
+
+
+@_lower("BiasAdd BiasAddV1")
+def _bias_add(*, data_format: str = "NHWC") -> Compute:
+    def lower(x: Value, bias: Value) -> Value:
+        axis = 1 if data_format.startswith("NC") else len(x.shape) - 1
+        expect(len(x.shape) >= 2 and bias.shape == (x.shape[axis],))
+        return _map("add", x, bias if axis == len(x.shape) - 1 else bias.reshape((bias.size, *[1] * (x.ndim - 2))))
+
+    return lower
+
+
+def _reduce_axis(kind: str, x: Value, axis: int) -> Value:
+    size, inner = x.shape[axis], prod(x.shape[axis + 1 :])
+    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    if size == 1:
+        return x
+    if inner > 1:
+        expect(size <= _LONGEST_SUM or kind == "max")
+        column = x.reshape((prod(x.shape[:axis]), size, 1, inner))
+        return products.window(kind, column, None, (size, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1)).reshape(shape)
+    expect(size <= 16 * _LONGEST_SUM or kind == "max")
+    total = x.recorder.reduce_rows("row_max" if kind == "max" else "row_sum", x.reshape(x.shape[: axis + 1]))
+    return (_map("div", total, float(size)) if kind == "mean" else total).reshape(shape)
+
+
+def _reduction(name: str, kind: str) -> None:
+    @_lower(name, slice(1))
+    def build(*, keep_dims: bool = False) -> Compute:
+        def lower(x: Value, axis: Array) -> Value:
+            axes = reduction_axes(axis, x.ndim)
+            for each in axes:
+                x = _reduce_axis(kind, x, each)
+            return x if keep_dims else x.reshape([size for each, size in enumerate(x.shape) if each not in axes])
+
+        return lower
+
+
+_reduction("Sum", "sum")
+_reduction("Mean", "mean")
+_reduction("Max", "max")

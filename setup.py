@@ -1,0 +1,59 @@
+"""Builds the Cython extensions, and the SIMD kernels once per instruction set."""
+
+import os
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from glob import glob
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+INSTRUCTION_SETS = {"portable": []}
+if platform.machine() in ("x86_64", "amd64"):
+    INSTRUCTION_SETS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
+
+KERNEL_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-g0", "-Wall"]
+EXECUTOR = "mmrt.runtime._native"
+MODULES = ("mmrt._core", "mmrt.ops._variable", EXECUTOR)
+
+
+class BuildExtensions(build_ext):
+    def build_extensions(self):
+        def compile_kernels(name):
+            return self.compiler.compile(
+                ["include/simd/kernels.c"],
+                output_dir=os.path.join(self.build_temp, name),
+                macros=[("MMRT_ISA", name)],
+                extra_postargs=KERNEL_FLAGS + INSTRUCTION_SETS[name],
+            )[0]
+
+        executor = next(extension for extension in self.extensions if extension.name == EXECUTOR)
+        with ThreadPoolExecutor() as pool:
+            executor.extra_objects = list(pool.map(compile_kernels, INSTRUCTION_SETS))
+        self.parallel = self.parallel or os.cpu_count()
+        super().build_extensions()
+
+
+def extension(name):
+    return Extension(
+        name,
+        [name.replace(".", "/") + ".pyx"],
+        include_dirs=["include", numpy.get_include()],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
+        extra_compile_args=["-O2", "-g0", "-pthread"],
+        extra_link_args=["-pthread"],
+        libraries=["m"],
+        depends=glob("include/simd/*") if name == EXECUTOR else [],
+    )
+
+
+setup(
+    cmdclass={"build_ext": BuildExtensions},
+    ext_modules=cythonize(
+        [extension(name) for name in MODULES],
+        build_dir="build",
+        compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False, "binding": False},
+    ),
+)
