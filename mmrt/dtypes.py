@@ -54,7 +54,8 @@ def _extended(name: str) -> np.dtype[Any]:
         import ml_dtypes  # slow to import, so only on demand
     except ImportError:
         raise UnimplementedError(f"NumPy holds {name} only with ml_dtypes. Run `pip install ml_dtypes`.") from None
-    return np.dtype(getattr(ml_dtypes, name))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 ALL = (

@@ -100,6 +100,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Error as error:
         print(f"{type(error).__name__}: {printable(error)}", file=sys.stderr)
         return 1
+    except MemoryError as error:
+        print(f"ResourceExhaustedError: the job is too large for this machine's memory. {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # as when piped to `head`; Python would complain again as it flushes at exit

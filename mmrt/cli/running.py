@@ -40,7 +40,7 @@ def _named(arguments: list[str], session: Session) -> dict[str, str]:
 def _read_array(path: str) -> Array:
     with os_errors(f"read {path}"), open(path, "rb") as file:
         try:
-            return np.lib.format.read_array(file, allow_pickle=False)  # type: ignore[no-any-return]
+            return np.lib.format.read_array(file, allow_pickle=False)
         except (ValueError, EOFError, MemoryError) as error:
             raise DataLossError(f"{path} is not a whole .npy file of numbers or text: {error}") from None
 
@@ -143,7 +143,7 @@ def bench(args: argparse.Namespace) -> None:
 
 
 def _report(figures: dict[str, Any]) -> str:
-    rows: list[list[object]] = [
+    rows: list[list[Any]] = [
         *([f"input {name}", list(shape)] for name, shape in figures["inputs"].items()),
         ["threads", f"{figures['threads']}, {figures['instruction_set']}"],
         ["first answer", f"{figures['first_answer_ms']:.3g} ms, from opening the file"],

@@ -1,4 +1,4 @@
-"""Frozen graphs, binary (`.pb`) or text (`.pbtxt`). Their tensors are their numeric constants, copied when asked for."""
+"""Frozen graphs, binary (`.pb`) or text (`.pbtxt`). Their tensors are their numeric constants, copied on demand."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def read_text(file: Allocation, path: str) -> Package | None:
     from google.protobuf import text_format
 
     try:
-        graph = text_format.ParseLines(io.TextIOWrapper(io.BytesIO(file), "utf-8-sig"), GraphDef())
+        graph = text_format.Parse(io.TextIOWrapper(io.BytesIO(file), "utf-8-sig").read(), GraphDef())
     except (text_format.ParseError, UnicodeDecodeError, RecursionError) as error:
         raise DataLossError(f"{path} is a text GraphDef that is truncated or has a mistake: {error!s:.300}") from None
     return ListedPackage(file, path, "text GraphDef", _constants(graph), graph)

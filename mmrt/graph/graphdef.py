@@ -137,7 +137,7 @@ def _listed_values(tensor: Message, dtype: DType) -> Array:
 
 def _unpack_strings(content: bytes, count: int) -> Array:
     """Split `count` varint lengths, followed by the strings that they measure."""
-    lengths, length, shift, position = [], 0, 0, 0
+    lengths, length, shift, position = list[int](), 0, 0, 0
     while len(lengths) < count and position < len(content) and shift < 64:
         length |= (content[position] & 0x7F) << shift
         shift += 7

@@ -1,4 +1,4 @@
-"""Variables in graphs. A variable's tensor is the Variable itself, and the passes add a read wherever its value is used."""
+"""Variables in graphs. A variable's tensor is the Variable itself; the passes add a read where its value is used."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ def axis_of(axis: Array | int, rank: int) -> int:
 
 
 def integers(tensor: Array) -> list[int]:
-    return tensor.reshape(-1).tolist()  # type: ignore[no-any-return]
+    return tensor.reshape(-1).tolist()
 
 
 def check_indices(indices: Array, size: int) -> None:

@@ -22,7 +22,7 @@ def _range(start: Array, limit: Array, delta: Array) -> Array:
     require(delta != 0, "delta is 0")
     require(start <= limit if delta > 0 else start >= limit, f"steps of {delta} never lead from {start} to {limit}")
     if is_integer(start):
-        return np.arange(start.item(), limit.item(), delta.item(), start.dtype)
+        return np.arange(start.item(), limit.item(), delta.item()).astype(start.dtype)
     return narrow(start + np.arange(math.ceil(abs((limit - start) / delta))).astype(start.dtype) * delta, start)
 
 

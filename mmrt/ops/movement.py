@@ -239,8 +239,9 @@ def mirror_pad(*, mode: str) -> Compute:
                 n = x.shape[axis]
                 require(max(before, after) <= n - edge, f"cannot mirror {max(before, after)} of {n} elements")
                 mirror = x[_along(axis, slice(None, None, -1))]
-                head, tail = slice(n - edge - before, n - edge), slice(edge, edge + after)
-                x = np.concatenate([mirror[_along(axis, head)], x, mirror[_along(axis, tail)]], axis)
+                head = [mirror[_along(axis, slice(n - edge - before, n - edge))]] if before else []
+                tail = [mirror[_along(axis, slice(edge, edge + after))]] if after else []
+                x = np.concatenate([*head, x, *tail], axis)
         return x
 
     return compute

@@ -105,13 +105,14 @@ class _Group:
                 self.temporary.add(buffer)
                 del self.written[buffer]
         sums, last = self.out[0], self.maps[-1] if self.maps else None
-        if self.head and last and sums.readers == self.reads.get(sums) and last.out[1:] == self.out[1:]:
-            if last.out[0] in self.written and last.op != "copy":  # the head can write where the last map will
-                for item in self.maps:
-                    item.a, item.b = (last.out if each == self.out else each for each in (item.a, item.b))  # type: ignore[assignment]
-                del self.written[sums]
-                self.temporary.add(sums)
-                self.out = last.out
+        if not (self.head and last and last.out[0] in self.written and last.op != "copy"):
+            return
+        if sums.readers == self.reads.get(sums) and last.out[1:] == self.out[1:]:  # the head can write there too
+            for item in self.maps:
+                item.a, item.b = (last.out if each == self.out else each for each in (item.a, item.b))  # type: ignore[assignment]
+            del self.written[sums]
+            self.temporary.add(sums)
+            self.out = last.out
 
     def formula(self) -> Formula:
         unread = {buffer: buffer.readers for buffer in self.temporary}

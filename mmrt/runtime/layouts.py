@@ -9,8 +9,8 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.graph.node import Node, Ref
-from mmrt.runtime.products import PANEL, panels_key
 from mmrt.runtime.prepared import Graph
+from mmrt.runtime.products import PANEL, panels_key
 
 _FITS_L1 = 8 << 10  # floats
 
@@ -25,8 +25,9 @@ def layouts_of(graph: Graph) -> Iterator[tuple[Ref, str, Array]]:
         if (found := _as_matrix(node, weights)) is None:
             continue
         matrix, transposed = found
-        key = panels_key(*matrix.shape, transposed)
-        if (node.inputs[1], key) not in done and _packing_pays(*matrix.shape, transposed):
+        k, n = matrix.shape
+        key = panels_key(k, n, transposed)
+        if (node.inputs[1], key) not in done and _packing_pays(k, n, transposed):
             done.add((node.inputs[1], key))
             yield node.inputs[1], key, pack_panels(matrix)
 

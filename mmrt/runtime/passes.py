@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -134,6 +135,7 @@ class _Passes:
         return Node(node.name, node.op, tuple(inputs), node.attrs, node.controls)
 
     def take_constant(self, node: Node) -> bool:
+        value: Any
         if node.op == "ImmutableConst":
             value = registry.create_kernel(node, env=self.files)()
         elif not isinstance(value := node.attrs.get("value"), np.ndarray):
@@ -151,8 +153,8 @@ class _Passes:
             return False
         if not all(ref in self.constants for ref in node.inputs):
             return False
-        if registry.output_count(node) == 1 and (known := self.earlier.constants.get((node.name, 0))) is not None:
-            self.constants[node.name, 0] = known
+        if registry.output_count(node) == 1 and (node.name, 0) in self.earlier.constants:
+            self.constants[node.name, 0] = self.earlier.constants[node.name, 0]
             return True
         inputs = [self.constants[ref] for ref in node.inputs]
         given, definition = sum(array.nbytes for array in inputs), registry.find(node.op)
@@ -194,7 +196,8 @@ class _Passes:
             registry.create_kernel(node)  # vets the attributes
             layout = attrs.get("data_format", "NHWC")
             shape = (-1, *[1] * (len(layout) - 2)) if layout.startswith("NC") else (-1,)
-            factor, shift = batch_norm_terms(*np.array(terms, np.float32), attrs.get("epsilon", 1e-4))
+            scale, offset, mean, variance = np.array(terms, np.float32)
+            factor, shift = batch_norm_terms(scale, offset, mean, variance, attrs.get("epsilon", 1e-4))
             product, total = f"{node.name}#scaled", f"{node.name}#shifted"
             factor_ref = self.keep_constant((f"{node.name}#factor", 0), factor.reshape(shape))
             shift_ref = self.keep_constant((f"{node.name}#shift", 0), shift.reshape(shape))

@@ -181,6 +181,7 @@ class _Native:
                 known[ref] = np.broadcast_to(False, array.shape)
         nodes = [node for node, _ in self.nodes]
         failed = {node.op for node in nodes}
+        current: Node | None = None
         try:
             with np.errstate(all="ignore"):
                 for node, values in self.nodes:

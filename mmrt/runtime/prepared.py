@@ -77,7 +77,7 @@ def _array(stored: list[Any], file: Allocation) -> Array:
     code, shape, place = stored
     dtype = dtypes.BY_CODE[code]
     if dtype.itemsize:
-        return np.ndarray(shape, dtype.numpy, file, place)
+        return np.ndarray(shape, dtype.numpy, file, place)  # type: ignore[arg-type]
     strings = np.array([text.encode("latin-1") for text in place], object).reshape(shape)
     strings.flags.writeable = False
     return strings

@@ -177,12 +177,12 @@ class Value:
         return self.view(self.offset, shape, strides[::-1])
 
     def __getitem__(self, key: tuple[Any, ...]) -> Value:
-        items = list(key) if ... in key else [*key, ...]
+        items: list[Any] = list(key) if ... in key else [*key, ...]
         untouched = self.ndim + 1 - sum(item is not None for item in items)
         expect(untouched >= 0 and items.count(...) == 1)
         items[items.index(...) : items.index(...) + 1] = [slice(None)] * untouched
         axes = zip(self.shape, self.steps, strict=True)
-        offset, shape, strides = self.offset, [], []
+        offset, shape, strides = self.offset, list[int](), list[int]()
         for item in items:
             size, stride = (1, 0) if item is None else next(axes)
             picked = range(size)[slice(None) if item is None else item]

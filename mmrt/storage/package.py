@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
 from typing import Any
 
 import xxhash
@@ -58,7 +59,7 @@ class Package(Mapping[str, Tensor]):
     def verify(self) -> None:
         """Check every byte against the file's checksums. Raises DataLossError, naming what is damaged."""
         raise FailedPreconditionError(
-            f"{self.path} is a {self.format} file, and that format has no checksums to verify. `mmrt convert` adds them."
+            f"{self.path} is a {self.format} file, a format with no checksums to verify. `mmrt convert` adds them."
         )
 
     def close(self) -> None:
@@ -190,7 +191,7 @@ class IndexedPackage(Package):
         if view[: len(HEADER)] != HEADER:
             raise self._damaged("its header is corrupt")
         starts = [*sorted(ends), index.offset]
-        for start, following in zip(starts, starts[1:], strict=False):
+        for start, following in pairwise(starts):
             if any(view[ends[start] : following]):
                 raise self._damaged(f"the padding before offset {following} is not zero")
 

@@ -1,0 +1,43 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find mmrt include -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi' -o -name '*.[ch]')
+
+.PHONY: build demo test test-external lint bench clean
+
+build: $(VENV)/built
+	@$(BIN)/python -m compileall -q mmrt
+
+demo: build
+	$(BIN)/python -m benchmarks.demo
+
+test: build
+	$(BIN)/python -m pytest $(ARGS)
+
+test-external: build $(VENV)/with-tensorflow
+	$(BIN)/python -m pytest -m external $(ARGS)
+
+lint: build $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: build $(VENV)/with-peers
+	$(BIN)/pip install --quiet --no-deps tf2onnx  # its pin of protobuf is older than TensorFlow's
+	$(BIN)/python -m benchmarks.runtimes $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info
+	find mmrt -name '*.so' -delete
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/built: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[test]'
+	@touch $@
+
+$(VENV)/with-%: pyproject.toml | $(VENV)/built
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@

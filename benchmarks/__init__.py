@@ -1,0 +1,1 @@
+"""Commands that measure mmrt. See docs/performance.md."""

@@ -1,0 +1,97 @@
+"""Measure one runtime on one model, in a process that has imported nothing of that runtime.
+
+python -m benchmarks.probe RUNTIME STEM THREADS
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+Predict = Callable[[np.ndarray], Any]
+FEED, FETCH = "x:0", "Identity:0"
+
+
+def start_mmrt(stem: str, threads: int, shape: tuple[int, ...]) -> Predict:
+    from mmrt import Session
+
+    return Session(stem + ".mmrt", threads).make_callable(FETCH, [FEED])
+
+
+def start_litert(stem: str, threads: int, shape: tuple[int, ...]) -> Predict:
+    from ai_edge_litert import interpreter
+
+    engine = interpreter.Interpreter(stem + ".tflite", num_threads=threads)
+    engine.allocate_tensors()
+    (source,), (result,) = engine.get_input_details(), engine.get_output_details()
+
+    def predict(x: np.ndarray) -> Any:
+        engine.set_tensor(source["index"], x)
+        engine.invoke()
+        return engine.get_tensor(result["index"])
+
+    return predict
+
+
+def start_onnxruntime(stem: str, threads: int, shape: tuple[int, ...]) -> Predict:
+    import onnxruntime as ort
+
+    ort.disable_telemetry_events()
+    settings = ort.SessionOptions()
+    settings.intra_op_num_threads = threads
+    engine = ort.InferenceSession(stem + ".onnx", settings)
+    return lambda x: engine.run([FETCH], {FEED: x})[0]
+
+
+def start_openvino(stem: str, threads: int, shape: tuple[int, ...]) -> Predict:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # turns its usage reporting off
+    from openvino import Core
+
+    core = Core()
+    graph = core.read_model(stem + ".pb")
+    graph.reshape(shape)
+    compiled = core.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads})
+    request = compiled.create_infer_request()
+    return lambda x: request.infer([x])[0]
+
+
+def start_tensorflow(stem: str, threads: int, shape: tuple[int, ...]) -> Predict:
+    from tensorflow.compat import v1
+
+    limits = v1.ConfigProto(inter_op_parallelism_threads=1, intra_op_parallelism_threads=threads)
+    session = v1.Session(graph=v1.Graph(), config=limits)
+    with session.graph.as_default():
+        v1.import_graph_def(v1.GraphDef.FromString(Path(stem + ".pb").read_bytes()), name="")
+    return session.make_callable(FETCH, [FEED])  # type: ignore[no-any-return]
+
+
+RUNTIMES = {name.removeprefix("start_"): start for name, start in dict(globals()).items() if name.startswith("start_")}
+
+
+def anonymous_mib() -> float:
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return sum(int(status[field].split()[0]) for field in ("RssAnon", "RssShmem")) / 1024
+
+
+def measure(runtime: str, stem: str, threads: int) -> dict[str, float]:
+    x, expected = np.load(stem + ".x.npy"), np.load(stem + ".y.npy")
+    baseline, clock = anonymous_mib(), [perf_counter()]
+    predict = RUNTIMES[runtime](stem, threads, x.shape)
+    while len(clock) < 12 or (clock[-1] - clock[1] < 1 and len(clock) < 5000):
+        answer = predict(x)
+        clock.append(perf_counter())
+    grown = anonymous_mib() - baseline
+    if not np.abs(answer - expected).max() <= 1e-3 * np.abs(expected).max():
+        raise SystemExit(f"{runtime} does not give TensorFlow's answer")
+    first, *later = np.diff(clock) * 1e3
+    return {"first answer ms": first, "latency ms": float(np.median(later)), "private MiB": grown}
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(sys.argv[1], sys.argv[2], int(sys.argv[3]))))

@@ -1,0 +1,33 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import mmrt
+from tests.support import dense_model
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(2027)
+
+
+@pytest.fixture
+def model(tmp_path):
+    """The path of `dense_model`, converted. Its source lies beside it, as model.pb."""
+    mmrt.convert(dense_model()[0].save(tmp_path / "model.pb"), tmp_path / "model.mmrt")
+    return tmp_path / "model.mmrt"
+
+
+@pytest.fixture(params=["converted", "plain"])
+def start(request, tmp_path):
+    """Returns a Session on a Builder's graph: once converted, and once straight from the .pb."""
+    numbers = itertools.count()
+
+    def start(g, **options):
+        path = g.save(tmp_path / f"graph{next(numbers)}.pb")
+        if request.param == "converted":
+            mmrt.convert(path, path := path.with_suffix(".mmrt"), min_bytes=16)
+        return mmrt.Session(path, **options)
+
+    return start

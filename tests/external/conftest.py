@@ -1,0 +1,45 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "external":
+            item.add_marker("external")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (ROOT.parent / "shared/corpus").is_dir():
+        pytest.skip("../shared is absent")
+    return ROOT.parent / "shared"
+
+
+@pytest.fixture(scope="session")
+def tf():
+    import tensorflow
+
+    return tensorflow
+
+
+@pytest.fixture(scope="session")
+def oracle(shared, tmp_path_factory):
+    """Runs TensorFlow's own package reader, writer and Session."""
+    binary = tmp_path_factory.mktemp("oracle") / "tf_oracle"
+    subprocess.run(
+        ["sh", shared / "tools/build_tf_oracle.sh", binary], check=True, env=os.environ | {"PYTHON": sys.executable}
+    )
+
+    def call(*arguments):
+        done = subprocess.run([binary, *arguments], capture_output=True, timeout=300)
+        assert done.returncode == 0, done.stderr.decode()
+        return done.stdout
+
+    return call

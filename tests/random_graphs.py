@@ -1,0 +1,194 @@
+"""Seeded graphs of float32 ops on ragged shapes. Each generator fills a Case and returns the tensors to fetch."""
+
+import numpy as np
+
+from benchmarks.builder import Builder
+from tests.support import by_definition
+
+SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 9, 13, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 100, 130)
+
+
+class Case:
+    def __init__(self, seed):
+        self.rng, self.g, self.feeds = np.random.default_rng(seed), Builder(), {}
+
+    def pick(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def chance(self, probability=0.5):
+        return bool(self.rng.random() < probability)
+
+    def size(self, most=130):
+        return self.pick(*(size for size in SIZES if size <= most))
+
+    def feed(self, *shape):
+        name = self.g.input(f"in{len(self.feeds)}", None)
+        self.feeds[name] = np.asarray(self.rng.standard_normal(shape, np.float32))
+        return name
+
+    def operand(self, *shape, scale=1.0):
+        """A constant, or less often a feed."""
+        return (
+            self.g.const(np.asarray(self.rng.standard_normal(shape) * scale, "f"))
+            if self.chance(0.7)
+            else self.feed(*shape)
+        )
+
+    def shape_of(self, tensor):
+        return by_definition(self.g, [tensor], self.feeds)[0].shape
+
+    def broadcastable(self, shape):
+        return self.operand(*[size if self.chance(0.6) else 1 for size in shape][self.rng.integers(len(shape) + 1) :])
+
+    def ending(self, y):
+        """Some of what follows a product or a window in real models."""
+        g, shape = self.g, self.shape_of(y)
+        steps = [
+            lambda y: g.AddV2(y, self.operand(shape[-1])),
+            lambda y: g.Mul(self.operand(*self.pick((), shape[-1:])), y),
+            lambda y: g.AddV2(y, self.broadcastable(shape)),
+            lambda y: g.AddV2(self.operand(*shape), y),
+            self.pick(g.Relu, g.Relu6, g.Softmax, lambda y: g.Mul(y, g.Sigmoid(y)), lambda y: g.Minimum(y, 0.5)),
+        ]
+        results = [y]
+        for step in steps:
+            results += [step(results[-1])] if self.chance() else []
+        return [results[-1], *([self.pick(*results)] if self.chance(0.2) else [])]
+
+
+def mat_mul(c):
+    m, k, n = (
+        c.pick(c.size(), c.size(), 401),
+        c.pick(c.size(), c.size(), 300, 900),
+        c.pick(c.size(), c.size(), 257, 528),
+    )
+    ta, tb = c.chance(0.2), c.chance(0.3)
+    a, b = c.feed(*((k, m) if ta else (m, k))), c.operand(*((n, k) if tb else (k, n)), scale=k**-0.5)
+    return c.ending(c.g.MatMul(a, b, transpose_a=ta, transpose_b=tb))
+
+
+def batch_mat_mul(c):
+    batch, (m, k, n) = [c.size(5) for _ in range(c.pick(1, 2, 3))], (c.size(65) for _ in range(3))
+    ta, tb = c.chance(0.3), c.chance()
+    left, right = ([size if c.chance(0.8) else 1 for size in batch][c.pick(0, 0, 1) :] for _ in range(2))
+    a, b = c.feed(*left, *((k, m) if ta else (m, k))), c.operand(*right, *((n, k) if tb else (k, n)), scale=k**-0.5)
+    return c.ending(c.g.BatchMatMulV2(a, b, adj_x=ta, adj_y=tb))
+
+
+def einsum(c):
+    equation = c.pick(
+        "abc,cde->abde", "aecd,abcd->acbe", "acbe,aecd->abcd", "abcd,cde->abe", "...c,ec->...e", "a,b->ba"
+    )
+    sizes = {label: c.size(17) for label in "abcde"}
+    left, right = equation.replace("...", "ab").split("->")[0].split(",")
+    return c.ending(c.g.Einsum(c.feed(*map(sizes.get, left)), c.operand(*map(sizes.get, right)), equation=equation))
+
+
+def _sliding(c, channels, taps, dilates=True, explicit=True):
+    """Return an input and the attributes of a window over it."""
+    dilations = [c.pick(1, 1, 1, 2, 3) if dilates else 1 for _ in taps]
+    sizes = [(n - 1) * d + c.size(33) for n, d in zip(taps, dilations, strict=True)]
+    strides = c.pick([1, 1], [1, 1], [2, 2], [c.size(4), c.size(4)])
+    first = c.chance(0.15)
+
+    def arranged(batch, spatial, depth):
+        return [batch, depth, *spatial] if first else [batch, *spatial, depth]
+
+    x = c.feed(*arranged(c.size(3), sizes, channels))
+    attrs = {
+        "strides": arranged(1, strides, 1),
+        "padding": c.pick("SAME", "VALID"),
+        "data_format": "NCHW" if first else "NHWC",
+    }
+    pads = arranged([0, 0], [[c.rng.integers(n), c.rng.integers(n)] for n in taps], [0, 0])
+    if explicit and c.chance(0.2):
+        attrs |= {"padding": "EXPLICIT", "explicit_paddings": np.ravel(pads).tolist()}
+    elif c.chance(0.3):
+        x = c.g.Pad(x, (np.array(pads) * c.pick(1, 2)).astype(np.int32))
+    return x, attrs | ({"dilations": arranged(1, dilations, 1)} if dilates else {"ksize": arranged(1, taps, 1)})
+
+
+def convolution(c):
+    taps, groups = c.pick([1, 1], [3, 3], [3, 3], [c.size(5), c.size(7)]), c.pick(1, 1, 1, 2, 3)
+    depth, count = c.size(130 // groups), c.size(100) * groups
+    x, attrs = _sliding(c, depth * groups, taps)
+    return c.ending(c.g.Conv2D(x, c.operand(*taps, depth, count, scale=(depth * np.prod(taps)) ** -0.5), **attrs))
+
+
+def convolution_3d(c):
+    taps, depth = [c.size(3) for _ in range(3)], c.size(9)
+    x, w = c.feed(c.size(2), *(n + c.size(7) for n in taps), depth), c.operand(*taps, depth, c.size(33), scale=0.2)
+    return c.ending(c.g.Conv3D(x, w, strides=[1, c.size(2), c.size(2), c.size(2), 1], padding=c.pick("SAME", "VALID")))
+
+
+def depthwise(c):
+    taps, channels = c.pick([3, 3], [3, 3], [5, 5], [7, 7], [c.size(5), c.size(9)]), c.size()
+    x, attrs = _sliding(c, channels, taps)
+    return c.ending(c.g.DepthwiseConv2dNative(x, c.operand(*taps, channels, c.pick(1, 1, 1, 2, 3), scale=0.3), **attrs))
+
+
+def pooling(c):
+    op = c.pick("MaxPool", "AvgPool")
+    x, attrs = _sliding(c, c.size(), [c.size(5), c.size(5)], dilates=False, explicit=op == "MaxPool")
+    return c.ending(getattr(c.g, op)(x, **attrs))
+
+
+def layer_norm(c):
+    g, shape = c.g, [*(c.size(17) for _ in range(c.pick(0, 1, 2))), c.pick(c.size(), 384, 2500) + 2]
+    x, axis = c.feed(*shape), [c.pick(-1, len(shape) - 1)]
+    mean = g.Mean(x, axis, keep_dims=True)
+    variance = g.AddV2(g.Mean(g.SquaredDifference(x, g.StopGradient(mean)), axis, keep_dims=True), 1e-3)
+    gain, bias = c.operand(shape[-1]), c.operand(shape[-1])
+    if c.chance():
+        return [g.AddV2(g.Mul(g.RealDiv(g.Sub(x, mean), g.Sqrt(variance)), gain), bias)]
+    factor = g.Mul(g.Rsqrt(variance), gain)
+    return [g.AddV2(g.Mul(x, factor), g.Sub(bias, g.Mul(mean, factor)))]
+
+
+def _any_step(c, x, pool):
+    g, shape = c.g, c.shape_of(x)
+    rank, axis = len(shape), int(c.rng.integers(max(len(shape), 1)))
+    binary = c.pick(g.AddV2, g.Sub, g.Mul, g.Maximum, g.Minimum)
+    alike = c.pick(*(name for name, other in pool.items() if other == shape))
+    anything = [
+        lambda: c.pick(g.Tanh, g.Sigmoid, g.Relu, g.Neg, g.Abs, g.Erf, g.Elu, g.Softplus, g.Softsign, g.Selu)(x),
+        lambda: binary(x, alike),
+        lambda: binary(*c.pick(list, reversed)([x, c.broadcastable(shape)])),
+        lambda: g.ExpandDims(x, axis) if rank < 5 else g.Squeeze(x),
+        lambda: g.Reshape(x, np.array(c.pick([-1], shape[::-1], [-1, *shape[-1:]], [*shape[:1], -1]), np.int32)),
+    ]
+    if not rank:
+        return c.pick(*anything)()
+    axes = np.flatnonzero(c.rng.random(rank) < 0.4).astype(np.int32)
+    bounds = [c.pick([0, n, 1], [0, n, 2], [n // 2, n, 1], [n - 1, -n - 1, -1]) for n in shape]
+    growing = [
+        lambda: g.ConcatV2(x, alike, x, axis),
+        lambda: g.Pack(alike, x, axis=c.pick(axis, rank)),
+        lambda: g.PadV2(x, c.rng.integers(0, 3, (rank, 2), np.int32), c.pick(0.0, 1.5)),
+        lambda: g.MirrorPad(x, c.rng.integers(0, 2, (rank, 2), np.int32), mode="SYMMETRIC"),
+        lambda: g.Tile(x, c.rng.integers(1, 3, rank, np.int32)),
+    ]
+    return c.pick(
+        *anything,
+        *(growing if np.prod(shape) < 20_000 and rank < 5 else []),
+        lambda: c.pick(g.Softmax, g.LogSoftmax)(x),
+        lambda: c.pick(g.Mean, g.Max)(x, axes, keep_dims=c.chance()),
+        lambda: binary(x, c.pick(g.Mean, g.Max, g.Sum)(x, [c.pick(axis, -1)], keep_dims=True)),
+        lambda: g.Transpose(x, c.rng.permutation(rank).astype(np.int32)),
+        lambda: g.StridedSlice(x, *np.array(bounds, np.int32).T.copy()),
+        lambda: f"{g.Unpack(x, num=shape[axis], axis=axis)}:{shape[axis] // 2}",
+        lambda: g.BatchMatMulV2(x, c.operand(shape[-1], c.size(33), scale=shape[-1] ** -0.5)) if rank > 1 else x,
+    )()
+
+
+def anything(c):
+    """Chains and diamonds of elementwise ops, reductions, views and products, with several tensors fetched."""
+    shape = (*(c.size(c.pick(5, 17)) for _ in range(c.pick(0, 1, 2, 3))), c.size())
+    pool = {c.feed(*shape): shape}
+    for _ in range(c.rng.integers(2, 14)):
+        made = _any_step(c, list(pool)[-1] if c.chance(0.8) else c.pick(*pool), pool)
+        pool[made] = c.shape_of(made)
+    return [*(name for name in pool if c.chance(0.15)), made]
+
+
+GENERATORS = (mat_mul, batch_mat_mul, einsum, convolution, convolution_3d, depthwise, pooling, layer_norm, anything)

@@ -1,0 +1,95 @@
+"""What several test files share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.builder import Builder
+from mmrt.graph.graphdef import decode_nodes
+from mmrt.graph.node import Shape, ordered, parse_tensor_name
+from mmrt.ops.registry import create_kernel
+from mmrt.runtime._native import as_results
+from mmrt.storage import directory
+
+ROOT = Path(__file__).parent.parent
+PREFIX = "memmapped_package://"
+
+
+def python(code, *arguments, check=True, **environment):
+    """Run `code` in a child process, so that a crash or a hang fails one test and not the suite."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=ROOT, env=os.environ | environment)
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def address(array):
+    return np.asarray(array).ctypes.data
+
+
+def mappings(path):
+    """Return the address ranges at which this process maps `path`."""
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line]
+    return [range(*(int(bound, 16) for bound in line.split()[0].split("-"))) for line in lines]
+
+
+def is_mapped_from(array, path):
+    return any(address(array) in mapping for mapping in mappings(path))
+
+
+def flip_bit(path, offset):
+    data = bytearray(path.read_bytes())
+    data[offset] ^= 0x10
+    path.unlink()  # a new file, so that no live mapping changes
+    path.write_bytes(data)
+
+
+def write_tensorflow_package(path, regions, graph=None, alignment=64, lengths=True):
+    """Lay a package out as TensorFlow's writer does; without `lengths`, as it did before version 1.14."""
+    data, rows = bytearray(), []
+    for name, content in regions.items():
+        data += bytes(-len(data) % alignment)
+        rows.append((PREFIX + name, len(data), len(bytes(content)) * lengths))
+        data += bytes(content)
+    if graph is not None:
+        serialised = graph.graph.SerializeToString()
+        rows.append((PREFIX + ".", len(data), len(serialised) * lengths))
+        data += serialised
+    path.write_bytes(data + directory.encode(rows, len(data)))
+    return path
+
+
+def immutable(g, region, shape, dtype=np.float32, name="w"):
+    return g.ImmutableConst(name=name, dtype=dtype, shape=Shape(shape), memory_region_name=region)
+
+
+def dense_model(seed=0):
+    """Return a graph from "x", [?, 64], through "hidden" to "y", [?, 48], and a NumPy function for "y"."""
+    rng = np.random.default_rng(seed)
+    w1, b1, w2 = (rng.standard_normal(shape, np.float32) / 8 for shape in ((64, 200), (200,), (200, 48)))
+    g = Builder()
+    product = g.MatMul(g.input("x", [-1, 64]), g.Identity(g.const(w1, "w1"), name="w1/read"), name="product")
+    g.MatMul(g.Relu(g.BiasAdd(product, g.const(b1, "b1")), name="hidden"), g.const(w2, "w2"), name="y")
+    return g, lambda x: np.maximum(x @ w1 + b1, 0) @ w2
+
+
+def by_definition(g, fetches, feeds):
+    """Run a graph through the ops' NumPy definitions alone, in float64, with no pass and no plan."""
+    nodes = decode_nodes(g.graph, "test")
+    values = {parse_tensor_name(name): value for name, value in feeds.items()}
+    refs = [parse_tensor_name(name) for name in fetches]
+    with np.errstate(all="ignore"):
+        for node in ordered(nodes, [ref[0] for ref in refs if ref not in values], values):
+            inputs = [values[ref].astype(float) if values[ref].dtype == "f" else values[ref] for ref in node.inputs]
+            values.update({(node.name, i): y for i, y in enumerate(as_results(create_kernel(node)(*inputs)))})
+    return [values[ref] for ref in refs]
+
+
+def assert_close(got, want, tolerance=2e-5, context=""):
+    assert np.shape(got) == np.shape(want), context
+    scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+    np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale + 1e-6, err_msg=context)

@@ -1,0 +1,127 @@
+"""The native steps against the ops' NumPy definitions, on every instruction set that this CPU has."""
+
+import ctypes
+import mmap
+import os
+
+import numpy as np
+import pytest
+
+import mmrt
+from benchmarks.builder import Builder
+from mmrt.runtime._native import instruction_sets
+from tests.random_graphs import GENERATORS, Case, anything
+from tests.support import address, assert_close, by_definition
+
+SEEDS = int(os.environ.get("MMRT_TEST_SEEDS", "40"))
+
+
+@pytest.fixture(params=instruction_sets())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("MMRT_ISA", request.param)
+    return request.param
+
+
+def against_a_wall(array):
+    """Return a copy of `array` that ends at a page which cannot be read, so that an overrun crashes."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(address(memory) + size), mmap.PAGESIZE, 0) == 0
+    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def steps_of(session, fetches, feeds):
+    timings = session.make_callable(fetches, feeds).profile(*feeds.values())
+    return [label if native else f"NumPy: {label}" for label, _, _, native in timings]
+
+
+@pytest.mark.parametrize("generate", GENERATORS)
+def test_random_graphs_run_natively_and_match_their_definitions(generate, tmp_path, monkeypatch):
+    for seed in range(SEEDS * (5 if generate is anything else 1)):
+        case = Case(seed)
+        fetches = generate(case)
+        wanted = by_definition(case.g, fetches, case.feeds)
+        feeds = {name: against_a_wall(value) for name, value in case.feeds.items()}
+        path = case.g.save(tmp_path / f"{seed}.pb")
+        if seed % 2:  # with packed weights
+            mmrt.convert(path, path)
+        for isa in instruction_sets():
+            monkeypatch.setenv("MMRT_ISA", isa)
+            with mmrt.Session(path, threads=1 + seed % 3) as session:
+                steps = steps_of(session, fetches, feeds)
+                assert session.instruction_set == isa and "NumPy" not in str(steps), seed
+                for got, want in zip(session.run(fetches, feeds), wanted, strict=True):
+                    assert got.dtype == np.float32
+                    assert_close(got, want, 1e-4, f"seed {seed} on {isa}: {steps}")
+        path.unlink()
+
+
+EDGES = [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 88.7, 89, -87, -104, 1e30, -1e30, 1e-30, 3e38]
+UNARY = "Exp Log Tanh Sigmoid Erf Erfc Softplus Elu Selu Sqrt Rsqrt Reciprocal Relu Relu6 LeakyRelu Abs Neg Square"
+
+
+@pytest.mark.parametrize("op", UNARY.split())
+def test_functions_are_accurate_in_relative_terms_and_at_the_edges(op, isa, tmp_path):
+    magnitudes = np.concatenate([np.logspace(-20, 2, 3000), np.linspace(0, 12, 3000)])
+    x = np.concatenate([magnitudes, -magnitudes, EDGES]).astype(np.float32)
+    g = Builder()
+    y = getattr(g, op)(g.input("x", None))
+    with np.errstate(over="ignore"):
+        want = by_definition(g, [y], {"x": x})[0].astype(np.float32)
+    got = mmrt.Session(g.save(tmp_path / "g.pb")).run(y, {"x": x})
+    np.testing.assert_allclose(got, want, rtol=1e-5 if op == "Erfc" else 1e-6, atol=2e-38)
+
+
+def test_nan_and_infinity_pass_through_fused_steps(isa, tmp_path):
+    g = Builder()
+    x = g.input("x", None)
+    image = g.Reshape(x, [1, 3, 2, 1])
+    fetches = [
+        g.Relu6(g.MatMul(x, np.ones((2, 20), np.float32))),
+        g.Maximum(1.0, x),
+        g.Minimum(x, 1.0),
+        g.Softmax(x),
+        g.Max(x, [1]),
+        g.MaxPool(image, ksize=[1, 1, 2, 1], strides=[1] * 4, padding="SAME"),
+        g.Pow(x, 1.5),
+    ]
+    feeds = {"x": np.array([[np.nan, 1], [2, -np.inf], [np.inf, 3]], np.float32)}
+    results = mmrt.Session(g.save(tmp_path / "g.pb")).run(fetches, feeds)
+    for got, want in zip(results, by_definition(g, fetches, feeds), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-6)
+
+
+def test_a_convolution_takes_its_padding_batch_norm_residual_and_activation(start, rng):
+    g = Builder()
+    x = g.input("x", [1, 8, 8, 16])
+    y = g.DepthwiseConv2dNative(
+        g.Pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]]), rng.random((3, 3, 16, 1), "f"), strides=[1] * 4, padding="VALID"
+    )
+    y = g.BiasAdd(g.Conv2D(y, rng.random((1, 1, 16, 16), "f"), strides=[1] * 4, padding="SAME"), rng.random(16, "f"))
+    y = g.FusedBatchNormV3(y, *rng.random((4, 16), "f"), is_training=False, T=np.float32)
+    y = g.Relu6(g.AddV2(y, x))
+    session, feeds = start(g), {"x": rng.standard_normal((1, 8, 8, 16), "f") / 50}
+    assert steps_of(session, y, feeds) == ["depthwise 3x3 to 1x8x8x16", "gemm 64x16x16"]
+    assert_close(session.run(y, feeds), by_definition(g, [y], feeds)[0])
+
+
+def test_only_the_ops_without_a_native_step_run_in_numpy(start, rng):
+    g = Builder()
+    y = g.Relu(g.Mean(g.Sin(g.Tanh(g.input("x", None)), name="sine"), [0], name="long"))
+    session, x = start(g), rng.random((100_000, 2), "f")
+    kinds = [step.split(" (")[0] for step in steps_of(session, y, {"x": x})]
+    assert kinds == ["tanh 100000x2", "NumPy: node 'sine'", "NumPy: node 'long'", "max 1x2"]
+    assert_close(session.run(y, {"x": x}), np.sin(np.tanh(x)).mean(0, float), 1e-6)
+
+
+def test_buffers_are_reused_by_liveness(start):
+    g = Builder()
+    y = g.input("x", None)
+    for _ in range(30):
+        y = g.MatMul(y, np.eye(32, dtype=np.float32))
+    call = start(g).make_callable(y, ["x"])
+    call(x := np.ones((100, 32), np.float32))
+    (program,) = call.routine.calls[0].kernel.programs.values()
+    assert program.arena_bytes == 2 * x.nbytes

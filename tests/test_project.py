@@ -1,0 +1,72 @@
+"""The project's own promises: its layers, its docs and its demo."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+import mmrt
+from benchmarks.mobilenet import mobilenet_v2
+from mmrt.ops.registry import builtin_ops
+from tests.support import ROOT, python
+
+LAYERS = [
+    "errors",
+    "dtypes",
+    "text",
+    "memory",
+    "_system",
+    "_arrays",
+    "_proto",
+    "_core",
+    "storage",
+    "graph",
+    "formats",
+    "ops",
+    "runtime",
+    "converter",
+    "cli",
+    "__main__",
+]
+
+
+def test_a_module_imports_only_from_its_own_layer_and_those_before_it():
+    for path in (ROOT / "mmrt").rglob("*.p[yx]*"):
+        own = path.relative_to(ROOT / "mmrt").parts[0].split(".")[0]
+        if own in ("__init__", "__pycache__") or path.suffix == ".pyc":
+            continue
+        imports = re.findall(r"^\s*from mmrt(?:\.(\w+)\S* c?import| import ([\w, ]+))", path.read_text(), re.MULTILINE)
+        used = {name for module, names in imports for name in (module or names).split(", ")}
+        assert used <= set(LAYERS[: LAYERS.index("_core" if path.suffix == ".pxi" and own[0] == "_" else own) + 1]), (
+            path
+        )
+
+
+def test_every_public_name_resolves():
+    assert all(getattr(mmrt, name) for name in mmrt.__all__) and not hasattr(mmrt, "absent")
+
+
+def test_the_docs_list_exactly_the_built_in_ops():
+    listed = re.findall(
+        r"`([A-Z]\w*)`", (ROOT / "docs/ops.md").read_text().partition("## The ops")[2].partition("\n## ")[0]
+    )
+    assert sorted(listed) == builtin_ops()
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_examples_run(page, tmp_path):
+    mobilenet_v2().save(tmp_path / "frozen.pb")
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    script = "\n".join([f"import mmrt, os; os.chdir({str(tmp_path)!r})", *blocks, "print('ran')"])
+    assert blocks and python(script, PYTHONPATH=str(ROOT)).stdout.endswith("ran\n")
+
+
+def test_the_demo_workers_agree_and_share_one_copy():
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.demo"], capture_output=True, text=True, cwd=ROOT, check=True
+    )
+    workers = [line.split() for line in done.stdout.splitlines() if re.match(r"\d  ", line)]
+    each, together = map(float, re.findall(r"([\d.]+) MB", done.stdout.splitlines()[-1]))
+    assert len(workers) == 4 and len({row[1] for row in workers}) == 1
+    assert each > 13 and together < 1.5 * each
