@@ -21,8 +21,8 @@ class Case:
     def size(self, most=130):
         return self.pick(*(size for size in SIZES if size <= most))
 
-    def feed(self, *shape):
-        name = self.g.input(f"in{len(self.feeds)}", None)
+    def feed(self, *shape, declared=False):
+        name = self.g.input(f"in{len(self.feeds)}", shape if declared else None)
         self.feeds[name] = np.asarray(self.rng.standard_normal(shape, np.float32))
         return name
 
@@ -133,6 +133,35 @@ def pooling(c):
     return c.ending(getattr(c.g, op)(x, **attrs))
 
 
+def winograd(c):
+    depth, count = c.pick(16, 17, 32, 70, 130), c.pick(16, 24, 33, 64, 150)
+    height, width = c.size(33) + 2, c.pick(7, 8, 13, 16, 30)
+    x = c.feed(c.size(3), height, width, depth, declared=True)
+    x = c.g.Pad(x, [[0, 0], [2, 0], [1, 3], [0, 0]]) if c.chance(0.2) else x
+    w = c.g.const(c.rng.standard_normal((3, 3, depth, count), "f") / depth)
+    return c.ending(c.g.Conv2D(x, w, strides=[1] * 4, padding=c.pick("SAME", "VALID")))
+
+
+def bottleneck(c):
+    """A convolution, a window and a pointwise convolution in a row, as in a MobileNet, and perhaps a concatenation."""
+    depth, wide, taps, stride = c.size(17), c.pick(c.size(), 200), c.pick(1, 3, 3, 5), c.size(3)
+    y = x = c.feed(c.size(2), c.pick(c.size(65), 60), c.size(65), depth)
+    same = {"padding": "SAME", "strides": [1] * 4}
+    y = c.ending(c.g.Conv2D(y, c.operand(*c.pick([1, 1], [1, 1], [3, 2]), depth, wide, scale=0.3), **same))[0]
+    y = c.g.Pad(y, [[0, 0], [c.pick(1, 7), c.pick(0, 7)], [0, 1], [0, 0]]) if c.chance(0.2) else y
+    moving = same | {"strides": [1, stride, stride, 1]}
+    if c.chance(0.7):
+        moving["dilations"] = [1, c.pick(1, 1, 2), 1, 1]
+        y = c.g.DepthwiseConv2dNative(y, c.operand(taps, taps, wide, 1, scale=0.3), **moving)
+    else:
+        y = c.pick(c.g.MaxPool, c.g.AvgPool)(y, ksize=[1, taps, taps, 1], **moving)
+    y, *also = c.ending(y)
+    y = c.ending(c.g.Conv2D(y, c.operand(1, 1, wide, c.size(), scale=wide**-0.5), **same))[0] if c.chance(0.7) else y
+    if c.shape_of(y)[:3] == c.shape_of(x)[:3]:
+        y = c.g.ConcatV2(c.g.Relu(x), y, x, 3)
+    return [y, *also]
+
+
 def layer_norm(c):
     g, shape = c.g, [*(c.size(17) for _ in range(c.pick(0, 1, 2))), c.pick(c.size(), 384, 2500) + 2]
     x, axis = c.feed(*shape), [c.pick(-1, len(shape) - 1)]
@@ -191,4 +220,16 @@ def anything(c):
     return [*(name for name in pool if c.chance(0.15)), made]
 
 
-GENERATORS = (mat_mul, batch_mat_mul, einsum, convolution, convolution_3d, depthwise, pooling, layer_norm, anything)
+GENERATORS = (
+    mat_mul,
+    batch_mat_mul,
+    einsum,
+    convolution,
+    convolution_3d,
+    depthwise,
+    pooling,
+    winograd,
+    bottleneck,
+    layer_norm,
+    anything,
+)

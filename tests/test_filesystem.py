@@ -11,8 +11,6 @@ from tests.support import PREFIX, is_mapped_from, write_tensorflow_package
 A, B = PREFIX + "a", PREFIX + "b.1"
 READS = ["file_exists", "get_file_size", "stat", "is_directory"]
 READS += ["new_random_access_file", "new_read_only_memory_region_from_file"]
-    ["file_exists", "get_file_size", "stat", "is_directory", "new_random_access_file", "new_read_only_memory_region_from_file"]
-)
 WRITES = ["new_writable_file", "new_appendable_file", "delete_file", "create_dir", "delete_dir"]
 
 

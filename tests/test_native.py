@@ -102,8 +102,8 @@ def test_a_convolution_takes_its_padding_batch_norm_residual_and_activation(star
     y = g.BiasAdd(g.Conv2D(y, rng.random((1, 1, 16, 16), "f"), strides=[1] * 4, padding="SAME"), rng.random(16, "f"))
     y = g.FusedBatchNormV3(y, *rng.random((4, 16), "f"), is_training=False, T=np.float32)
     y = g.Relu6(g.AddV2(y, x))
-    session, feeds = start(g), {"x": rng.standard_normal((1, 8, 8, 16), "f") / 50}
-    assert steps_of(session, y, feeds) == ["depthwise 3x3 to 1x8x8x16", "gemm 64x16x16"]
+    session, feeds = start(g, threads=1), {"x": rng.standard_normal((1, 8, 8, 16), "f") / 50}
+    assert steps_of(session, y, feeds) == ["depthwise 3x3 to 1x8x8x16 > gemm 64x16x16"]
     assert_close(session.run(y, feeds), by_definition(g, [y], feeds)[0])
 
 

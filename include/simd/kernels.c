@@ -4,8 +4,10 @@
 #include "gemm.h"
 #include "map.h"
 #include "window.h"
+#include "winograd.h"
 
-#define TABLE_(isa) const Kernels mmrt_kernels_##isa = {#isa, TILE_VECTORS * LANES, gemm, window, map}
+#define TABLE_(isa) \
+    const Kernels mmrt_kernels_##isa = {#isa, TILE_VECTORS * LANES, gemm, window, winograd_input, winograd_output, map}
 #define TABLE(isa) TABLE_(isa)
 
 TABLE(MMRT_ISA);

@@ -51,6 +51,16 @@ typedef struct {
     const Epilogue *epilogue;
 } WindowRow;
 
+/* One patch of a Winograd convolution, which gives size x size outputs from (size + 2)^2 points. */
+typedef struct {
+    ptrdiff_t size;
+    float *image;
+    ptrdiff_t row, pixel;    /* for an output, `row` counts pixels */
+    ptrdiff_t rows, columns; /* for an input, a bit for each that is not padding; for an output, how many exist */
+    float *points;
+    ptrdiff_t point, channels;
+} Patch;
+
 typedef enum {
     MAP_COPY, MAP_ADD, MAP_SUB, MAP_MUL, MAP_DIV, MAP_MAX, MAP_MIN, MAP_POW, MAP_LEAKY,
     MAP_ABS, MAP_SQRT, MAP_EXP, MAP_LOG, MAP_TANH, MAP_SIGMOID, MAP_ERF, MAP_ERFC, MAP_SOFTPLUS, MAP_ELU,
@@ -68,6 +78,8 @@ typedef struct {
     ptrdiff_t strip_columns;
     void (*gemm)(const Strip *);
     void (*window)(const WindowRow *);
+    void (*winograd_input)(const Patch *);
+    void (*winograd_output)(const Patch *, const Epilogue *);
     /* out = op(a, b) over rows x columns; the MAP_ROW ops write one value per row. */
     void (*map)(MapOp, ptrdiff_t rows, ptrdiff_t columns, const Matrix *out, const Matrix *a, const Matrix *b);
 } Kernels;

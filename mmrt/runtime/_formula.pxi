@@ -61,7 +61,7 @@ cdef class Formula:
         return self.temporaries * self.tile_floats
 
     cdef void run(
-        self, const Kernels* kernels, char** bases, float* scratch, ssize row, ssize row_end, ssize first, ssize end
+        self, const Kernels* kernels, const Frame* frame, float* scratch, ssize row, ssize row_end, ssize first, ssize end
     ) noexcept nogil:
         """Compute rows `row` to `row_end`, from column `first` to `end`."""
         cdef ssize width = min(end - first, self.tile_columns), rows, column, position, number
@@ -76,12 +76,12 @@ cdef class Formula:
                         rows = even_rows(&argument.memory, row, rows)
             column = first
             while column < end:
-                self.run_tile(kernels, bases, scratch, row, rows, column, min(width, end - column))
+                self.run_tile(kernels, frame, scratch, row, rows, column, min(width, end - column))
                 column += width
             row += rows
 
     cdef inline void run_tile(
-        self, const Kernels* kernels, char** bases, float* scratch, ssize row, ssize rows, ssize column, ssize columns
+        self, const Kernels* kernels, const Frame* frame, float* scratch, ssize row, ssize rows, ssize column, ssize columns
     ) noexcept nogil:
         cdef Matrix matrices[3]
         cdef Instruction* instruction
@@ -93,7 +93,7 @@ cdef class Formula:
                 argument = &instruction.arguments[position]
                 step = matrices[position].column = argument.memory.column
                 if argument.temporary < 0:
-                    matrices[position].data = row_address(&argument.memory, bases, row) + column * step
+                    matrices[position].data = row_address(&argument.memory, frame, row) + column * step
                     matrices[position].row = row_stride(&argument.memory)
                 else:
                     matrices[position].data = scratch + argument.temporary * self.tile_floats
@@ -113,11 +113,11 @@ cdef class FormulaStep(Step):
         self.column_parts = 1 if formula.whole_rows else min(ceil_div(wanted, rows), ceil_div(formula.columns, 64))
         self.tasks = min(wanted, rows) * self.column_parts
 
-    cdef void run(self, char** bases, ssize task, float* scratch) noexcept nogil:
+    cdef void run(self, const Frame* frame, ssize task, float* scratch) noexcept nogil:
         cdef ssize row_parts = self.tasks // self.column_parts, part = task // self.column_parts
         cdef ssize columns = self.formula.columns, piece = task % self.column_parts
         self.formula.run(
-            self.kernels, bases, scratch, share(self.rows, row_parts, part), share(self.rows, row_parts, part + 1),
+            self.kernels, frame, scratch, share(self.rows, row_parts, part), share(self.rows, row_parts, part + 1),
             column_share(columns, self.column_parts, piece), column_share(columns, self.column_parts, piece + 1),
         )
 
@@ -154,19 +154,19 @@ cdef class Ending:
         if formula is not None:
             self.whole_rows, self.scratch, self.length = formula.whole_rows, formula.scratch(), formula.count
 
-    cdef inline const float* term(self, int position, char** bases, ssize row, ssize column) noexcept nogil:
-        return row_address(&self.terms[position], bases, row) + column if self.terms[position].rank else NULL
+    cdef inline const float* term(self, int position, const Frame* frame, ssize row, ssize column) noexcept nogil:
+        return row_address(&self.terms[position], frame, row) + column if self.terms[position].rank else NULL
 
-    cdef inline float* locate(self, Epilogue* epilogue, char** bases, ssize row, ssize column) noexcept nogil:
+    cdef inline float* locate(self, Epilogue* epilogue, const Frame* frame, ssize row, ssize column) noexcept nogil:
         """Fill `epilogue` for the block at `row` and `column`, and return where that block goes."""
         epilogue[0] = self.constants
-        epilogue.bias, epilogue.scale = self.term(0, bases, 0, column), self.term(1, bases, 0, column)
-        epilogue.shift, epilogue.residual = self.term(2, bases, 0, column), self.term(3, bases, row, column)
+        epilogue.bias, epilogue.scale = self.term(0, frame, 0, column), self.term(1, frame, 0, column)
+        epilogue.shift, epilogue.residual = self.term(2, frame, 0, column), self.term(3, frame, row, column)
         epilogue.residual_row = self.terms[3].strides[0]
-        return row_address(&self.out, bases, row) + column
+        return row_address(&self.out, frame, row) + column
 
     cdef inline void complete(
-        self, const Kernels* kernels, char** bases, float* scratch, ssize row, ssize row_end, ssize first, ssize end
+        self, const Kernels* kernels, const Frame* frame, float* scratch, ssize row, ssize row_end, ssize first, ssize end
     ) noexcept nogil:
         if self.length:
-            self.formula.run(kernels, bases, scratch, row, row_end, first, end)
+            self.formula.run(kernels, frame, scratch, row, row_end, first, end)

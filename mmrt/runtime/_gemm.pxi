@@ -13,6 +13,12 @@ cdef enum Access:
     PACKED, IN_PLACE, STREAMED, COPIED
 
 
+cdef inline ssize strip_start(const Kernels* kernels, ssize first, ssize end, ssize part) noexcept nogil:
+    """Cut the columns into as few strips as the kernels allow, of nearly equal width."""
+    cdef ssize unit = min(kernels.strip_columns, MMRT_PANEL)
+    return min(end, first + share(ceil_div(end - first, unit), ceil_div(end - first, kernels.strip_columns), part) * unit)
+
+
 @cython.final
 @cython.no_gc
 cdef class GemmStep(Step):
@@ -28,8 +34,7 @@ cdef class GemmStep(Step):
     cdef Span* spans
     cdef ssize* passes  # for each pass over part of k, its first span and its first row of B
     cdef Access access
-    cdef ssize m, n, k, b_row, groups, group_stride, pass_count, row_parts, column_parts
-    cdef bint by_columns
+    cdef ssize m, n, k, b_row, groups, group_stride, pass_count, block_rows, row_parts, column_parts
 
     def __cinit__(
         self, Runtime runtime not None, Ending ending not None, ssize batches, ssize m, ssize n,
@@ -78,54 +83,67 @@ cdef class GemmStep(Step):
     cdef plan_tasks(self, ssize batches, ssize wanted, ssize threads):
         cdef ssize panels = ceil_div(self.n, MMRT_PANEL)
         # Threads share whichever of A and B is the smaller, and split the other.
-        self.by_columns = wanted > 1 and self.m < self.n and panels >= 2 * threads and not self.ending.whole_rows
+        cdef bint by_columns = wanted > 1 and self.m < self.n and panels >= 2 * threads and not self.ending.whole_rows
         self.column_parts = 1
-        if self.by_columns:
+        if by_columns:
             self.column_parts = min(ceil_div(ceil_div(panels, 4), threads) * threads, max(wanted, threads))
         cdef ssize tallest = BLOCK_FLOATS // (min(self.k, PACKED_DEPTH) + min(self.n // self.column_parts, 256))
-        if self.by_columns or self.access == COPIED:  # every block of rows pays for B again
+        if by_columns or self.access == COPIED:  # every block of rows pays for B again
             tallest *= 4
-        self.row_parts = ceil_div(self.m, min(max(tallest, 48), BLOCK_ROWS))
-        if wanted > 1 and not self.by_columns:
+        self.block_rows = min(max(tallest, 48), BLOCK_ROWS)
+        self.row_parts = ceil_div(self.m, self.block_rows)
+        if wanted > 1 and not by_columns:
             wanted = min(wanted, max(threads, self.m // (96 if self.access == COPIED else 24)))
             self.row_parts = min(self.m, ceil_div(max(self.row_parts, wanted), threads) * threads)
         self.tasks = batches * self.groups * self.row_parts * self.column_parts
 
-    cdef void run(self, char** bases, ssize task, float* scratch) noexcept nogil:
+    cdef void run(self, const Frame* frame, ssize task, float* scratch) noexcept nogil:
         cdef ssize row_part = task % self.row_parts, column_part = task // self.row_parts % self.column_parts
         cdef ssize matrix = task // self.row_parts // self.column_parts
-        cdef ssize batch = matrix // self.groups, group = matrix % self.groups
-        cdef ssize row = batch * self.m + share(self.m, self.row_parts, row_part)
-        cdef ssize row_end = batch * self.m + share(self.m, self.row_parts, row_part + 1)
-        cdef ssize first = group * self.n + column_share(self.n, self.column_parts, column_part)
-        cdef ssize end = group * self.n + column_share(self.n, self.column_parts, column_part + 1)
+        cdef ssize rows = matrix // self.groups * self.m, columns = matrix % self.groups * self.n
+        self.compute(
+            frame, scratch,
+            rows + share(self.m, self.row_parts, row_part), rows + share(self.m, self.row_parts, row_part + 1),
+            columns + column_share(self.n, self.column_parts, column_part),
+            columns + column_share(self.n, self.column_parts, column_part + 1),
+        )
 
+    cdef void compute(
+        self, const Frame* frame, float* scratch, ssize row, ssize row_end, ssize first, ssize end
+    ) noexcept nogil:
+        """Compute some rows and columns of C, all in one batch and one group."""
+        cdef ssize blocks = ceil_div(row_end - row, self.block_rows), block, rows = row_end - row
+        for block in range(blocks):
+            self.run_block(frame, scratch, row + share(rows, blocks, block), row + share(rows, blocks, block + 1), first, end)
+
+    cdef inline void run_block(
+        self, const Frame* frame, float* scratch, ssize row, ssize row_end, ssize first, ssize end
+    ) noexcept nogil:
         cdef const float* starts[BLOCK_ROWS]
         cdef const float* start
-        cdef ssize at = row, run, i
+        cdef ssize at = row, run, i, offset = first // self.n * self.group_stride, stride = row_stride(&self.a)
         while at < row_end:
-            start, run = row_address(&self.a, bases, at) + group * self.group_stride, even_rows(&self.a, at, row_end - at)
+            start, run = row_address(&self.a, frame, at) + offset, even_rows(&self.a, at, row_end - at)
             for i in range(run):
-                starts[at - row + i] = start + i * row_stride(&self.a)
+                starts[at - row + i] = start + i * stride
             at += run
 
         cdef Strip strip
         strip.a, strip.m, strip.c_row = starts, row_end - row, row_stride(&self.ending.out)
-        cdef const float* b = row_address(&self.b, bases, batch)
-        cdef ssize widest = self.kernels.strip_columns, unit = min(widest, MMRT_PANEL)
-        cdef ssize units = ceil_div(end - first, unit), strips = ceil_div(end - first, widest), block, number, column
-        for block in range(strips * self.pass_count):
-            # Streaming takes a few rows of B right across; otherwise a strip of C is finished before the next.
-            number = block % strips if self.access == STREAMED else block // self.pass_count
-            column = first + share(units, strips, number) * unit
-            strip.n = min(end, first + share(units, strips, number + 1) * unit) - column
-            self.run_strip(
-                &strip, bases, scratch, b, row, column, block // strips if self.access == STREAMED else block % self.pass_count
-            )
-        self.ending.complete(self.kernels, bases, scratch, row, row_end, first, end)
+        cdef const float* b = row_address(&self.b, frame, row // self.m)
+        cdef ssize strips = ceil_div(end - first, self.kernels.strip_columns), part, number, column
+        for i in range(strips * self.pass_count):
+            if self.access == STREAMED:  # a few rows of B, right across
+                part, number = i % strips, i // strips
+            else:  # a strip of C is finished before the next
+                part, number = i // self.pass_count, i % self.pass_count
+            column = strip_start(self.kernels, first, end, part)
+            strip.n = strip_start(self.kernels, first, end, part + 1) - column
+            self.run_strip(&strip, frame, scratch, b, row, column, number)
+        self.ending.complete(self.kernels, frame, scratch, row, row_end, first, end)
 
     cdef inline void run_strip(
-        self, Strip* strip, char** bases, float* scratch, const float* b, ssize row, ssize column, ssize number
+        self, Strip* strip, const Frame* frame, float* scratch, const float* b, ssize row, ssize column, ssize number
     ) noexcept nogil:
         cdef ssize* bounds = self.passes + 2 * number
         cdef ssize k = bounds[1], depth = bounds[3] - k
@@ -133,7 +151,7 @@ cdef class GemmStep(Step):
         cdef Epilogue epilogue
         cdef Matrix source, copy
         strip.spans, strip.span_count = self.spans + bounds[0], bounds[2] - bounds[0]
-        strip.c = self.ending.locate(&epilogue, bases, row, column)
+        strip.c = self.ending.locate(&epilogue, frame, row, column)
         strip.accumulate, strip.epilogue = number > 0, &epilogue if last else NULL
         strip.next_b = NULL
         if self.access == PACKED:

@@ -41,6 +41,13 @@ cdef extern from "simd/kernels.h" nogil:
         ptrdiff_t out_pixel, out_width, channels
         const Epilogue* epilogue
 
+    ctypedef struct Patch:
+        ptrdiff_t size
+        float* image
+        ptrdiff_t row, pixel, rows, columns
+        float* points
+        ptrdiff_t point, channels
+
     ctypedef enum MapOp:
         MAP_COPY, MAP_ADD, MAP_SUB, MAP_MUL, MAP_DIV, MAP_MAX, MAP_MIN, MAP_POW, MAP_LEAKY, MAP_ABS, MAP_SQRT
         MAP_EXP, MAP_LOG, MAP_TANH, MAP_SIGMOID, MAP_ERF, MAP_ERFC, MAP_SOFTPLUS, MAP_ELU, MAP_ROW_SUM, MAP_ROW_MAX
@@ -54,6 +61,8 @@ cdef extern from "simd/kernels.h" nogil:
         ptrdiff_t strip_columns
         void (*gemm)(const Strip*) noexcept nogil
         void (*window)(const WindowRow*) noexcept nogil
+        void (*winograd_input)(const Patch*) noexcept nogil
+        void (*winograd_output)(const Patch*, const Epilogue*) noexcept nogil
         void (*map)(MapOp, ptrdiff_t, ptrdiff_t, const Matrix*, const Matrix*, const Matrix*) noexcept nogil
 
     int mmrt_supported_kernels(const Kernels** found)

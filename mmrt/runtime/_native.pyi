@@ -10,6 +10,8 @@ from mmrt.errors import Error
 MAX_LEADING_AXES: int
 CONSTANT: int
 ARENA: int
+INPUT_BAND: int
+OUTPUT_BAND: int
 FIRST_ARRAY: int
 
 _Operand = tuple[Any, int, tuple[tuple[int, int], ...], int]
@@ -81,6 +83,26 @@ class WindowStep(Step):
         before: _Sizes,
         outputs: _Sizes,
         zero_padded: bool,
+    ) -> None: ...
+
+class WinogradStep(Step):
+    def __init__(
+        self,
+        runtime: Runtime,
+        ending: Ending,
+        size: int,
+        x: _Operand,
+        shape: _Sizes,
+        pitch: _Sizes,
+        filters: _Operand,
+        count: int,
+        before: _Sizes,
+        outputs: _Sizes,
+    ) -> None: ...
+
+class ChainStep(Step):
+    def __init__(
+        self, runtime: Runtime, producer: Step | None, window: Step, consumer: Step | None, parts: int, by_columns: bool
     ) -> None: ...
 
 class Program:

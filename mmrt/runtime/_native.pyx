@@ -5,7 +5,7 @@ cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport PyObject
 from libc.stdint cimport int64_t, uint32_t, uint64_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memmove, memset
 
 from mmrt._arrays cimport is_unshared, references
 from mmrt.runtime._kernels cimport *
@@ -25,5 +25,7 @@ include "_pool.pxi"
 include "_formula.pxi"
 include "_gemm.pxi"
 include "_window.pxi"
+include "_winograd.pxi"
+include "_chain.pxi"
 include "_program.pxi"
 include "_routine.pxi"

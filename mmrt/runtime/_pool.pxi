@@ -56,7 +56,7 @@ ctypedef struct Worker:
 ctypedef struct Pool:
     uint64_t epoch  # counts steps
     PyObject* step
-    char** bases
+    const Frame* frame
     float* scratch
     ssize scratch_floats
     ssize size  # counting the caller, who is worker 0
@@ -119,7 +119,7 @@ cdef void work(Pool* pool, ssize me) noexcept nogil:
             task = claim(&pool.workers[(me + other) % pool.size], other == 0)
             if task < 0:
                 break
-            (<Step>pool.step).run(pool.bases, task, pool.scratch + me * pool.scratch_floats)
+            (<Step>pool.step).run(pool.frame, task, pool.scratch + me * pool.scratch_floats)
             done += 1
     if done:
         atomic_add(&pool.finished, done, RELEASE)

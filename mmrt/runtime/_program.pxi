@@ -139,7 +139,7 @@ cdef class Program:
 
     cdef list run(self, list inputs, list timings):
         cdef char* few[32]
-        cdef ssize count = 2 + len(self.reads) + len(self.results)
+        cdef ssize count = len(self.reads) + len(self.results)
         cdef char** bases = &few[0] if count <= 32 else <char**>allocate(count, sizeof(char*))
         try:
             return self.run_with(inputs, bases, timings)
@@ -148,7 +148,7 @@ cdef class Program:
                 PyMem_Free(bases)
 
     cdef list run_with(self, list inputs, char** bases, list timings):
-        cdef ssize used = 2, position, axis
+        cdef ssize used = 0, position, axis
         cdef cnp.ndarray array
         cdef cnp.npy_intp dims[64]
         for position in self.reads:
@@ -174,10 +174,11 @@ cdef class Program:
         cdef Pool* pool = self.runtime.take_pool() if self.shared else NULL
         cdef PyObject** steps = tuple_items(self.steps)
         cdef ssize count = len(self.steps)
-        bases[0], bases[1] = NULL, arena.data
+        cdef Frame frame
+        frame.own[CONSTANT_BASE], frame.own[ARENA_BASE], frame.arrays = NULL, arena.data, bases
         cdef int64_t* clock = NULL if clocks is None else <int64_t*>clocks.data
         with nogil:
-            run_steps(steps, count, bases, <float*>(arena.data + self.arena_bytes), self.scratch, pool, clock)
+            run_steps(steps, count, &frame, <float*>(arena.data + self.arena_bytes), self.scratch, pool, clock)
         if pool:
             self.runtime.return_pool()
         if clock:
@@ -192,12 +193,12 @@ cdef extern from "Python.h":
 
 
 cdef void run_steps(
-    PyObject** steps, ssize count, char** bases, float* scratch, ssize floats, Pool* pool, int64_t* clock
+    PyObject** steps, ssize count, const Frame* frame, float* scratch, ssize floats, Pool* pool, int64_t* clock
 ) noexcept nogil:
     cdef unsigned before = mmrt_flush_subnormals()
     cdef ssize number, task, tasks
     if pool:
-        pool.bases, pool.scratch, pool.scratch_floats = bases, scratch, floats
+        pool.frame, pool.scratch, pool.scratch_floats = frame, scratch, floats
     if clock:
         clock[0] = now_ns()
     for number in range(count):
@@ -206,7 +207,7 @@ cdef void run_steps(
             run_shared(pool, steps[number], tasks)
         else:
             for task in range(tasks):
-                (<Step>steps[number]).run(bases, task, scratch)
+                (<Step>steps[number]).run(frame, task, scratch)
         if clock:
             clock[number + 1] = now_ns()
     mmrt_restore_subnormals(before)

@@ -7,7 +7,16 @@ cdef enum:
     TASK_COST = 1_500_000       # the size of task that leaves a late thread something to take over
 
 MAX_LEADING_AXES = MAX_LEAD
-CONSTANT, ARENA, FIRST_ARRAY = 0, 1, 2  # what a buffer's offset counts from; inputs and outputs come last
+
+# What a buffer's offset counts from. Each input and output of a run has its own base, from FIRST_ARRAY up.
+cdef enum:
+    CONSTANT_BASE, ARENA_BASE, INPUT_BAND_BASE, OUTPUT_BAND_BASE, FIRST_ARRAY_BASE
+
+CONSTANT, ARENA, INPUT_BAND, OUTPUT_BAND, FIRST_ARRAY = range(FIRST_ARRAY_BASE + 1)
+
+ctypedef struct Frame:
+    char* own[FIRST_ARRAY_BASE]
+    char** arrays
 
 # Rows of floats. A row's number is split over the `rank` leading axes, outermost first.
 ctypedef struct Operand:
@@ -21,7 +30,7 @@ cdef set_operand(Operand* operand, tuple described):
     buffer, offset, lead, column = described
     operand.base, operand.column, operand.rank = buffer.base, column, len(<tuple>lead)
     operand.offset = <ssize>offset * sizeof(float) + <ssize>buffer.offset
-    if operand.base == 0:
+    if operand.base == CONSTANT_BASE:
         operand.offset += <ssize>(<cnp.ndarray?>buffer.array).data
     if not 0 < operand.rank <= MAX_LEAD:
         raise ValueError(f"an operand has {operand.rank} leading axes")
@@ -29,8 +38,9 @@ cdef set_operand(Operand* operand, tuple described):
         operand.sizes[axis], operand.strides[axis] = (<tuple>lead)[axis]
 
 
-cdef inline float* row_address(const Operand* operand, char** bases, ssize row) noexcept nogil:
-    cdef float* address = <float*>(<size_t>bases[operand.base] + operand.offset)
+cdef inline float* row_address(const Operand* operand, const Frame* frame, ssize row) noexcept nogil:
+    cdef char* base = frame.own[operand.base] if operand.base < FIRST_ARRAY_BASE else frame.arrays[operand.base - FIRST_ARRAY_BASE]
+    cdef float* address = <float*>(<size_t>base + operand.offset)
     cdef ssize axis
     for axis in range(operand.rank - 1, 0, -1):
         address += row % operand.sizes[axis] * operand.strides[axis]
@@ -84,5 +94,5 @@ cdef class Step:
         cdef ssize threads = min(runtime.threads, <ssize>(2 * cost / SHARED_STEP_COST))
         return threads * <ssize>max(1.0, min(8.0, cost / threads / TASK_COST))
 
-    cdef void run(self, char** bases, ssize task, float* scratch) noexcept nogil:
+    cdef void run(self, const Frame* frame, ssize task, float* scratch) noexcept nogil:
         pass

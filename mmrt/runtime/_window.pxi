@@ -42,21 +42,38 @@ cdef class WindowStep(Step):
         self.column_parts = 1 if ending.whole_rows else min(ceil_div(wanted, self.rows), ceil_div(row.channels, 64))
         self.tasks = min(wanted, self.rows) * self.column_parts
 
-    cdef void run(self, char** bases, ssize task, float* scratch) noexcept nogil:
+    cdef inline ssize input_rows(self, ssize rows) noexcept nogil:
+        return (rows - 1) * self.stride + (self.taps - 1) * self.dilation + 1
+
+    cdef inline void rows_read(self, ssize number, ssize rows, ssize* low, ssize* high) noexcept nogil:
+        """Fill in the input rows, counted through all images, under `rows` output rows of one image."""
+        cdef ssize y = number % self.out_height * self.stride - self.top, above = number // self.out_height * self.height
+        low[0] = above + min(max(y, 0), self.height)
+        high[0] = above + min(max(y + self.input_rows(rows), 0), self.height)
+
+    cdef void run(self, const Frame* frame, ssize task, float* scratch) noexcept nogil:
+        cdef ssize parts = self.tasks // self.column_parts, part = task // self.column_parts
+        cdef ssize channels = self.template.channels, piece = task % self.column_parts
+        self.compute(
+            frame, scratch, share(self.rows, parts, part), share(self.rows, parts, part + 1),
+            column_share(channels, self.column_parts, piece), column_share(channels, self.column_parts, piece + 1),
+        )
+
+    cdef void compute(
+        self, const Frame* frame, float* scratch, ssize begin, ssize stop, ssize first, ssize end
+    ) noexcept nogil:
+        """Compute some output rows, counted through all images, for some channels."""
         cdef WindowRow row = self.template
         cdef Epilogue epilogue
-        cdef ssize parts = self.tasks // self.column_parts, part = task // self.column_parts
-        cdef ssize first = column_share(row.channels, self.column_parts, task % self.column_parts)
-        cdef ssize end = column_share(row.channels, self.column_parts, task % self.column_parts + 1)
         cdef ssize number, y, skipped, pixel
         row.channels, row.epilogue = end - first, &epilogue
-        for number in range(share(self.rows, parts, part), share(self.rows, parts, part + 1)):
+        for number in range(begin, stop):
             y, pixel = number % self.out_height * self.stride - self.top, number * row.out_width
             skipped = ceil_div(max(-y, 0), self.dilation)
             row.rows = max(0, min(self.taps, ceil_div(max(self.height - y, 0), self.dilation)) - skipped)
             row.clipped = row.rows < self.taps
-            row.x = row_address(&self.x, bases, number // self.out_height) + (y + skipped * self.dilation) * self.x_row + first
-            row.weights = row_address(&self.weights, bases, 0) + skipped * row.taps * row.weight_pixel + first
-            row.out = self.ending.locate(&epilogue, bases, pixel, first)
+            row.x = row_address(&self.x, frame, number // self.out_height) + (y + skipped * self.dilation) * self.x_row + first
+            row.weights = row_address(&self.weights, frame, 0) + skipped * row.taps * row.weight_pixel + first
+            row.out = self.ending.locate(&epilogue, frame, pixel, first)
             self.kernels.window(&row)
-            self.ending.complete(self.kernels, bases, scratch, pixel, pixel + row.out_width, first, end)
+            self.ending.complete(self.kernels, frame, scratch, pixel, pixel + row.out_width, first, end)

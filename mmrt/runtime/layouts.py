@@ -4,32 +4,68 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.graph.node import Node, Ref
+from mmrt.graph.node import Node, Ref, Shape
 from mmrt.runtime.prepared import Graph
-from mmrt.runtime.products import PANEL, panels_key
+from mmrt.runtime.products import PANEL, panels_key, winograd_key
 
 _FITS_L1 = 8 << 10  # floats
+_USUAL_IMAGE = 224  # the side assumed for an input whose size is open
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}  # as in winograd.h; the last is at infinity
 
 
 def layouts_of(graph: Graph) -> Iterator[tuple[Ref, str, Array]]:
     """Yield a constant, the key under which a native step looks for its layout, and that layout."""
     done = set()
+    sides: dict[str, float] = {}
     for node in graph.nodes.values():
+        sides[node.name] = _image_side(node, sides)
         weights = graph.constants.get(node.inputs[1]) if len(node.inputs) == 2 else None
         if weights is None or weights.dtype != np.float32 or weights.ndim < 2 or not weights.size:
             continue
-        if (found := _as_matrix(node, weights)) is None:
+        if size := _winograd_size(node, weights, sides[node.name]):
+            key, make = winograd_key(size), partial(transform_filters, weights, size)
+        elif (found := _as_matrix(node, weights)) is not None and _packing_pays(*found):
+            k, n = found[0].shape
+            key, make = panels_key(k, n, found[1]), partial(pack_panels, found[0])
+        else:
             continue
-        matrix, transposed = found
-        k, n = matrix.shape
-        key = panels_key(k, n, transposed)
-        if (node.inputs[1], key) not in done and _packing_pays(k, n, transposed):
+        if (node.inputs[1], key) not in done:
             done.add((node.inputs[1], key))
-            yield node.inputs[1], key, pack_panels(matrix)
+            yield node.inputs[1], key, make()
+
+
+def _image_side(node: Node, sides: dict[str, float]) -> float:
+    """Guess the height of a node's output. A wrong guess costs only speed."""
+    shape, strides = node.attrs.get("shape"), node.attrs.get("strides")
+    if not node.inputs and isinstance(shape, Shape) and len(shape) == 4 and shape[2] > 0:
+        return shape[2]
+    side = max((sides[name] for name, _ in node.inputs if name in sides), default=_USUAL_IMAGE)
+    if node.op.startswith("Resize") or node.op in ("Conv2DBackpropInput", "DepthToSpace"):
+        return side * 2
+    return side / strides[2] if isinstance(strides, tuple) and strides[2:3] in ((2,), (3,), (4,)) else side
+
+
+def _winograd_size(node: Node, weights: Array, side: float) -> int:
+    """Return the patch size that suits a convolution, or 0. Larger patches multiply less but read more weights."""
+    plain = all(node.attrs.get(name, (1,) * 4) == (1,) * 4 for name in ("strides", "dilations"))
+    if node.op != "Conv2D" or not plain or weights.ndim != 4 or weights.shape[:2] != (3, 3):
+        return 0
+    if min(weights.shape[2:]) < PANEL or not np.isfinite(weights).all():
+        return 0
+    return 4 if side > 10 else 2 if side > 5 else 0
+
+
+def transform_filters(weights: Array, size: int) -> Array:
+    """Return 3x3 filters at each of Winograd's points, as [point, panel, k, 16]."""
+    points = _POINTS[size]
+    rows = [[p**i / math.prod(p - q for q in points if q != p) for i in range(3)] for p in points] + [[0, 0, 1]]
+    mixed = np.tensordot(np.kron(rows, rows), weights.reshape(9, *weights.shape[2:]), 1).astype(np.float32)
+    return np.stack([pack_panels(matrix) for matrix in mixed])
 
 
 def _as_matrix(node: Node, weights: Array) -> tuple[Array, bool] | None:
@@ -48,7 +84,8 @@ def _as_matrix(node: Node, weights: Array) -> tuple[Array, bool] | None:
     return None
 
 
-def _packing_pays(k: int, n: int, transposed: bool) -> bool:
+def _packing_pays(matrix: Array, transposed: bool) -> bool:
+    k, n = matrix.shape
     if transposed or n % PANEL:  # each run would copy it; but a very narrow matrix would grow up to 16 times
         return n >= PANEL // 4 or k * PANEL <= 8 * _FITS_L1
     return n > PANEL and k * n > _FITS_L1

@@ -19,6 +19,7 @@ from mmrt.runtime.values import Value, expect
 # Per op, its lowering and which of its inputs are values. The others are known arrays, such as axes.
 LOWERINGS: dict[str, tuple[Factory, slice]] = {op: (lower, slice(None)) for op, lower in products.LOWERINGS.items()}
 
+_SHORT_SUM = 256  # up to which neighbouring axes are reduced in one pass; past it, a pass each has wider rows to share
 _LONGEST_SUM = 1 << 16  # of elements added one after another; longer sums lose too many digits in float32
 
 
@@ -145,9 +146,16 @@ def _reduction(name: str, kind: str) -> None:
     def build(*, keep_dims: bool = False) -> Compute:
         def lower(x: Value, axis: Array) -> Value:
             axes = reduction_axes(axis, x.ndim)
+            shape = [1 if each in axes else size for each, size in enumerate(x.shape) if keep_dims or each not in axes]
+            if (
+                axes
+                and axes[-1] - axes[0] < len(axes)
+                and (size := prod(x.shape[axes[0] : axes[-1] + 1])) <= _SHORT_SUM
+            ):
+                x, axes = x.reshape((*x.shape[: axes[0]], size, *x.shape[axes[-1] + 1 :])), axes[:1]
             for each in axes:
                 x = _reduce_axis(kind, x, each)
-            return x if keep_dims else x.reshape([size for each, size in enumerate(x.shape) if each not in axes])
+            return x.reshape(shape)
 
         return lower
 

@@ -7,7 +7,7 @@ from math import prod
 
 from mmrt.ops.registry import Compute, Factory
 from mmrt.ops.windows import Pads, Sizes, Sliding
-from mmrt.runtime._native import GemmStep, WindowStep
+from mmrt.runtime._native import GemmStep, WindowStep, WinogradStep
 from mmrt.runtime.values import Head, Operand, Padded, Value, broadcast_shape, expect, merge_axes
 
 PANEL = 16  # MMRT_PANEL in kernels.h
@@ -18,16 +18,24 @@ def panels_key(k: int, n: int, transposed: bool) -> str:
     return f"panels {k}x{n}{' transposed' * transposed}"
 
 
-def _stored_panels(b: Value, k: int, n: int) -> Value | None:
-    """Return the packed copy of the matrix `b`, if the package has one."""
-    layouts = b.buffer.layouts
-    if not layouts or b.offset or b.buffer.size != k * n:
+def winograd_key(size: int) -> str:
+    return f"winograd {size}"
+
+
+def _stored(weights: Value, key: str, shape: Sizes) -> Value | None:
+    """Return the package's copy, in another layout, of the constant that `weights` is the whole of."""
+    layouts = weights.buffer.layouts
+    found = layouts.get(key) if layouts and not weights.offset and weights.size == weights.buffer.size else None
+    if found is None or found.shape != shape or not found.flags.c_contiguous:
         return None
+    return weights.recorder.constant(found)
+
+
+def _stored_panels(b: Value, k: int, n: int) -> Value | None:
     transposed = not b.is_row_major
     if transposed and b.steps[-2:] != (1, k):
         return None
-    packed = layouts.get(panels_key(k, n, transposed))
-    return b.recorder.constant(packed) if packed is not None and packed.shape == (-(-n // PANEL), k, PANEL) else None
+    return _stored(b, panels_key(k, n, transposed), (-(-n // PANEL), k, PANEL))
 
 
 def _gemm(
@@ -47,6 +55,9 @@ def _gemm(
     arguments = batches, m, n, a, spans, weights, b_row if packed is None else None, groups, group_stride
     head = Head(f"gemm {f'{batches} x ' * (batches > 1)}{m}x{k}x{n}", GemmStep, arguments, [a[0], weights[0]], out)
     head.has_whole_rows = groups == 1 and k * n <= _SMALL_WEIGHTS and (m >= n or batches > 1 or n <= 64)
+    head.is_one_gemm = batches == groups == 1
+    if a[1:3] == (0, ((m, k),)) and spans == [(0, k)]:
+        head.pixels = a[0], m, k
     b.recorder.head(head)
     return out
 
@@ -111,6 +122,22 @@ def _zero_border(x: Value, pads: Pads) -> tuple[Value, Pads]:
     return x, pads
 
 
+def _winograd(x: Value, w: Value, pads: Pads, outputs: Sizes) -> Value | None:
+    """Convolve through the transformed filters that the package has for `w`, if it has any."""
+    depth, count = w.shape[2:]
+    for size in (4, 2):
+        stored = _stored(w, winograd_key(size), ((size + 2) ** 2, -(-count // PANEL), depth, PANEL))
+        if stored is not None and w.is_row_major:
+            x, out = x.with_unit_columns(), x.recorder.new((x.shape[0], *outputs, count))
+            image, row, pixel, _ = x.steps
+            images, filters = (x.buffer, x.offset, ((x.shape[0], image),), 1), (stored.buffer, 0, ((1, 0),), 1)
+            arguments = size, images, x.shape, (row, pixel), filters, count, (pads[0][0], pads[1][0]), outputs
+            label = f"winograd {size}x{size} of {depth} to {'x'.join(map(str, out.shape))}"
+            x.recorder.head(Head(label, WinogradStep, arguments, [x.buffer], out))
+            return out
+    return None
+
+
 def _convolution(sliding: Sliding) -> Compute:
     def lower(given: Value, w: Value) -> Value:
         x = sliding.to_channels_last(given)
@@ -119,6 +146,10 @@ def _convolution(sliding: Sliding) -> Compute:
         expect(groups * depth == x.shape[-1] and count % groups == 0)
         outputs, pads = sliding.fit(x.shape[1:-1], tuple(taps))
         x, pads = _zero_border(x, pads)
+        if w.buffer.layouts and (*taps, groups, *sliding.strides, *sliding.dilations) == (3, 3, 1, 1, 1, 1, 1):
+            out = _winograd(x, w, pads, outputs)
+            if out is not None:
+                return sliding.from_channels_last(out)  # type: ignore[no-any-return]
         x = Padded(x, ((0, 0), *pads, (0, 0)), 0) if any(map(any, pads)) else x.with_unit_columns()
         image, *pitch, _ = x.steps
         run = depth
@@ -154,6 +185,9 @@ def window(
     reads = [x.buffer] if weights is None else [x.buffer, weights[0]]
     head = Head(f"{kind} {taps[0]}x{taps[1]} to {'x'.join(map(str, out.shape))}", WindowStep, arguments, reads, out)
     head.has_whole_rows = x.shape[0] * outputs[0] > 1
+    head.window = x.shape[0] * outputs[0], max((taps[0] - 1) * dilations[0] + 1 - strides[0], 0) / strides[0]
+    if x.offset == 0 and (row, pixel) == (x.shape[2] * x.shape[3], x.shape[3]) and x.is_row_major:
+        head.pixels = x.buffer, x.size // x.shape[3], x.shape[3]
     x.recorder.head(head)
     return out
 

@@ -54,14 +54,26 @@ class Map:
     def __init__(self, op: str, rows: int, columns: int, out: Operand, a: Operand, b: Operand | None) -> None:
         self.op, self.rows, self.columns, self.out, self.a, self.b = op, rows, columns, out, a, b
 
+    def needs_whole_rows(self, columns: int) -> bool:
+        return self.columns != columns or self.op.startswith("row_")
+
 
 class Head:
-    """A GEMM or a window, which takes the maps after it as its ending. `step` is called with that and `arguments`.
+    """A GEMM or a window, which takes the maps after it as its ending. `step` is called with that and `arguments`."""
 
-    With `has_whole_rows`, it loses little by computing whole rows in each task, so it can take reductions too.
-    """
-
-    __slots__ = ("arguments", "columns", "has_whole_rows", "label", "out", "reads", "rows", "step")
+    __slots__ = (
+        "arguments",
+        "columns",
+        "has_whole_rows",
+        "is_one_gemm",
+        "label",
+        "out",
+        "pixels",
+        "reads",
+        "rows",
+        "step",
+        "window",
+    )
 
     def __init__(
         self, label: str, step: Callable[..., Step], arguments: tuple[Any, ...], reads: list[Buffer], out: Value
@@ -70,7 +82,10 @@ class Head:
         self.out = out.operand(out.shape)
         self.columns = out.shape[-1]
         self.rows = out.buffer.size // self.columns
-        self.has_whole_rows = False
+        self.has_whole_rows = False  # it loses little by doing whole rows in each task, so it can take reductions
+        self.is_one_gemm = False  # of one batch and one group, so that any range of its rows can be computed
+        self.pixels: tuple[Buffer, int, int] | None = None  # its input, rows and columns, if that is read in order
+        self.window: tuple[int, float] | None = None  # its output's image rows, and how many of them a window overlaps
 
 
 def row_major(shape: Sequence[int]) -> Sizes:
