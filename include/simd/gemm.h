@@ -9,6 +9,10 @@ INLINE void gemm_tile(const Strip *s, ptrdiff_t row, ptrdiff_t ahead, const int 
     FOR_ROWS FOR_VECTORS SUM = splat(0);
     const float *b = s->b;
     const ptrdiff_t b_row = s->b_row, b_panel = s->b_panel, tail = s->n - (vectors - 1) * LANES;
+    const Epilogue *e = s->epilogue;
+    /* A residual was written long ago, perhaps by another core: fetch it while the sums are made. */
+    if (e && e->residual) FOR_ROWS FOR_VECTORS if (v * LANES % MMRT_PANEL == 0)
+        __builtin_prefetch(e->residual + (row + i) * e->residual_row + v * LANES);
     for (const Span *span = s->spans; span < s->spans + s->span_count; span++) {
         const float *a[TILE_ROWS];
         FOR_ROWS a[i] = s->a[row + i] + span->offset + span->length;
@@ -25,7 +29,7 @@ INLINE void gemm_tile(const Strip *s, ptrdiff_t row, ptrdiff_t ahead, const int 
         } while (++k);
     }
     if (s->accumulate) FOR_ROWS FOR_VECTORS SUM += LOAD(s->c + (row + i) * s->c_row);
-    finish(sums, rows, vectors, rows, tail, s->epilogue, s->c, s->c_row, row, 0);
+    finish(sums, rows, vectors, rows, tail, e, s->c, s->c_row, row, 0);
 }
 
 typedef void (*Tile)(const Strip *, ptrdiff_t, ptrdiff_t);
@@ -45,7 +49,7 @@ static const Tile TILES[] = {SHAPES(NAME_TILE)};
 static void gemm(const Strip *s) {
     const ptrdiff_t vectors = (s->n + LANES - 1) / LANES;
     const ptrdiff_t tallest = vectors == TILE_VECTORS ? WIDEST_TILE_ROWS : TILE_ROWS;
-    const ptrdiff_t panels = s->next_b ? (TILE_VECTORS * LANES + MMRT_PANEL - 1) / MMRT_PANEL : 0;
+    const ptrdiff_t panels = s->next_b ? (s->n + MMRT_PANEL - 1) / MMRT_PANEL : 0; /* one for each of the last tiles */
     /* Tiles of nearly equal height: a last tile of one row would cost half as much as a full one. */
     const ptrdiff_t count = (s->m + tallest - 1) / tallest, height = s->m / count, taller = s->m % count;
     for (ptrdiff_t tile = 0, row = 0; tile < count; tile++) {

@@ -9,6 +9,8 @@ cdef enum:
     FEW_ROWS = 8              # up to here B is used once, and so is not worth copying
     SMALL_B_FLOATS = 8 * 1024
 
+PANEL, PACKED_PASS = MMRT_PANEL, PACKED_DEPTH
+
 cdef enum Access:
     PACKED, IN_PLACE, STREAMED, COPIED
 

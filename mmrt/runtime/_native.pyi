@@ -8,6 +8,8 @@ from mmrt.dtypes import Array
 from mmrt.errors import Error
 
 MAX_LEADING_AXES: int
+PANEL: int
+PACKED_PASS: int
 CONSTANT: int
 ARENA: int
 INPUT_BAND: int

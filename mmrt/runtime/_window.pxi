@@ -37,7 +37,8 @@ cdef class WindowStep(Step):
         self.ending, self.rows, self.scratch = ending, images * self.out_height, ending.scratch
 
         self.flops = 2.0 * self.rows * row.out_width * self.taps * row.taps * row.weight_pixel
-        cdef double each = 2.0 * self.taps * row.taps + (ending.length + 2) * ELEMENT_COST
+        cdef double inputs = <double>self.height * row.width / self.out_height / row.out_width
+        cdef double each = 2.0 * self.taps * row.taps + (inputs + ending.length + 2) * ELEMENT_COST
         cdef ssize wanted = self.start(runtime, each * self.rows * row.out_width * row.channels)
         self.column_parts = 1 if ending.whole_rows else min(ceil_div(wanted, self.rows), ceil_div(row.channels, 64))
         self.tasks = min(wanted, self.rows) * self.column_parts

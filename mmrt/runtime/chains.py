@@ -23,6 +23,9 @@ class Chain:
             if group:
                 group.out[0].base = base
 
+    def overwritable(self, buffer: Buffer) -> list[Buffer]:
+        return []  # a neighbouring task may still be reading rows that this one has finished with
+
     def step(self, runtime: Runtime) -> Step:
         producer, window, consumer = steps = [group.step(runtime) if group else None for group in self.members]
         assert window is not None

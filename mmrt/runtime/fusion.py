@@ -21,6 +21,8 @@ def fuse(recorder: Recorder, runtime: Runtime) -> tuple[list[Step], int]:
     for group in groups:
         if group.head:
             group.take_epilogue(recorder)
+        else:
+            group.widen(recorder)
         if group.maps:
             group.find_temporaries()
     stages = chain_windows(groups, runtime.threads)
@@ -59,6 +61,12 @@ def _lay_out(groups: list[Group | Chain]) -> int:
     for group in groups:
         for buffer in group.written:
             if buffer.base == ARENA and buffer not in live:
+                spent = [old for old in group.overwritable(buffer) if old in live and last_use[old] is group]
+                if spent:  # already in this core's cache, where any other place may be in another's
+                    live.remove(spent[0])
+                    live.add(buffer)
+                    buffer.offset = spent[0].offset
+                    continue
                 needed, start = -(-buffer.size // 32) * 128, 0
                 for low, high in taken:
                     if low - start >= needed:

@@ -7,12 +7,12 @@ however a graph spells them.
 
 from __future__ import annotations
 
-from math import inf
+from math import gcd, inf
 from typing import Any
 
 import numpy as np
 
-from mmrt.runtime._native import ARENA, Ending, Formula, FormulaStep, Runtime, Step
+from mmrt.runtime._native import ARENA, PANEL, Ending, Formula, FormulaStep, Runtime, Step
 from mmrt.runtime.values import Buffer, Head, Map, Operand, Recorder
 
 _MOST_MAPS = 64  # in one formula, which bounds its scratch memory
@@ -29,7 +29,7 @@ class Group:
         self.head = first if isinstance(first, Head) else None
         self.maps: list[Map] = []
         self.written = {first.out[0]: first.out}
-        self.reads = dict.fromkeys(first.reads, 0) if isinstance(first, Head) else {}  # how often the maps read each
+        self.reads = {buffer: first.reads.count(buffer) for buffer in first.reads} if isinstance(first, Head) else {}
         self.terms: list[Operand | None] = [None] * 4
         self.bounds: tuple[float, float] | None = None
         self.temporary: set[Buffer] = set()
@@ -96,6 +96,28 @@ class Group:
         term = {"max": _LOW, "min": _HIGH}.get(item.op, -1)
         return term if term >= stage and number is not None and number == number else None
 
+    def widen(self, recorder: Recorder) -> None:
+        """Join rows that would leave most of a vector empty, as an RGB image's do, repeating constants to match."""
+        columns, joined = self.columns, gcd(self.rows, PANEL)
+        if not 1 < columns < PANEL or joined == 1 or any(item.needs_whole_rows(columns) for item in self.maps):
+            return
+        rows, wide = self.rows // joined, {}
+        for operand in {each for item in self.maps for each in (item.out, item.a, item.b) if each}:
+            buffer, offset, lead, column = operand
+            if (lead, column) in ((((self.rows, columns),), 1), (((self.rows, 0),), 0)):
+                wide[operand] = buffer, offset, ((rows, lead[0][1] * joined),), column
+            elif lead == ((self.rows, 0),) and column == 1 and buffer.array is not None and buffer.size == columns:
+                if not buffer.array.flags.c_contiguous:
+                    return
+                wide[operand] = recorder.constant(np.tile(buffer.array.ravel(), joined)).buffer, 0, ((rows, 0),), 1
+                self.reads[wide[operand][0]] = 1
+            else:
+                return
+        self.rows, self.columns = rows, columns * joined
+        for item in self.maps:
+            item.out, item.a, item.b = wide[item.out], wide[item.a], item.b and wide[item.b]
+            item.columns = self.columns
+
     def find_temporaries(self) -> None:
         """Find the buffers that live only inside this step, and so need no place in the arena."""
         for item in self.maps:
@@ -113,6 +135,21 @@ class Group:
             del self.written[sums]
             self.temporary.add(sums)
             self.out = last.out
+
+    def overwritable(self, buffer: Buffer) -> list[Buffer]:
+        """Return the buffers whose place the result `buffer` may take, if nothing reads them after this step."""
+        if self.head:
+            out = self.out
+            read = [self.terms[_RESIDUAL]] if self.head.stores_once else []
+        else:
+            out = self.maps[-1].out  # written last, and so after every read of the same tile
+            read = [operand for item in self.maps for operand in (item.a, item.b)]
+        if out[0] is not buffer or buffer.size != self.rows * self.columns:
+            return []
+        alike = [
+            operand[0] for operand in read if operand and operand[1:] == out[1:] and operand[0].size == buffer.size
+        ]
+        return [other for other in alike if alike.count(other) == self.reads[other] and other not in self.written]
 
     def formula(self) -> Formula:
         unread = {buffer: buffer.readers for buffer in self.temporary}

@@ -19,7 +19,7 @@ from mmrt.runtime.values import Value, expect
 # Per op, its lowering and which of its inputs are values. The others are known arrays, such as axes.
 LOWERINGS: dict[str, tuple[Factory, slice]] = {op: (lower, slice(None)) for op, lower in products.LOWERINGS.items()}
 
-_SHORT_SUM = 256  # up to which neighbouring axes are reduced in one pass; past it, a pass each has wider rows to share
+_SHORT_SUM = 100  # elements up to which neighbouring axes are reduced in one pass
 _LONGEST_SUM = 1 << 16  # of elements added one after another; longer sums lose too many digits in float32
 
 
@@ -44,9 +44,8 @@ def _square(x: Value) -> Value:
 
 
 def _power(x: Value, exponent: Value) -> Value:
-    known = exponent.buffer.array
-    if known is not None and known.shape == exponent.shape == () and known in (2, 3):
-        return _square(x) if known == 2 else _map("mul", _square(x), x)
+    if exponent.number in (2, 3):
+        return _square(x) if exponent.number == 2 else _map("mul", _square(x), x)
     return _map("pow", x, exponent)
 
 
@@ -153,7 +152,7 @@ def _reduction(name: str, kind: str) -> None:
                 and (size := prod(x.shape[axes[0] : axes[-1] + 1])) <= _SHORT_SUM
             ):
                 x, axes = x.reshape((*x.shape[: axes[0]], size, *x.shape[axes[-1] + 1 :])), axes[:1]
-            for each in axes:
+            for each in reversed(axes):  # innermost first, so that each thread starts on the rows that it wrote
                 x = _reduce_axis(kind, x, each)
             return x.reshape(shape)
 

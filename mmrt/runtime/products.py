@@ -7,10 +7,9 @@ from math import prod
 
 from mmrt.ops.registry import Compute, Factory
 from mmrt.ops.windows import Pads, Sizes, Sliding
-from mmrt.runtime._native import GemmStep, WindowStep, WinogradStep
+from mmrt.runtime._native import PACKED_PASS, PANEL, GemmStep, WindowStep, WinogradStep
 from mmrt.runtime.values import Head, Operand, Padded, Value, broadcast_shape, expect, merge_axes
 
-PANEL = 16  # MMRT_PANEL in kernels.h
 _SMALL_WEIGHTS = 128 << 10  # floats that every thread can afford to read
 
 
@@ -55,6 +54,7 @@ def _gemm(
     arguments = batches, m, n, a, spans, weights, b_row if packed is None else None, groups, group_stride
     head = Head(f"gemm {f'{batches} x ' * (batches > 1)}{m}x{k}x{n}", GemmStep, arguments, [a[0], weights[0]], out)
     head.has_whole_rows = groups == 1 and k * n <= _SMALL_WEIGHTS and (m >= n or batches > 1 or n <= 64)
+    head.stores_once = packed is not None and k <= PACKED_PASS
     head.is_one_gemm = batches == groups == 1
     if a[1:3] == (0, ((m, k),)) and spans == [(0, k)]:
         head.pixels = a[0], m, k

@@ -72,6 +72,7 @@ class Head:
         "reads",
         "rows",
         "step",
+        "stores_once",
         "window",
     )
 
@@ -84,6 +85,7 @@ class Head:
         self.rows = out.buffer.size // self.columns
         self.has_whole_rows = False  # it loses little by doing whole rows in each task, so it can take reductions
         self.is_one_gemm = False  # of one batch and one group, so that any range of its rows can be computed
+        self.stores_once = True  # it keeps no partial sums in its output
         self.pixels: tuple[Buffer, int, int] | None = None  # its input, rows and columns, if that is read in order
         self.window: tuple[int, float] | None = None  # its output's image rows, and how many of them a window overlaps
 
@@ -133,6 +135,12 @@ class Value:
     @property
     def size(self) -> int:
         return prod(self.shape)
+
+    @property
+    def number(self) -> float | None:
+        """The value of a constant scalar."""
+        array = None if self.shape else self.buffer.array
+        return None if array is None or array.size > 1 else array.item()
 
     @property
     def steps(self) -> Sizes:
@@ -268,6 +276,8 @@ class Recorder:
         """Return `op(a, b)`, broadcast as NumPy would."""
         if isinstance(b, float):
             b = self.scalar(b)
+        if b is not None and op in ("mul", "div") and (simpler := self._by_number(op, a, b)) is not None:
+            return simpler
         shape = a.shape if b is None else broadcast_shape(a.shape, b.shape)
         first, second = self._readable(a, shape), None if b is None else self._readable(b, shape)
         out = self.new(shape)
@@ -314,6 +324,14 @@ class Recorder:
         for buffer in head.reads:
             buffer.readers += 1
         self.work.append(head)
+
+    def _by_number(self, op: str, a: Value, b: Value) -> Value | None:
+        """Skip a factor of 1, and multiply instead of dividing by a constant, as TensorFlow's optimiser does."""
+        if b.number is None:
+            return b if op == "mul" and a.number == 1 else None
+        if b.number == 1:
+            return a
+        return self.map("mul", a, 1 / b.number) if op == "div" and 1e-30 < abs(b.number) < 1e30 else None
 
     def _readable(self, value: Value, shape: Sizes) -> Operand:
         operand = value.operand(shape)
