@@ -92,6 +92,16 @@ def test_a_session_reads_its_graph_and_regions_from_the_env(tmp_path):
     assert np.array_equal(session.run("y"), -W)
 
 
+def test_an_env_may_serve_regions_from_anywhere_or_leave_them_to_the_package(tmp_path):
+    class FromMemory(mmrt.EnvWrapper):
+        def new_read_only_memory_region_from_file(self, name):
+            return (2 * W).tobytes()
+
+    path = package_with(tmp_path)
+    assert np.array_equal(mmrt.Session(path, env=FromMemory()).run("w"), 2 * W)
+    assert np.array_equal(mmrt.Session(path, env=mmrt.Env()).run("w"), W)
+
+
 def test_field_report_7_a_transposed_weight_is_not_copied_and_any_copy_is_reported(tmp_path, rng):
     w, x = rng.random((300, 200), np.float32), rng.random((3, 200), np.float32)
     g = Builder()

@@ -112,7 +112,7 @@ def test_only_the_ops_without_a_native_step_run_in_numpy(start, rng):
     y = g.Relu(g.Mean(g.Sin(g.Tanh(g.input("x", None)), name="sine"), [0], name="long"))
     session, x = start(g), rng.random((100_000, 2), "f")
     kinds = [step.split(" (")[0] for step in steps_of(session, y, {"x": x})]
-    assert kinds == ["tanh 100000x2", "NumPy: node 'sine'", "NumPy: node 'long'", "max 1x2"]
+    assert kinds == ["tanh 6250x32", "NumPy: node 'sine'", "NumPy: node 'long'", "max 1x2"]
     assert_close(session.run(y, {"x": x}), np.sin(np.tanh(x)).mean(0, float), 1e-6)
 
 

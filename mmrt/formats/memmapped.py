@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from mmrt import dtypes
-from mmrt._core import Allocation, Tensor
+from mmrt._core import Allocation, MemoryAllocation, Tensor
 from mmrt._proto import Message
 from mmrt.dtypes import DType
 from mmrt.errors import DataLossError, InvalidArgumentError, UnimplementedError
@@ -54,7 +54,7 @@ def map_region(files: FileSystem, name: object, dtype: object, shape: object) ->
         raise InvalidArgumentError("the attribute memory_region_name is missing")
     region = files.new_read_only_memory_region_from_file(name)
     try:
-        return Tensor(region, dtype, shape)
+        return Tensor(region if isinstance(region, Allocation) else MemoryAllocation(region), dtype, shape)
     except InvalidArgumentError as error:
         raise DataLossError(f"region {name!r} does not hold its tensor: {error}") from None
 

@@ -51,10 +51,10 @@ class Session:
             raise InvalidArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
         if isinstance(model, Package):
             package = model
-        elif env is None:
-            package = formats.open(model)
+        elif env is not None and isinstance(model, str) and "://" in model:
+            package = formats.from_allocation(env.new_read_only_memory_region_from_file(model), model)
         else:
-            package = formats.from_allocation(env.new_read_only_memory_region_from_file(model), os.fspath(model))
+            package = formats.open(model)
         self.path = package.path
         self._model: _Model | None = _Model(package, env)
         self._runtime = Runtime(threads or default_threads(), os.environ.get("MMRT_ISA"))

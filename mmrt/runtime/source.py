@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from mmrt._core import Allocation
-from mmrt.errors import Error, NotFoundError
+from mmrt.errors import Error, NotFoundError, UnimplementedError
 from mmrt.formats import memmapped
 from mmrt.formats.graphdef import graph_of
 from mmrt.graph.graphdef import decode_nodes
@@ -14,27 +14,30 @@ from mmrt.runtime import passes
 from mmrt.runtime._native import blame
 from mmrt.runtime.prepared import Graph
 from mmrt.storage.env import Env
-from mmrt.storage.filesystem import PREFIX, FileSystem, MemmappedFileSystem, Path
+from mmrt.storage.filesystem import FileSystem, MemmappedFileSystem, Path
 from mmrt.storage.package import Package
 
 
 class _Regions(FileSystem):
-    """The package's own regions. Any other name goes to the caller's `env`, and without one, nowhere."""
+    """Asks the caller's `env`. Without one, or for a scheme that it lacks, only the package's own regions exist."""
 
     def __init__(self, package: Package, env: Env | None) -> None:
         self.env = env
-        self.own: MemmappedFileSystem | None = None
-        serves_regions = env is not None and PREFIX in env.get_registered_file_system_schemes()
-        if package.format in ("mmrt", memmapped.FORMAT) and not serves_regions:
-            self.own = MemmappedFileSystem()
+        self.own = MemmappedFileSystem()
+        if package.format in ("mmrt", memmapped.FORMAT):
             self.own.initialize_from_allocation(package.file, package.path)
 
     def new_read_only_memory_region_from_file(self, name: Path) -> Allocation:
-        if self.own is not None and self.own.is_memmapped_package_filename(name):
-            return self.own.new_read_only_memory_region_from_file(name)
-        if self.env is None:
+        is_own = self.own.initialized and self.own.is_memmapped_package_filename(name)
+        if self.env is not None:
+            try:
+                return self.env.new_read_only_memory_region_from_file(name)
+            except UnimplementedError:
+                if not is_own:
+                    raise
+        if not is_own:
             raise NotFoundError(f"{name!r} is outside the package. A graph reads other files only through `env=`.")
-        return self.env.new_read_only_memory_region_from_file(name)
+        return self.own.new_read_only_memory_region_from_file(name)
 
 
 class Source:

@@ -33,7 +33,7 @@ class AtomicFile:
         self.path = os.fsdecode(path)
         self.position = 0
         self.committed = False
-        self._target = os.path.join(os.getcwd(), self.path)
+        self._target = self.path if os.path.isabs(self.path) else os.path.join(os.getcwd(), self.path)
         self._owner = os.getpid()
         if os.path.exists(self._target) and not os.path.isfile(self._target):
             kind = "a directory" if os.path.isdir(self._target) else "not a regular file"
