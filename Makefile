@@ -23,8 +23,9 @@ lint: build $(VENV)/with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# tf2onnx is installed without its dependencies, as it pins a protobuf older than TensorFlow's.
 bench: build $(VENV)/with-peers
-	$(BIN)/pip install --quiet --no-deps tf2onnx  # its pin of protobuf is older than TensorFlow's
+	$(BIN)/pip install --quiet --no-deps tf2onnx
 	$(BIN)/python -m benchmarks.runtimes $(ARGS)
 
 clean:

@@ -43,7 +43,7 @@ class MiniLM:
 
     def normalise(self, name: str, x: Any) -> Any:
         gain, bias = self.weights[f"{name}.LayerNorm.weight"], self.weights[f"{name}.LayerNorm.bias"]
-        return tf.nn.batch_normalization(x, *tf.nn.moments(x, -1, keepdims=True), bias, gain, 1e-12)
+        return tf.nn.batch_normalization(x, *tf.nn.moments(x, [-1], keepdims=True), bias, gain, 1e-12)
 
     def attend(self, name: str, x: Any, sizes: Any) -> Any:
         def heads(part: str) -> Any:
@@ -66,9 +66,9 @@ class MiniLM:
             attended = self.linear(f"{layer}.attention.output.dense", self.attend(f"{layer}.attention.self", x, sizes))
             x = self.normalise(f"{layer}.attention.output", x + attended)
             hidden = self.linear(f"{layer}.intermediate.dense", x)
-            hidden *= 0.5 + 0.5 * tf.math.erf(hidden * 0.5**0.5)
+            hidden = hidden * 0.5 * (tf.math.erf(hidden * 0.5**0.5) + 1)  # the form that TFLite knows as GELU
             x = self.normalise(f"{layer}.output", x + self.linear(f"{layer}.output.dense", hidden))
-        return tf.reduce_mean(tf.reshape(x, [sizes[0], sizes[1], self.WIDTH]), axis=1)
+        return tf.reduce_mean(tf.reshape(x, [sizes[0], sizes[1], self.WIDTH]), [1])
 
 
 def application(name: str) -> Model:

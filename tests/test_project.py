@@ -56,7 +56,7 @@ def test_the_docs_list_exactly_the_built_in_ops():
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 def test_the_examples_run(page, tmp_path):
-    mobilenet_v2().save(tmp_path / "frozen.pb")
+    mmrt.convert(mobilenet_v2().save(tmp_path / "frozen.pb"), tmp_path / "model.mmrt")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     script = "\n".join([f"import mmrt, os; os.chdir({str(tmp_path)!r})", *blocks, "print('ran')"])
     assert blocks and python(script, PYTHONPATH=str(ROOT)).stdout.endswith("ran\n")

@@ -10,8 +10,8 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.graph.node import Node, Ref, Shape
-from mmrt.runtime.prepared import Graph
 from mmrt.runtime._native import PANEL
+from mmrt.runtime.prepared import Graph
 from mmrt.runtime.products import panels_key, winograd_key
 
 _FITS_L1 = 8 << 10  # floats

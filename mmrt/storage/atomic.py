@@ -16,7 +16,8 @@ import xxhash
 from mmrt.errors import InvalidArgumentError, from_os_error
 from mmrt.storage.filesystem import Path, os_errors
 
-_BUFFER = 2 << 20
+# Written in whole, aligned blocks of this size, a file enters the page cache as huge pages, which map far faster.
+_BLOCK = 2 << 20
 
 
 class AtomicFile:
@@ -27,12 +28,13 @@ class AtomicFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self._file: io.BufferedWriter | None = None
+        self._file: io.FileIO | None = None
         if not isinstance(path, str | bytes | os.PathLike):
             raise InvalidArgumentError(f"expected a path to write to, got {type(path).__name__}")
         self.path = os.fsdecode(path)
         self.position = 0
         self.committed = False
+        self._pending = bytearray()
         self._target = self.path if os.path.isabs(self.path) else os.path.join(os.getcwd(), self.path)
         self._owner = os.getpid()
         if os.path.exists(self._target) and not os.path.isfile(self._target):
@@ -40,7 +42,7 @@ class AtomicFile:
             raise InvalidArgumentError(f"cannot write {self.path}: it is {kind}")
         with os_errors(f"write {self.path}"):
             self._temporary, descriptor = _claim_sibling(self._target)
-            self._file = io.BufferedWriter(io.FileIO(descriptor, "w"), _BUFFER)
+            self._file = io.FileIO(descriptor, "w")
             with suppress(FileNotFoundError):  # at once, so that a private file's successor is never readable
                 os.fchmod(descriptor, stat.S_IMODE(os.stat(self._target).st_mode))
 
@@ -49,20 +51,25 @@ class AtomicFile:
         return self._file is None
 
     def write(self, data: Any) -> int:
-        assert self._file is not None
-        try:
-            count = self._file.write(data)
-        except OSError as error:
-            self.discard()
-            raise from_os_error(error, f"write {self.path}") from None
-        self.position += count
-        return count
+        view = memoryview(data).cast("B")
+        size, room = len(view), _BLOCK - len(self._pending)
+        if size >= room:
+            if self._pending:
+                self._pending += view[:room]
+                self._drain(self._pending)
+                self._pending, view = bytearray(), view[room:]
+            whole = len(view) // _BLOCK * _BLOCK
+            self._drain(view[:whole])
+            view = view[whole:]
+        self._pending += view
+        self.position += size
+        return size
 
     def commit(self, fsync: bool = True) -> None:
         assert self._file is not None
         try:
+            self._drain(self._pending)
             with os_errors(f"write {self.path}"):
-                self._file.flush()
                 if fsync:
                     os.fsync(self._file.fileno())
                 os.replace(self._temporary, self._target)
@@ -73,13 +80,23 @@ class AtomicFile:
         finally:
             self.discard()
 
+    def _drain(self, data: bytearray | memoryview) -> None:
+        assert self._file is not None
+        done = 0
+        try:
+            while done < len(data):
+                done += self._file.write(memoryview(data)[done:])
+        except OSError as error:
+            self.discard()
+            raise from_os_error(error, f"write {self.path}") from None
+
     def discard(self) -> None:
         file, self._file = self._file, None
         if file is not None:
             with suppress(OSError):
                 if os.getpid() == self._owner:  # a forked child must leave its parent's write alone
                     os.unlink(self._temporary)
-            file.raw.close()  # drops what is buffered
+            file.close()
 
     def __enter__(self) -> AtomicFile:
         return self
