@@ -86,7 +86,7 @@ def _as_matrix(node: Node, weights: Array) -> tuple[Array, bool] | None:
 
 
 def _packing_pays(matrix: Array, transposed: bool) -> bool:
-    k, n = matrix.shape
+    k, n = map(int, matrix.shape)
     if transposed or n % PANEL:  # each run would copy it; but a very narrow matrix would grow up to 16 times
         return n >= PANEL // 4 or k * PANEL <= 8 * _FITS_L1
     return n > PANEL and k * n > _FITS_L1
