@@ -16,7 +16,7 @@ if platform.machine() in ("x86_64", "amd64"):
 
 KERNEL_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-g0", "-Wall"]
 EXECUTOR = "mmrt.runtime._native"
-MODULES = ("mmrt._core", "mmrt.ops._variable", EXECUTOR)
+MODULES = ("mmrt._core", "mmrt.formats._safetensors", "mmrt.ops._variable", EXECUTOR)
 
 
 class BuildExtensions(build_ext):

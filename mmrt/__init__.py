@@ -1,5 +1,6 @@
 """mmrt: a model is ready when its file is mapped."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -55,11 +56,17 @@ __all__ = [
     "Writer",
     "convert",
     "errors",
+    "get_include",
     "load",
     "open",
     "register_kernel",
     "save",
 ]
+
+
+def get_include() -> str:
+    """Return the folder that holds mmrt.h, for building an extension against the C API."""
+    return os.path.join(os.path.dirname(__file__), "include")
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from libc.errno cimport EINTR, errno
 from libc.stdlib cimport free
 from posix.fcntl cimport O_RDONLY, O_NONBLOCK, fcntl, open as c_open
-from posix.mman cimport MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munmap
+from posix.mman cimport MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munlock, munmap
 from posix.stat cimport S_ISDIR, S_ISREG, fstat, struct_stat
 from posix.stdlib cimport posix_memalign
 from posix.unistd cimport _SC_PAGESIZE, close, pread, sysconf
@@ -82,9 +82,9 @@ cdef class Allocation:
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, self.data, self.nbytes, not self.writable, flags)
 
-    def slice(self, offset, length):
+    def slice(self, offset, length=None):
         """Return `length` bytes from `offset`, as an allocation that keeps this one alive."""
-        check_range(as_integer(offset), as_integer(length), self.nbytes, "the allocation")
+        length = check_range(offset, length, self.nbytes, "the allocation")
         cdef Allocation part = Allocation.__new__(Allocation)
         part.data = self.data + <Py_ssize_t>offset
         part.nbytes = length
@@ -92,18 +92,36 @@ cdef class Allocation:
         part.parent = self.root
         return part
 
-    cdef char* scribble_address(self) except? NULL:
-        """Where the same bytes lie for a reader that may write to them without asking, or NULL if nowhere."""
-        cdef char* start = NULL if self.parent is None else self.parent.scribble_address()
-        return start + (self.data - self.parent.data) if start else NULL
+    def prefetch(self):
+        """Read the bytes in and map them now, so that their first use does not wait."""
+        prefetch_pages(self)
+
+    def lock(self):
+        """Read the bytes in, and keep them in memory until `evict`."""
+        lock_pages(self)
+
+    def evict(self, bint from_cache=True):
+        """Unlock the bytes and, if they are mapped from a file, let them go. They are read again when next used."""
+        evict_pages(self, from_cache)
+
+    cdef Allocation scribble(self, dict twins):
+        """Return the same bytes for a reader that may write to them without asking, or None if there are none.
+
+        Copy-on-write mappings are shared through `twins`, or without it by all who ask.
+        """
+        return None
 
     def __repr__(self):
         return f"<mmrt.{type(self).__name__} of {self.nbytes} bytes at {self.address:#x}>"
 
 
 cdef check_range(offset, length, Py_ssize_t size, str name):
+    """Return `length`, which by default runs to the end."""
+    offset = as_integer(offset)
+    length = max(size - offset, 0) if length is None else as_integer(length)
     if offset < 0 or length < 0 or offset + length > size:
         raise InvalidArgumentError(f"{length} bytes at offset {offset} lie outside {name}, which has {size}")
+    return length
 
 
 @cython.no_gc
@@ -118,18 +136,17 @@ cdef class MMapAllocation(Allocation):
     cdef void* mapping
     cdef size_t mapped
     cdef readonly Py_ssize_t offset
-    cdef MMapAllocation scribble
+    cdef bint huge_pages
+    cdef dict own_twin
 
-    def __cinit__(self, path_or_fd, offset=0, length=None, *, bint map_private=False):
-        self.fd = -1
+    def __cinit__(self, path_or_fd, offset=0, length=None, *, bint map_private=False, bint huge_pages=True):
+        self.fd, self.huge_pages, self.own_twin = -1, huge_pages, {}
         cdef Py_ssize_t size
         name = describe_source(path_or_fd)
         self.fd = open_regular(path_or_fd, name, &size)
         if size == 0:
             raise InvalidArgumentError(f"{name} is empty (0 bytes). Was its download or copy interrupted?")
-        offset = as_integer(offset)
-        length = max(size - offset, 0) if length is None else as_integer(length)
-        check_range(offset, length, size, name)
+        length = check_range(offset, length, size, name)
         if length == 0:
             raise InvalidArgumentError(f"cannot map 0 bytes at offset {offset} of {name}")
 
@@ -143,7 +160,7 @@ cdef class MMapAllocation(Allocation):
         with nogil:
             mapping = mmap(NULL, span, protection, sharing, self.fd, self.offset - slack)
             code = errno
-            if mapping != MAP_FAILED:
+            if mapping != MAP_FAILED and huge_pages:
                 prefer_huge_pages(mapping, span)
         if mapping == MAP_FAILED:
             raise os_failure(code, f"map {name}")
@@ -151,7 +168,7 @@ cdef class MMapAllocation(Allocation):
         self.data, self.nbytes = <char*>mapping + slack, length
         self.writable, self.immutable = map_private, not map_private
 
-    def __init__(self, path_or_fd, offset=0, length=None, *, map_private=False):
+    def __init__(self, path_or_fd, offset=0, length=None, *, map_private=False, huge_pages=True):
         pass  # all is done in __cinit__, which cannot be called a second time under a live view
 
     def __dealloc__(self):
@@ -165,33 +182,34 @@ cdef class MMapAllocation(Allocation):
         """Return the allocation's own descriptor, which closes with it."""
         return self.fd
 
-    cdef char* scribble_address(self) except? NULL:
+    cdef Allocation scribble(self, dict twins):
         if self.writable:
-            return self.data
-        if self.scribble is None:
-            second = MMapAllocation(self.fd, self.offset, self.nbytes, map_private=True)
-            if self.scribble is None:  # another thread may have got there while the GIL was released
-                self.scribble = second
-        return self.scribble.data
+            return self
+        twins, key = (self.own_twin, None) if twins is None else (twins, self)
+        if key not in twins:  # another thread may get there first, while the GIL is released
+            twin = MMapAllocation(self.fd, self.offset, self.nbytes, map_private=True, huge_pages=self.huge_pages)
+            twins.setdefault(key, twin)
+        return twins[key]
 
 
 @cython.no_gc
 cdef class FileCopyAllocation(Allocation):
-    """A whole file read into private memory, aligned to 64 bytes."""
+    """A file, or `length` bytes of it from `offset`, read into private memory, aligned to 64 bytes."""
 
     cdef void* block
 
-    def __cinit__(self, path):
-        cdef Py_ssize_t size, done = 0, count
+    def __cinit__(self, path, offset=0, length=None):
+        cdef Py_ssize_t size, start, done = 0, count
         cdef int code
         name = describe_source(path)
         cdef int fd = open_regular(path, name, &size)
         try:
+            size, start = check_range(offset, length, size, name), offset
             if posix_memalign(&self.block, 64, max(size, 1)):
                 raise ResourceExhaustedError(f"cannot allocate {size} bytes for a copy of {name}")
             while done < size:
                 with nogil:
-                    count = pread(fd, <char*>self.block + done, min(size - done, 1 << 28), done)
+                    count = pread(fd, <char*>self.block + done, min(size - done, 1 << 28), start + done)
                     code = errno
                 if count == 0:
                     raise DataLossError(f"{name} shrank to {done} of {size} bytes while it was being read")
@@ -202,12 +220,15 @@ cdef class FileCopyAllocation(Allocation):
         finally:
             close(fd)
         self.data, self.nbytes, self.immutable = <char*>self.block, size, True
+        self.copied = "the file was read into memory"
 
-    def __init__(self, path):
+    def __init__(self, path, offset=0, length=None):
         pass
 
     def __dealloc__(self):
         with nogil:
+            if self.locked:
+                munlock(self.data, self.nbytes)
             free(self.block)
 
 
@@ -230,7 +251,27 @@ cdef class MemoryAllocation(Allocation):
         pass
 
     def __dealloc__(self):
+        if self.locked:
+            munlock(self.data, self.nbytes)
         PyBuffer_Release(&self.view)
 
-    cdef char* scribble_address(self) except? NULL:
-        return NULL if self.view.readonly else self.data
+    def freeze(self):
+        """Promise that nobody else will write to the memory, after which no export may either."""
+        self.immutable = True
+
+    cdef Allocation scribble(self, dict twins):
+        return None if self.view.readonly or self.immutable else self
+
+
+def aligned_memory(Py_ssize_t nbytes):
+    """Return an uninitialised array of bytes at a multiple of 64, where JAX takes it without another copy."""
+    cdef cnp.npy_intp size = nbytes + 63
+    cdef cnp.ndarray spare = cnp.PyArray_EMPTY(1, &size, cnp.NPY_UINT8, False)
+    return spare[-<uintptr_t>spare.data % 64:][:nbytes]
+
+
+def aligned_copy(Allocation source not None):
+    cdef MemoryAllocation copy = MemoryAllocation(aligned_memory(source.nbytes))
+    with nogil:
+        memcpy(copy.data, source.data, source.nbytes)
+    return copy

@@ -1,6 +1,5 @@
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport uint32_t, uint64_t
 
 
 @cython.no_gc
@@ -10,8 +9,10 @@ cdef class Allocation:
     cdef readonly bint immutable  # nothing in this process can change the bytes
     cdef bint writable            # exports may write
     cdef Allocation parent        # what a slice was cut from
+    cdef public str copied        # why a root's bytes are a copy, and not the file's own
+    cdef bint locked
     cdef object __weakref__
-    cdef char* scribble_address(self) except? NULL
+    cdef Allocation scribble(self, dict twins)
 
 
 @cython.no_gc
@@ -21,4 +22,5 @@ cdef class Tensor:
     cdef readonly object element_type
     cdef readonly tuple shape
     cdef readonly Py_ssize_t nbytes
+    cdef readonly object quantization
     cpdef cnp.ndarray numpy(self)

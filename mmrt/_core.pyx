@@ -11,7 +11,7 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcmp, memcpy
 
-from mmrt._arrays cimport array_over
+from mmrt._arrays cimport array_over, byte_size
 
 import os
 from operator import index as as_integer
@@ -24,6 +24,8 @@ from mmrt.errors import (
 cnp.import_array()
 
 include "_allocation.pxi"
+include "_residency.pxi"
 include "_tensor.pxi"
 include "_dlpack.pxi"
 include "_index.pxi"
+include "_index_builder.pxi"

@@ -69,16 +69,19 @@ cdef void destroy_capsule(PyObject* capsule) noexcept:
         delete_versioned(<DLVersioned*>capsule_pointer(capsule, "dltensor_versioned"))
 
 
-cdef object export_dlpack(Tensor source, bint versioned, copy):
-    cdef Allocation owner = source.allocation
-    cdef char* data = NULL if copy else owner.scribble_address()
-    cdef bint copied = data == NULL
+cdef object export_dlpack(Tensor source, bint versioned, copy, dict twins):
+    if source.element_type.dlpack < 0:
+        raise BufferError(f"DLPack has no {source.element_type}")
+    cdef Allocation root = source.allocation.root
+    cdef Allocation owner = None if copy else root.scribble(twins)
+    cdef bint copied = owner is None
+    cdef char* data
     if not copied:
-        data += source.data - owner.data
+        data = owner.data + (source.data - root.data)
     elif copy is False:
         raise BufferError("this Tensor lies in read-only memory that is not a mapped file, so DLPack needs a copy")
     else:
-        owner = MemoryAllocation(bytearray(source.raw()))
+        owner = aligned_copy(source.raw())
         data = owner.data
 
     cdef DLTensor tensor

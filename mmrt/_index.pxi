@@ -1,8 +1,6 @@
 # A package's index, used where it lies. docs/format.md gives the layout.
 
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.unicode cimport PyUnicode_DecodeUTF8
-from libc.string cimport memset
 
 FORMAT_VERSION = 1
 cdef const char* SIGNATURE = b"\x89MMRT\r\n\x1a"
@@ -47,50 +45,9 @@ cdef uint32_t footer_check(const Footer* footer) noexcept nogil:
     return hash_bytes(<const char*>footer, <const char*>&footer.check - <const char*>footer)
 
 
-cdef bytes encode_name(str name):
-    return name.encode("utf-8", "surrogatepass")
-
-
-def build_index(dict tensors, dict sections, bytes metadata):
-    """Return an index's body, and its footer's counts. Each value is (dtype, shape, offset, nbytes, checksum)."""
-    cdef list names = [encode_name(key) for key in tensors] + [SECTION + encode_name(key) for key in sections]
-    cdef list rows = [*tensors.values(), *sections.values()]
-    cdef uint64_t count = len(rows), slots = 2, slot, position, dim
-    while slots < 2 * count:
-        slots *= 2
-    cdef uint64_t record = count * sizeof(Entry) + slots * 4
-    cdef uint64_t size = record + len(metadata) + sum(map(len, names)) + 8 * sum([len(row[1]) for row in rows])
-    size += -size % 8
-    cdef bytes body = PyBytes_FromStringAndSize(NULL, size), name
-    cdef char* start = PyBytes_AS_STRING(body)
-    memset(start, 0, size)
-    cdef uint32_t* table = <uint32_t*>(start + count * sizeof(Entry))
-    memcpy(start + record, <char*>metadata, len(metadata))
-    record += len(metadata)
-    for position in range(count):
-        name = names[position]
-        dtype, shape, offset, nbytes, checksum = rows[position]
-        (<Entry*>start)[position] = Entry(offset, nbytes, checksum, record, len(name), dtype.code, len(shape))
-        for dim in shape:
-            memcpy(start + record, &dim, 8)
-            record += 8
-        memcpy(start + record, <char*>name, len(name))
-        record += len(name)
-        slot = hash_bytes(name, len(name)) & (slots - 1)
-        while table[slot]:
-            slot = (slot + 1) & (slots - 1)
-        table[slot] = position + 1
-    return body, (size, len(tensors), count, slots, len(metadata))
-
-
-def build_footer(tuple counts, uint64_t directory_checksum, bytes content_id):
-    cdef Footer footer
-    footer.body_size, footer.tensors, footer.entries, footer.slots, footer.metadata_size = counts
-    footer.directory_checksum, footer.version = directory_checksum, FORMAT_VERSION
-    memcpy(footer.content_id, <char*>content_id, 16)
-    memcpy(footer.magic, SIGNATURE, 8)
-    footer.check = footer_check(&footer)
-    return (<char*>&footer)[:sizeof(Footer)]
+cdef bytes encode_name(str name, bint section):
+    cdef bytes encoded = name.encode("utf-8", "surrogatepass")
+    return SECTION + encoded if section else encoded
 
 
 def find_index(Allocation file not None, str path):
@@ -192,7 +149,7 @@ cdef class Index:
 
     def find(self, str name not None, bint section=False):
         """Return the position of a tensor or section, or -1."""
-        cdef bytes key = SECTION + encode_name(name) if section else encode_name(name)
+        cdef bytes key = encode_name(name, section)
         cdef const char* table = self.body + self.footer.entries * sizeof(Entry)
         cdef const char* stored
         cdef uint64_t first = hash_bytes(key, len(key)), probe
@@ -207,12 +164,13 @@ cdef class Index:
                 return slot - 1
         return -1
 
-    def tensor(self, uint64_t position):
+    def tensor(self, uint64_t position, quantization=None):
         cdef Entry entry
         cdef int64_t dims[MAX_RANK]
         self.read_entry(position, &entry)
         dtype = self.read_shape(position, &entry, dims)
-        return Tensor.__new__(Tensor, self.file, dtype, [dims[axis] for axis in range(entry.rank)], entry.offset)
+        shape = [dims[axis] for axis in range(entry.rank)]
+        return Tensor.__new__(Tensor, self.file, dtype, shape, entry.offset, quantization)
 
     def checksum(self, uint64_t position):
         cdef Entry entry

@@ -1,7 +1,24 @@
-# The calls that differ between operating systems and CPUs. Each does nothing where it has no meaning.
+# System calls that Cython does not declare. Those that differ between systems do nothing where they have no meaning.
 
 cdef extern from "<fcntl.h>" nogil:
     enum: O_CLOEXEC, F_DUPFD_CLOEXEC
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_t:
+        pass
+    ctypedef struct pthread_mutex_t:
+        pass
+    ctypedef struct pthread_cond_t:
+        pass
+    int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
+    int pthread_join(pthread_t, void**)
+    int pthread_atfork(void*, void*, void (*)() noexcept nogil)
+    int pthread_mutex_init(pthread_mutex_t*, void*)
+    int pthread_mutex_lock(pthread_mutex_t*)
+    int pthread_mutex_unlock(pthread_mutex_t*)
+    int pthread_cond_init(pthread_cond_t*, void*)
+    int pthread_cond_wait(pthread_cond_t*, pthread_mutex_t*)
+    int pthread_cond_broadcast(pthread_cond_t*)
 
 cdef extern from * nogil:
     """
@@ -10,6 +27,30 @@ cdef extern from * nogil:
     #define mmrt_prefer_huge_pages(start, size) ((size) >= (2u << 20) ? madvise(start, size, MADV_HUGEPAGE) : 0)
     #else
     #define mmrt_prefer_huge_pages(start, size) 0
+    #endif
+
+    #ifdef __linux__
+    #include <fcntl.h>
+    #define mmrt_populate(start, size) (madvise(start, size, 22) == 0) /* MADV_POPULATE_READ, from Linux 5.14 */
+    #define mmrt_drop_cache(fd, offset, size) posix_fadvise(fd, offset, size, POSIX_FADV_DONTNEED)
+    #define mmrt_reserve(fd, offset, size) fallocate(fd, FALLOC_FL_KEEP_SIZE, offset, size)
+
+    /* Linux often queues a new or woken thread behind the caller for milliseconds, though another CPU is idle. */
+    #include <pthread.h>
+    #include <sched.h>
+    static inline void mmrt_move_away(pthread_t thread) {
+        cpu_set_t allowed, others;
+        int here = sched_getcpu();
+        if (here < 0 || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+        others = allowed;
+        CPU_CLR(here, &others);
+        if (!pthread_setaffinity_np(thread, sizeof others, &others)) pthread_setaffinity_np(thread, sizeof allowed, &allowed);
+    }
+    #else
+    #define mmrt_move_away(thread) ((void)0)
+    #define mmrt_populate(start, size) 0
+    #define mmrt_drop_cache(fd, offset, size) 0
+    #define mmrt_reserve(fd, offset, size) 0
     #endif
 
     #if defined(__x86_64__)
@@ -21,4 +62,8 @@ cdef extern from * nogil:
     #endif
     """
     void prefer_huge_pages "(void)mmrt_prefer_huge_pages"(void* start, size_t size)
+    bint populate "mmrt_populate"(void* start, size_t size)
+    void drop_cache "(void)mmrt_drop_cache"(int fd, size_t offset, size_t size)
+    void reserve "(void)mmrt_reserve"(int fd, size_t offset, size_t size)
+    void move_away "mmrt_move_away"(pthread_t thread)
     void spin_pause "mmrt_spin_pause"()

@@ -3,30 +3,15 @@
 cdef enum:
     MAX_RANK = 32
 
-cdef extern from * nogil:
-    bint multiply_overflows "__builtin_mul_overflow"(int64_t a, int64_t b, int64_t* product)
-
-
-cdef int64_t byte_size(const int64_t* dims, int rank, int64_t itemsize) noexcept nogil:
-    """Return the bytes of a shape, or -1 if a size is negative or its non-zero sizes overflow."""
-    cdef int64_t total = itemsize
-    cdef bint empty = False
-    for axis in range(rank):
-        if dims[axis] == 0:
-            empty = True
-        elif dims[axis] < 0 or multiply_overflows(total, dims[axis], &total):
-            return -1
-    return 0 if empty else total
-
-
 @cython.no_gc
 cdef class Tensor:
     """A read-only, row-major array over an allocation, which it keeps alive.
 
-    `numpy()`, the buffer protocol and DLPack all give the bytes where they lie.
+    `numpy()`, the buffer protocol and DLPack all give the bytes where they lie. `quantization` is None, or a dict
+    that says how the stored numbers stand for real ones.
     """
 
-    def __cinit__(self, Allocation allocation not None, dtype, shape, offset=0):
+    def __cinit__(self, Allocation allocation not None, dtype, shape, offset=0, quantization=None):
         cdef int64_t dims[MAX_RANK]
         element_type = dtypes.lookup(dtype)
         cdef Py_ssize_t itemsize = element_type.itemsize
@@ -52,11 +37,12 @@ cdef class Tensor:
                 f"but there are only {allocation.nbytes}"
             )
         self.data = allocation.data + <Py_ssize_t>offset
-        cdef size_t alignment = itemsize // 2 if element_type.format.startswith(b"Z") else itemsize
+        cdef size_t alignment = element_type.alignment
         if self.nbytes and <uintptr_t>self.data % alignment:
             raise InvalidArgumentError(f"{element_type} data is misaligned: it must start at a multiple of {alignment} bytes")
         self.allocation = allocation
         self.element_type = element_type
+        self.quantization = quantization
 
     @property
     def dtype(self):
@@ -77,6 +63,11 @@ cdef class Tensor:
     @property
     def offset(self):
         return self.data - self.allocation.data
+
+    @property
+    def copied(self):
+        """Why the bytes are a copy, or None if they lie where the file or the caller has them."""
+        return self.allocation.root.copied
 
     def raw(self):
         """Return the tensor's bytes, whatever its dtype."""
@@ -131,7 +122,15 @@ cdef class Tensor:
     def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
         if dl_device is not None and tuple(dl_device) != (DL_CPU, 0):
             raise BufferError(f"a Tensor lies in CPU memory, not on device {dl_device}")
-        return export_dlpack(self, max_version is not None and max_version[0] >= 1, copy)
+        return export_dlpack(self, max_version is not None and max_version[0] >= 1, copy, None)
+
+    def private_capsule(self, dict twins not None):
+        """Return a DLPack capsule on copy-on-write mappings that only exports through the same `twins` share."""
+        return export_dlpack(self, False, None, twins)
+
+    def _c_layout(self):
+        # Compiled extensions call this through mmrt.h, so it must never change.
+        return self.address, self.nbytes, self.element_type.name, self.shape
 
     def __dlpack_device__(self):
         return DL_CPU, 0

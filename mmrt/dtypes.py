@@ -1,7 +1,8 @@
-"""The one table of element types, with their names in TensorFlow, NumPy and DLPack."""
+"""The one table of element types, with their names in TensorFlow, NumPy, DLPack and safetensors."""
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import numpy as np
@@ -12,21 +13,32 @@ Array = np.ndarray[Any, Any]
 
 MAX_RANK = 32
 
+_LONG_DOUBLE = "_x87" if os.uname().machine in ("x86_64", "amd64") else "_quad"  # one name in NumPy, two formats
+
 
 class DType:
-    """An element type. `code` is TensorFlow's DataType number, which a package's index stores too."""
+    """An element type. `code` is what a package's index stores: TensorFlow's DataType number, where it has one."""
 
-    __slots__ = ("_numpy", "code", "dlpack", "format", "itemsize", "name", "proto_name")
+    __slots__ = ("_numpy", "alignment", "code", "dlpack", "format", "itemsize", "name", "proto_name", "safetensors")
 
     def __init__(
-        self, code: int, name: str, proto_name: str, itemsize: int = 0, format: bytes = b"", dlpack: int = -1
+        self,
+        code: int,
+        name: str,
+        proto_name: str,
+        itemsize: int = 0,
+        format: bytes = b"",
+        dlpack: int = -1,
+        safetensors: str = "",
     ) -> None:
         self.code = code
         self.name = name
         self.proto_name = proto_name
         self.itemsize = itemsize  # 0 where elements are not plain bytes
         self.format = format  # empty where the buffer protocol has no code for it
+        self.alignment = min(8, itemsize // 2 if format.startswith(b"Z") else itemsize)
         self.dlpack = dlpack
+        self.safetensors = safetensors
         self._numpy: np.dtype[Any] | None = None
 
     @property
@@ -39,6 +51,10 @@ class DType:
         if self._numpy is None:
             if not self.itemsize:
                 self._numpy = np.dtype(object)
+            elif self.name.endswith(("_x87", "_quad")):
+                if not self.name.endswith(_LONG_DOUBLE):
+                    raise UnimplementedError(f"{self.name} is another CPU's long double, which NumPy cannot hold here")
+                self._numpy = np.dtype(self.name.removesuffix(_LONG_DOUBLE))
             elif self.format:
                 self._numpy = np.dtype(self.name.removeprefix("q"))
             else:
@@ -50,43 +66,48 @@ class DType:
 
 
 def _extended(name: str) -> np.dtype[Any]:
-    try:
-        import ml_dtypes  # slow to import, so only on demand
-    except ImportError:
-        raise UnimplementedError(f"NumPy holds {name} only with ml_dtypes. Run `pip install ml_dtypes`.") from None
+    import ml_dtypes  # slow to import, so only on demand
+
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return dtype
 
 
 ALL = (
-    DType(1, "float32", "DT_FLOAT", 4, b"f", 2),
-    DType(2, "float64", "DT_DOUBLE", 8, b"d", 2),
-    DType(3, "int32", "DT_INT32", 4, b"i", 0),
-    DType(4, "uint8", "DT_UINT8", 1, b"B", 1),
-    DType(5, "int16", "DT_INT16", 2, b"h", 0),
-    DType(6, "int8", "DT_INT8", 1, b"b", 0),
+    DType(1, "float32", "DT_FLOAT", 4, b"f", 2, "F32"),
+    DType(2, "float64", "DT_DOUBLE", 8, b"d", 2, "F64"),
+    DType(3, "int32", "DT_INT32", 4, b"i", 0, "I32"),
+    DType(4, "uint8", "DT_UINT8", 1, b"B", 1, "U8"),
+    DType(5, "int16", "DT_INT16", 2, b"h", 0, "I16"),
+    DType(6, "int8", "DT_INT8", 1, b"b", 0, "I8"),
     DType(7, "string", "DT_STRING"),
-    DType(8, "complex64", "DT_COMPLEX64", 8, b"Zf", 5),
-    DType(9, "int64", "DT_INT64", 8, b"l", 0),
-    DType(10, "bool", "DT_BOOL", 1, b"?", 6),
+    DType(8, "complex64", "DT_COMPLEX64", 8, b"Zf", 5, "C64"),
+    DType(9, "int64", "DT_INT64", 8, b"l", 0, "I64"),
+    DType(10, "bool", "DT_BOOL", 1, b"?", 6, "BOOL"),
     DType(11, "qint8", "DT_QINT8", 1, b"b", 0),
     DType(12, "quint8", "DT_QUINT8", 1, b"B", 1),
     DType(13, "qint32", "DT_QINT32", 4, b"i", 0),
-    DType(14, "bfloat16", "DT_BFLOAT16", 2, b"", 4),
+    DType(14, "bfloat16", "DT_BFLOAT16", 2, b"", 4, "BF16"),
     DType(15, "qint16", "DT_QINT16", 2, b"h", 0),
     DType(16, "quint16", "DT_QUINT16", 2, b"H", 1),
-    DType(17, "uint16", "DT_UINT16", 2, b"H", 1),
+    DType(17, "uint16", "DT_UINT16", 2, b"H", 1, "U16"),
     DType(18, "complex128", "DT_COMPLEX128", 16, b"Zd", 5),
-    DType(19, "float16", "DT_HALF", 2, b"e", 2),
+    DType(19, "float16", "DT_HALF", 2, b"e", 2, "F16"),
     DType(20, "resource", "DT_RESOURCE"),
     DType(21, "variant", "DT_VARIANT"),
-    DType(22, "uint32", "DT_UINT32", 4, b"I", 1),
-    DType(23, "uint64", "DT_UINT64", 8, b"L", 1),
-    DType(24, "float8_e5m2", "DT_FLOAT8_E5M2", 1, b"", 12),
-    DType(25, "float8_e4m3fn", "DT_FLOAT8_E4M3FN", 1, b"", 10),
-    DType(26, "float8_e4m3fnuz", "DT_FLOAT8_E4M3FNUZ", 1, b"", 11),
+    DType(22, "uint32", "DT_UINT32", 4, b"I", 1, "U32"),
+    DType(23, "uint64", "DT_UINT64", 8, b"L", 1, "U64"),
+    DType(24, "float8_e5m2", "DT_FLOAT8_E5M2", 1, b"", 12, "F8_E5M2"),
+    DType(25, "float8_e4m3fn", "DT_FLOAT8_E4M3FN", 1, b"", 10, "F8_E4M3"),
+    DType(26, "float8_e4m3fnuz", "DT_FLOAT8_E4M3FNUZ", 1, b"", 11, "F8_E4M3FNUZ"),
     DType(27, "float8_e4m3b11fnuz", "DT_FLOAT8_E4M3B11FNUZ", 1, b"", 9),
-    DType(28, "float8_e5m2fnuz", "DT_FLOAT8_E5M2FNUZ", 1, b"", 13),
+    DType(28, "float8_e5m2fnuz", "DT_FLOAT8_E5M2FNUZ", 1, b"", 13, "F8_E5M2FNUZ"),
+    DType(1001, "float8_e8m0fnu", "", 1, b"", 14, "F8_E8M0"),
+    DType(1002, "float8_e4m3", "", 1, b"", 8),
+    DType(1003, "float8_e3m4", "", 1, b"", 7),
+    DType(1004, "float128_x87", "", 16),
+    DType(1005, "complex256_x87", "", 32),
+    DType(1006, "float128_quad", "", 16),
+    DType(1007, "complex256_quad", "", 32),
 )
 BY_CODE = {dtype.code: dtype for dtype in ALL}
 BY_NAME = {dtype.name: dtype for dtype in ALL}
@@ -97,6 +118,8 @@ _BY_NUMPY: dict[np.dtype[Any], DType] = {}  # asking a NumPy dtype for its name 
 
 def lookup(dtype: Any) -> DType:
     """Return the entry for a DType, a name, or anything that NumPy takes as a dtype, whatever its byte order."""
+    if isinstance(dtype, np.dtype) and (known := _BY_NUMPY.get(dtype)):
+        return known
     if isinstance(dtype, DType):
         return dtype
     if isinstance(dtype, str) and dtype in BY_NAME:
@@ -107,7 +130,7 @@ def lookup(dtype: Any) -> DType:
         raise InvalidArgumentError(f"{dtype!r} is not a dtype") from None
     found = _BY_NUMPY.get(given)
     if found is None:
-        found = STRING if given.kind in "OSU" else BY_NAME.get(given.name)
+        found = STRING if given.kind in "OSU" else BY_NAME.get(given.name) or BY_NAME.get(given.name + _LONG_DOUBLE)
         if found is None:
             raise InvalidArgumentError(f"mmrt has no dtype for {given}")
         _BY_NUMPY[given] = found

@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.builder import Builder
+from mmrt import dtypes
 from mmrt.graph.graphdef import decode_nodes
 from mmrt.graph.node import Shape, ordered, parse_tensor_name
 from mmrt.ops.registry import create_kernel
@@ -61,6 +63,28 @@ def write_tensorflow_package(path, regions, graph=None, alignment=64, lengths=Tr
         data += serialised
     path.write_bytes(data + directory.encode(rows, len(data)))
     return path
+
+
+def write_safetensors(path, tensors, metadata=None, misalign=0):
+    """Lay a safetensors file out by its specification, with its data `misalign` bytes past a multiple of 8."""
+    header, data = {"__metadata__": metadata} if metadata else {}, b""
+    for name, array in tensors.items():
+        span = [len(data), len(data := data + array.tobytes())]
+        header[name] = {"dtype": dtypes.lookup(array.dtype).safetensors, "shape": array.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8 + misalign)
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return path
+
+
+def assert_same(got, want):
+    """Two dicts of arrays have the same names, and under each the same dtype, shape and bytes."""
+    assert sorted(got) == sorted(want)
+    for name, array in want.items():
+        plain = np.asarray(array, array.dtype.newbyteorder("=") if not array.dtype.isnative else None)
+        assert (got[name].dtype, got[name].shape, got[name].tobytes()) == (plain.dtype, plain.shape, plain.tobytes()), (
+            name
+        )
 
 
 def immutable(g, region, shape, dtype=np.float32, name="w"):

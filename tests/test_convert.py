@@ -86,8 +86,8 @@ def test_every_missing_op_is_reported_at_once(tmp_path, out):
 def test_a_text_graph_converts_to_the_same_bytes_whatever_its_name(source, tmp_path, out, save):
     (tmp_path / "text.pb").write_bytes(save(text_format.MessageToString(G.graph)))
     mmrt.convert(tmp_path / "text.pb", out)
-    mmrt.convert(source, tmp_path / "binary.pbtxt")
-    assert out.read_bytes() == (tmp_path / "binary.pbtxt").read_bytes()
+    mmrt.convert(source, tmp_path / "binary")
+    assert out.read_bytes() == (tmp_path / "binary").read_bytes()
 
 
 def test_converting_again_even_in_place_changes_nothing(source, out):

@@ -46,7 +46,7 @@ def test_random_graphs_run_natively_and_match_their_definitions(generate, tmp_pa
         feeds = {name: against_a_wall(value) for name, value in case.feeds.items()}
         path = case.g.save(tmp_path / f"{seed}.pb")
         if seed % 2:  # with packed weights
-            mmrt.convert(path, path)
+            mmrt.convert(path, path := path.with_suffix(".mmrt"))
         for isa in instruction_sets():
             monkeypatch.setenv("MMRT_ISA", isa)
             with mmrt.Session(path, threads=1 + seed % 3) as session:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import mmrt
-from mmrt import errors
+from mmrt import dtypes, errors
 from tests.support import address, flip_bit, is_mapped_from, mappings
 
 
@@ -48,7 +48,7 @@ def test_a_package_is_a_mapping(path):
     assert isinstance(caught.value, errors.NotFoundError)
 
 
-def test_views_outlive_close_and_the_mapping_goes_with_the_last(path):
+def test_field_report_26_views_outlive_close_and_the_mapping_goes_with_the_last(path):
     mmrt.save(path, {"w": np.arange(10)})
     with mmrt.open(path) as package:
         tensor, part = package["w"], package["w"][2:4]
@@ -60,10 +60,10 @@ def test_views_outlive_close_and_the_mapping_goes_with_the_last(path):
     assert not mappings(path)
 
 
-def test_opening_and_dropping_leaks_nothing(path):
+def test_field_report_25_opening_and_dropping_leaks_nothing(path):
     mmrt.save(path, {"w": np.arange(10)})
     before = len(os.listdir("/proc/self/fd"))
-    for _ in range(3000):
+    for _ in range(10_000):
         mmrt.open(path)["w"]
     assert len(os.listdir("/proc/self/fd")) == before and not mappings(path)
 
@@ -99,6 +99,24 @@ def test_the_content_id_follows_the_content(path):
         mmrt.save(path, tensors, metadata, fsync=False)
         ids.add(mmrt.open(path).content_id)
     assert len(ids) == 4
+
+
+@pytest.mark.parametrize(
+    "dtype", [d for d in dtypes.ALL if d.itemsize and d.code < 1004 and not d.quantized] + ["g", "G"], ids=str
+)
+def test_every_numeric_dtype_comes_back(path, dtype):
+    source = np.arange(1, 5).astype(dtypes.lookup(dtype).numpy).reshape(2, 2)
+    mmrt.save(path, {"plain": source, "strided": source.T})
+    for array, want in zip(mmrt.load(path).values(), (source, source.T), strict=True):
+        assert array.dtype == source.dtype and np.array_equal(array, want)
+    assert np.asarray(mmrt.open(path)["plain"]).tobytes() == source.tobytes()
+
+
+def test_field_report_25_many_tensors_take_one_mapping_and_one_descriptor(path):
+    mmrt.save(path, dict(zip(map(str, range(70_000)), np.arange(70_000)[:, None], strict=True)), fsync=False)
+    before = len(os.listdir("/proc/self/fd"))
+    arrays = mmrt.load(path)
+    assert arrays["69999"] == 69_999 and len(mappings(path)) == 1 and len(os.listdir("/proc/self/fd")) == before + 1
 
 
 def test_bfloat16_passes_through_without_a_numpy_dtype(path):

@@ -16,6 +16,7 @@ LAYERS = [
     "dtypes",
     "text",
     "memory",
+    "threads",
     "_system",
     "_arrays",
     "_proto",
@@ -26,6 +27,8 @@ LAYERS = [
     "ops",
     "runtime",
     "converter",
+    "torch",
+    "capi",
     "cli",
     "__main__",
 ]

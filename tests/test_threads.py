@@ -7,7 +7,7 @@ import pytest
 
 import mmrt
 from mmrt import errors
-from mmrt.runtime.threads import default_threads
+from mmrt.threads import default_threads
 from tests.support import assert_close, dense_model, python
 
 ANSWER = dense_model()[1]

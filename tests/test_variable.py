@@ -27,6 +27,13 @@ def test_an_unseen_buffer_is_reused_even_for_another_shape():
     assert v.address == before and v.read().tolist() == [[0, 3], [1, 4], [2, 5]]
 
 
+def test_a_large_value_is_copied_whole_into_the_same_buffer():
+    v, x = mmrt.Variable(np.zeros(5_000_001)), np.arange(5_000_001.0)
+    before = v.address
+    v.assign(x)
+    assert v.address == before and np.array_equal(v.read(), x)
+
+
 def test_a_new_buffer_is_allocated_for_another_size():
     v, x = mmrt.Variable(values(4)), values(5, fill=2)
     before = v.address

@@ -27,7 +27,7 @@ def test_writing_is_reproducible(tmp_path):
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 
 
-def test_tied_tensors_are_stored_once_and_equal_ones_are_not(path):
+def test_field_report_29_tied_tensors_are_stored_once_and_equal_ones_are_not(path):
     tied = np.ones(1000)
     mmrt.save(path, {"a": tied, "b": tied.view(), "c": tied.copy()})
     loaded = mmrt.load(path)
@@ -53,7 +53,7 @@ def test_a_large_strided_tensor_is_written_in_pieces(path, monkeypatch, rng):
     assert np.array_equal(mmrt.load(path)["w"], source)
 
 
-def test_saving_what_was_loaded_over_its_own_file_keeps_both(path):
+def test_field_report_14_saving_what_was_loaded_over_its_own_file_keeps_both(path):
     old = mmrt.load(path)
     mmrt.save(path, {**old, "new": old["old"] + 1})
     assert old["old"] == 1 and mmrt.load(path) == {"old": 1, "new": 2}
@@ -126,7 +126,7 @@ def test_two_writers_on_one_path_each_publish_a_whole_file(path):
     assert mmrt.load(path) == {"first": 1} and os.listdir(path.parent) == [path.name]
 
 
-def test_a_new_file_follows_the_umask_and_a_replaced_one_keeps_its_mode(path):
+def test_field_report_15_a_new_file_follows_the_umask_and_a_replaced_one_keeps_its_mode(path):
     path.chmod(0o640)
     previous = os.umask(0o022)
     try:

@@ -22,7 +22,12 @@ class _Parser(argparse.ArgumentParser):
 
 def _convert(args: argparse.Namespace) -> None:
     report = convert(
-        args.source, args.destination, min_bytes=args.min_bytes, outputs=args.outputs, layouts=not args.no_layouts
+        args.source,
+        args.destination,
+        min_bytes=args.min_bytes,
+        outputs=args.outputs,
+        layouts=not args.no_layouts,
+        progress=True,
     )
     print(report)
 
@@ -31,7 +36,8 @@ def _verify(args: argparse.Namespace) -> None:
     for path in args.models:
         with mmrt.open(path) as package:
             package.verify()
-            print(f"{printable(path)}: OK, {count_of(len(package), 'tensor')} in {size_of(package.file.nbytes)}")
+            size = size_of(sum(file.nbytes for file in package.files))
+            print(f"{printable(path)}: OK, {count_of(len(package), 'tensor')} in {size}")
 
 
 def _positive(text: str) -> int:
@@ -54,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(act=act)
         return added
 
-    sub = command("convert", _convert, "write a .pb, .pbtxt or .pbmm as a .mmrt package")
+    sub = command("convert", _convert, "write a graph or weights as a .mmrt, or as a .safetensors, .npz or .pb")
     sub.add_argument("source")
     sub.add_argument("destination")
     sub.add_argument(

@@ -23,14 +23,15 @@ def describe(package: Package) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "path": package.path,
         "format": package.format,
-        "bytes": package.file.nbytes,
+        "bytes": sum(file.nbytes for file in package.files),
         "content_id": package.content_id,
         "metadata": package.metadata,
         "inputs": [],
         "outputs": [],
         "tensors": [
-            {"name": name, "dtype": tensor.element_type.name, "shape": tensor.shape, "bytes": tensor.nbytes}
-            for name, tensor in package.items()
+            {"name": name, "dtype": entry.dtype.name, "shape": entry.shape, "bytes": entry.nbytes}
+            | ({"quantization": entry.quantization} if entry.quantization else {})
+            for name, entry in zip(package, map(package.entry, package), strict=True)
         ],
         "ops": {},
         "missing_ops": {},
@@ -60,19 +61,26 @@ def inspect(args: argparse.Namespace) -> None:
         if rows:
             print(f"\n{table(header, rows, right)}")
 
+    def dtype_of(tensor: dict[str, Any]) -> str:
+        kind = tensor["quantization"].get("type", "quantised") if "quantization" in tensor else None
+        return f"{tensor['dtype']} ({kind})" if kind else str(tensor["dtype"])
+
     def shape_of(item: dict[str, Any]) -> str:
         return "any" if item["shape"] is None else str(Shape(item["shape"]))
 
     tensors, missing = facts["tensors"], facts["missing_ops"]
     weights = f"{count_of(len(tensors), 'tensor')} of {size_of(sum(tensor['bytes'] for tensor in tensors))}"
     print(f"{printable(facts['path'])}: {facts['format']}, {size_of(facts['bytes'])}, with {weights}")
-    section(["metadata", "value"], [[*item] for item in facts["metadata"].items()])
+    section(
+        ["metadata", "value"],
+        [[key, value[:77] + "..." * (len(value) > 77)] for key, value in facts["metadata"].items()],
+    )
     section(["input", "dtype", "shape"], [[i["name"], i["dtype"] or "?", shape_of(i)] for i in facts["inputs"]])
     section(["output", "dtype", "op"], [[o["name"], o["dtype"] or "?", o["op"]] for o in facts["outputs"]])
     shown = tensors if args.all or len(tensors) <= _LISTED else sorted(tensors, key=lambda t: -t["bytes"])[:_LISTED]
     section(
         ["tensor", "dtype", "shape", "size"],
-        [[t["name"], t["dtype"], shape_of(t), size_of(t["bytes"])] for t in shown],
+        [[t["name"], dtype_of(t), shape_of(t), size_of(t["bytes"])] for t in shown],
         1,
     )
     if len(shown) < len(tensors):

@@ -3,30 +3,47 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
-from mmrt._core import Allocation, MMapAllocation, find_index
+from mmrt._core import find_index
 from mmrt.dtypes import Array
-from mmrt.errors import InvalidArgumentError
+from mmrt.errors import NotFoundError
+from mmrt.formats.opened import Mode, Opened, open_source
 from mmrt.storage.package import IndexedPackage, Package
 
 
-def open(path: str | os.PathLike[str]) -> Package:
-    """Map the file at `path`, and return its tensors as a read-only mapping."""
-    if not isinstance(path, str | bytes | os.PathLike):
-        raise InvalidArgumentError(f"expected the path of a model, got {type(path).__name__}")
-    name = os.fsdecode(path)
-    return from_allocation(MMapAllocation(name), name)
+def open(
+    source: Any, *, mode: Mode = "auto", offset: int = 0, length: int | None = None, huge_pages: bool = True
+) -> Package:
+    """Map a model, and return its tensors as a read-only mapping.
+
+    `source` is a path, a folder of shards, a descriptor or open file, or bytes in memory. `offset` and `length` pick
+    a part of it. With `mode="auto"`, bytes that cannot be mapped are copied, and say so; "map" makes that an error,
+    and "copy" reads the whole file into memory.
+    """
+    try:
+        opened = open_source(source, mode, offset, length, huge_pages)
+    except NotFoundError:
+        if not os.path.isdir(source):
+            raise
+        from mmrt.formats.sharded import model_in
+
+        opened = open_source(model_in(os.fsdecode(source)), mode, offset, length, huge_pages)
+    return read(opened)
 
 
-def from_allocation(file: Allocation, path: str) -> Package:
-    if (index := find_index(file, path)) is not None:
-        return IndexedPackage(file, path, index)
-    from mmrt.formats.foreign import read_foreign  # imports protobuf, which a .mmrt file never needs
+def read(opened: Opened) -> Package:
+    index = find_index(opened.file, opened.path)
+    if index is None:
+        from mmrt.formats.foreign import read_foreign
 
-    return read_foreign(file, path)
+        return read_foreign(opened)
+    if opened.file.address % 8:
+        return read(opened.aligned())
+    return IndexedPackage(opened.file, opened.path, index)
 
 
-def load(path: str | os.PathLike[str]) -> dict[str, Array]:
-    """Map the file at `path`, and return a read-only NumPy view of each tensor."""
-    with open(path) as package:
+def load(source: Any, **options: Any) -> dict[str, Array]:
+    """Return a read-only NumPy view of each of a model's tensors. It takes what `open` takes."""
+    with open(source, **options) as package:
         return package.arrays()

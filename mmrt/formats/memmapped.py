@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 from mmrt import dtypes
@@ -11,16 +10,18 @@ from mmrt._proto import Message
 from mmrt.dtypes import DType
 from mmrt.errors import DataLossError, InvalidArgumentError, UnimplementedError
 from mmrt.formats import graphdef
+from mmrt.formats.listed import ListedPackage
+from mmrt.formats.opened import Opened
 from mmrt.graph.graphdef import decode_attr
 from mmrt.graph.node import Shape
 from mmrt.storage.filesystem import DEFAULT_GRAPH, PREFIX, FileSystem, MemmappedFileSystem
-from mmrt.storage.package import ListedPackage, Package
+from mmrt.storage.package import Entry, Package
 
 FORMAT = "TensorFlow memmapped package"
 
 
-def read(file: Allocation, path: str) -> Package | None:
-    regions = MemmappedFileSystem()
+def read(opened: Opened) -> Package | None:
+    file, path, regions = opened.file, opened.path, MemmappedFileSystem()
     try:
         regions.initialize_from_allocation(file, path)
     except DataLossError:
@@ -31,15 +32,13 @@ def read(file: Allocation, path: str) -> Package | None:
     names = regions.get_matching_paths(f"{PREFIX}*")
     if not names:
         return None
-    tensors: dict[str, Callable[[], Tensor]]
     if DEFAULT_GRAPH not in names:  # with no graph to give them a dtype, regions are bytes
-        tensors = {name.removeprefix(PREFIX): partial(_as_bytes, regions, name) for name in names}
-        return ListedPackage(file, path, FORMAT, tensors)
+        return ListedPackage(opened, FORMAT, {name.removeprefix(PREFIX): _as_bytes(regions, name) for name in names})
     graph = graphdef.parse(regions.new_read_only_memory_region_from_file(DEFAULT_GRAPH))
     if graph is None:
         raise DataLossError(f"{path} is damaged: its graph cannot be parsed")
-    tensors = {node.name: partial(_map_node, regions, node) for node in graph.node if node.op == "ImmutableConst"}
-    return ListedPackage(file, path, FORMAT, tensors, graph)
+    entries = {node.name: _mapped(regions, node) for node in graph.node if node.op == "ImmutableConst"}
+    return ListedPackage(opened, FORMAT, entries, graph=graph)
 
 
 def map_region(files: FileSystem, name: object, dtype: object, shape: object) -> Tensor:
@@ -59,11 +58,17 @@ def map_region(files: FileSystem, name: object, dtype: object, shape: object) ->
         raise DataLossError(f"region {name!r} does not hold its tensor: {error}") from None
 
 
-def _map_node(regions: FileSystem, node: Message) -> Tensor:
-    attrs = {key: decode_attr(value) for key, value in node.attr.items()}
-    return map_region(regions, attrs.get("memory_region_name"), attrs.get("dtype"), attrs.get("shape"))
+def _mapped(regions: FileSystem, node: Message) -> Entry:
+    """A node that is wrong is listed all the same, and says what is wrong when it is read."""
+    name, dtype, shape = (
+        key in node.attr and decode_attr(node.attr[key]) for key in ("memory_region_name", "dtype", "shape")
+    )
+    read = partial(map_region, regions, name, dtype, shape)
+    return Entry(
+        dtype if isinstance(dtype, DType) else dtypes.UINT8, tuple(shape) if isinstance(shape, Shape) else (), read
+    )
 
 
-def _as_bytes(regions: FileSystem, name: str) -> Tensor:
+def _as_bytes(regions: FileSystem, name: str) -> Entry:
     region = regions.new_read_only_memory_region_from_file(name)
-    return Tensor(region, dtypes.UINT8, [region.nbytes])
+    return Entry(dtypes.UINT8, (region.nbytes,), partial(Tensor, region, dtypes.UINT8, [region.nbytes]))

@@ -11,16 +11,19 @@ from libc.string cimport memmove
 
 from mmrt._arrays cimport array_over, is_unshared, references
 from mmrt._core cimport Allocation, Tensor
+from mmrt._system cimport move_away, pthread_create, pthread_join, pthread_t
 
 import numpy as np
 
 from mmrt import dtypes
 from mmrt.errors import FailedPreconditionError, InvalidArgumentError
+from mmrt.threads import default_threads
 
 cnp.import_array()
 
 cdef enum:
     LONG_COPY = 1 << 16  # bytes from which a copy is worth releasing the GIL
+    COPY_PER_THREAD = 8 << 20
 
 
 @cython.final
@@ -191,13 +194,37 @@ cdef class Variable:
 
 cdef copy_into(cnp.ndarray target, cnp.ndarray source):
     cdef size_t size = cnp.PyArray_NBYTES(source)
+    cdef Copy whole
     if not cnp.PyArray_IS_C_CONTIGUOUS(source) or source.descr.type_num == cnp.NPY_OBJECT:
         cnp.PyArray_CopyInto(target, source)
     elif size < LONG_COPY:
         memmove(target.data, source.data, size)
     else:
+        threads = 1 if size < 2 * COPY_PER_THREAD else min(<Py_ssize_t>size // COPY_PER_THREAD, 8, default_threads())
+        whole = Copy(target.data, source.data, size, threads)
         with nogil:
-            memmove(target.data, source.data, size)
+            copy_on_threads(&whole)
+
+
+ctypedef struct Copy:
+    char* target
+    const char* source
+    size_t size, threads
+
+
+cdef void* copy_on_threads(void* given) noexcept nogil:
+    """One core cannot draw all that the memory can give. Each thread starts the next, and then copies its own part."""
+    cdef Copy* whole = <Copy*>given
+    cdef size_t own = whole.size // whole.threads
+    cdef Copy rest = Copy(whole.target + own, whole.source + own, whole.size - own, whole.threads - 1)
+    cdef pthread_t helper
+    cdef bint helped = rest.threads and not pthread_create(&helper, NULL, copy_on_threads, &rest)
+    if helped:
+        move_away(helper)
+    memmove(whole.target, whole.source, own if helped else whole.size)
+    if helped:
+        pthread_join(helper, NULL)
+    return NULL
 
 
 @cython.final

@@ -6,24 +6,7 @@ from posix.signal cimport SIG_SETMASK, sigdelset, sigfillset, sigset_t
 from posix.stdlib cimport posix_memalign
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from mmrt._system cimport spin_pause
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_t:
-        pass
-    ctypedef struct pthread_mutex_t:
-        pass
-    ctypedef struct pthread_cond_t:
-        pass
-    int pthread_create(pthread_t*, void*, void* (*)(void*) noexcept nogil, void*)
-    int pthread_join(pthread_t, void**)
-    int pthread_atfork(void*, void*, void (*)() noexcept nogil)
-    int pthread_mutex_init(pthread_mutex_t*, void*)
-    int pthread_mutex_lock(pthread_mutex_t*)
-    int pthread_mutex_unlock(pthread_mutex_t*)
-    int pthread_cond_init(pthread_cond_t*, void*)
-    int pthread_cond_wait(pthread_cond_t*, pthread_mutex_t*)
-    int pthread_cond_broadcast(pthread_cond_t*)
+from mmrt._system cimport *
 
 cdef extern from "<signal.h>" nogil:
     enum: SIGBUS, SIGSEGV
@@ -151,6 +134,8 @@ cdef void announce(Pool* pool) noexcept nogil:
         atomic_store(&pool.sleeping, False, ORDERED)
         pthread_cond_broadcast(&pool.wake)
         pthread_mutex_unlock(&pool.mutex)
+        for worker in range(1, pool.size):
+            move_away(pool.workers[worker].thread)
 
 
 cdef void run_shared(Pool* pool, PyObject* step, ssize tasks) noexcept nogil:
@@ -186,6 +171,7 @@ cdef Pool* start_pool(ssize size) noexcept nogil:
         pool.workers[pool.size].pool = pool
         if pthread_create(&pool.workers[pool.size].thread, NULL, serve, &pool.workers[pool.size]):
             break
+        move_away(pool.workers[pool.size].thread)
         pool.size += 1
     pthread_sigmask(SIG_SETMASK, &before, NULL)
     return pool

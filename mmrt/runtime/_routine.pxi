@@ -212,7 +212,7 @@ cdef class Callable:
         cdef list results
         try:
             results = self.routine.run(inputs, timings)
-        except Error as error:
+        except (Error, MemoryError) as error:
             raise blame(error, self.path) from error.__cause__
         for position in range(len(results)):
             results[position] = hand_over(tuple_items(results)[position])

@@ -6,14 +6,16 @@ nodes, and the arithmetic on shapes that they need, which is done once per set o
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Container, Hashable, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from mmrt import dtypes
 from mmrt.dtypes import Array
-from mmrt.errors import FailedPreconditionError, NotFoundError, UnimplementedError
+from mmrt.errors import FailedPreconditionError, NotFoundError, ResourceExhaustedError, UnimplementedError
 from mmrt.graph.node import Node, Ref, tensor_name
 from mmrt.ops import registry
 from mmrt.ops.registry import Compute
@@ -28,6 +30,7 @@ _SHAPE_OPS = frozenset(("Shape", "ShapeN", "Size", "Rank"))
 _TAKE_THEIR_INPUT = frozenset(("Assign", "AssignVariableOp"))
 _SMALL = 1024  # elements of a constant that arithmetic on shapes may read
 _NO_VALUES = slice(0)
+_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 
 
 class Kernels:
@@ -195,6 +198,9 @@ class _Native:
                 failed = {current.op}
             return plan(self.graph, nodes, self.inputs, self.outputs, self.kernels, self.in_numpy | failed)
         steps, arena_bytes = fuse(recorder, self.kernels.runtime)
+        needed = arena_bytes + 4 * sum(prod(result) for result in results if isinstance(result, tuple))
+        if needed > _MEMORY:  # the system might grant it, and then kill the process
+            raise ResourceExhaustedError(f"this run needs {needed} bytes, but the machine has {_MEMORY}")
         return Program(self.kernels.runtime, steps, arena_bytes, reads, results, recorder.arrays)
 
     def _lower(self, node: Node, values: slice, known: dict[Ref, Any], recorder: Recorder) -> None:

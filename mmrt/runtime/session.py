@@ -14,6 +14,7 @@ from mmrt import dtypes, formats
 from mmrt._core import Allocation, MMapAllocation
 from mmrt.dtypes import Array, DType
 from mmrt.errors import Error, FailedPreconditionError, InvalidArgumentError
+from mmrt.formats.opened import Opened
 from mmrt.graph.node import TARGET, Node, Ref, Shape, ordered, parse_tensor_name, tensor_name
 from mmrt.ops.registry import EFFECT_ONLY
 from mmrt.runtime import prepared
@@ -21,8 +22,8 @@ from mmrt.runtime._native import Callable, Feed, Runtime, blame
 from mmrt.runtime.op_segment import OpSegment
 from mmrt.runtime.plan import Kernels, plan
 from mmrt.runtime.prepared import PLACEHOLDERS, Graph
-from mmrt.runtime.threads import MAX_THREADS, default_threads
 from mmrt.storage.package import IndexedPackage, Package
+from mmrt.threads import MAX_THREADS, default_threads
 
 if TYPE_CHECKING:
     from mmrt.runtime.source import Source
@@ -52,7 +53,7 @@ class Session:
         if isinstance(model, Package):
             package = model
         elif env is not None and isinstance(model, str) and "://" in model:
-            package = formats.from_allocation(env.new_read_only_memory_region_from_file(model), model)
+            package = formats.read(Opened(env.new_read_only_memory_region_from_file(model), model, False, "auto", True))
         else:
             package = formats.open(model)
         self.path = package.path

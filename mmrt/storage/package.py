@@ -3,22 +3,43 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
 import xxhash
 
 from mmrt._core import MAGIC, Allocation, Index, Tensor
-from mmrt.dtypes import Array
+from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, FailedPreconditionError, NotFoundError
 
 ALIGNMENT = 64
 HEADER = MAGIC.ljust(ALIGNMENT, b"\0")  # tells a truncated package from a file of another kind
 INDEX_REGION = "mmrt.index"
 GRAPH = "graph"  # the section that is TensorFlow's default graph
+QUANTIZATION = "quantization/"  # with a tensor's name, the section that holds its quantization
 
 _CHUNK = 64 << 20  # bounds the wait for Ctrl-C
+
+
+class Entry:
+    """What is known of a tensor before it is read. `read()` returns it; if that takes a copy, a new one each time."""
+
+    __slots__ = ("dtype", "quantization", "read", "shape")
+
+    def __init__(
+        self,
+        dtype: DType,
+        shape: tuple[int, ...],
+        read: Callable[[], Tensor],
+        quantization: dict[str, Any] | None = None,
+    ) -> None:
+        self.dtype, self.shape, self.read, self.quantization = dtype, shape, read, quantization
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Package(Mapping[str, Tensor]):
@@ -44,6 +65,16 @@ class Package(Mapping[str, Tensor]):
         return self._file is None
 
     @property
+    def files(self) -> list[Allocation]:
+        """The bytes of every file that the tensors lie in."""
+        return [self.file]
+
+    @property
+    def copied(self) -> str | None:
+        """Why the whole file was copied into memory, or None if it was not."""
+        return self.file.root.copied
+
+    @property
     def metadata(self) -> dict[str, str]:
         return {}
 
@@ -52,12 +83,39 @@ class Package(Mapping[str, Tensor]):
         """A hash of everything in the package, or None for a format that stores none."""
         return None
 
+    def entry(self, name: str) -> Entry:
+        """Describe a tensor without touching its bytes."""
+        tensor = self[name]
+        return Entry(tensor.element_type, tensor.shape, lambda: tensor, tensor.quantization)
+
     def arrays(self) -> dict[str, Array]:
         """Return a read-only NumPy view of every tensor."""
         return {name: tensor.numpy() for name, tensor in self.items()}
 
-    def verify(self) -> None:
-        """Check every byte against the file's checksums. Raises DataLossError, naming what is damaged."""
+    def prefetch(self, names: Iterable[str] | None = None) -> None:
+        """Read the named tensors, or everything, into memory now."""
+        for part in self._parts(names):
+            part.prefetch()
+
+    def lock(self, names: Iterable[str] | None = None) -> None:
+        """Read the named tensors, or everything, into memory and keep them there until `evict`."""
+        for part in self._parts(names):
+            part.lock()
+
+    def evict(self, names: Iterable[str] | None = None) -> None:
+        """Unlock the named tensors, or everything, and give their pages back. They stay valid, and reload on use."""
+        for part in self._parts(names):
+            part.evict()
+
+    @property
+    def has_checksums(self) -> bool:
+        return self.content_id is not None
+
+    def verify(self, *, unmap: bool = False) -> None:
+        """Check every byte against the file's checksums. Raises DataLossError, naming what is damaged.
+
+        With `unmap`, pages leave this process's resident set again once they are checked.
+        """
         raise FailedPreconditionError(
             f"{self.path} is a {self.format} file, a format with no checksums to verify. `mmrt convert` adds them."
         )
@@ -81,45 +139,18 @@ class Package(Mapping[str, Tensor]):
     def __repr__(self) -> str:
         return f"<mmrt.Package {self.path!r}, {'closed' if self.closed else f'{len(self)} tensors'}>"
 
+    def _parts(self, names: Iterable[str] | None) -> list[Allocation]:
+        return (
+            self.files
+            if names is None
+            else [self[name].raw() for name in ([names] if isinstance(names, str) else names)]
+        )
+
     def _closed(self) -> FailedPreconditionError:
         return FailedPreconditionError(f"{self.path} is closed")
 
     def _missing(self, name: object) -> NotFoundError:
         return NotFoundError(f"{self.path} has no tensor named {name!r}")
-
-
-class ListedPackage(Package):
-    """A file in a format without our index. Its reader lists how to get each tensor, and perhaps a GraphDef."""
-
-    def __init__(
-        self, file: Allocation, path: str, format: str, tensors: dict[str, Callable[[], Tensor]], graph: Any = None
-    ) -> None:
-        super().__init__(file, path, format)
-        self._tensors = tensors
-        self.graph = graph
-
-    def __getitem__(self, name: str) -> Tensor:
-        if name not in self:
-            raise self._missing(name)
-        return self._tensors[name]()
-
-    def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and name in self._listing()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._listing())
-
-    def __len__(self) -> int:
-        return len(self._listing())
-
-    def close(self) -> None:
-        super().close()
-        self._tensors, self.graph = {}, None
-
-    def _listing(self) -> dict[str, Callable[[], Tensor]]:
-        if self.closed:
-            raise self._closed()
-        return self._tensors
 
 
 class IndexedPackage(Package):
@@ -137,11 +168,7 @@ class IndexedPackage(Package):
 
     @property
     def metadata(self) -> dict[str, str]:
-        stored = self.index.metadata_bytes()
-        try:
-            return dict(json.loads(stored).items())
-        except (ValueError, AttributeError, RecursionError):
-            raise self._damaged("its metadata is corrupt") from None
+        return self._object(self.index.metadata_bytes(), "its metadata")
 
     @property
     def content_id(self) -> str:
@@ -152,7 +179,8 @@ class IndexedPackage(Package):
         position = index.find(name) if isinstance(name, str) else -1
         if position < 0:
             raise self._missing(name)
-        return index.tensor(position)
+        described = self.section(QUANTIZATION + name)
+        return index.tensor(position, None if described is None else self._object(described.raw(), "a quantization"))
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self.index.find(name) >= 0
@@ -176,7 +204,7 @@ class IndexedPackage(Package):
             self._check(position, section, f"section {name!r}")
         return section
 
-    def verify(self) -> None:
+    def verify(self, *, unmap: bool = False) -> None:
         index, view = self.index, memoryview(self.file)
         if xxhash.xxh3_128_digest(index.checked_bytes()) != index.content_id:
             raise self._damaged("its index does not match its checksum")
@@ -188,6 +216,8 @@ class IndexedPackage(Package):
             if tensor.nbytes and tensor.offset not in ends:
                 self._check(position, tensor, f"{'tensor' if position < len(index) else 'section'} {name!r}")
                 ends[tensor.offset] = tensor.offset + tensor.nbytes
+                if unmap:
+                    tensor.raw().evict(from_cache=False)
         if view[: len(HEADER)] != HEADER:
             raise self._damaged("its header is corrupt")
         starts = [*sorted(ends), index.offset]
@@ -204,6 +234,12 @@ class IndexedPackage(Package):
             checksum.update(view[start : start + _CHUNK])
         if checksum.intdigest() != self.index.checksum(position):
             raise self._damaged(f"{what} does not match its checksum")
+
+    def _object(self, stored: bytes | Allocation, what: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(bytes(stored)).items())
+        except (ValueError, AttributeError, RecursionError):
+            raise self._damaged(f"{what} is corrupt") from None
 
     def _damaged(self, cause: str) -> DataLossError:
         return DataLossError(f"{self.path} is damaged: {cause}")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import weakref
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Hashable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -13,15 +14,17 @@ import numpy as np
 import xxhash
 
 from mmrt import dtypes
-from mmrt._core import FOOTER_SIZE, Tensor, build_footer, build_index
+from mmrt._core import FOOTER_SIZE, Allocation, IndexBuilder, MemoryAllocation, Tensor
 from mmrt.dtypes import Array, DType
 from mmrt.errors import FailedPreconditionError, InvalidArgumentError
 from mmrt.storage import directory
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.filesystem import DEFAULT_GRAPH, PREFIX, Path
-from mmrt.storage.package import ALIGNMENT, GRAPH, HEADER, INDEX_REGION
+from mmrt.storage.package import ALIGNMENT, GRAPH, HEADER, INDEX_REGION, QUANTIZATION
 
-_Row = tuple[DType, tuple[int, ...], int, int, int]  # dtype, shape, offset, nbytes, checksum
+_NO_BYTES = xxhash.xxh3_64_intdigest(b"")
+_SHAREABLE = np.ndarray, Allocation
+_SHARED = 512 << 10  # bytes from which a tensor is hashed on a second thread while it is written
 _CHUNK = 16 << 20  # bounds the memory used to reorder a tensor, and the wait for Ctrl-C
 
 
@@ -40,10 +43,15 @@ class Writer:
     def __init__(self, path: Path, metadata: Mapping[str, str] | None = None, *, fsync: bool = True) -> None:
         self._metadata = _encode_metadata(metadata or {})
         self._fsync = fsync
-        self._tensors: dict[str, _Row] = {}
-        self._sections: dict[str, _Row] = {}
-        self._regions: dict[int, Region] = {}  # by offset
-        self._sources: dict[tuple[Any, ...], tuple[weakref.ref[Any], _Row]] = {}
+        self._index = IndexBuilder()
+        # By region, in plain lists: a container for each of a million tensors would keep the garbage collector busy.
+        self._names: list[str] = []
+        self._offsets: list[int] = []
+        self._lengths: list[int] = []
+        self._checksums: list[int] = []
+        self._sources: list[weakref.ref[Any] | None] = []
+        self._by_place: dict[Hashable, int] = {}
+        self._hasher = ThreadPoolExecutor(1)
         self._file = AtomicFile(path)
         self._file.write(HEADER)
 
@@ -52,33 +60,34 @@ class Writer:
 
         The same memory added under two names is stored once.
         """
-        return self._add(self._tensors, name, tensor, None)
+        return self._region(self._add(name, tensor, False))
 
     def __setitem__(self, name: str, tensor: Any) -> None:
-        self.add(name, tensor)
+        self._add(name, tensor, False)
 
     def add_section(self, name: str, data: Any) -> Region:
         """Write bytes or an array that belongs to the package but is not one of its tensors."""
-        array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data
-        return self._add(self._sections, name, array, DEFAULT_GRAPH if name == GRAPH else None)
+        return self._region(self._add(name, np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data, True))
 
     def close(self) -> None:
         """Write the index and the directory, and put the package in place."""
         file = self._open_file()
         try:
-            body, counts = build_index(self._tensors, self._sections, self._metadata)
+            body = self._index.body(self._metadata)
             start, length = self._align(), len(body) + FOOTER_SIZE
-            ending = directory.encode([*self._regions.values(), (PREFIX + INDEX_REGION, start, length)], start + length)
-            file.write(body)
-            file.write(build_footer(counts, xxhash.xxh3_64_intdigest(ending), xxhash.xxh3_128_digest(body)))
-            file.write(ending)
+            regions = zip(self._names, self._offsets, self._lengths, strict=True)
+            ending = directory.encode(chain(regions, [(PREFIX + INDEX_REGION, start, length)]), start + length)
+            checksums = xxhash.xxh3_64_intdigest(ending), xxhash.xxh3_128_digest(body)
+            for part in (body, self._index.footer(len(body), len(self._metadata), *checksums), ending):
+                file.write(part)
             file.commit(self._fsync)
         finally:
-            file.discard()
+            self.abort()
 
     def abort(self) -> None:
         """Drop what was written, and leave `path` as it was."""
         self._file.discard()
+        self._hasher.shutdown()
 
     def __enter__(self) -> Writer:
         return self
@@ -91,40 +100,65 @@ class Writer:
         elif not self._file.committed:
             self.close()
 
-    def _add(self, table: dict[str, _Row], name: str, value: Any, region: str | None) -> Region:
+    def _region(self, number: int | None) -> Region:
+        if number is None:
+            return Region("", 0, 0)
+        return Region(self._names[number], self._offsets[number], self._lengths[number])
+
+    def _add(self, name: str, value: Any, section: bool) -> int | None:
+        """Return the number of the region that holds `value`, if it needs one."""
         self._open_file()
         if not isinstance(name, str):
             raise InvalidArgumentError(f"a tensor's name must be a str, not {name!r}")
-        if name in table:
+        if self._index.has(name, section):
             raise InvalidArgumentError(f"{self._file.path} already has a tensor named {name!r}")
         dtype, array = as_stored(name, value)
-        if not array.size:
-            table[name] = dtype, array.shape, 0, 0, xxhash.xxh3_64_intdigest(b"")
-            return Region("", 0, 0)
-        place = array.ctypes.data, array.shape, array.strides, array.dtype, dtype
-        source, row = self._sources.get(place, (None, None))
-        # Memory that is still alive may yet have been refilled since it was written.
-        if source is None or row is None or source() is None or _checksum(array) != row[4]:
-            row = self._write(dtype, array)
-            self._regions[row[2]] = Region(region or f"{PREFIX}{len(self._regions)}", row[2], row[3])
-            with suppress(TypeError):  # lists and numbers have no memory to share
-                self._sources[place] = weakref.ref(value.allocation if isinstance(value, Tensor) else value), row
-        table[name] = row
-        return self._regions[row[2]]
+        nbytes, number, offset, checksum = array.nbytes, None, 0, _NO_BYTES
+        if nbytes:
+            ready = MemoryAllocation(array) if array.flags.c_contiguous and array.dtype.isnative else None
+            place = (array.ctypes.data, array.strides) if ready is None else ready.address
+            number = self._by_place.get(place)
+            if number is None or not self._still_holds(number, array):
+                number = self._by_place[place] = self._write(array, ready)
+                self._names.append(DEFAULT_GRAPH if section and name == GRAPH else f"{PREFIX}{number}")
+                owner = value.allocation.root if isinstance(value, Tensor) else value
+                self._sources.append(weakref.ref(owner) if isinstance(owner, _SHAREABLE) else None)
+            offset, checksum = self._offsets[number], self._checksums[number]
+        self._index.add(name, section, dtype, array.shape, offset, nbytes, checksum)
+        if isinstance(value, Tensor) and value.quantization is not None:
+            self.add_section(QUANTIZATION + name, json.dumps(value.quantization).encode())
+        return number
 
-    def _write(self, dtype: DType, array: Array) -> _Row:
+    def _still_holds(self, number: int, array: Array) -> bool:
+        """Say whether a region came from this very memory, which has been neither freed nor refilled since."""
+        source = self._sources[number]
+        alive = source is not None and source() is not None
+        return alive and self._lengths[number] == array.nbytes and self._checksums[number] == _checksum(array)
+
+    def _write(self, array: Array, ready: Allocation | None) -> int:
         try:
-            offset, checksum = self._align(), xxhash.xxh3_64()
-            for chunk in _chunks(array):
-                checksum.update(chunk)
-                self._file.write(chunk)
+            offset = self._align()
+            if ready is not None and ready.nbytes < _SHARED:
+                self._file.write(ready)
+                checksum = xxhash.xxh3_64_intdigest(ready)
+            else:
+                running = xxhash.xxh3_64()
+                for chunk in chunks(array):
+                    hashed = self._hasher.submit(running.update, chunk)
+                    self._file.write(chunk)
+                    hashed.result()
+                checksum = running.intdigest()
         except BaseException:
             self.abort()  # part of a tensor has been written
             raise
-        return dtype, array.shape, offset, array.nbytes, checksum.intdigest()
+        self._offsets.append(offset)
+        self._lengths.append(array.nbytes)
+        self._checksums.append(checksum)
+        return len(self._offsets) - 1
 
     def _align(self) -> int:
-        self._file.write(bytes(-self._file.position % ALIGNMENT))
+        if padding := -self._file.position % ALIGNMENT:
+            self._file.write(bytes(padding))
         return self._file.position
 
     def _open_file(self) -> AtomicFile:
@@ -138,7 +172,7 @@ def as_stored(name: str, value: Any) -> tuple[DType, Array]:
     if isinstance(value, Tensor):  # as opaque elements, so that bfloat16 needs no NumPy dtype
         dtype = value.element_type
         return dtype, np.ndarray(value.shape, f"V{dtype.itemsize}", memoryview(value.raw()))
-    array = dtypes.coerce(value, None, f"tensor {name!r}")
+    array = value if type(value) is np.ndarray else dtypes.coerce(value, None, f"tensor {name!r}")
     try:
         dtype = dtypes.lookup(array.dtype)
     except InvalidArgumentError:
@@ -147,28 +181,33 @@ def as_stored(name: str, value: Any) -> tuple[DType, Array]:
         raise InvalidArgumentError(f"tensor {name!r} has dtype {array.dtype}, but a package holds only numbers")
     if array.ndim > dtypes.MAX_RANK:
         raise InvalidArgumentError(f"tensor {name!r} has rank {array.ndim}, past the limit of {dtypes.MAX_RANK}")
-    if isinstance(value, np.ndarray) and array is not value and np.ma.is_masked(value):
+    if array is not value and isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise InvalidArgumentError(
             f"tensor {name!r} has masked elements, which a package cannot mark. Fill them first."
         )
     return dtype, array
 
 
-def _chunks(array: Array) -> Iterator[memoryview]:
+def chunks(array: Array) -> Iterator[memoryview]:
     """Yield the elements as little-endian, row-major bytes."""
     if array.nbytes <= _CHUNK:
-        yield np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8).data
+        yield (
+            np.ascontiguousarray(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder("="))
+            .reshape(-1)
+            .view(np.uint8)
+            .data
+        )
     elif len(array) == 1:
-        yield from _chunks(array[0])
+        yield from chunks(array[0])
     else:
         rows = max(1, len(array) * _CHUNK // array.nbytes)
         for start in range(0, len(array), rows):
-            yield from _chunks(array[start : start + rows])
+            yield from chunks(array[start : start + rows])
 
 
 def _checksum(array: Array) -> int:
     checksum = xxhash.xxh3_64()
-    for chunk in _chunks(array):
+    for chunk in chunks(array):
         checksum.update(chunk)
     return checksum.intdigest()
 
@@ -188,4 +227,4 @@ def save(
         raise InvalidArgumentError(f"save takes a path and then a dict of tensors, not a {type(tensors).__name__}")
     with Writer(path, metadata, fsync=fsync) as writer:
         for name, tensor in tensors.items():
-            writer.add(name, tensor)
+            writer[name] = tensor

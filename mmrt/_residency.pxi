@@ -1,0 +1,66 @@
+# Which of an allocation's pages are in memory.
+
+from posix.mman cimport MADV_DONTNEED, MADV_WILLNEED, madvise, mlock
+
+from mmrt._system cimport drop_cache, populate, reserve
+
+cdef enum:
+    PREFETCH_STEP = 64 << 20  # bounds the wait for Ctrl-C
+
+
+cdef char* whole_pages(Allocation part, size_t* size) noexcept:
+    cdef size_t slack = <uintptr_t>part.data % sysconf(_SC_PAGESIZE)
+    size[0] = part.nbytes + slack if part.nbytes else 0
+    return part.data - slack
+
+
+cdef MMapAllocation shared_mapping(Allocation part):
+    """Return the mapping that `part` lies in, if its pages can be dropped and read back from the file."""
+    root = part.root
+    return root if isinstance(root, MMapAllocation) and not (<Allocation>root).writable else None
+
+
+cdef prefetch_pages(Allocation part):
+    if shared_mapping(part) is None:
+        return
+    cdef size_t size, step
+    cdef char* start = whole_pages(part, &size)
+    while size:
+        step = min(size, <size_t>PREFETCH_STEP)
+        with nogil:
+            if not populate(start, step):
+                madvise(start, step, MADV_WILLNEED)
+        start, size = start + step, size - step
+        PyErr_CheckSignals()
+
+
+cdef lock_pages(Allocation part):
+    cdef size_t size
+    cdef char* start = whole_pages(part, &size)
+    cdef Allocation root = part.root
+    cdef int code
+    with nogil:
+        code = errno if mlock(start, size) else 0
+    if code:
+        raise ResourceExhaustedError(f"cannot lock {size} bytes in memory: {os.strerror(code)}. Raise `ulimit -l`.")
+    root.locked = True
+
+
+cdef evict_pages(Allocation part, bint from_cache):
+    cdef size_t size
+    cdef char* start = whole_pages(part, &size)
+    cdef MMapAllocation mapping = shared_mapping(part)
+    cdef Allocation root = part.root
+    if root.locked:
+        munlock(start, size)
+    if mapping is not None and size:
+        with nogil:
+            madvise(start, size, MADV_DONTNEED)
+            if from_cache:
+                drop_cache(mapping.fd, mapping.offset + (start - mapping.data), size)
+
+
+def reserve_disk(int fd, size_t offset, size_t size):
+    """Allocate blocks ahead of a write, where the file system can. Unlike `os.posix_fallocate`, it never writes."""
+    with nogil:
+        reserve(fd, offset, size)

@@ -1,0 +1,104 @@
+"""Converting a model from one format to another."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from mmrt import formats
+from mmrt._core import Tensor
+from mmrt.converter.graphs import convert_graph
+from mmrt.converter.report import Report
+from mmrt.errors import InvalidArgumentError
+from mmrt.formats import graphdef, numpy, safetensors
+from mmrt.formats.opened import Opened
+from mmrt.storage.atomic import AtomicFile
+from mmrt.storage.filesystem import Path
+from mmrt.storage.package import Entry, Package
+from mmrt.storage.writer import Writer
+
+DEFAULT_MIN_BYTES = 10_000  # as in TensorFlow's converter
+
+_EXPORTS = (".safetensors", ".npz", ".pb")
+_ONLY_READ = (".gguf", ".json", ".npy", ".onnx", ".pbtxt", ".pt", ".pth", ".tflite")
+
+
+def convert(
+    source: Any,
+    destination: Path,
+    *,
+    min_bytes: int = DEFAULT_MIN_BYTES,
+    outputs: Iterable[str] | None = None,
+    layouts: bool = True,
+    progress: bool = False,
+) -> Report:
+    """Write anything that `mmrt.open` reads as a package, or by `destination`'s suffix as .safetensors, .npz or .pb.
+
+    In a package, a graph's constants of `min_bytes` or more become mapped tensors; `outputs` keeps only what those
+    tensors need; and `layouts` also stores weights as the kernels read them fastest. `progress` draws a bar on a
+    terminal.
+    """
+    if not isinstance(min_bytes, int | np.integer) or min_bytes < 1:
+        raise InvalidArgumentError(f"the size threshold must be a positive number of bytes, not {min_bytes!r}")
+    report = Report(os.fsdecode(destination), min_bytes)
+    suffix = os.path.splitext(report.path)[1].lower()
+    if suffix in _ONLY_READ:
+        raise InvalidArgumentError(f"cannot write {report.path}: mmrt writes .mmrt, {', '.join(_EXPORTS)}")
+    if suffix in _EXPORTS and outputs is not None:
+        raise InvalidArgumentError("outputs can be chosen only for a .mmrt. Convert to that first, then onwards.")
+    with formats.open(source) as package:
+        if package.has_checksums:
+            package.verify(unmap=True)
+        if suffix in _EXPORTS:
+            with AtomicFile(destination) as file:
+                _export(package, file, suffix, report, progress)
+        else:
+            with Writer(destination, package.metadata) as writer:
+                if graphdef.has_graph(package) or outputs is not None:
+                    convert_graph(package, writer, report, outputs, layouts)
+                else:
+                    with _streaming(_entries(package), report, progress) as entries:
+                        for name, entry in entries.items():
+                            writer.add(name, entry.read())
+    report.file_bytes = os.path.getsize(destination)
+    return report
+
+
+def _entries(package: Package) -> dict[str, Entry]:
+    return {name: package.entry(name) for name in package}
+
+
+def _export(package: Package, file: AtomicFile, suffix: str, report: Report, progress: bool) -> None:
+    graph, listed = graphdef.graph_of(package) if graphdef.has_graph(package) else None, _entries(package)
+    if graph is not None and suffix != ".pb":  # its small constants are weights too
+        listed |= graphdef.constants(Opened(package.file, package.path, False, "auto", True), graph)
+    with _streaming(listed, report, progress) as entries:
+        if suffix == ".pb":
+            graphdef.write(file, entries, graph)
+        else:
+            (numpy if suffix == ".npz" else safetensors).write(file, entries, package.metadata)
+
+
+@contextmanager
+def _streaming(entries: dict[str, Entry], report: Report, progress: bool) -> Iterator[dict[str, Entry]]:
+    """Give entries whose reads are counted, and unmap the tensor read before, so that memory stays bounded."""
+    previous: list[Tensor] = []
+
+    def read(entry: Entry) -> Tensor:
+        if previous:
+            bar.update(previous[0].nbytes)
+            previous.pop().raw().evict(from_cache=False)
+        previous.append(entry.read())
+        report.mapped_tensors += 1
+        report.mapped_bytes += entry.nbytes
+        return previous[0]
+
+    total = sum(entry.nbytes for entry in entries.values())
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None if progress else True) as bar:
+        yield {name: Entry(e.dtype, e.shape, partial(read, e), e.quantization) for name, e in entries.items()}

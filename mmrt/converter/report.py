@@ -1,0 +1,46 @@
+"""What a conversion did."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from mmrt.ops import registry
+from mmrt.text import count_of, printable, size_of
+
+
+@dataclass
+class Report:
+    """What `convert` did. Printing it gives a summary."""
+
+    path: str
+    min_bytes: int
+    mapped_tensors: int = 0
+    mapped_bytes: int = 0
+    inline: dict[str, tuple[int, int]] = field(default_factory=dict)  # by reason, the count and bytes left in the graph
+    prepared_bytes: int = 0  # the prepared graph, with the constants that folding derived
+    layout_bytes: int = 0  # second copies of weights, in the kernels' layouts
+    file_bytes: int = 0
+    missing_ops: dict[str, str] = field(default_factory=dict)  # each op that mmrt cannot run, with a node that uses it
+
+    @property
+    def inline_bytes(self) -> int:
+        return sum(size for _, size in self.inline.values())
+
+    def __str__(self) -> str:
+        lines = [
+            f"wrote {self.path}: {size_of(self.file_bytes)}",
+            f"  mapped    {size_of(self.mapped_bytes):>10}  {count_of(self.mapped_tensors, 'tensor')}",
+            *(
+                f"  inline    {size_of(size):>10}  {count_of(count, 'constant')} {reason}"
+                for reason, (count, size) in self.inline.items()
+            ),
+        ]
+        if self.prepared_bytes:
+            lines.append(
+                f"  prepared  {size_of(self.prepared_bytes):>10}  the optimised graph and its derived constants"
+            )
+        if self.layout_bytes:
+            lines.append(f"  layouts   {size_of(self.layout_bytes):>10}  weights repacked for the kernels")
+        if self.missing_ops:
+            lines.append(f"The graph has {registry.describe_missing(self.missing_ops)}")
+        return "\n".join(map(printable, lines))

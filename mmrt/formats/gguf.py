@@ -1,0 +1,34 @@
+"""GGUF, read by its own library. A quantised tensor is its rows of blocks, as bytes."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from mmrt import dtypes
+from mmrt.formats.listed import ListedPackage, as_path, library, placed, unreadable
+from mmrt.formats.opened import Opened
+from mmrt.storage.package import Entry, Package
+
+_PLAIN = {dtype.safetensors: dtype for dtype in dtypes.ALL if dtype.safetensors}  # GGUF spells them the same way
+
+
+def read(opened: Opened) -> Package:
+    gguf = library("gguf", "gguf", opened)
+    with as_path(opened.file) as path:
+        reader = gguf.GGUFReader(path)
+    entries = {tensor.name: _entry(opened, tensor, reader.byte_order == "S") for tensor in reader.tensors}
+    # Read now, so that the library's own mapping can go. Fields named GGUF.* are the header's counts.
+    values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    metadata = {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
+    return ListedPackage(opened, "GGUF", entries, metadata=metadata.copy)
+
+
+def _entry(opened: Opened, tensor: Any, swapped: bool) -> Entry:
+    kind, shape, offset = tensor.tensor_type.name, tuple(tensor.shape.tolist()[::-1]), int(tensor.data_offset)
+    if kind in _PLAIN:
+        return placed(opened, tensor.name, _PLAIN[kind], shape, offset, swapped=swapped)
+    if swapped:
+        return unreadable(opened, tensor.name, shape, f"in big-endian {kind} blocks")
+    quantization = {"type": kind, "shape": list(shape)}
+    return placed(opened, tensor.name, dtypes.UINT8, tensor.data.shape, offset, quantization=quantization)

@@ -1,0 +1,222 @@
+"""What every foreign format's reader is built from. A reader lists where its tensors lie; this maps or copies them."""
+
+from __future__ import annotations
+
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from mmrt import dtypes
+from mmrt._core import Allocation, MemoryAllocation, MMapAllocation, Tensor, aligned_memory
+from mmrt.dtypes import Array, DType
+from mmrt.errors import DataLossError, Error, ResourceExhaustedError, UnimplementedError
+from mmrt.formats.opened import Opened, check_copy_allowed
+from mmrt.storage.package import Entry, Package
+
+Quantization = dict[str, Any] | None
+
+
+class ListedPackage(Package):
+    """A file in a format without our index. A tensor that must be copied is copied once, when first asked for."""
+
+    def __init__(
+        self,
+        opened: Opened,
+        format: str,
+        entries: Mapping[str, Entry],
+        *,
+        metadata: Callable[[], dict[str, str]] = dict,
+        graph: Any = None,
+        check: Callable[[bool], None] | None = None,
+        siblings: Mapping[str, Opened] | None = None,
+    ) -> None:
+        super().__init__(opened.file, opened.path, format)
+        self.graph = graph
+        self._entries, self._metadata, self._check, self._siblings = entries, metadata, check, siblings or {}
+        self._copies: dict[str, Tensor] = {}
+
+    @property
+    def files(self) -> list[Allocation]:
+        return [self.file, *(sibling.file for sibling in self._siblings.values())]
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        self._listing()
+        with reading(self.path, self.format):
+            return dict(self._metadata())
+
+    @property
+    def has_checksums(self) -> bool:
+        return self._check is not None
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name in self and name in self._copies:
+            return self._copies[name]
+        tensor = self.entry(name).read()
+        memory = tensor.allocation
+        if not (isinstance(memory, MemoryAllocation) and memory.copied):
+            return tensor
+        memory.freeze()  # as it is shared from here on
+        return self._copies.setdefault(name, tensor)
+
+    def entry(self, name: str) -> Entry:
+        if name not in self:
+            raise self._missing(name)
+        with reading(self.path, self.format):
+            return self._entries[name]
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._listing()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._listing())
+
+    def __len__(self) -> int:
+        return len(self._listing())
+
+    def verify(self, *, unmap: bool = False) -> None:
+        self._listing()
+        if self._check is None:
+            return super().verify()
+        with reading(self.path, self.format):
+            return self._check(unmap)
+
+    def close(self) -> None:
+        super().close()
+        self._entries, self._copies, self._siblings = {}, {}, {}
+        self._metadata, self._check, self.graph = dict, None, None
+
+    def _listing(self) -> Mapping[str, Entry]:
+        if self.closed:
+            raise self._closed()
+        return self._entries
+
+
+@contextmanager
+def reading(path: str, format: str) -> Iterator[None]:
+    """Take whatever a format's library raises for damage to the file."""
+    try:
+        yield
+    except Error:
+        raise
+    except MemoryError as error:
+        raise ResourceExhaustedError(f"{path} does not fit in memory: {error}") from None
+    except Exception as error:
+        raise DataLossError(f"{path} is a {format} file that is truncated or damaged: {error!s:.300}") from error
+
+
+def library(module: str, extra: str, opened: Opened) -> Any:
+    """Import the library of an optional format."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0].replace("_", "-")
+        raise UnimplementedError(
+            f"reading {opened.path} needs mmrt's {extra} extra ({error}). Run `pip install {package}`."
+        ) from None
+
+
+@contextmanager
+def as_path(file: Allocation) -> Iterator[str]:
+    """Give a path to the same bytes, for a library that takes nothing else."""
+    if isinstance(file, MMapAllocation) and file.offset == 0 and file.nbytes == os.fstat(file.fileno()).st_size:
+        yield f"/dev/fd/{file.fileno()}"  # the very file that is mapped, even if its name has moved on
+        return
+    with tempfile.NamedTemporaryFile() as spare:
+        spare.write(file)
+        spare.flush()
+        yield spare.name
+
+
+def placed(
+    opened: Opened,
+    name: str,
+    dtype: DType,
+    shape: tuple[int, ...],
+    offset: int,
+    *,
+    swapped: bool = False,
+    strides: tuple[int, ...] | None = None,
+    quantization: Quantization = None,
+) -> Entry:
+    """List a tensor that lies in the file at `offset`: big-endian if `swapped`, and with `strides` in bytes."""
+    if len(shape) > dtypes.MAX_RANK or min(shape, default=0) < 0:
+        raise DataLossError(f"{opened.path} is damaged: tensor {name!r} has shape {list(shape)}")
+    nbytes = math.prod(shape) * dtype.itemsize
+    if strides is None and not 0 <= offset <= opened.file.nbytes - nbytes:
+        raise DataLossError(f"{opened.path} is truncated or damaged: tensor {name!r} passes the end of the file")
+    if nbytes and swapped and dtype.itemsize > 1:
+        reason = "it is big-endian"
+    elif nbytes and strides is not None:
+        reason = "it is not stored in row-major order"
+    elif nbytes and (opened.file.address + offset) % dtype.alignment:
+        reason = f"it starts at offset {offset}, which is misaligned for {dtype}"
+    else:
+        return Entry(dtype, shape, partial(Tensor, opened.file, dtype, shape, offset, quantization), quantization)
+
+    def fill(target: Array) -> None:
+        stored = np.ndarray(shape, f"V{dtype.itemsize}", memoryview(opened.file), offset, strides)
+        if strides is None:
+            target[:] = stored.reshape(-1).view(np.uint8)
+        else:
+            target.view(stored.dtype).reshape(shape)[...] = stored
+        if swapped:
+            swap_bytes(target, dtype)
+
+    return copied(opened, name, dtype, shape, reason, fill, quantization)
+
+
+def swap_bytes(data: Array, dtype: DType) -> None:
+    data.view(dtype.numpy if dtype.format or dtype.itemsize > 2 else f"u{dtype.itemsize}").byteswap(inplace=True)
+
+
+def copied(
+    opened: Opened,
+    name: str,
+    dtype: DType,
+    shape: tuple[int, ...],
+    reason: str,
+    fill: Callable[[Array], None],
+    quantization: Quantization = None,
+) -> Entry:
+    """List a tensor that cannot be mapped. `fill` writes it, row-major, into an array of bytes."""
+
+    def read() -> Tensor:
+        check_copy_allowed(opened.mode, f"{opened.path}: tensor {name!r}", reason)
+        with reading(opened.path, "model"):
+            fill(target := aligned_memory(math.prod(shape) * dtype.itemsize))
+        memory = MemoryAllocation(target)
+        memory.copied = reason
+        return Tensor(memory, dtype, shape, 0, quantization)
+
+    return Entry(dtype, shape, read, quantization)
+
+
+def from_array(make: Callable[[], Any]) -> Callable[[Array], None]:
+    """Return a `fill` for `copied` that takes the bytes of the array that `make` returns."""
+    return lambda target: np.copyto(target, np.ascontiguousarray(make()).reshape(-1).view(np.uint8), "no")
+
+
+def unreadable(opened: Opened, name: str, shape: tuple[int, ...], kind: str) -> Entry:
+    """List something that a Tensor cannot hold, so that it is never dropped silently and the rest can be read."""
+
+    def read() -> Tensor:
+        raise UnimplementedError(
+            f"{opened.path}: {name!r} is {kind}, which mmrt cannot hold. mmrt.open reads the rest."
+        )
+
+    return Entry(dtypes.BY_NAME["variant"], shape, read)
+
+
+def unused_name(name: str, taken: Mapping[str, Any]) -> str:
+    """Return `name`, numbered if a format lets it repeat."""
+    while name in taken:
+        name = f"{name}#{len(taken)}"
+    return name

@@ -1,0 +1,93 @@
+"""NumPy's `.npy`, whose one tensor is called "arr_0", and `.npz`. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import zipfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from mmrt import dtypes
+from mmrt.dtypes import Array
+from mmrt.errors import InvalidArgumentError
+from mmrt.formats.archive import Stream, check_crcs, data_offset, open_archive
+from mmrt.formats.listed import ListedPackage, copied, placed, swap_bytes, unreadable
+from mmrt.formats.opened import Opened
+from mmrt.storage.package import ALIGNMENT, Entry, Package
+
+_PIECE = 1 << 20
+
+
+def read(opened: Opened) -> Package | None:
+    file = opened.file
+    if bytes(memoryview(file)[:2]) != b"PK":
+        return ListedPackage(opened, "npy", {"arr_0": _entry(opened, "arr_0", lambda: Stream(file), 0, file.nbytes)})
+    archive = open_archive(file)
+    members = {info.filename[:-4]: info for info in archive.infolist() if info.filename.endswith(".npy")}
+    if archive.infolist() and not members:
+        return None
+    entries = {
+        name: _entry(opened, name, partial(archive.open, member), data_offset(file, member), member.file_size)
+        for name, member in members.items()
+    }
+    metadata = partial(json.loads, archive.comment) if archive.comment.startswith(b'{"') else dict
+    return ListedPackage(opened, "npz", entries, metadata=metadata, check=partial(check_crcs, file))
+
+
+def _entry(opened: Opened, name: str, reopen: Callable[[], Any], offset: int | None, size: int) -> Entry:
+    with reopen() as stream:
+        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+        shape, column_major, stored = read_header(stream)
+        start = stream.tell()
+    if stored.kind not in "biufc":
+        return unreadable(opened, name, shape, f"an array of {stored}")
+    dtype, swapped = dtypes.lookup(stored), not stored.isnative
+    if math.prod(shape) * dtype.itemsize > size - start:
+        raise ValueError(f"{name!r} has fewer bytes than its shape needs")
+    if offset is not None:
+        strides = (
+            tuple(dtype.itemsize * math.prod(shape[:axis]) for axis in range(len(shape))) if column_major else None
+        )
+        return placed(opened, name, dtype, shape, offset + start, swapped=swapped, strides=strides)
+
+    def fill(target: Array) -> None:
+        with reopen() as stream:
+            stream.seek(start)
+            for at in range(0, len(target), _PIECE):
+                piece = target[at : at + _PIECE]
+                piece[:] = np.frombuffer(stream.read(len(piece)), np.uint8).reshape(piece.shape)
+        if column_major:
+            elements = target.view(stored)
+            elements.reshape(shape)[...] = elements.reshape(shape, order="F")
+        if swapped:
+            swap_bytes(target, dtype)
+
+    return copied(opened, name, dtype, shape, "it is compressed", fill)
+
+
+def write(file: Any, entries: Mapping[str, Entry], metadata: dict[str, str]) -> None:
+    """Write a `.npz` whose arrays are all aligned, so that it can be mapped. The metadata is the archive's comment."""
+    for name, entry in entries.items():
+        if (not entry.dtype.format and entry.dtype.itemsize < 16) or entry.quantization is not None:
+            raise InvalidArgumentError(f"a .npz cannot hold {name!r}, which is quantised or of dtype {entry.dtype}")
+        if "\0" in name or len(name.encode(errors="replace")) > 60_000 or re.search("[\ud800-\udfff]", name):
+            raise InvalidArgumentError(f"a .npz cannot hold the name {name!r:.100}")
+    comment = json.dumps(metadata).encode() if metadata else b""
+    if len(comment) > 0xFFFF:
+        raise InvalidArgumentError(f"a .npz can hold 65535 bytes of metadata, but this model has {len(comment)}")
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = comment
+        for name, entry in entries.items():
+            member = zipfile.ZipInfo(f"{name}.npy")
+            # A local header has 30 bytes, the name, and here two extra fields: this one, and 20 bytes for zip64.
+            padding = -(file.position + 30 + len(member.filename.encode()) + 4 + 20) % ALIGNMENT
+            member.extra = b"mm" + padding.to_bytes(2, "little") + bytes(padding)
+            stream: IO[bytes]
+            with archive.open(member, "w", force_zip64=True) as stream:
+                npy.write_array(stream, entry.read().numpy(), allow_pickle=False)

@@ -1,0 +1,95 @@
+"""Opened: a model file's bytes, and how the caller wants them held."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+from typing import Any, Literal
+
+from mmrt._core import Allocation, FileCopyAllocation, MemoryAllocation, MMapAllocation, aligned_copy
+from mmrt.errors import FailedPreconditionError, InvalidArgumentError, UnknownError
+
+Mode = Literal["auto", "map", "copy"]
+
+_ON_REQUEST = "a copy was asked for"
+
+
+class Opened:
+    """`path` names the file in messages. It is a real path, beside which other files may lie, only if `has_path`."""
+
+    __slots__ = ("file", "has_path", "huge_pages", "mode", "path")
+
+    def __init__(self, file: Allocation, path: str, has_path: bool, mode: Mode, huge_pages: bool) -> None:
+        self.file, self.path, self.has_path, self.mode, self.huge_pages = file, path, has_path, mode, huge_pages
+
+    def aligned(self) -> Opened:
+        """Return a copy of the whole file that starts at an aligned address."""
+        reason = "it starts at a misaligned offset"
+        check_copy_allowed(self.mode, self.path, reason)
+        return Opened(_frozen_copy(self.file, reason), self.path, self.has_path, self.mode, self.huge_pages)
+
+    def sibling(self, name: str) -> Opened:
+        """Open a file that this one names, which must lie in or below its folder.
+
+        A link may lead beside this file's own target, as those in a Hugging Face cache do.
+        """
+        if not self.has_path:
+            raise FailedPreconditionError(f"{self.path} needs the file {name!r} beside it, so open it by its path")
+        folder = os.path.dirname(self.path)
+        path = os.path.join(folder, name)
+        if "\0" not in name and not os.path.isabs(name) and ".." not in name.split("/"):
+            target, real_folder = os.path.realpath(path), os.path.realpath(folder)
+            beside_target = os.path.dirname(target) == os.path.dirname(os.path.realpath(self.path))
+            if beside_target or os.path.commonpath([target, real_folder]) == real_folder:
+                return open_source(path, self.mode, 0, None, self.huge_pages)
+        raise InvalidArgumentError(f"{self.path} names {name!r}, which lies outside its folder")
+
+
+def _frozen_copy(source: Allocation, reason: str) -> Allocation:
+    copy = aligned_copy(source)
+    copy.copied = reason
+    copy.freeze()
+    return copy
+
+
+def check_copy_allowed(mode: Mode, what: str, reason: str) -> None:
+    if mode == "map":
+        raise FailedPreconditionError(
+            f"{what} cannot be mapped, because {reason}. Allow a copy, or run `mmrt convert`."
+        )
+
+
+def open_source(source: Any, mode: Mode, offset: int, length: int | None, huge_pages: bool) -> Opened:
+    if mode not in ("auto", "map", "copy"):
+        raise InvalidArgumentError(f"mode is 'auto', 'map' or 'copy', not {mode!r}")
+    has_path = isinstance(source, str | os.PathLike)
+    if has_path:
+        path = os.fsdecode(source)
+        file = _from_file(path, path, mode, offset, length, huge_pages)
+    elif type(source) is int or isinstance(source, io.FileIO | io.BufferedReader | io.BufferedRandom):
+        descriptor = source if isinstance(source, int) else source.fileno()
+        path = f"descriptor {descriptor}"
+        file = _from_file(descriptor, path, mode, offset, length, huge_pages)
+    else:
+        path, memory = "the model in memory", source.getbuffer() if isinstance(source, io.BytesIO) else source
+        file = (memory if isinstance(memory, Allocation) else MemoryAllocation(memory)).slice(offset, length)
+        file = _frozen_copy(file, _ON_REQUEST) if mode == "copy" else file
+    if not file.nbytes:
+        raise InvalidArgumentError(f"{path} is empty (0 bytes)")
+    return Opened(file, path, has_path, mode, huge_pages)
+
+
+def _from_file(source: str | int, path: str, mode: Mode, offset: int, length: int | None, huge: bool) -> Allocation:
+    reason = _ON_REQUEST
+    if mode != "copy":
+        try:
+            return MMapAllocation(source, offset, length, huge_pages=huge)
+        except UnknownError as error:
+            if error.errno not in (errno.ENODEV, errno.ENOSYS):
+                raise
+        reason = "its file system does not support mmap"
+        check_copy_allowed(mode, path, reason)
+    copy = FileCopyAllocation(source, offset, length)
+    copy.copied = reason
+    return copy

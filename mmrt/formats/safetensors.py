@@ -1,0 +1,92 @@
+"""safetensors: the size of a JSON header, that header, and then the data. Its library does not tell where bytes lie."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from mmrt import dtypes
+from mmrt.dtypes import Array
+from mmrt.errors import InvalidArgumentError, ResourceExhaustedError
+from mmrt.formats._safetensors import Header
+from mmrt.formats.listed import ListedPackage, placed
+from mmrt.formats.opened import Opened
+from mmrt.storage.package import ALIGNMENT, Entry, Package
+
+if TYPE_CHECKING:
+    from mmrt.storage.atomic import AtomicFile
+
+MAX_HEADER = 100_000_000  # bytes, as in its library
+
+_DTYPES = {dtype.safetensors: dtype for dtype in dtypes.ALL if dtype.safetensors}
+_BITS = {name: 8 * dtype.itemsize for name, dtype in _DTYPES.items()} | {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+_METADATA = "__metadata__"
+_QUANTIZATION = "mmrt.quantization/"  # with a tensor's name, a key of the metadata
+
+
+class _Entries(Mapping[str, Entry]):
+    """Made as they are asked for, since most loads need only the views."""
+
+    def __init__(self, opened: Opened, header: Header, start: int) -> None:
+        self.opened, self.header, self.start = opened, header, start
+
+    def __getitem__(self, name: str) -> Entry:
+        kind, shape, begin, end = self.header.describe(name)
+        dtype, described = _DTYPES.get(kind), self.header.metadata.get(_QUANTIZATION + name)
+        quantization = None if described is None else dict(json.loads(described))
+        if dtype is None:  # elements narrower than a byte stay packed
+            dtype, shape, quantization = dtypes.UINT8, (end - begin,), {"type": kind, "shape": list(shape)}
+        return placed(self.opened, name, dtype, shape, self.start + begin, quantization=quantization)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.header.positions
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.header.positions)
+
+    def __len__(self) -> int:
+        return len(self.header.positions)
+
+
+class _SafetensorsPackage(ListedPackage):
+    def arrays(self) -> dict[str, Array]:
+        entries = self._listing()
+        assert isinstance(entries, _Entries)
+        views = entries.header.views(_DTYPES, self.file.slice(entries.start))
+        for name, view in views.items():
+            if view is None:
+                views[name] = self[name].numpy()
+        return views  # type: ignore[return-value]
+
+
+def read(opened: Opened) -> Package:
+    view = memoryview(opened.file)
+    start = 8 + int.from_bytes(view[:8], "little")
+    if start > len(view):
+        raise ValueError(f"its header needs {start} bytes, but the file has {len(view)}")
+    if start > MAX_HEADER:
+        raise ResourceExhaustedError(f"{opened.path} has a header of {start} bytes, past the limit of {MAX_HEADER}")
+    header = Header(str(view[8:start], "utf-8"), _BITS, len(view) - start)
+    if not all(isinstance(value, str) for value in header.metadata.values()):
+        raise ValueError("its metadata holds something other than strings")
+    own = {key: value for key, value in header.metadata.items() if not key.startswith(_QUANTIZATION)}
+    return _SafetensorsPackage(opened, "safetensors", _Entries(opened, header, start), metadata=own.copy)
+
+
+def write(file: AtomicFile, entries: Mapping[str, Entry], metadata: dict[str, str]) -> None:
+    ordered = sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize)  # which keeps each one aligned
+    header: dict[str, Any] = {}
+    metadata, end = dict(metadata), 0
+    for name, entry in ordered:
+        if name == _METADATA or not entry.dtype.safetensors:
+            raise InvalidArgumentError(f"safetensors cannot hold {name!r}, of dtype {entry.dtype}")
+        begin, end = end, end + entry.nbytes
+        header[name] = {"dtype": entry.dtype.safetensors, "shape": entry.shape, "data_offsets": [begin, end]}
+        if entry.quantization is not None:
+            metadata[_QUANTIZATION + name] = json.dumps(entry.quantization)
+    text = json.dumps({_METADATA: metadata} | header if metadata else header, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % ALIGNMENT)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for _, entry in ordered:
+        file.write(entry.read().raw())
