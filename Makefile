@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find mmrt include -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi' -o -name '*.[ch]')
 
-.PHONY: build demo test test-external lint bench clean
+.PHONY: build demo test test-external lint bench bench-weights clean
 
 build: $(VENV)/built
 	@$(BIN)/python -m compileall -q mmrt
@@ -15,7 +15,7 @@ demo: build
 test: build
 	$(BIN)/python -m pytest $(ARGS)
 
-test-external: build $(VENV)/with-tensorflow
+test-external: build $(VENV)/with-external
 	$(BIN)/python -m pytest -m external $(ARGS)
 
 lint: build $(VENV)/with-lint
@@ -27,6 +27,9 @@ lint: build $(VENV)/with-lint
 bench: build $(VENV)/with-peers
 	$(BIN)/pip install --quiet --no-deps tf2onnx
 	$(BIN)/python -m benchmarks.runtimes $(ARGS)
+
+bench-weights: build $(VENV)/with-peers
+	$(BIN)/python -m benchmarks.weights $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

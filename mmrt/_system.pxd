@@ -1,5 +1,7 @@
 # System calls that Cython does not declare. Those that differ between systems do nothing where they have no meaning.
 
+from libc.stdint cimport uint64_t
+
 cdef extern from "<fcntl.h>" nogil:
     enum: O_CLOEXEC, F_DUPFD_CLOEXEC
 
@@ -19,6 +21,16 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_cond_init(pthread_cond_t*, void*)
     int pthread_cond_wait(pthread_cond_t*, pthread_mutex_t*)
     int pthread_cond_broadcast(pthread_cond_t*)
+
+cdef extern from * nogil:
+    enum:
+        ACQUIRE "__ATOMIC_ACQUIRE"
+        RELEASE "__ATOMIC_RELEASE"
+        ORDERED "__ATOMIC_SEQ_CST"
+    uint64_t atomic_load "__atomic_load_n"(uint64_t*, int)
+    void atomic_store "__atomic_store_n"(uint64_t*, uint64_t, int)
+    uint64_t atomic_add "__atomic_add_fetch"(uint64_t*, uint64_t, int)
+    bint atomic_replace "__atomic_compare_exchange_n"(uint64_t*, uint64_t*, uint64_t, bint, int, int)
 
 cdef extern from * nogil:
     """

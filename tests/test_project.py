@@ -57,7 +57,7 @@ def test_the_docs_list_exactly_the_built_in_ops():
     assert sorted(listed) == builtin_ops()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/weights.md"])
 def test_the_examples_run(page, tmp_path):
     mmrt.convert(mobilenet_v2().save(tmp_path / "frozen.pb"), tmp_path / "model.mmrt")
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

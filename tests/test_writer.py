@@ -116,6 +116,11 @@ def test_a_full_disk_is_a_typed_error_and_leaves_the_old_file(path):
     assert_untouched(path)
 
 
+def test_a_checkpoint_can_be_saved_as_the_interpreter_exits(path):
+    python("import atexit, mmrt, sys; atexit.register(lambda: mmrt.save(sys.argv[1], {'w': range(10**6)}))", path)
+    assert mmrt.load(path)["w"][-1] == 999_999
+
+
 def test_two_writers_on_one_path_each_publish_a_whole_file(path):
     first, second = mmrt.Writer(path), mmrt.Writer(path)
     first.add("first", [1])

@@ -24,7 +24,7 @@ def open(
     try:
         opened = open_source(source, mode, offset, length, huge_pages)
     except NotFoundError:
-        if not os.path.isdir(source):
+        if not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):
             raise
         from mmrt.formats.sharded import model_in
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from typing import Any
 
 from mmrt import dtypes
@@ -18,10 +19,13 @@ def read(opened: Opened) -> Package:
     with as_path(opened.file) as path:
         reader = gguf.GGUFReader(path)
     entries = {tensor.name: _entry(opened, tensor, reader.byte_order == "S") for tensor in reader.tensors}
-    # Read now, so that the library's own mapping can go. Fields named GGUF.* are the header's counts.
+    return ListedPackage(opened, "GGUF", entries, metadata=partial(_metadata, reader))
+
+
+def _metadata(reader: Any) -> dict[str, str]:
+    # Fields named GGUF.* are the header's counts.
     values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
-    metadata = {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
-    return ListedPackage(opened, "GGUF", entries, metadata=metadata.copy)
+    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
 
 
 def _entry(opened: Opened, tensor: Any, swapped: bool) -> Entry:

@@ -7,11 +7,14 @@ from cpython.pythread cimport (
     PyThread_type_lock,
 )
 from cpython.ref cimport PyObject
+from libc.stdint cimport uint64_t
 from libc.string cimport memmove
 
 from mmrt._arrays cimport array_over, is_unshared, references
 from mmrt._core cimport Allocation, Tensor
-from mmrt._system cimport move_away, pthread_create, pthread_join, pthread_t
+from mmrt._system cimport ORDERED, atomic_add, move_away, pthread_create, pthread_join, pthread_t
+
+from functools import cache
 
 import numpy as np
 
@@ -24,6 +27,8 @@ cnp.import_array()
 cdef enum:
     LONG_COPY = 1 << 16  # bytes from which a copy is worth releasing the GIL
     COPY_PER_THREAD = 8 << 20
+    COPY_PIECE = 1 << 20
+    MOST_COPIERS = 8
 
 
 @cython.final
@@ -192,39 +197,51 @@ cdef class Variable:
             PyThread_release_lock(self.lock)
 
 
+# Asked once: reading the cgroup's files takes a fifth as long as copying 64 MiB.
+available_threads = cache(default_threads)
+
+
 cdef copy_into(cnp.ndarray target, cnp.ndarray source):
     cdef size_t size = cnp.PyArray_NBYTES(source)
     cdef Copy whole
+    cdef int threads
     if not cnp.PyArray_IS_C_CONTIGUOUS(source) or source.descr.type_num == cnp.NPY_OBJECT:
         cnp.PyArray_CopyInto(target, source)
     elif size < LONG_COPY:
         memmove(target.data, source.data, size)
     else:
-        threads = 1 if size < 2 * COPY_PER_THREAD else min(<Py_ssize_t>size // COPY_PER_THREAD, 8, default_threads())
-        whole = Copy(target.data, source.data, size, threads)
+        threads = min(size // COPY_PER_THREAD, <size_t>MOST_COPIERS)
+        threads = min(threads, available_threads()) if threads > 1 else 1
+        whole = Copy(target.data, source.data, size, 0)
         with nogil:
-            copy_on_threads(&whole)
+            copy_on_threads(&whole, threads)
 
 
 ctypedef struct Copy:
     char* target
     const char* source
-    size_t size, threads
+    uint64_t size, claimed
 
 
-cdef void* copy_on_threads(void* given) noexcept nogil:
-    """One core cannot draw all that the memory can give. Each thread starts the next, and then copies its own part."""
-    cdef Copy* whole = <Copy*>given
-    cdef size_t own = whole.size // whole.threads
-    cdef Copy rest = Copy(whole.target + own, whole.source + own, whole.size - own, whole.threads - 1)
-    cdef pthread_t helper
-    cdef bint helped = rest.threads and not pthread_create(&helper, NULL, copy_on_threads, &rest)
-    if helped:
-        move_away(helper)
-    memmove(whole.target, whole.source, own if helped else whole.size)
-    if helped:
-        pthread_join(helper, NULL)
+cdef void* copy_pieces(void* given) noexcept nogil:
+    cdef Copy* copy = <Copy*>given
+    cdef uint64_t start
+    while (start := atomic_add(&copy.claimed, COPY_PIECE, ORDERED) - COPY_PIECE) < copy.size:
+        memmove(copy.target + start, copy.source + start, min(copy.size - start, <uint64_t>COPY_PIECE))
     return NULL
+
+
+cdef void copy_on_threads(Copy* copy, int threads) noexcept nogil:
+    """One core cannot draw all that the memory can give."""
+    cdef pthread_t helpers[MOST_COPIERS]
+    cdef int started = 0
+    while started < threads - 1 and not pthread_create(&helpers[started], NULL, copy_pieces, copy):
+        move_away(helpers[started])
+        started += 1
+    copy_pieces(copy)
+    while started:
+        started -= 1
+        pthread_join(helpers[started], NULL)
 
 
 @cython.final

@@ -15,16 +15,6 @@ cdef extern from "<signal.h>" nogil:
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
-cdef extern from * nogil:
-    enum:
-        ACQUIRE "__ATOMIC_ACQUIRE"
-        RELEASE "__ATOMIC_RELEASE"
-        ORDERED "__ATOMIC_SEQ_CST"
-    uint64_t atomic_load "__atomic_load_n"(uint64_t*, int)
-    void atomic_store "__atomic_store_n"(uint64_t*, uint64_t, int)
-    uint64_t atomic_add "__atomic_add_fetch"(uint64_t*, uint64_t, int)
-    bint atomic_replace "__atomic_compare_exchange_n"(uint64_t*, uint64_t*, uint64_t, bint, int, int)
-
 cdef enum:
     YIELD_AFTER_NS = 20_000   # from then on a waiting thread offers its core to other processes
     SLEEP_AFTER_NS = 300_000  # long enough to span the Python between two runs

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import chain
 from types import TracebackType
 from typing import Any, NamedTuple
@@ -24,8 +23,7 @@ from mmrt.storage.package import ALIGNMENT, GRAPH, HEADER, INDEX_REGION, QUANTIZ
 
 _NO_BYTES = xxhash.xxh3_64_intdigest(b"")
 _SHAREABLE = np.ndarray, Allocation
-_SHARED = 512 << 10  # bytes from which a tensor is hashed on a second thread while it is written
-_CHUNK = 16 << 20  # bounds the memory used to reorder a tensor, and the wait for Ctrl-C
+_CHUNK = 4 << 20  # still in cache when it is hashed; it also bounds the memory used to reorder a tensor
 
 
 class Region(NamedTuple):
@@ -51,7 +49,6 @@ class Writer:
         self._checksums: list[int] = []
         self._sources: list[weakref.ref[Any] | None] = []
         self._by_place: dict[Hashable, int] = {}
-        self._hasher = ThreadPoolExecutor(1)
         self._file = AtomicFile(path)
         self._file.write(HEADER)
 
@@ -87,7 +84,6 @@ class Writer:
     def abort(self) -> None:
         """Drop what was written, and leave `path` as it was."""
         self._file.discard()
-        self._hasher.shutdown()
 
     def __enter__(self) -> Writer:
         return self
@@ -112,7 +108,7 @@ class Writer:
             raise InvalidArgumentError(f"a tensor's name must be a str, not {name!r}")
         if self._index.has(name, section):
             raise InvalidArgumentError(f"{self._file.path} already has a tensor named {name!r}")
-        dtype, array = as_stored(name, value)
+        dtype, array = _as_stored(name, value)
         nbytes, number, offset, checksum = array.nbytes, None, 0, _NO_BYTES
         if nbytes:
             ready = MemoryAllocation(array) if array.flags.c_contiguous and array.dtype.isnative else None
@@ -138,16 +134,11 @@ class Writer:
     def _write(self, array: Array, ready: Allocation | None) -> int:
         try:
             offset = self._align()
-            if ready is not None and ready.nbytes < _SHARED:
+            if ready is not None and ready.nbytes <= _CHUNK:
                 self._file.write(ready)
                 checksum = xxhash.xxh3_64_intdigest(ready)
             else:
-                running = xxhash.xxh3_64()
-                for chunk in chunks(array):
-                    hashed = self._hasher.submit(running.update, chunk)
-                    self._file.write(chunk)
-                    hashed.result()
-                checksum = running.intdigest()
+                checksum = _checksum(array, self._file.write)
         except BaseException:
             self.abort()  # part of a tensor has been written
             raise
@@ -167,7 +158,7 @@ class Writer:
         return self._file
 
 
-def as_stored(name: str, value: Any) -> tuple[DType, Array]:
+def _as_stored(name: str, value: Any) -> tuple[DType, Array]:
     """Return the dtype under which `value` is stored, and an array with its shape and bytes."""
     if isinstance(value, Tensor):  # as opaque elements, so that bfloat16 needs no NumPy dtype
         dtype = value.element_type
@@ -188,7 +179,7 @@ def as_stored(name: str, value: Any) -> tuple[DType, Array]:
     return dtype, array
 
 
-def chunks(array: Array) -> Iterator[memoryview]:
+def _chunks(array: Array) -> Iterator[memoryview]:
     """Yield the elements as little-endian, row-major bytes."""
     if array.nbytes <= _CHUNK:
         yield (
@@ -198,16 +189,17 @@ def chunks(array: Array) -> Iterator[memoryview]:
             .data
         )
     elif len(array) == 1:
-        yield from chunks(array[0])
+        yield from _chunks(array[0])
     else:
         rows = max(1, len(array) * _CHUNK // array.nbytes)
         for start in range(0, len(array), rows):
-            yield from chunks(array[start : start + rows])
+            yield from _chunks(array[start : start + rows])
 
 
-def _checksum(array: Array) -> int:
+def _checksum(array: Array, write: Callable[[memoryview], object] = id) -> int:
     checksum = xxhash.xxh3_64()
-    for chunk in chunks(array):
+    for chunk in _chunks(array):
+        write(chunk)
         checksum.update(chunk)
     return checksum.intdigest()
 
