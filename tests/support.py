@@ -35,7 +35,7 @@ def address(array):
 
 def mappings(path):
     """Return the address ranges at which this process maps `path`."""
-    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line]
+    lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if os.path.realpath(path) in line]
     return [range(*(int(bound, 16) for bound in line.split()[0].split("-"))) for line in lines]
 
 
