@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 def size_of(nbytes: float) -> str:
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if nbytes >= 10 * scale:
+        if nbytes >= scale:
             return f"{nbytes / scale:.1f} {unit}"
     return f"{nbytes:.0f} bytes"
 

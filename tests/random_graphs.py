@@ -48,7 +48,7 @@ class Case:
             lambda y: g.Mul(self.operand(*self.pick((), shape[-1:])), y),
             lambda y: g.AddV2(y, self.broadcastable(shape)),
             lambda y: g.AddV2(self.operand(*shape), y),
-            self.pick(g.Relu, g.Relu6, g.Softmax, lambda y: g.Mul(y, g.Sigmoid(y)), lambda y: g.Minimum(y, 0.5)),
+            self.pick(g.Relu, g.Relu6, g.Softmax, lambda y: g.Mul(y, g.Sigmoid(y)), lambda y: _by_numbers(self, y)),
         ]
         results = [y]
         for step in steps:
@@ -174,6 +174,13 @@ def layer_norm(c):
     return [g.AddV2(g.Mul(x, factor), g.Sub(bias, g.Mul(mean, factor)))]
 
 
+def _by_numbers(c, x):
+    for _ in range(c.pick(2, 3, 5)):
+        op = c.pick(c.g.AddV2, c.g.Mul, c.g.Maximum, c.g.Minimum)
+        x = op(*c.pick(list, reversed)([x, c.pick(-1.5, -0.25, 0.5, 2.0)]))
+    return x
+
+
 def _any_step(c, x, pool):
     g, shape = c.g, c.shape_of(x)
     rank, axis = len(shape), int(c.rng.integers(max(len(shape), 1)))
@@ -182,6 +189,8 @@ def _any_step(c, x, pool):
     anything = [
         lambda: c.pick(g.Tanh, g.Sigmoid, g.Relu, g.Neg, g.Abs, g.Erf, g.Elu, g.Softplus, g.Softsign, g.Selu)(x),
         lambda: binary(x, alike),
+        lambda: g.Mul(*c.pick(list, reversed)([g.Sigmoid(x), c.pick(x, alike, c.broadcastable(shape))])),
+        lambda: _by_numbers(c, x),
         lambda: binary(*c.pick(list, reversed)([x, c.broadcastable(shape)])),
         lambda: g.ExpandDims(x, axis) if rank < 5 else g.Squeeze(x),
         lambda: g.Reshape(x, np.array(c.pick([-1], shape[::-1], [-1, *shape[-1:]], [*shape[:1], -1]), np.int32)),

@@ -12,6 +12,7 @@ INLINE vec apply(const MapOp op, vec a, vec b) {
     case MAP_MIN: return minimum(a, b);
     case MAP_POW: return power(a, b);
     case MAP_LEAKY: return choose(a > 0.0f, a, a * b);
+    case MAP_GATE: return b / (1.0f + exponential(-a));
     case MAP_ELU: return elu(a, b);
     case MAP_ABS: return absolute(a);
     case MAP_SQRT: return square_root(a);
@@ -28,14 +29,17 @@ INLINE vec apply(const MapOp op, vec a, vec b) {
 
 INLINE void map_rows(const MapOp op, ptrdiff_t rows, ptrdiff_t columns, Matrix out, Matrix a, Matrix b,
                      const int a_moves, const int b_moves) {
+    vec t[5];
+    if (op == MAP_RAMP) UNROLL for (int i = 0; i < 5; i++) t[i] = splat(b.data[i]);
+#define APPLY(a, b) (op == MAP_RAMP ? at_most(at_least(((a) + t[0]) * t[1] + t[2], t[3]), t[4]) : apply(op, a, b))
     for (; rows > 0; rows--, out.data += out.row, a.data += a.row, b.data += b.row) {
         const vec x = splat(*a.data), y = splat(*b.data);
         ptrdiff_t j = 0;
         _Pragma("GCC unroll 2") for (; j + LANES <= columns; j += LANES)
-            store(out.data + j, apply(op, a_moves ? load(a.data + j) : x, b_moves ? load(b.data + j) : y));
+            store(out.data + j, APPLY(a_moves ? load(a.data + j) : x, b_moves ? load(b.data + j) : y));
         if (j < columns) {
             const ptrdiff_t n = columns - j;
-            vec last = apply(op, a_moves ? load_first(a.data + j, n) : x, b_moves ? load_first(b.data + j, n) : y);
+            vec last = APPLY(a_moves ? load_first(a.data + j, n) : x, b_moves ? load_first(b.data + j, n) : y);
             store_first(out.data + j, last, n);
         }
     }
@@ -106,7 +110,7 @@ static void map(MapOp op, ptrdiff_t rows, ptrdiff_t columns, const Matrix *resul
     if (as_one_row(&out, columns) && as_one_row(&a, columns) && as_one_row(&b, columns)) columns *= rows, rows = 1;
 
 #define UNARY(op) \
-    case op: return a.column ? map_rows(op, rows, columns, out, a, a, 1, 0) : map_rows(op, rows, columns, out, a, a, 0, 0)
+    case op: return a.column ? map_rows(op, rows, columns, out, a, b, 1, 0) : map_rows(op, rows, columns, out, a, b, 0, 0)
 #define BINARY(op)                                                                 \
     case op:                                                                       \
         if (a.column && b.column) return map_rows(op, rows, columns, out, a, b, 1, 1); \
@@ -123,6 +127,8 @@ static void map(MapOp op, ptrdiff_t rows, ptrdiff_t columns, const Matrix *resul
         UNARY(MAP_ERF);
         UNARY(MAP_ERFC);
         UNARY(MAP_SOFTPLUS);
+        UNARY(MAP_RAMP);
+        BINARY(MAP_GATE);
         BINARY(MAP_ADD);
         BINARY(MAP_SUB);
         BINARY(MAP_MUL);

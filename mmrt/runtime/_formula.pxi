@@ -4,7 +4,7 @@ MAP_OPS = {
     "copy": MAP_COPY, "add": MAP_ADD, "sub": MAP_SUB, "mul": MAP_MUL, "div": MAP_DIV, "max": MAP_MAX, "min": MAP_MIN,
     "pow": MAP_POW, "leaky": MAP_LEAKY, "elu": MAP_ELU, "abs": MAP_ABS, "sqrt": MAP_SQRT, "exp": MAP_EXP,
     "log": MAP_LOG, "tanh": MAP_TANH, "sigmoid": MAP_SIGMOID, "erf": MAP_ERF, "erfc": MAP_ERFC,
-    "softplus": MAP_SOFTPLUS, "row_sum": MAP_ROW_SUM, "row_max": MAP_ROW_MAX,
+    "softplus": MAP_SOFTPLUS, "gate": MAP_GATE, "ramp": MAP_RAMP, "row_sum": MAP_ROW_SUM, "row_max": MAP_ROW_MAX,
 }
 
 cdef enum:

@@ -7,6 +7,7 @@ from bisect import bisect
 from mmrt.runtime._native import ARENA, Runtime, Step
 from mmrt.runtime.chains import Chain, chain_windows
 from mmrt.runtime.groups import Group
+from mmrt.runtime.peepholes import merge_maps
 from mmrt.runtime.values import Buffer, Head, Map, Recorder
 
 
@@ -25,6 +26,7 @@ def fuse(recorder: Recorder, runtime: Runtime) -> tuple[list[Step], int]:
             group.widen(recorder)
         if group.maps:
             group.find_temporaries()
+            group.maps = merge_maps(group.maps, group.temporary, recorder)
     stages = chain_windows(groups, runtime.threads)
     size = _lay_out(stages)
     return [stage.step(runtime) for stage in stages], size
