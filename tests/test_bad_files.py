@@ -21,6 +21,7 @@ ENTRY_POINTS = [mmrt.open, mmrt.load, mmrt.Session, lambda path: mmrt.convert(pa
         (b"\x08\x01\x12\x03abc", errors.DataLossError, "SavedModel"),
         (b"\x80\x04cos\nsystem\n", errors.DataLossError, "pickle"),
         (b'{"error": "gone"}', errors.DataLossError, "JSON"),
+        (b"PK\x03\x04" + bytes(99), errors.DataLossError, "zip file that is truncated"),
         (bytes(100), errors.DataLossError, "not a package, a TensorFlow graph or a file of weights"),
         (b'node { name: "x" opp: "Const" }', errors.DataLossError, "1:18.*opp"),
         ('node { name: "x" }'.encode("utf-16"), errors.DataLossError, "UTF-16"),

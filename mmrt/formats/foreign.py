@@ -62,7 +62,7 @@ def read_foreign(opened: Opened) -> Package:
     first_error = None
     for module in ["memmapped"] * (ends_like_package or not likely) + likely + ["graphdef"]:
         try:
-            with reading(path, module):
+            with reading(path, "zip" if head.startswith(b"PK") else module):
                 package: Package | None = import_module(f"mmrt.formats.{module}").read(opened)
         except DataLossError as error:
             first_error = first_error or error
