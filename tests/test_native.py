@@ -125,3 +125,21 @@ def test_buffers_are_reused_by_liveness(start):
     call(x := np.ones((100, 32), np.float32))
     (program,) = call.routine.calls[0].kernel.programs.values()
     assert program.arena_bytes == 2 * x.nbytes
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda g, x: g.Slice(x, [0, 1, 0, 0], [1, 1, -1, -1]),
+        lambda g, x: g.ReverseV2(x, [1]),
+        lambda g, x: g.BroadcastTo(g.Slice(x, [0, 1, 0, 0], [1, 1, -1, -1]), [1, 6, 5, 4]),
+    ],
+    ids=["one row", "reversed", "broadcast"],
+)
+def test_a_window_before_a_convolution_reads_views_with_any_row_stride(view):
+    g, same, rng = Builder(), {"strides": [1] * 4, "padding": "SAME"}, np.random.default_rng(0)
+    pooled = g.MaxPool(view(g, g.input("x", None)), ksize=[1, 1, 2, 1], **same)
+    y = g.Conv2D(pooled, rng.standard_normal((1, 1, 4, 4), np.float32), **same)
+    feeds = {"x": rng.standard_normal((1, 3, 5, 4), np.float32)}
+    got = mmrt.Session(g.graph.SerializeToString(), 1).run(y, feeds)
+    np.testing.assert_allclose(got, by_definition(g, [y], feeds)[0], atol=1e-5)

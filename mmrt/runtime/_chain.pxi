@@ -31,7 +31,8 @@ cdef class ChainStep(Step):
                 self.scratch = max(self.scratch, step.scratch)
         self.tasks = parts if self.start(runtime, cost) > 1 else 1
         cdef WindowRow* row = &window.template
-        self.band_rows = max(BAND_FLOATS // (window.x_row * window.stride), ceil_div(BAND_PIXELS, row.out_width))
+        cdef ssize row_floats = row.width * row.channels  # not x_row, which is 0 or negative for some views
+        self.band_rows = max(BAND_FLOATS // (row_floats * window.stride), ceil_div(BAND_PIXELS, row.out_width))
         self.band_rows = window.out_height if by_columns else min(self.band_rows, window.out_height)
         if producer is not None:
             self.input_floats = ceil_div(window.input_rows(self.band_rows) * window.x_row, 16) * 16
