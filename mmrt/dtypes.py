@@ -110,6 +110,7 @@ ALL = (
     DType(1007, "complex256_quad", "", 32),
 )
 BY_CODE = {dtype.code: dtype for dtype in ALL}
+BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in ALL if dtype.safetensors}
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 FLOAT32, UINT8, STRING = BY_NAME["float32"], BY_NAME["uint8"], BY_NAME["string"]
 

@@ -11,8 +11,6 @@ from mmrt.formats.listed import ListedPackage, as_path, library, placed, unreada
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import Entry, Package
 
-_PLAIN = {dtype.safetensors: dtype for dtype in dtypes.ALL if dtype.safetensors}  # GGUF spells them the same way
-
 
 def read(opened: Opened) -> Package:
     gguf = library("gguf", "gguf", opened)
@@ -30,8 +28,8 @@ def _metadata(reader: Any) -> dict[str, str]:
 
 def _entry(opened: Opened, tensor: Any, swapped: bool) -> Entry:
     kind, shape, offset = tensor.tensor_type.name, tuple(tensor.shape.tolist()[::-1]), int(tensor.data_offset)
-    if kind in _PLAIN:
-        return placed(opened, tensor.name, _PLAIN[kind], shape, offset, swapped=swapped)
+    if kind in dtypes.BY_SAFETENSORS:  # GGUF spells them the same way
+        return placed(opened, tensor.name, dtypes.BY_SAFETENSORS[kind], shape, offset, swapped=swapped)
     if swapped:
         return unreadable(opened, tensor.name, shape, f"in big-endian {kind} blocks")
     quantization = {"type": kind, "shape": list(shape)}

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from mmrt import dtypes
-from mmrt.dtypes import Array
+from mmrt.dtypes import BY_SAFETENSORS, Array
 from mmrt.errors import InvalidArgumentError, ResourceExhaustedError
 from mmrt.formats._safetensors import Header
 from mmrt.formats.listed import ListedPackage, placed
@@ -19,8 +19,7 @@ if TYPE_CHECKING:
 
 MAX_HEADER = 100_000_000  # bytes, as in its library
 
-_DTYPES = {dtype.safetensors: dtype for dtype in dtypes.ALL if dtype.safetensors}
-_BITS = {name: 8 * dtype.itemsize for name, dtype in _DTYPES.items()} | {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+_BITS = {name: 8 * dtype.itemsize for name, dtype in BY_SAFETENSORS.items()} | {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _METADATA = "__metadata__"
 _QUANTIZATION = "mmrt.quantization/"  # with a tensor's name, a key of the metadata
 
@@ -33,7 +32,7 @@ class _Entries(Mapping[str, Entry]):
 
     def __getitem__(self, name: str) -> Entry:
         kind, shape, begin, end = self.header.describe(name)
-        dtype, described = _DTYPES.get(kind), self.header.metadata.get(_QUANTIZATION + name)
+        dtype, described = BY_SAFETENSORS.get(kind), self.header.metadata.get(_QUANTIZATION + name)
         quantization = None if described is None else dict(json.loads(described))
         if dtype is None:  # elements narrower than a byte stay packed
             dtype, shape, quantization = dtypes.UINT8, (end - begin,), {"type": kind, "shape": list(shape)}
@@ -53,7 +52,7 @@ class _SafetensorsPackage(ListedPackage):
     def arrays(self) -> dict[str, Array]:
         entries = self._listing()
         assert isinstance(entries, _Entries)
-        views = entries.header.views(_DTYPES, self.file.slice(entries.start))
+        views = entries.header.views(BY_SAFETENSORS, self.file.slice(entries.start))
         for name, view in views.items():
             if view is None:
                 views[name] = self[name].numpy()
