@@ -197,7 +197,7 @@ cdef class Variable:
             PyThread_release_lock(self.lock)
 
 
-# Asked once: reading the cgroup's files takes a fifth as long as copying 64 MiB.
+# Asked once, so that an assign does not read the cgroup's files.
 available_threads = cache(default_threads)
 
 
