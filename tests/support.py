@@ -117,3 +117,14 @@ def assert_close(got, want, tolerance=2e-5, context=""):
     assert np.shape(got) == np.shape(want), context
     scale = np.abs(want[np.isfinite(want)]).max(initial=0)
     np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale + 1e-6, err_msg=context)
+
+
+def assert_matches(got, want, context=""):
+    """A result has TensorFlow's dtype and shape, and its values: floats within rounding, and the rest exactly."""
+    got, want = (np.array(x, object) if isinstance(x, bytes) else np.asarray(x) for x in (got, want))
+    assert (got.dtype, got.shape) == (want.dtype, want.shape), context
+    if got.dtype.kind in "fcV":
+        wide = complex if got.dtype.kind == "c" else float
+        assert_close(got.astype(wide), want.astype(wide), 1e-2 if got.dtype.itemsize < 4 else 2e-5, context)
+    else:
+        assert got.tolist() == want.tolist(), context

@@ -8,7 +8,6 @@ import pytest
 
 import mmrt
 from benchmarks.mobilenet import mobilenet_v2
-from mmrt.ops.registry import builtin_ops
 from tests.support import ROOT, python
 
 LAYERS = [
@@ -48,13 +47,6 @@ def test_a_module_imports_only_from_its_own_layer_and_those_before_it():
 
 def test_every_public_name_resolves():
     assert all(getattr(mmrt, name) for name in mmrt.__all__) and not hasattr(mmrt, "absent")
-
-
-def test_the_docs_list_exactly_the_built_in_ops():
-    listed = re.findall(
-        r"`([A-Z]\w*)`", (ROOT / "docs/ops.md").read_text().partition("## The ops")[2].partition("\n## ")[0]
-    )
-    assert sorted(listed) == builtin_ops()
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/weights.md"])

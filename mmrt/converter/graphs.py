@@ -73,7 +73,7 @@ def _prune(source: Source, outputs: list[str]) -> list[Ref]:
             needed.add(name)
             pending += [*(producer for producer, _ in source.nodes[name].inputs), *source.nodes[name].controls]
     source.nodes = {name: node for name, node in source.nodes.items() if name in needed}
-    return [(name, TARGET if source.nodes[name].op in registry.EFFECT_ONLY else port) for name, port in refs]
+    return [(name, TARGET if registry.output_count(source.nodes[name]) == 0 else port) for name, port in refs]
 
 
 def _why_inline(node: Node, array: Array, min_bytes: int) -> str | None:

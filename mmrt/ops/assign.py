@@ -10,7 +10,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.graph.node import Shape
 from mmrt.ops._variable import AssignOp, Variable
-from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.registry import NOTHING, Compute, op, require
 
 Share = Callable[[object, Callable[[], Variable]], Variable]  # finds or creates state in the Session's OpSegment
 
@@ -45,7 +45,7 @@ def assign(*, validate_shape: bool = True, use_locking: bool = True) -> Compute:
     return AssignOp(validate_shape=validate_shape, use_locking=use_locking)
 
 
-@op("AssignVariableOp", pure=False)
+@op("AssignVariableOp", pure=False, returns=NOTHING)
 def assign_variable(*, validate_shape: bool = False) -> Compute:
     return AssignOp(validate_shape=validate_shape)
 
@@ -58,11 +58,13 @@ def _updating(update: Callable[[Variable, Array], None]) -> Compute:
     return compute
 
 
-@op("AssignAdd", "AssignAddVariableOp", pure=False)
+@op("AssignAdd", pure=False)
+@op("AssignAddVariableOp", pure=False, returns=NOTHING)
 def assign_add(*, use_locking: bool = False) -> Compute:
     return _updating(Variable.assign_add)
 
 
-@op("AssignSub", "AssignSubVariableOp", pure=False)
+@op("AssignSub", pure=False)
+@op("AssignSubVariableOp", pure=False, returns=NOTHING)
 def assign_sub(*, use_locking: bool = False) -> Compute:
     return _updating(Variable.assign_sub)

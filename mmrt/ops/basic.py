@@ -7,11 +7,11 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.graph.node import Shape
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import NOTHING, Compute, op, plain, require
 
 plain("Identity StopGradient Snapshot", lambda x: x)
-plain("IdentityN", lambda *xs: xs)
-plain("NoOp", lambda: ())
+plain("IdentityN", lambda *xs: xs, "T")
+plain("NoOp", lambda: (), NOTHING)
 
 
 @op("PreventGradient")
@@ -43,7 +43,7 @@ def ensure_shape(*, shape: Shape | None) -> Compute:
     return compute
 
 
-@op("Assert", pure=False)
+@op("Assert", pure=False, returns=NOTHING)
 def assert_(*, summarize: int = 3) -> Compute:
     def compute(condition: Array, *data: Array) -> tuple[()]:
         if not condition.all():

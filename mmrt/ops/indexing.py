@@ -76,7 +76,7 @@ plain("SelectV2", np.where)
 plain("Where", lambda condition: np.argwhere(condition).astype(np.int64), "int64")
 
 
-@op("TopKV2", returns="T index_type")
+@op("TopKV2", returns="values:T indices:index_type")
 def top_k(*, sorted: bool = True, index_type: Any = np.int32) -> Compute:
     def compute(x: Array, k: Array) -> tuple[Array, Array]:
         n = x.shape[-1]

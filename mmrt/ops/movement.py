@@ -13,7 +13,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops.common import axis_of, integers
-from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.registry import MAX_OUTPUTS, Compute, op, require
 
 FIRST, ALL = slice(1), slice(None)
 
@@ -23,7 +23,7 @@ def shape(*, out_type: Any = np.int32) -> Compute:
     return lambda x: np.array(x.shape, out_type)
 
 
-@op("ShapeN", returns="out_type")
+@op("ShapeN", returns="out_type*N")
 def shape_n(*, out_type: Any = np.int32) -> Compute:
     return lambda *xs: tuple(np.array(x.shape, out_type) for x in xs)
 
@@ -174,7 +174,7 @@ def pack(*, axis: int = 0) -> Compute:
     return lambda *parts: np.concatenate([_expand(part, axis) for part in parts], axis)
 
 
-@op("Unpack", moves=FIRST)
+@op("Unpack", returns="T*num", moves=FIRST)
 def unpack(*, num: int, axis: int = 0) -> Compute:
     def compute(x: Array) -> tuple[Array, ...]:
         at = axis_of(axis, x.ndim)
@@ -189,9 +189,9 @@ def _split(x: Array, sizes: list[int], axis: int) -> tuple[Array, ...]:
     return tuple(x[_along(axis, slice(end - n, end))] for n, end in zip(sizes, accumulate(sizes), strict=True))
 
 
-@op("Split", moves=slice(1, None))
+@op("Split", returns="T*num_split", moves=slice(1, None))
 def split(*, num_split: int) -> Compute:
-    require(0 < num_split <= 1 << 20, f"cannot split into {num_split} parts")
+    require(0 < num_split <= MAX_OUTPUTS, f"cannot split into {num_split} parts")
 
     def compute(axis: Array, x: Array) -> tuple[Array, ...]:
         at = axis_of(axis, x.ndim)
@@ -200,7 +200,7 @@ def split(*, num_split: int) -> Compute:
     return compute
 
 
-@op("SplitV", moves=FIRST)
+@op("SplitV", returns="T*num_split", moves=FIRST)
 def split_v(*, num_split: int) -> Compute:
     def compute(x: Array, size_splits: Array, axis: Array) -> tuple[Array, ...]:
         at, sizes = axis_of(axis, x.ndim), integers(size_splits)

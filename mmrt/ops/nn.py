@@ -152,9 +152,12 @@ def batch_norm_terms(scale: Array, offset: Array, mean: Array, variance: Array, 
     return factor, offset - mean * factor
 
 
-@op("FusedBatchNorm", returns="T T T T T")
-@op("FusedBatchNormV2", returns="T U U U U")
-@op("FusedBatchNormV3", returns="T U U U U U")
+_STATISTICS = "y:T batch_mean:U batch_variance:U reserve_space_1:U reserve_space_2:U"
+
+
+@op("FusedBatchNorm", returns=_STATISTICS.replace("U", "T"))
+@op("FusedBatchNormV2", returns=_STATISTICS)
+@op("FusedBatchNormV3", returns=f"{_STATISTICS} reserve_space_3:U")
 def fused_batch_norm(
     *, epsilon: float = 1e-4, exponential_avg_factor: float = 1.0, data_format: str = "NHWC", is_training: bool = True
 ) -> Compute:

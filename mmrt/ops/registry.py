@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable, Mapping
+from functools import cache
 from importlib import import_module
 from inspect import signature
 from typing import Any, TypeVar
@@ -16,39 +19,28 @@ Compute = Callable[..., Any]  # takes the input arrays; returns an array, or a t
 Factory = Callable[..., Compute]  # takes the attributes that it names
 F = TypeVar("F", bound=Factory)
 
-# Imported one by one, most used first, until an op is found: a model pays only for the families that it needs.
-_FAMILIES = (
-    "movement",
-    "indexing",
-    "elementwise",
-    "basic",
-    "creation",
-    "reductions",
-    "linalg",
-    "nn",
-    "image",
-    "quantize",
-    "assign",
-    "immutable_const",
-)
+# Each module of this package is a family. They are imported one by one until an op is found, the most used first,
+# so a model pays only for the families that it needs.
+_MOST_USED = ("movement", "indexing", "elementwise", "basic", "creation", "reductions", "linalg", "nn")
 
 # Attributes that no result depends on. Those that only state the dtypes of the inputs are ignored as well.
 _INERT = frozenset(("N", "use_cudnn_on_gpu", "grad_a", "grad_b", "grad_x", "grad_y", "debug_name", "allowed_devices"))
-EFFECT_ONLY = frozenset(("NoOp", "Assert", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp"))
 _RESULT_TYPES = ("dtype", "Tparams", "T")
+MAX_OUTPUTS = 1 << 20  # in one list of outputs
+NOTHING = "nothing"  # what an op returns if it is run only for its effect
 
 
 class OpDef:
-    """What the runtime knows about an op."""
+    """What the runtime knows about an op. `family` is the module that defines it, or None for a user's op."""
 
-    __slots__ = ("builtin", "factory", "moves", "pure", "returns")
+    __slots__ = ("factory", "family", "moves", "pure", "returns")
 
-    def __init__(self, factory: Factory, pure: bool, returns: tuple[str, ...], moves: slice | None, builtin: bool):
+    def __init__(self, factory: Factory, pure: bool, returns: str, moves: slice | None, family: str | None):
         self.factory = factory
         self.pure = pure
         self.returns = returns
         self.moves = moves
-        self.builtin = builtin
+        self.family = family
 
 
 _OPS: dict[str, OpDef] = {}
@@ -58,13 +50,19 @@ def op(*names: str, pure: bool = True, returns: str = "", moves: slice | None = 
     """Define a built-in op.
 
     pure: it has no state or effect, so it may be folded or dropped.
-    returns: per output, a dtype or the attribute that holds it. The default is one output, of `dtype` or `T`.
+    returns: its outputs as TensorFlow declares them, each `name:type` or `name:type*count`, or else NOTHING. A type
+        is a dtype, or the attribute that holds one or a list of them, and a count is an attribute. An only output
+        needs no name, and its type defaults to `dtype` or `T`.
     moves: it only moves the elements of these inputs, through calls that `runtime.values.Value` has as well.
     """
+    caller = sys._getframe()
+    while caller.f_globals is globals() and caller.f_back:
+        caller = caller.f_back
+    family = caller.f_globals["__name__"]
 
     def register(factory: F) -> F:
         for name in names:
-            _OPS[name] = OpDef(factory, pure, tuple(returns.split()), moves, True)
+            _OPS[name] = OpDef(factory, pure, returns, moves, family)
         return factory
 
     return register
@@ -83,27 +81,35 @@ def register_kernel(name: str, *, pure: bool = False) -> Callable[[F], F]:
     """
     if not isinstance(name, str):
         raise InvalidArgumentError('register_kernel takes the name of the op: @mmrt.register_kernel("MyOp")')
-    if (known := find(name)) is not None and known.builtin:
+    if (known := find(name)) is not None and known.family:
         raise InvalidArgumentError(f"{name} is built in, and cannot be replaced")
 
     def register(factory: F) -> F:
-        _OPS[name] = OpDef(factory, pure, (), None, False)
+        _OPS[name] = OpDef(factory, pure, "", None, None)
         return factory
 
     return register
 
 
+@cache
+def _all_families() -> list[str]:
+    return sorted(
+        name[:-3] for name in os.listdir(os.path.dirname(__file__)) if name.endswith(".py") and name[0] != "_"
+    )
+
+
 def find(name: str) -> OpDef | None:
-    for family in _FAMILIES:
-        if name in _OPS:
-            break
-        import_module(f"mmrt.ops.{family}")
+    if name not in _OPS:
+        for family in (*_MOST_USED, *_all_families()):
+            import_module(f"mmrt.ops.{family}")
+            if name in _OPS:
+                break
     return _OPS.get(name)
 
 
 def builtin_ops() -> list[str]:
     find("")
-    return sorted(name for name, definition in _OPS.items() if definition.builtin)
+    return sorted(name for name, definition in _OPS.items() if definition.family)
 
 
 def unrunnable(nodes: list[Node]) -> dict[str, str]:
@@ -174,16 +180,32 @@ def _for_kernel(value: Any) -> Any:
     return value.numpy if isinstance(value, DType) else value
 
 
+def outputs(node: Node) -> list[tuple[str, Any]] | None:
+    """Return the name and the declared type of each of a node's outputs, or None for an op that is not built in."""
+    definition, attrs = find(node.op), node.attrs
+    if definition is None or not definition.family:
+        return None
+    if not definition.returns:
+        return [("", next((attrs[key] for key in _RESULT_TYPES if key in attrs), None))]
+    defaults, found = _signature(definition.factory)[0], []
+    for declared in definition.returns.split() if definition.returns != NOTHING else ():
+        name, _, kind = declared.rpartition(":")
+        kind, _, counter = kind.partition("*")
+        types = attrs.get(kind, defaults.get(kind, dtypes.BY_NAME.get(kind)))
+        count = attrs.get(counter, defaults.get(counter)) if counter else 1
+        if not (isinstance(count, int) and count <= MAX_OUTPUTS):
+            raise InvalidArgumentError(f"{node} needs {counter} to be a count of up to {MAX_OUTPUTS}")
+        found += [(name, each) for each in types] if isinstance(types, tuple) else [(name, types)] * count
+    return found
+
+
 def output_dtype(node: Node, port: int) -> DType | None:
     """Return the dtype of one of a node's outputs, or None if the node does not tell."""
-    definition, attrs = find(node.op), node.attrs
-    if definition is not None and definition.returns:
-        source = definition.returns[min(port, len(definition.returns) - 1)]
-        found = attrs.get(source, _signature(definition.factory)[0].get(source, dtypes.BY_NAME.get(source)))
-    elif definition is not None and definition.builtin:
-        found = next((attrs[key] for key in _RESULT_TYPES if key in attrs), None)
+    found: Any = outputs(node)
+    if found is None:
+        found = next((node.attrs[k] for k in ("Tout", "output_types", "out_type", "dtype") if k in node.attrs), None)
     else:
-        found = next((attrs[key] for key in ("Tout", "output_types", "out_type", "dtype") if key in attrs), None)
+        found = tuple(kind for _, kind in found)
     if isinstance(found, tuple):
         found = found[port] if port < len(found) else None
     return None if found is None or found is _REQUIRED or isinstance(found, Opaque) else dtypes.lookup(found)
@@ -191,15 +213,9 @@ def output_dtype(node: Node, port: int) -> DType | None:
 
 def output_count(node: Node) -> int | None:
     """Return how many outputs `node` has, or None for an op that is not built in."""
-    definition = find(node.op)
-    if definition is None or not definition.builtin:
-        return None
-    if node.op in EFFECT_ONLY:
-        return 0
     if node.op in ("IdentityN", "ShapeN"):
         return len(node.inputs)
-    counted = node.attrs.get("num_split", node.attrs.get("num"))
-    return counted if isinstance(counted, int) else max(1, len(definition.returns))
+    return None if (found := outputs(node)) is None else len(found)
 
 
 def require(condition: object, problem: str) -> None:

@@ -16,9 +16,10 @@ from mmrt.dtypes import Array, DType
 from mmrt.errors import Error, FailedPreconditionError, InvalidArgumentError
 from mmrt.formats.opened import Opened
 from mmrt.graph.node import TARGET, Node, Ref, Shape, ordered, parse_tensor_name, tensor_name
-from mmrt.ops.registry import EFFECT_ONLY
+from mmrt.ops import registry
 from mmrt.runtime import prepared
 from mmrt.runtime._native import Callable, Feed, Runtime, blame
+from mmrt.runtime.lowering import LOWERINGS
 from mmrt.runtime.op_segment import OpSegment
 from mmrt.runtime.plan import Kernels, plan
 from mmrt.runtime.prepared import PLACEHOLDERS, Graph
@@ -121,7 +122,7 @@ class Session:
             raise InvalidArgumentError(f"a tensor is fed twice in {feed_names}")
         graph = model.graph_for(feeds, wanted)
         inputs, results = ([graph.aliases.get(ref, ref) for ref in refs] for refs in (feeds, wanted))
-        silent = [ref not in graph.constants and graph.nodes[ref[0]].op in EFFECT_ONLY for ref in results]
+        silent = [ref not in graph.constants and _gives_nothing(graph.nodes[ref[0]]) for ref in results]
         outputs = [ref for ref, nothing in zip(results, silent, strict=True) if not nothing]
         given = set(inputs)
         try:
@@ -221,6 +222,10 @@ def _rebuild(structure: Any, values: Iterator[Any]) -> Any:
     kind, keys, items = structure
     rebuilt = [_rebuild(item, values) for item in items]
     return dict(zip(keys, rebuilt, strict=True)) if kind is dict else getattr(kind, "_make", kind)(rebuilt)
+
+
+def _gives_nothing(node: Node) -> bool:
+    return node.op not in LOWERINGS and node.op not in PLACEHOLDERS and registry.output_count(node) == 0
 
 
 def _declared(placeholder: Node) -> tuple[DType | None, Shape | None]:
