@@ -23,9 +23,19 @@ def _variable(candidate: object) -> Variable:
 
 @op("Variable", "VariableV2", "VarHandleOp", pure=False)
 def variable(
-    *, share: Share, node_name: str, dtype: Any, shape: Shape | None = None, container: str = "", shared_name: str = ""
+    *,
+    share: Share,
+    node_name: str,
+    dtype: Any,
+    shape: Shape | None = None,
+    container: str = "",
+    shared_name: str = "",
+    initial: Array | None = None,
 ) -> Compute:
-    state = share(("variable", container, shared_name or node_name), lambda: Variable(dtype=dtype, shape=shape))
+    def create() -> Variable:
+        return Variable(dtype=dtype, shape=shape) if initial is None else Variable(initial)
+
+    state = share(("variable", container, shared_name or node_name), create)
     require(state.dtype == dtype, f"the variable {shared_name!r} already exists with dtype {state.dtype}")
     return lambda: state
 
