@@ -1,0 +1,105 @@
+"""Choosing among a detector's boxes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from mmrt.dtypes import Array
+from mmrt.ops._vision import suppress
+from mmrt.ops.common import widen
+from mmrt.ops.registry import Compute, op, plain, require
+
+
+def _choose(boxes: Array, scores: Array, limit: Array, *thresholds: Array) -> tuple[Array, Array]:
+    require(boxes.ndim == 2 and scores.ndim == 1, "it needs a matrix of boxes and a vector of scores")
+    overlap, least, sigma = [each.item() for each in thresholds] + [-math.inf, 0.0][len(thresholds) - 1 :]
+    return suppress(widen(boxes), widen(scores), limit.item(), overlap, least, sigma)
+
+
+def _padded(x: Array, size: int) -> Array:
+    padded = np.zeros(size, x.dtype)
+    padded[: len(x)] = x
+    return padded
+
+
+@op("NonMaxSuppression", returns="int32")
+def non_max_suppression(*, iou_threshold: float = 0.5) -> Compute:
+    threshold = np.array(iou_threshold)
+    return lambda boxes, scores, limit: _choose(boxes, scores, limit, threshold)[0]
+
+
+plain("NonMaxSuppressionV2 NonMaxSuppressionV3", lambda *inputs: _choose(*inputs)[0], "int32")
+
+
+@op("NonMaxSuppressionV5", returns="selected_indices:int32 selected_scores:T valid_outputs:int32")
+def soft_non_max_suppression(*, pad_to_max_output_size: bool = False, T: object = np.float32) -> Compute:
+    def compute(boxes: Array, scores: Array, limit: Array, *thresholds: Array) -> tuple[Array, Array, Array]:
+        indices, final = _choose(boxes, scores, limit, *thresholds)
+        count = np.array(len(indices), np.int32)
+        if pad_to_max_output_size:
+            indices, final = _padded(indices, limit.item()), _padded(final, limit.item())
+        return indices, final.astype(scores.dtype, copy=False), count
+
+    return compute
+
+
+@op("NonMaxSuppressionV4", returns="selected_indices:int32 valid_outputs:int32")
+def padded_non_max_suppression(*, pad_to_max_output_size: bool = False) -> Compute:
+    with_scores = soft_non_max_suppression(pad_to_max_output_size=pad_to_max_output_size)
+    return lambda *inputs: with_scores(*inputs)[::2]
+
+
+@op("NonMaxSuppressionWithOverlaps", returns="int32")
+def non_max_suppression_with_overlaps() -> Compute:
+    def compute(overlaps: Array, scores: Array, limit: Array, threshold: Array, least: Array) -> Array:
+        require(overlaps.ndim == 2 and scores.ndim == 1, "it needs a matrix of overlaps and a vector of scores")
+        return suppress(overlaps, scores, limit.item(), threshold.item(), least.item(), pairwise=True)[0]
+
+    return compute
+
+
+def _best_of_all_classes(
+    boxes: Array, scores: Array, per_class: int, total: int, threshold: float, least: float
+) -> tuple[Array, Array]:
+    """Return the best `total` of one image, as scores and as flat indices into a [class, box] matrix."""
+    best, places = np.empty(0, np.float32), np.empty(0, np.intp)
+    tops = np.fmax.reduce(scores, 0, initial=-np.inf).tolist()
+    for label, top in enumerate(tops):
+        if top > least:
+            indices, found = suppress(boxes[:, label], scores[:, label], min(per_class, total), threshold, least)
+            best = np.concatenate((best, found))
+            order = (-best).argsort(kind="stable")[:total]
+            best, places = best[order], np.concatenate((places, indices + np.intp(label * len(boxes))))[order]
+            if len(best) == total:  # what scores no higher can no longer get in, so later classes have less to do
+                least = best.item(-1)
+    return best, places
+
+
+@op(
+    "CombinedNonMaxSuppression",
+    returns="nmsed_boxes:float32 nmsed_scores:float32 nmsed_classes:float32 valid_detections:int32",
+)
+def combined_non_max_suppression(*, pad_per_class: bool = False, clip_boxes: bool = True) -> Compute:
+    def compute(boxes: Array, scores: Array, *scalars: Array) -> tuple[Array, ...]:
+        per_class, total, threshold, least = (each.item() for each in scalars)
+        require(
+            scores.ndim == 3 and boxes.shape in ((*scores.shape, 4), (*scores.shape[:2], 1, 4)),
+            f"boxes of shape {list(boxes.shape)} do not match scores of shape {list(scores.shape)}",
+        )
+        require(per_class > 0 and total > 0, "max_output_size_per_class and max_total_size must be positive")
+        require(0 <= threshold <= 1, f"iou_threshold must be in [0, 1], but is {threshold}")
+        batch, count, classes = scores.shape
+        total = min(total, per_class * classes) if pad_per_class else total
+        boxes = np.broadcast_to(boxes, (*scores.shape, 4))
+        corners, counts = np.zeros((batch, total, 4), np.float32), np.zeros(batch, np.int32)
+        final, labels = np.zeros((batch, total), np.float32), np.zeros((batch, total), np.float32)
+        for n in range(batch):
+            best, places = _best_of_all_classes(boxes[n], scores[n], per_class, total, threshold, least)
+            label, index = np.divmod(places, count)
+            counts[n] = found = len(best)
+            corners[n, :found], final[n, :found], labels[n, :found] = boxes[n, index, label], best, label
+        return corners.clip(0, 1) if clip_boxes else corners, final, labels, counts
+
+    return compute

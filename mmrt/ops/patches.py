@@ -1,0 +1,50 @@
+"""Cutting patches out of images and volumes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from mmrt.dtypes import Array
+from mmrt.ops.registry import Compute, op
+from mmrt.ops.windows import Sizes, Sliding
+
+
+def _patches(sliding: Sliding, ksizes: Sizes) -> Compute:
+    window = sliding.spatial("ksizes", ksizes)
+
+    def compute(x: Array) -> Array:
+        counts, pads = sliding.fit(sliding.to_channels_last(x).shape[1:-1], window)
+        batch, *sizes, channels = x.shape
+        if any(map(sum, pads)):
+            padded = np.zeros((batch, *(n + sum(pad) for n, pad in zip(sizes, pads, strict=True)), channels), x.dtype)
+            padded[(slice(None), *(slice(pad[0], pad[0] + n) for n, pad in zip(sizes, pads, strict=True)))] = x
+            x = padded
+        steps = [
+            step * n for by in (sliding.strides, sliding.dilations) for step, n in zip(x.strides[1:], by, strict=False)
+        ]
+        view = as_strided(x, (batch, *counts, *window, channels), (x.strides[0], *steps, x.strides[-1]))
+        return view.copy().reshape(batch, *counts, math.prod(window) * channels)
+
+    return compute
+
+
+@op("ExtractImagePatches")
+def extract_image_patches(*, ksizes: Sizes, strides: Sizes, rates: Sizes, padding: str) -> Compute:
+    return _patches(Sliding("NHWC", padding, strides, rates), ksizes)
+
+
+@op("ExtractVolumePatches")
+def extract_volume_patches(*, ksizes: Sizes, strides: Sizes, padding: str) -> Compute:
+    sliding = Sliding("NDHWC", padding, strides)
+    extract = _patches(sliding, ksizes)
+
+    def compute(x: Array) -> Array:
+        # Where SAME patches stop short of the end, this op alone centres them.
+        axes = zip(sliding.to_channels_last(x).shape[1:-1], ksizes[1:-1], sliding.strides, strict=True)
+        spare = [max((size - 1) % stride + 1 - taps, 0) * sliding.same for size, taps, stride in axes]
+        return extract(x[:, spare[0] // 2 :, spare[1] // 2 :, spare[2] // 2 :])  # type: ignore[no-any-return]
+
+    return compute
