@@ -1,27 +1,55 @@
-"""Protobuf message classes from a table, in a private pool: no protoc, and no clash with TensorFlow's own."""
+"""Protobuf's varints, and message classes from a table in a private pool: no protoc, and no clash with TensorFlow."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
 Message = Any
 
-_Field = descriptor_pb2.FieldDescriptorProto
+
+def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
+    """Return the number that starts at `at`, and where it ends. Raises ValueError if it does not end."""
+    value = 0
+    for count, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, at + count + 1
+    raise ValueError(f"the number at offset {at} does not end")
+
+
+def varints(data: bytes | memoryview, at: int, count: int) -> tuple[list[int], int]:
+    """Return `count` numbers in a row, and where they end."""
+    values = list(data[at : at + count])
+    if len(values) == count and max(values, default=0) < 0x80:
+        return values, at + count
+    values = []
+    for _ in range(count):
+        value, at = varint(data, at)
+        values.append(value)
+    return values, at
 
 
 def message_classes(
-    messages: Mapping[str, str], enums: Mapping[str, Mapping[str, int]] | None = None
+    messages: Mapping[str, str], enums: Mapping[str, Mapping[str, int]] | None = None, extending: Any = None
 ) -> dict[str, Any]:
     """Return a proto3 class for each message.
 
     A message is a list of fields, each `number:name:type`. `type*` repeats, `key>type` is a map, and the fields
-    written `type?` make up the message's oneof, which is called `value`.
+    written `type?` make up the message's oneof, which is called `value`. With `extending`, a class from an
+    earlier call, a field may also have a type of that call, or be an `Any`.
     """
-    enums = enums or {}
-    file = descriptor_pb2.FileDescriptorProto(name="mmrt.proto", package="mmrt", syntax="proto3")
+    from google.protobuf import any_pb2, descriptor_pb2, descriptor_pool, message_factory
+
+    _Field = descriptor_pb2.FieldDescriptorProto
+    # Text names the type of an Any in full, so the package must be TensorFlow's.
+    file = descriptor_pb2.FileDescriptorProto(name=next(iter(messages)), package="tensorflow", syntax="proto3")
+    if extending is None:
+        pool = descriptor_pool.DescriptorPool()
+    else:
+        pool = extending.DESCRIPTOR.file.pool
+        pool.AddSerializedFile(any_pb2.DESCRIPTOR.serialized_pb)
+        file.dependency.extend([extending.DESCRIPTOR.file.name, any_pb2.DESCRIPTOR.name])
 
     def add_field(message: Message, number: int, name: str, kind: str) -> None:
         field = message.field.add(name=name, number=number, label=_Field.LABEL_OPTIONAL)
@@ -42,10 +70,9 @@ def message_classes(
         if kind[0].islower():
             field.type = _Field.Type.Value(f"TYPE_{kind.upper()}")
         else:
-            field.type = _Field.TYPE_ENUM if kind in enums else _Field.TYPE_MESSAGE
-            field.type_name = f".mmrt.{kind}"
+            field.type_name = ".google.protobuf.Any" if kind == "Any" else f".tensorflow.{kind}"
 
-    for name, values in enums.items():
+    for name, values in (enums or {}).items():
         enum = file.enum_type.add(name=name)
         for label, number in values.items():
             enum.value.add(name=label, number=number)
@@ -55,6 +82,7 @@ def message_classes(
             number_text, field_name, kind = field.split(":")
             add_field(message, int(number_text), field_name, kind)
 
-    pool = descriptor_pool.DescriptorPool()
     pool.AddSerializedFile(file.SerializeToString())
-    return {name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"mmrt.{name}")) for name in messages}
+    return {
+        name: message_factory.GetMessageClass(pool.FindMessageTypeByName(f"tensorflow.{name}")) for name in messages
+    }

@@ -179,11 +179,14 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, content, module, advi
         mmrt.open(content)
 
 
-def test_another_kind_of_zip_is_named(tmp_path):
-    with zipfile.ZipFile(tmp_path / "model.keras", "w") as archive:
-        archive.writestr("config.json", "{}")
-    with pytest.raises(errors.DataLossError, match=r"neither a \.npz nor a torch"):
-        mmrt.open(tmp_path / "model.keras")
+@pytest.mark.parametrize(
+    ("member", "cause"), [("notes.txt", r"neither a \.npz nor a torch"), ("metadata.json", r"\.keras.*model\.export")]
+)
+def test_another_kind_of_zip_is_named(tmp_path, member, cause):
+    with zipfile.ZipFile(tmp_path / "model", "w") as archive:
+        archive.writestr(member, "{}")
+    with pytest.raises(errors.DataLossError, match=cause):
+        mmrt.open(tmp_path / "model")
 
 
 def test_truncated_or_damaged_files_give_tensors_or_a_typed_error(tmp_path, rng):

@@ -17,18 +17,18 @@ def open(
 ) -> Package:
     """Map a model, and return its tensors as a read-only mapping.
 
-    `source` is a path, a folder of shards, a descriptor or open file, or bytes in memory. `offset` and `length` pick
-    a part of it. With `mode="auto"`, bytes that cannot be mapped are copied, and say so; "map" makes that an error,
-    and "copy" reads the whole file into memory.
+    `source` is a path, a model's folder, a checkpoint's prefix, a descriptor or open file, or bytes in memory. `offset`
+    and `length` pick a part of it. With `mode="auto"`, bytes that cannot be mapped are copied, and say so; "map" makes
+    that an error, and "copy" reads the whole file into memory.
     """
     try:
         opened = open_source(source, mode, offset, length, huge_pages)
     except NotFoundError:
-        if not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):
-            raise
-        from mmrt.formats.sharded import model_in
+        from mmrt.formats.folders import file_behind
 
-        opened = open_source(model_in(os.fsdecode(source)), mode, offset, length, huge_pages)
+        if not isinstance(source, str | os.PathLike) or (path := file_behind(os.fsdecode(source))) is None:
+            raise
+        opened = open_source(path, mode, offset, length, huge_pages)
     return read(opened)
 
 

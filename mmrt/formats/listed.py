@@ -22,9 +22,15 @@ from mmrt.storage.package import Entry, Package
 
 Quantization = dict[str, Any] | None
 
+_CHUNK = 16 << 20
+_WORTH_UNMAPPING = 256 << 10  # the bytes of a tensor that has been copied, which nothing reads again
+
 
 class ListedPackage(Package):
-    """A file in a format without our index. A tensor that must be copied is copied once, when first asked for."""
+    """A file in a format without our index. A tensor that must be copied is copied once, when first asked for.
+
+    `serving` is what a SavedModel or a .meta says about running its graph, as `formats.meta_graph` describes.
+    """
 
     def __init__(
         self,
@@ -34,11 +40,12 @@ class ListedPackage(Package):
         *,
         metadata: Callable[[], dict[str, str]] = dict,
         graph: Any = None,
+        serving: dict[str, Any] | None = None,
         check: Callable[[bool], None] | None = None,
         siblings: Mapping[str, Opened] | None = None,
     ) -> None:
         super().__init__(opened.file, opened.path, format)
-        self.graph = graph
+        self.graph, self.serving = graph, serving
         self._entries, self._metadata, self._check, self._siblings = entries, metadata, check, siblings or {}
         self._copies: dict[str, Tensor] = {}
 
@@ -91,7 +98,7 @@ class ListedPackage(Package):
     def close(self) -> None:
         super().close()
         self._entries, self._copies, self._siblings = {}, {}, {}
-        self._metadata, self._check, self.graph = dict, None, None
+        self._metadata, self._check, self.graph, self.serving = dict, None, None, None
 
     def _listing(self) -> Mapping[str, Entry]:
         if self.closed:
@@ -162,15 +169,25 @@ def placed(
         return Entry(dtype, shape, partial(Tensor, opened.file, dtype, shape, offset, quantization), quantization)
 
     def fill(target: Array) -> None:
-        stored = np.ndarray(shape, f"V{dtype.itemsize}", memoryview(opened.file), offset, strides)
         if strides is None:
-            target[:] = stored.reshape(-1).view(np.uint8)
+            for start, chunk in chunks(opened.file.slice(offset, nbytes), unmap=nbytes >= _WORTH_UNMAPPING):
+                target[start : start + len(chunk)] = chunk
         else:
+            stored = np.ndarray(shape, f"V{dtype.itemsize}", memoryview(opened.file), offset, strides)
             target.view(stored.dtype).reshape(shape)[...] = stored
         if swapped:
             swap_bytes(target, dtype)
 
     return copied(opened, name, dtype, shape, reason, fill, quantization)
+
+
+def chunks(part: Allocation, *, unmap: bool) -> Iterator[tuple[int, Array]]:
+    """Yield the offset and the bytes of each piece of `part`. With `unmap`, its pages then leave this process."""
+    for start in range(0, part.nbytes, _CHUNK):
+        chunk = part.slice(start, min(_CHUNK, part.nbytes - start))
+        yield start, np.frombuffer(memoryview(chunk), np.uint8)
+        if unmap:
+            chunk.evict(from_cache=False)
 
 
 def swap_bytes(data: Array, dtype: DType) -> None:

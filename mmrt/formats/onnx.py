@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from mmrt import dtypes
+from mmrt._proto import varint
 from mmrt.formats.listed import ListedPackage, copied, from_array, library, placed, unreadable, unused_name
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import Entry, Package
@@ -26,25 +27,16 @@ _TENSOR_RAW_DATA = 9
 _VARINT, _FIXED_SIZES, _DELIMITED = 0, {1: 8, 5: 4}, 2
 
 
-def _varint(view: memoryview, at: int) -> tuple[int, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        value, at = value | (view[at] & 0x7F) << shift, at + 1
-        if view[at - 1] < 0x80:
-            return value, at
-    raise ValueError("a number runs on for more than 10 bytes")
-
-
 def _fields(view: memoryview, span: slice) -> Iterator[tuple[int, slice, slice]]:
     """Yield each field of the message at `span`: its number, all its bytes, and those of its value."""
     at = span.start
     while at < span.stop:
-        key, start = _varint(view, at)
+        key, start = varint(view, at)
         if key & 7 == _DELIMITED:
-            size, start = _varint(view, start)
+            size, start = varint(view, start)
             end = start + size
         else:
-            end = _varint(view, start)[1] if key & 7 == _VARINT else start + _FIXED_SIZES[key & 7]
+            end = varint(view, start)[1] if key & 7 == _VARINT else start + _FIXED_SIZES[key & 7]
         if end > span.stop:
             raise ValueError(f"the field at offset {at} passes the end of its message")
         yield key >> 3, slice(at, end), slice(start, end)

@@ -29,19 +29,26 @@ class Opened:
         check_copy_allowed(self.mode, self.path, reason)
         return Opened(_frozen_copy(self.file, reason), self.path, self.has_path, self.mode, self.huge_pages)
 
-    def sibling(self, name: str) -> Opened:
+    def has_sibling(self, name: str) -> bool:
+        return os.path.lexists(self._beside(name))
+
+    def _beside(self, name: str) -> str:
+        if not self.has_path:
+            raise FailedPreconditionError(f"{self.path} needs the file {name!r} beside it, so open it by its path")
+        return os.path.join(os.path.dirname(self.path), name)
+
+    def sibling(self, name: str, *, may_be_empty: bool = False) -> Opened:
         """Open a file that this one names, which must lie in or below its folder.
 
         A link may lead beside this file's own target, as those in a Hugging Face cache do.
         """
-        if not self.has_path:
-            raise FailedPreconditionError(f"{self.path} needs the file {name!r} beside it, so open it by its path")
-        folder = os.path.dirname(self.path)
-        path = os.path.join(folder, name)
+        path, folder = self._beside(name), os.path.dirname(self.path)
         if "\0" not in name and not os.path.isabs(name) and ".." not in name.split("/"):
             target, real_folder = os.path.realpath(path), os.path.realpath(folder)
             beside_target = os.path.dirname(target) == os.path.dirname(os.path.realpath(self.path))
             if beside_target or os.path.commonpath([target, real_folder]) == real_folder:
+                if may_be_empty and os.path.isfile(path) and not os.path.getsize(path):
+                    return Opened(MemoryAllocation(b""), path, True, self.mode, self.huge_pages)
                 return open_source(path, self.mode, 0, None, self.huge_pages)
         raise InvalidArgumentError(f"{self.path} names {name!r}, which lies outside its folder")
 

@@ -1,44 +1,15 @@
-"""Hugging Face's layout: a folder, and in it one file of weights, or an index of shards."""
+"""Hugging Face's index of shards."""
 
 from __future__ import annotations
 
-import fnmatch
 import json
-import os
 
 from mmrt import formats
-from mmrt.errors import DataLossError, InvalidArgumentError, NotFoundError, ResourceExhaustedError
+from mmrt.errors import DataLossError, ResourceExhaustedError
 from mmrt.formats.listed import ListedPackage
 from mmrt.formats.opened import Opened
 from mmrt.formats.safetensors import MAX_HEADER
-from mmrt.storage.filesystem import os_errors
 from mmrt.storage.package import Package
-
-_CANDIDATES = (  # the first that matches anything must match one file
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "*.safetensors.index.json",
-    "*.safetensors",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-
-
-def model_in(folder: str) -> str:
-    """Return the path of the weights in `folder`."""
-    with os_errors(f"list {folder}"):
-        names = sorted(os.listdir(folder))
-    for pattern in _CANDIDATES:
-        found = fnmatch.filter(names, pattern)
-        if any(fnmatch.fnmatch(name, "*-[0-9]*-of-[0-9]*.safetensors") for name in found):
-            raise NotFoundError(
-                f"{folder} has shards, such as {found[0]}, but not their index. Is its download complete?"
-            )
-        if len(found) > 1:
-            raise InvalidArgumentError(f"{folder} has more than one model, so name one of {found}")
-        if found:
-            return os.path.join(folder, found[0])
-    raise NotFoundError(f"{folder} is a directory with no safetensors file, pytorch_model.bin or index of shards in it")
 
 
 def _is_index(opened: Opened) -> bool:

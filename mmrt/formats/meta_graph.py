@@ -1,0 +1,108 @@
+"""A MetaGraphDef: a graph, and how to restore, initialise and call it. On its own it is a checkpoint's `.meta`.
+
+Its package's `serving` holds, as JSON could:
+
+    signatures  {name: {"inputs": {key: {"tensor", "dtype", "shape"}}, "outputs": the same}}. A sparse or composite
+                value has no tensor. An input may also have a "default", a TensorProto in base64
+    restore     the node that restores the variables, or None if there is no saver or no checkpoint
+    init        the nodes to run once after that
+    assets      {tensor to feed: the entry that holds its file}
+"""
+
+from __future__ import annotations
+
+import base64
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from mmrt import dtypes
+from mmrt._proto import Message, message_classes
+from mmrt.formats.bundle import Bundle, index_beside
+from mmrt.formats.listed import ListedPackage, placed
+from mmrt.formats.messages import parse
+from mmrt.formats.opened import Opened
+from mmrt.graph.node import parse_tensor_name
+from mmrt.graph.schema import REFERENCE, GraphDef
+from mmrt.storage.package import Package
+
+MESSAGES = message_classes(
+    {
+        "SavedModel": "1:saved_model_schema_version:int64 2:meta_graphs:MetaGraphDef*",
+        "MetaGraphDef": """1:meta_info_def:MetaInfoDef 2:graph_def:GraphDef 3:saver_def:SaverDef
+            4:collection_def:string>CollectionDef 5:signature_def:string>SignatureDef 6:asset_file_def:AssetFileDef*""",
+        "MetaInfoDef": "4:tags:string*",
+        "SaverDef": "3:restore_op_name:string",
+        "CollectionDef": "1:node_list:NodeList 2:bytes_list:BytesList 5:any_list:AnyList",
+        "NodeList": "1:value:string*",
+        "BytesList": "1:value:bytes*",
+        "AnyList": "1:value:Any*",
+        "SignatureDef": "1:inputs:string>TensorInfo 2:outputs:string>TensorInfo 4:defaults:string>TensorProto",
+        "TensorInfo": "1:name:string 2:dtype:DataType 3:tensor_shape:TensorShapeProto",
+        "AssetFileDef": "1:tensor_info:TensorInfo 2:filename:string",
+        "VariableDef": "2:initializer_name:string",
+    },
+    extending=GraphDef,
+)
+
+
+def read(opened: Opened) -> Package | None:
+    meta = parse(opened, MESSAGES["MetaGraphDef"])
+    if not meta.graph_def.node:
+        return None
+    prefix = os.path.splitext(os.path.basename(opened.path))[0]
+    index = index_beside(opened, prefix) if meta.saver_def.restore_op_name else None
+    local = map(MESSAGES["VariableDef"].FromString, collection(meta, "local_variables").bytes_list.value)
+    init = [*collection(meta, "table_initializer").node_list.value, *(each.initializer_name for each in local)]
+    return package_of(opened, "MetaGraph", meta, index, init)
+
+
+def collection(meta: Message, name: str) -> Message:
+    return meta.collection_def.get(name) or MESSAGES["CollectionDef"]()
+
+
+def package_of(
+    opened: Opened,
+    format: str,
+    meta: Message,
+    index: Opened | None,
+    init: Iterable[str],
+    assets: Sequence[Message] = (),
+) -> Package:
+    bundle = None if index is None else Bundle(index)
+    entries = dict(bundle.entries) if bundle else {}
+    siblings = {index.path: index, **bundle.shards} if index and bundle else {}
+    feeds = dict(sorted((asset.tensor_info.name, f"assets/{asset.filename}") for asset in assets))
+    for name in sorted(set(feeds.values())):
+        if name in entries:
+            raise ValueError(f"{name!r} is both a variable and an asset")
+        file = siblings[name] = opened.sibling(name, may_be_empty=True)
+        entries[name] = placed(file, name, dtypes.UINT8, (file.file.nbytes,), 0)
+    restore = meta.saver_def.restore_op_name
+    serving = {
+        "assets": feeds,
+        "init": [parse_tensor_name(name)[0] for name in init if name],
+        "restore": parse_tensor_name(restore)[0] if restore and bundle else None,
+        "signatures": {
+            name: {"inputs": _described(each.inputs, each.defaults), "outputs": _described(each.outputs, {})}
+            for name, each in sorted(meta.signature_def.items())
+            if not name.startswith("__saved_model")
+        },
+    }
+    check = bundle.check if bundle else None
+    return ListedPackage(opened, format, entries, graph=meta.graph_def, serving=serving, check=check, siblings=siblings)
+
+
+def _described(tensors: Mapping[str, Message], defaults: Mapping[str, Message]) -> dict[str, dict[str, Any]]:
+    described: dict[str, dict[str, Any]] = {}
+    for key, info in sorted(tensors.items()):
+        dtype = dtypes.BY_CODE.get(info.dtype % REFERENCE)
+        has_rank = info.HasField("tensor_shape") and not info.tensor_shape.unknown_rank
+        described[key] = {
+            "tensor": info.name or None,
+            "dtype": dtype and dtype.name,
+            "shape": [dim.size for dim in info.tensor_shape.dim] if has_rank else None,
+        }
+        if key in defaults:
+            described[key]["default"] = base64.b64encode(defaults[key].SerializeToString(deterministic=True)).decode()
+    return described
