@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find mmrt include -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi' -o -name '*.[ch]')
 
-.PHONY: build demo test test-external lint bench bench-weights clean
+.PHONY: build demo test test-external lint bench bench-weights bench-corpus bench-applications clean
 
 build: $(VENV)/built
 	@$(BIN)/python -m compileall -q mmrt
@@ -23,13 +23,17 @@ lint: build $(VENV)/with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# tf2onnx is installed without its dependencies, as it pins a protobuf older than TensorFlow's.
-bench: build $(VENV)/with-peers
-	$(BIN)/pip install --quiet --no-deps tf2onnx
+bench: build $(VENV)/tf2onnx
 	$(BIN)/python -m benchmarks.runtimes $(ARGS)
 
 bench-weights: build $(VENV)/with-peers
 	$(BIN)/python -m benchmarks.weights $(ARGS)
+
+bench-corpus: build $(VENV)/with-external
+	$(BIN)/python -m benchmarks.corpus $(ARGS)
+
+bench-applications: build $(VENV)/tf2onnx
+	$(BIN)/python -m benchmarks.applications $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info
@@ -40,6 +44,11 @@ $(BIN)/python:
 
 $(VENV)/built: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[test]'
+	@touch $@
+
+# Without its dependencies, as it pins a protobuf older than TensorFlow's.
+$(VENV)/tf2onnx: $(VENV)/with-peers
+	$(BIN)/pip install --quiet --no-deps tf2onnx
 	@touch $@
 
 $(VENV)/with-%: pyproject.toml | $(VENV)/built
