@@ -173,7 +173,7 @@ class Bundle:
             return placed(home, name, dtypes.UINT8, (stored.size,), offset, quantization=described)
         if len(shape) > dtypes.MAX_RANK or math.prod(shape) * dtype.itemsize != stored.size:
             raise ValueError(f"tensor {name!r} has {stored.size} bytes, which do not fit its shape")
-        return placed(home, name, dtype, shape, offset, swapped=self._header.big_endian)
+        return placed(home, name, dtype, shape, offset, swapped=self._header.big_endian, unmap=True)
 
     def _assembled(self, key: bytes, whole: Message, stored: dict[bytes, Message]) -> Entry:
         name, dtype, shape = _name(key), dtypes.BY_CODE.get(whole.dtype), _shape(whole)
@@ -190,7 +190,7 @@ class Bundle:
         pieces.sort(key=lambda piece: [span.start for span in piece[0]])
         if _in_a_row([piece for _, piece, _ in pieces], shape):
             home, offset = self._place(pieces[0][1])
-            return placed(home, name, dtype, shape, offset, swapped=self._header.big_endian)
+            return placed(home, name, dtype, shape, offset, swapped=self._header.big_endian, unmap=True)
         return self._joined(name, dtype, shape, pieces)
 
     def _joined(

@@ -23,7 +23,6 @@ from mmrt.storage.package import Entry, Package
 Quantization = dict[str, Any] | None
 
 _CHUNK = 16 << 20
-_WORTH_UNMAPPING = 256 << 10  # the bytes of a tensor that has been copied, which nothing reads again
 
 
 class ListedPackage(Package):
@@ -152,8 +151,12 @@ def placed(
     swapped: bool = False,
     strides: tuple[int, ...] | None = None,
     quantization: Quantization = None,
+    unmap: bool = False,
 ) -> Entry:
-    """List a tensor that lies in the file at `offset`: big-endian if `swapped`, and with `strides` in bytes."""
+    """List a tensor that lies in the file at `offset`: big-endian if `swapped`, and with `strides` in bytes.
+
+    With `unmap`, the pages that a copy is made from leave this process as it goes.
+    """
     if len(shape) > dtypes.MAX_RANK or min(shape, default=0) < 0:
         raise DataLossError(f"{opened.path} is damaged: tensor {name!r} has shape {list(shape)}")
     nbytes = math.prod(shape) * dtype.itemsize
@@ -170,7 +173,7 @@ def placed(
 
     def fill(target: Array) -> None:
         if strides is None:
-            for start, chunk in chunks(opened.file.slice(offset, nbytes), unmap=nbytes >= _WORTH_UNMAPPING):
+            for start, chunk in chunks(opened.file.slice(offset, nbytes), unmap=unmap):
                 target[start : start + len(chunk)] = chunk
         else:
             stored = np.ndarray(shape, f"V{dtype.itemsize}", memoryview(opened.file), offset, strides)
