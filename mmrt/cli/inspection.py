@@ -8,12 +8,12 @@ from collections import Counter
 from typing import Any
 
 from mmrt import formats
-from mmrt.formats.graphdef import graph_of, has_graph
-from mmrt.graph.graphdef import decode_nodes
+from mmrt.formats.graphdef import has_graph
 from mmrt.graph.node import Shape, parse_tensor_name
 from mmrt.ops import registry
-from mmrt.runtime.session import Session
-from mmrt.storage.package import Package
+from mmrt.runtime import prepared
+from mmrt.runtime.source import Source
+from mmrt.storage.package import IndexedPackage, Package
 from mmrt.text import count_of, printable, size_of, table
 
 _LISTED = 20
@@ -28,6 +28,7 @@ def describe(package: Package) -> dict[str, Any]:
         "metadata": package.metadata,
         "inputs": [],
         "outputs": [],
+        "signatures": {},
         "tensors": [
             {"name": name, "dtype": entry.dtype.name, "shape": entry.shape, "bytes": entry.nbytes}
             | ({"quantization": entry.quantization} if entry.quantization else {})
@@ -37,16 +38,20 @@ def describe(package: Package) -> dict[str, Any]:
         "missing_ops": {},
     }
     if has_graph(package):
-        nodes = decode_nodes(graph_of(package), package.path)
-        with Session(package, threads=1) as session:
-            for name, (dtype, shape) in session.inputs.items():
-                facts["inputs"].append({"name": name, "dtype": dtype and dtype.name, "shape": shape})
-            for name in session.outputs:
-                node, port = parse_tensor_name(name)
-                dtype = registry.output_dtype(nodes[node], port)
-                facts["outputs"].append({"name": name, "dtype": dtype and dtype.name, "op": nodes[node].op})
-        facts["ops"] = dict(Counter(node.op for node in nodes.values()).most_common())
-        facts["missing_ops"] = registry.unrunnable(list(nodes.values()))
+        source = Source(package)
+        graph = (isinstance(package, IndexedPackage) and prepared.read(package)) or source.prepare_whole()
+        facts["inputs"] = [
+            {"name": name, "dtype": dtype and dtype.name, "shape": shape}
+            for name, (dtype, shape) in graph.inputs().items()
+        ]
+        for name in graph.results():
+            node, port = parse_tensor_name(name)
+            dtype, op = registry.output_dtype(source.nodes[node], port), source.top_level[node].op
+            facts["outputs"].append({"name": name, "dtype": dtype and dtype.name, "op": op})
+        facts["signatures"] = graph.signatures
+        written = [*source.top_level.values(), *(n for f in source.library.values() for n in f.nodes.values())]
+        facts["ops"] = dict(Counter(node.op for node in written).most_common())
+        facts["missing_ops"] = source.missing_ops(graph.outputs if source.serving else None)
     return facts
 
 
@@ -77,6 +82,15 @@ def inspect(args: argparse.Namespace) -> None:
     )
     section(["input", "dtype", "shape"], [[i["name"], i["dtype"] or "?", shape_of(i)] for i in facts["inputs"]])
     section(["output", "dtype", "op"], [[o["name"], o["dtype"] or "?", o["op"]] for o in facts["outputs"]])
+    section(
+        ["signature", "side", "key", "dtype", "shape", "tensor"],
+        [
+            [name, side[:-1], key, each["dtype"] or "?", shape_of(each), each["tensor"] or "sparse or ragged"]
+            for name, sides in facts["signatures"].items()
+            for side, described in sides.items()
+            for key, each in described.items()
+        ],
+    )
     shown = tensors if args.all or len(tensors) <= _LISTED else sorted(tensors, key=lambda t: -t["bytes"])[:_LISTED]
     section(
         ["tensor", "dtype", "shape", "size"],

@@ -15,6 +15,7 @@ from mmrt import formats
 from mmrt._core import Tensor
 from mmrt.converter.graphs import convert_graph
 from mmrt.converter.report import Report
+from mmrt.converter.spill import Spill
 from mmrt.errors import InvalidArgumentError
 from mmrt.formats import graphdef, numpy, safetensors
 from mmrt.formats.opened import Opened
@@ -52,16 +53,18 @@ def convert(
         raise InvalidArgumentError(f"cannot write {report.path}: mmrt writes .mmrt, {', '.join(_EXPORTS)}")
     if suffix in _EXPORTS and outputs is not None:
         raise InvalidArgumentError("outputs can be chosen only for a .mmrt. Convert to that first, then onwards.")
-    with formats.open(source) as package:
+    with formats.open(source) as package, Spill(os.path.dirname(report.path) or ".", package.files) as spill:
         if package.has_checksums:
             package.verify(unmap=True)
         if suffix in _EXPORTS:
             with AtomicFile(destination) as file:
+                file.after_block = spill.release
                 _export(package, file, suffix, report, progress)
         else:
             with Writer(destination, package.metadata) as writer:
+                writer.file.after_block = spill.release
                 if graphdef.has_graph(package) or outputs is not None:
-                    convert_graph(package, writer, report, outputs, layouts)
+                    convert_graph(package, writer, report, outputs, layouts, spill.keep)
                 else:
                     with _streaming(_entries(package), report, progress) as entries:
                         for name, entry in entries.items():
@@ -76,6 +79,8 @@ def _entries(package: Package) -> dict[str, Entry]:
 
 def _export(package: Package, file: AtomicFile, suffix: str, report: Report, progress: bool) -> None:
     graph, listed = graphdef.graph_of(package) if graphdef.has_graph(package) else None, _entries(package)
+    if suffix == ".pb" and (serving := graphdef.serving_of(package)) and (serving["restore"] or serving["assets"]):
+        raise InvalidArgumentError(f"a .pb cannot hold the variables and assets of {package.path}. Write a .mmrt.")
     if graph is not None and suffix != ".pb":  # its small constants are weights too
         listed |= graphdef.constants(Opened(package.file, package.path, False, "auto", True), graph)
     with _streaming(listed, report, progress) as entries:

@@ -1,79 +1,112 @@
-"""Writing a frozen graph into a package: its large constants, the graph itself, and the prepared graph."""
+"""Writing a graph into a package: its checkpoint and large constants, the graph itself, and the prepared graph."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 
 import numpy as np
+import xxhash
 
 from mmrt import dtypes
 from mmrt._proto import Message
 from mmrt.converter.report import Report
 from mmrt.dtypes import Array, DType
 from mmrt.errors import InvalidArgumentError
-from mmrt.formats.graphdef import graph_of, set_constant
+from mmrt.formats.graphdef import graph_of, named_nodes, rename_constants_outputs, set_constant
 from mmrt.graph.node import TARGET, Node, Ref, parse_tensor_name
 from mmrt.ops import registry
+from mmrt.runtime.folding import Keep
+from mmrt.runtime.serving import Serving
 from mmrt.runtime.source import Source
 from mmrt.runtime.storing import Place, place_of, store
-from mmrt.storage.package import GRAPH, Package
+from mmrt.storage.package import GRAPH, SERVING, Package
 from mmrt.storage.writer import Writer
+
+_NAME_TAKEN = "named like a tensor of the checkpoint"
 
 
 def convert_graph(
-    package: Package, writer: Writer, report: Report, outputs: Iterable[str] | None, layouts: bool
+    package: Package, writer: Writer, report: Report, outputs: Iterable[str] | None, layouts: bool, keep: Keep
 ) -> None:
-    message, source = graph_of(package), Source(package)
-    fetches = None if outputs is None else _prune(source, [outputs] if isinstance(outputs, str) else list(outputs))
-    graph = source.prepare(fetches, copy_weights=True)
-    report.missing_ops = registry.unrunnable(list(source.nodes.values()))
-
-    kept = [node for node in message.node if node.name in source.nodes]
+    message, source = graph_of(package), Source(package, keep=keep)
+    fetches = None if outputs is None else _fetches(source, [outputs] if isinstance(outputs, str) else list(outputs))
     written: dict[Place, int] = {}
-    for stored in kept:
-        node = source.nodes[stored.name]
+    if source.serving:
+        described = source.serving.described if fetches is None else source.serving.pruned_to(fetches)
+        writer.add_section(SERVING, json.dumps(described).encode())
+        _add_checkpoint(package, message, source.serving, writer, report, written)
+    graph = source.prepare_whole(fetches)
+
+    report.missing_ops = source.missing_ops(graph.outputs if fetches or source.serving else None)
+    if fetches and not source.serving:
+        message = _pruned(message, {node.name for node in source.needed_by(fetches)})
+    _add_constants(message, source, writer, report, written)
+    writer.add_section(GRAPH, message.SerializeToString(deterministic=True))
+    report.prepared_bytes, report.layout_bytes = store(graph, writer, written, layouts)
+
+
+def _fetches(source: Source, outputs: list[str]) -> list[Ref]:
+    if not outputs:
+        raise InvalidArgumentError("outputs is empty, which would leave no graph")
+    refs = [parse_tensor_name(name) for name in outputs]
+    for ref in refs:
+        source.check(ref)
+    return [(name, TARGET if registry.output_count(source.nodes[name]) == 0 else port) for name, port in refs]
+
+
+def _add_checkpoint(
+    package: Package, message: Message, serving: Serving, writer: Writer, report: Report, written: dict[Place, int]
+) -> None:
+    constants = {name for name, node in named_nodes(message) if node.op == "ImmutableConst"}
+    for name in package:
+        if name not in constants and name not in serving.omitted:
+            region = writer.add(name, package.entry(name).read())
+            report.mapped_tensors += 1
+            report.mapped_bytes += region.length
+            if name in serving.arrays:
+                written[place_of(serving.arrays[name])] = region.offset
+
+
+def _add_constants(message: Message, source: Source, writer: Writer, report: Report, written: dict[Place, int]) -> None:
+    """Move the large constants of `message` into regions. Those with the same bytes share one."""
+    by_content: dict[bytes, Array] = {}
+    for name, stored in named_nodes(message):
+        if stored.op not in ("Const", "ImmutableConst"):
+            continue
+        node = source.top_level.get(name) or source.library[name.rpartition(":")[0]].nodes[stored.name]
         if node.op == "ImmutableConst":
             array = registry.create_kernel(node, env=source.files)()
-        elif node.op != "Const" or not isinstance(array := node.attrs.get("value"), np.ndarray):
+        elif not isinstance(array := node.attrs.get("value"), np.ndarray):
             continue
-        elif reason := _why_inline(node, array, report.min_bytes):
+        elif reason := _NAME_TAKEN if name in writer else _why_inline(node, array, report.min_bytes):
             count, size = report.inline.get(reason, (0, 0))
             report.inline[reason] = (
                 count + 1,
                 size + (sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes),
             )
             continue
-        region = writer.add(node.name, array)
-        set_constant(stored, node.attrs.get("dtype") or dtypes.lookup(array.dtype), array.shape, region.name or b"")
-        if place_of(array) not in written:
-            report.mapped_bytes += array.nbytes
-        written[place_of(array)] = region.offset
+        content = array.reshape(-1).view(np.uint8)
+        first = by_content.setdefault(xxhash.xxh3_128_digest(content.data), array)
+        dtype = node.attrs.get("dtype") or dtypes.lookup(array.dtype)
+        region = writer.add(name, array if first is array else first.reshape(-1).view(array.dtype).reshape(array.shape))
+        set_constant(stored, dtype, array.shape, region.name or b"")
+        report.mapped_bytes += array.nbytes * (first is array)
         report.mapped_tensors += 1
-
+        written[place_of(array)] = region.offset
+    rename_constants_outputs(message)
     report.inline = report.inline or {"left in the graph": (0, 0)}
-    pruned = type(message)(node=kept, version=message.version)
+
+
+def _pruned(message: Message, names: set[str]) -> Message:
+    pruned = type(message)(node=[node for node in message.node if node.name in names], version=message.version)
     for part in ("versions", "library", "debug_info"):
         if message.HasField(part):
             getattr(pruned, part).CopyFrom(getattr(message, part))
-    if fetches is not None:
-        _drop_colocation(pruned)
-    writer.add_section(GRAPH, pruned.SerializeToString(deterministic=True))
-    report.prepared_bytes, report.layout_bytes = store(graph, writer, written, layouts)
-
-
-def _prune(source: Source, outputs: list[str]) -> list[Ref]:
-    if not outputs:
-        raise InvalidArgumentError("outputs is empty, which would leave no graph")
-    refs = [parse_tensor_name(name) for name in outputs]
-    for ref in refs:
-        source.check(ref)
-    needed, pending = set(), [name for name, _ in refs]
-    while pending:
-        if (name := pending.pop()) not in needed:
-            needed.add(name)
-            pending += [*(producer for producer, _ in source.nodes[name].inputs), *source.nodes[name].controls]
-    source.nodes = {name: node for name, node in source.nodes.items() if name in needed}
-    return [(name, TARGET if registry.output_count(source.nodes[name]) == 0 else port) for name, port in refs]
+    for node in pruned.node:  # TensorFlow refuses a node that asks to be placed with one that was pruned
+        if "_class" in node.attr:
+            del node.attr["_class"]
+    return pruned
 
 
 def _why_inline(node: Node, array: Array, min_bytes: int) -> str | None:
@@ -81,10 +114,3 @@ def _why_inline(node: Node, array: Array, min_bytes: int) -> str | None:
     if not isinstance(dtype, DType) or not dtype.itemsize or dtype.quantized or dtype.name in ("uint32", "uint64"):
         return f"of dtype {dtype}, which TensorFlow does not map"
     return f"under the threshold of {min_bytes} bytes" if array.nbytes < min_bytes else None
-
-
-def _drop_colocation(graph: Message) -> None:
-    """TensorFlow refuses a node that asks to be placed with one that was pruned."""
-    for node in graph.node:
-        if "_class" in node.attr:
-            del node.attr["_class"]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
@@ -24,8 +25,9 @@ from mmrt.formats.opened import Opened
 from mmrt.graph.graphdef import decode_dtype, decode_tensor
 from mmrt.graph.schema import GraphDef
 from mmrt.storage.atomic import AtomicFile
-from mmrt.storage.package import GRAPH, Entry, IndexedPackage, Package
+from mmrt.storage.package import GRAPH, SERVING, Entry, IndexedPackage, Package
 
+_RENAMED = {"Const": [("tensor", "output")], "ImmutableConst": [("output", "tensor")]}
 _NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")
 _TEXT_GRAPH = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\r\n]*[\r\n])*(node|library|versions?|debug_info)\s*[:{<]")
 
@@ -72,9 +74,23 @@ def graph_of(package: Package) -> Message:
     raise FailedPreconditionError(f"{package.path} holds weights but no graph. Read it with mmrt.open or mmrt.load.")
 
 
+def serving_of(package: Package) -> dict[str, Any] | None:
+    """Return what a SavedModel or a `.meta` says beside its graph: its signatures, saver, initialisers and assets."""
+    if isinstance(package, IndexedPackage):
+        return package.json_section(SERVING)
+    return package.serving if isinstance(package, ListedPackage) else None
+
+
+def named_nodes(graph: Message) -> Iterator[tuple[str, Message]]:
+    """Yield every node, with the name that its tensor would have. In a function that is "function:node"."""
+    yield from ((node.name, node) for node in graph.node)
+    for function in graph.library.function:
+        yield from ((f"{function.signature.name}:{node.name}", node) for node in function.node_def)
+
+
 def constants(opened: Opened, graph: Message) -> dict[str, Entry]:
     entries = {}
-    for node in graph.node:
+    for name, node in named_nodes(graph):
         if node.op == "Const" and "value" in node.attr:
             stored = node.attr["value"].tensor
             if isinstance(dtype := decode_dtype(stored.dtype), DType) and dtype.itemsize:
@@ -82,8 +98,19 @@ def constants(opened: Opened, graph: Message) -> dict[str, Entry]:
                     tuple(dim.size for dim in stored.tensor_shape.dim),
                     from_array(partial(decode_tensor, stored)),
                 )
-                entries[node.name] = copied(opened, node.name, dtype, shape, "it is a constant inside a graph", fill)
+                entries[name] = copied(opened, name, dtype, shape, "it is a constant inside a graph", fill)
     return entries
+
+
+def rename_constants_outputs(graph: Message) -> None:
+    """A function reads a Const's output by one name and an ImmutableConst's by another, so follow `set_constant`."""
+    for function in graph.library.function:
+        right = {
+            f"{n.name}:{old}:0": f"{n.name}:{new}:0" for n in function.node_def for old, new in _RENAMED.get(n.op, ())
+        }
+        for node in function.node_def:
+            node.input[:] = [right.get(name, name) for name in node.input]
+        function.ret.update({key: right.get(name, name) for key, name in function.ret.items()})
 
 
 def set_constant(node: Message, dtype: DType, shape: tuple[int, ...], content: bytes | str) -> None:
@@ -108,17 +135,21 @@ def write(file: AtomicFile, entries: Mapping[str, Entry], graph: Message | None)
             if not (_NODE_NAME.fullmatch(name) and entry.dtype.proto_name and entry.quantization is None):
                 raise InvalidArgumentError(f"a graph cannot hold {name!r}: TensorFlow refuses its name or its type")
             graph.node.add(name=name, op="ImmutableConst")
-    mapped = [node for node in graph.node if node.op == "ImmutableConst"]
-    if absent := [node.name for node in mapped if node.name not in entries]:
+    mapped = [name for name, node in named_nodes(graph) if node.op == "ImmutableConst"]
+    if absent := [name for name in mapped if name not in entries]:
         raise NotFoundError(f"the region of node {absent[0]!r} is outside the package")
-    if (size := graph.ByteSize() + sum(entries[node.name].nbytes for node in mapped)) >= 2**31:
+    if (size := graph.ByteSize() + sum(entries[name].nbytes for name in mapped)) >= 2**31:
         raise ResourceExhaustedError(f"a .pb can hold 2 GiB, but this model needs {size} bytes")
+
+    def write_piece(piece: Message) -> None:
+        for name, node in named_nodes(piece):
+            if node.op == "ImmutableConst":
+                set_constant(node, entries[name].dtype, entries[name].shape, bytes(entries[name].read().raw()))
+        rename_constants_outputs(piece)
+        file.write(piece.SerializeToString(deterministic=True))
+
     # Messages that are joined read as one, so the graph is written a node at a time.
     for node in graph.node:
-        piece = GraphDef(node=[node])
-        if node.op == "ImmutableConst":
-            entry = entries[node.name]
-            set_constant(piece.node[0], entry.dtype, entry.shape, bytes(entry.read().raw()))
-        file.write(piece.SerializeToString(deterministic=True))
+        write_piece(type(graph)(node=[node]))
     del graph.node[:]
-    file.write(graph.SerializeToString(deterministic=True))
+    write_piece(graph)

@@ -37,7 +37,9 @@ def read(opened: Opened) -> Package | None:
     graph = graphdef.parse(regions.new_read_only_memory_region_from_file(DEFAULT_GRAPH))
     if graph is None:
         raise DataLossError(f"{path} is damaged: its graph cannot be parsed")
-    entries = {node.name: _mapped(regions, node) for node in graph.node if node.op == "ImmutableConst"}
+    entries = {
+        name: _mapped(regions, node) for name, node in graphdef.named_nodes(graph) if node.op == "ImmutableConst"
+    }
     return ListedPackage(opened, FORMAT, entries, graph=graph)
 
 

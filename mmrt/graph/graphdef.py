@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from mmrt import dtypes
-from mmrt._proto import Message
+from mmrt._proto import Message, varints
 from mmrt.dtypes import Array, DType
 from mmrt.errors import Error, InvalidArgumentError, ResourceExhaustedError
-from mmrt.graph.node import Node, Opaque, Shape, parse_tensor_name
+from mmrt.graph.node import FunctionName, Node, Opaque, Shape, parse_tensor_name
 from mmrt.graph.schema import REFERENCE
 
 MAX_CONSTANT_BYTES = 2 << 30  # what a few repeated values may expand to; a GraphDef itself can be no larger
@@ -39,7 +39,7 @@ def decode_nodes(graph: Message, path: str) -> dict[str, Node]:
     for message in graph.node:
         if message.name in nodes:
             raise InvalidArgumentError(f"{path} has two nodes named {message.name!r}")
-        nodes[message.name] = _decode_node(message, legacy, path)
+        nodes[message.name] = decode_node(message, legacy, path)
     for node in nodes.values():
         for name in (*(name for name, _ in node.inputs), *node.controls):
             if name not in nodes:
@@ -49,7 +49,7 @@ def decode_nodes(graph: Message, path: str) -> dict[str, Node]:
     return nodes
 
 
-def _decode_node(message: Message, legacy: bool, path: str) -> Node:
+def decode_node(message: Message, legacy: bool, path: str) -> Node:
     try:
         # Names that start with an underscore are hints to TensorFlow's placer and optimiser.
         attrs = {key: decode_attr(message.attr[key]) for key in sorted(message.attr) if not key.startswith("_")}
@@ -80,7 +80,7 @@ def _decode_item(kind: str, value: Any) -> Any:
         case "tensor":
             return decode_tensor(value)
         case "func":
-            return Opaque(f"the function {value.name!r}")
+            return FunctionName(value.name)
         case "placeholder":
             return Opaque(f"the unbound attribute {value!r}")
     return value
@@ -137,15 +137,11 @@ def _listed_values(tensor: Message, dtype: DType) -> Array:
 
 def _unpack_strings(content: bytes, count: int) -> Array:
     """Split `count` varint lengths, followed by the strings that they measure."""
-    lengths, length, shift, position = list[int](), 0, 0, 0
-    while len(lengths) < count and position < len(content) and shift < 64:
-        length |= (content[position] & 0x7F) << shift
-        shift += 7
-        if content[position] < 0x80:
-            lengths.append(length)
-            length = shift = 0
-        position += 1
-    if len(lengths) < count or position + sum(lengths) != len(content):
+    try:
+        lengths, position = varints(content, 0, count)
+    except ValueError:
+        lengths, position = [], -1
+    if position + sum(lengths) != len(content):
         raise InvalidArgumentError(f"a string constant does not hold the {count} strings that its shape promises")
     ends = position + np.cumsum(lengths, dtype=np.int64)
     return np.array([content[end - length : end] for end, length in zip(ends, lengths, strict=True)], object)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from inspect import signature
 from typing import Any, TypeVar
+
+import numpy as np
 
 from mmrt import dtypes
 from mmrt.dtypes import DType
@@ -25,8 +27,11 @@ _MOST_USED = ("movement", "indexing", "elementwise", "basic", "creation", "reduc
 
 # Attributes that no result depends on. Those that only state the dtypes of the inputs are ignored as well.
 _INERT = frozenset(("N", "use_cudnn_on_gpu", "grad_a", "grad_b", "grad_x", "grad_y", "debug_name", "allowed_devices"))
+_OWN = ("Branch", "Carried", "Each", "Loop", "Pass")  # after an underscore, ops that only the passes make
 _RESULT_TYPES = ("dtype", "Tparams", "T")
 MAX_OUTPUTS = 1 << 20  # in one list of outputs
+READ_BY_NAME = "#outputs"  # on a user's op in a function, the `name:index` of each output that is read
+TOKEN = np.broadcast_to(True, ())  # a value for what passes on only the fact that it ran
 NOTHING = "nothing"  # what an op returns if it is run only for its effect
 
 
@@ -73,11 +78,12 @@ def plain(names: str, compute: Compute, returns: str = "") -> None:
     op(*names.split(), returns=returns)(lambda: compute)
 
 
-def register_kernel(name: str, *, pure: bool = False) -> Callable[[F], F]:
+def register_kernel(name: str, *, pure: bool = False, outputs: Sequence[str] = ()) -> Callable[[F], F]:
     """Add the op `name`. Decorate a function that takes a node's attributes as keywords and returns its kernel.
 
     The kernel takes the input arrays and returns an array, or a tuple of them. It is built once per node and
-    Session, so it may keep state. A `pure` kernel promises to keep none, and may be folded.
+    Session, so it may keep state. A `pure` kernel promises to keep none, and may be folded. `outputs` names the
+    op's outputs in order, which a function needs to tell several apart.
     """
     if not isinstance(name, str):
         raise InvalidArgumentError('register_kernel takes the name of the op: @mmrt.register_kernel("MyOp")')
@@ -85,7 +91,7 @@ def register_kernel(name: str, *, pure: bool = False) -> Callable[[F], F]:
         raise InvalidArgumentError(f"{name} is built in, and cannot be replaced")
 
     def register(factory: F) -> F:
-        _OPS[name] = OpDef(factory, pure, "", None, None)
+        _OPS[name] = OpDef(factory, pure, " ".join(outputs), None, None)
         return factory
 
     return register
@@ -109,7 +115,9 @@ def find(name: str) -> OpDef | None:
 
 def builtin_ops() -> list[str]:
     find("")
-    return sorted(name for name, definition in _OPS.items() if definition.family)
+    return sorted(
+        name for name, definition in _OPS.items() if definition.family and (name[0] != "_" or name[1:] not in _OWN)
+    )
 
 
 def unrunnable(nodes: list[Node]) -> dict[str, str]:
@@ -155,7 +163,28 @@ def create_kernel(node: Node, **context: Any) -> Compute:
     definition = find(node.op)
     if definition is None:
         raise UnimplementedError(f"it needs {describe_missing({node.op: node.name})}")
-    return definition.factory(**bind(definition.factory, node.attrs, context))
+    attrs = dict(node.attrs)
+    read = [name.partition(":") for name in attrs.pop(READ_BY_NAME, ())]
+    kernel = definition.factory(**bind(definition.factory, attrs, context))
+    if not read:
+        return kernel
+    names = [name for name, _ in outputs(node) or ()] or definition.returns.split()
+    ports = [port_named(node, names or [""], name, int(index)) for name, _, index in read]
+
+    def reordered(*inputs: Any) -> list[Any]:
+        results = kernel(*inputs)
+        results = results if isinstance(results, tuple | list) else [results]
+        if not names and len(results) > 1:
+            raise UnimplementedError("a function reads its outputs by name. Give register_kernel their names.")
+        return [results[port] for port in ports]
+
+    return reordered
+
+
+def can_fold(name: str) -> bool:
+    """Say whether an op's results depend on its inputs alone, and are arrays."""
+    definition = find(name)
+    return definition is not None and definition.pure and "variant" not in definition.returns
 
 
 def bind(function: Callable[..., Any], attrs: Mapping[str, Any], context: Mapping[str, Any]) -> dict[str, Any]:
@@ -199,6 +228,13 @@ def outputs(node: Node) -> list[tuple[str, Any]] | None:
     return found
 
 
+def port_named(node: Node, names: list[str], name: str, index: int) -> int:
+    """Return the number of the output that a function calls `name:index`. An only output has no name in `names`."""
+    if names[:1] != [""] and name not in names:
+        raise InvalidArgumentError(f"{node} has no output named {name!r}")
+    return index + (names.index(name) if names[0] else 0)
+
+
 def output_dtype(node: Node, port: int) -> DType | None:
     """Return the dtype of one of a node's outputs, or None if the node does not tell."""
     found: Any = outputs(node)
@@ -213,7 +249,7 @@ def output_dtype(node: Node, port: int) -> DType | None:
 
 def output_count(node: Node) -> int | None:
     """Return how many outputs `node` has, or None for an op that is not built in."""
-    if node.op in ("IdentityN", "ShapeN"):
+    if node.op in ("IdentityN", "ShapeN", "_Each"):
         return len(node.inputs)
     return None if (found := outputs(node)) is None else len(found)
 

@@ -130,15 +130,16 @@ class Segment:
 class Call:
     def __init__(
         self,
-        kernel: Segment | _Function[..., Any],
+        kernel: Segment | Loop | _Function[..., Any] | None,
         label: str,
         reads: Iterable[int],
         writes: Iterable[tuple[int, int]],
         frees: Iterable[int],
+        guards: Iterable[int],
         takes: bool,
     ) -> None: ...
     @property
-    def kernel(self) -> Segment | _Function[..., Any]: ...
+    def kernel(self) -> Segment | Loop | _Function[..., Any] | None: ...
     @property
     def label(self) -> str: ...
 
@@ -148,12 +149,18 @@ class Routine:
     def calls(self) -> tuple[Call, ...]: ...
     def __call__(self, *inputs: Any) -> list[Any]: ...
 
+class Loop:
+    def __init__(self, body: Routine, carried: int, exits: int) -> None: ...
+    @property
+    def body(self) -> Routine: ...
+
 class Feed:
     def __init__(
         self, dtype: np.dtype[Any] | None, shape: Iterable[int] | None, convert: _Function[[Any], Array]
     ) -> None: ...
 
 class Callable:
+    routine: Routine
     def __init__(
         self,
         runtime: Runtime,
@@ -162,7 +169,5 @@ class Callable:
         arrange: _Function[[Iterator[Any]], Any] | None,
         path: str,
     ) -> None: ...
-    @property
-    def routine(self) -> Routine: ...
     def __call__(self, *values: Any) -> Any: ...
     def profile(self, *values: Any) -> list[tuple[str, float, float, bool]]: ...

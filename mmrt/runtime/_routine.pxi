@@ -1,7 +1,10 @@
-# Routine: a plan's calls in order. A routine is itself a call of arrays to arrays, so a kernel can branch to one,
-# loop over one or call one.
+# Routine: a plan's calls in order. A branch is calls that may be skipped, and a loop is a call that repeats a routine.
 
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_CheckSignals
+
+cdef extern from "Python.h":
+    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
 
 cdef enum:
     MAX_PROGRAMS = 128  # per segment
@@ -16,7 +19,7 @@ def blame(error, str culprit):
     return kind(f"{culprit}: {error}")
 
 
-def as_results(returned):
+cpdef list as_results(returned):
     """Return what a kernel returned as a list of arrays. Anything else in it, such as a variable, passes through."""
     if type(returned) is cnp.ndarray:
         return [returned]
@@ -78,42 +81,88 @@ cdef class Segment:
         return (<Routine?>program).run(inputs, timings)
 
 
+cdef ssize* numbers(values) except NULL:
+    """Return the integers in `values`, followed by -1."""
+    cdef ssize* listed = <ssize*>allocate(len(values) + 1, sizeof(ssize))
+    for position, value in enumerate([*values, -1]):
+        listed[position] = value
+    return listed
+
+
 @cython.final
 cdef class Call:
-    """A kernel or a Segment, with the slots that it reads, the (output, slot) pairs that it writes, and the slots
-    that nothing reads after it. A kernel that `takes` its last input is told when nobody else can see that."""
+    """A kernel, a Segment or a Loop, with the slots that it reads, the (output, slot) pairs that it writes, and the
+    slots that nothing reads after it. A kernel of None passes its input on.
+
+    It is skipped, leaving its results None, unless each of the slots `guards` holds something. A kernel that `takes`
+    its last input is told when nobody else can see that.
+    """
 
     cdef readonly object kernel
     cdef readonly str label
-    cdef tuple reads, writes, frees
+    cdef ssize* reads
+    cdef ssize* writes
+    cdef ssize* frees
+    cdef ssize* guards
+    cdef ssize count
     cdef bint takes
 
-    def __cinit__(self, kernel, str label, reads, writes, frees, bint takes):
-        self.kernel, self.label, self.takes = kernel, label, takes
-        self.reads, self.writes, self.frees = tuple(reads), tuple(writes), tuple(frees)
+    def __cinit__(self, kernel, str label, reads, writes, frees, guards, bint takes):
+        self.kernel, self.label, self.takes, self.count = kernel, label, takes, len(reads)
+        self.reads, self.frees, self.guards = numbers(reads), numbers(frees), numbers(guards)
+        self.writes = numbers([number for pair in writes for number in pair])
 
-    cdef run(self, list slots, list timings):
-        cdef ssize slot, output
-        cdef int64_t began
-        cdef list results, arguments = [slots[slot] for slot in self.reads]
-        for slot in self.frees:
-            slots[slot] = None
+    def __dealloc__(self):
+        PyMem_Free(self.reads)
+        PyMem_Free(self.writes)
+        PyMem_Free(self.frees)
+        PyMem_Free(self.guards)
+
+    cdef inline int release(self, list slots) except -1:
+        cdef ssize* slot = self.frees
+        while slot[0] >= 0:
+            slots[slot[0]] = None
+            slot += 1
+        return 0
+
+    cdef int run(self, list slots, list timings) except -1:
+        cdef ssize* slot = self.guards
+        cdef ssize position
+        while slot[0] >= 0:
+            if slots[slot[0]] is None:
+                return self.release(slots)
+            slot += 1
+        if self.kernel is None:
+            if self.count and self.writes[0] >= 0:
+                slots[self.writes[1]] = slots[self.reads[0]]
+            return self.release(slots)
+        cdef list results, arguments = [slots[self.reads[position]] for position in range(self.count)]
+        self.release(slots)
         if type(self.kernel) is Segment:
             results = (<Segment>self.kernel).run(arguments, timings)
+        elif type(self.kernel) is Loop:
+            results = (<Loop>self.kernel).run(arguments, timings, self.label)
         else:
-            if self.takes and arguments:
-                arguments.append(references(tuple_items(arguments)[len(arguments) - 1]) == 1)
-            began = 0 if timings is None else now_ns()
-            try:
-                results = as_results(self.kernel(*arguments))
-            except Exception as error:
-                raise blame(error, self.label) from error
-            if timings is not None:
-                timings.append((self.label, (now_ns() - began) / 1e9, 0.0, False))
-        for output, slot in self.writes:
-            if output >= len(results):
-                raise NotFoundError(f"{self.label} has no output {output}")
-            slots[slot] = results[output]
+            results = self.call_kernel(arguments, timings)
+        slot = self.writes
+        while slot[0] >= 0:
+            if slot[0] >= len(results):
+                raise NotFoundError(f"{self.label} has no output {slot[0]}")
+            slots[slot[1]] = results[slot[0]]
+            slot += 2
+        return 0
+
+    cdef inline list call_kernel(self, list arguments, list timings):
+        if self.takes and arguments:
+            arguments.append(references(tuple_items(arguments)[len(arguments) - 1]) == 1)
+        cdef int64_t began = 0 if timings is None else now_ns()
+        try:
+            results = as_results(PyObject_Vectorcall(self.kernel, tuple_items(arguments), len(arguments), NULL))
+        except Exception as error:
+            raise blame(error, self.label) from error
+        if timings is not None:
+            timings.append((self.label, (now_ns() - began) / 1e9, 0.0, False))
+        return results
 
 
 @cython.final
@@ -133,20 +182,60 @@ cdef class Routine:
         return self.run(list(inputs), None)
 
     cdef list run(self, list inputs, list timings):
+        if not self.in_numpy:
+            return self.run_calls(inputs, timings)
+        with np.errstate(all="ignore"):  # Inf and NaN are answers, as in TensorFlow
+            return self.run_calls(inputs, timings)
+
+    cdef list run_calls(self, list inputs, list timings):
         cdef list slots = self.slots.copy()
         cdef ssize slot
         for slot in range(len(inputs)):
             slots[slot] = inputs[slot]
-        if self.in_numpy:
-            with np.errstate(all="ignore"):  # Inf and NaN are answers, as in TensorFlow
-                self.run_calls(slots, timings)
-        else:
-            self.run_calls(slots, timings)
-        return [slots[slot] for slot in self.results]
-
-    cdef run_calls(self, list slots, list timings):
         for call in self.calls:
             (<Call>call).run(slots, timings)
+        return [slots[slot] for slot in self.results]
+
+
+@cython.final
+cdef class Loop:
+    """Runs `body` until it passes nothing on. Its first `carried` results are its first inputs in the next round, and
+    its last `exits` results are the loop's."""
+
+    cdef readonly Routine body
+    cdef ssize carried, exits
+
+    def __cinit__(self, Routine body not None, ssize carried, ssize exits):
+        self.body, self.carried, self.exits = body, carried, exits
+
+    cdef list run(self, list inputs, list timings, str label):
+        cdef list results, steps = None, exits = [None] * self.exits
+        cdef dict totals = {}
+        cdef ssize position, passed, onward = len(self.body.results) - self.exits
+        while True:
+            PyErr_CheckSignals()
+            results = self.body.run_calls(inputs, None if timings is None else (steps := []))
+            if timings is not None:
+                for name, seconds, flops, native in steps:
+                    before = totals.get(name, (name, 0.0, 0.0))
+                    totals[name] = name, before[1] + seconds, before[2] + flops, native
+            passed = 0
+            for position in range(len(results)):
+                if position < self.carried:
+                    inputs[position] = results[position]
+                if results[position] is None:
+                    continue
+                if position < onward:
+                    passed += 1
+                else:
+                    exits[position - onward] = results[position]
+            if not passed:
+                break
+            if passed < onward:
+                raise InvalidArgumentError(f"{label}: only some of its variables go on to the next round")
+        if timings is not None:
+            timings += totals.values()
+        return exits
 
 
 @cython.final
@@ -180,9 +269,9 @@ cdef class Callable:
     """A plan for fixed fetches and feeds. Call it with one value per feed."""
 
     cdef Runtime runtime
-    cdef readonly Routine routine
+    cdef public Routine routine
     cdef tuple feeds
-    cdef object arrange
+    cdef object arrange, __weakref__
     cdef str path
 
     def __cinit__(self, Runtime runtime not None, Routine routine not None, feeds, arrange, str path):
@@ -210,11 +299,14 @@ cdef class Callable:
             if not feed.fits(inputs[position]):
                 inputs[position] = feed.convert(inputs[position])
         cdef list results
+        cdef Routine routine = self.routine  # another thread may replace it
         try:
-            results = self.routine.run(inputs, timings)
+            results = routine.run(inputs, timings)
         except (Error, MemoryError) as error:
             raise blame(error, self.path) from error.__cause__
         for position in range(len(results)):
+            if results[position] is None:
+                raise InvalidArgumentError(f"{self.path}: fetch {position} lies on a branch that was not taken")
             results[position] = hand_over(tuple_items(results)[position])
         return results[0] if self.arrange is None else self.arrange(iter(results))
 
@@ -224,6 +316,8 @@ cdef object hand_over(PyObject* held):
     cdef bint alone = references(held) == 1
     result = <object>held
     if not cnp.PyArray_CheckExact(result):
+        if not hasattr(result, "__array__"):
+            raise InvalidArgumentError(f"a {type(result).__name__} cannot be fetched, as it is not an array")
         result, alone = np.asarray(result), False
     if (<cnp.ndarray>result).ndim == 0:
         return result[()]

@@ -69,7 +69,6 @@ def _log_softmax(x: Value) -> Value:
 
 
 _PLAIN: dict[str, Compute] = {
-    "Identity": lambda x: x,
     "Add AddV2": lambda a, b: _map("add", a, b),
     "AddN": _add_n,
     "Sub": lambda a, b: _map("sub", a, b),

@@ -2,36 +2,24 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from mmrt import dtypes
-from mmrt.dtypes import Array
-from mmrt.errors import Error, NotFoundError
-from mmrt.graph.node import TARGET, Node, Ref, ordered, tensor_name
+from mmrt.errors import Error, InvalidArgumentError, NotFoundError
+from mmrt.graph.node import PASS_THROUGH, TARGET, Node, Ref, ordered, tensor_name
 from mmrt.ops import registry
-from mmrt.ops.nn import batch_norm_terms
-from mmrt.runtime._native import as_results, blame
-from mmrt.runtime.prepared import PLACEHOLDERS, Graph
+from mmrt.runtime._native import blame
+from mmrt.runtime.draft import NEVER, NOTHING, Draft, Waits
+from mmrt.runtime.flow import Flow
+from mmrt.runtime.folding import Folding, Keep, constant_ref
+from mmrt.runtime.prepared import PLACEHOLDERS, Graph, fed_name
+from mmrt.runtime.variables import VARIABLES, Key, Variables
 from mmrt.storage.filesystem import FileSystem
 
-SMALL_CONSTANT = 64 << 10  # bytes that folding may always add
-_MOST_GENERATED = 1 << 22  # elements that Fill and its like may be folded to
-
-_PASS_THROUGH = frozenset(("Identity", "IdentityN", "StopGradient", "Snapshot", "PreventGradient"))
-_GENERATORS = frozenset(("Fill", "Tile", "BroadcastTo", "Range", "LinSpace", "OneHot"))
-_UPDATES = frozenset(("Assign", "AssignAdd", "AssignSub"))
-_REFERENCES = _UPDATES | {"Variable", "VariableV2"}  # their output is the variable itself
-
-
-def fed_name(ref: Ref) -> str:
-    """Name the placeholder that stands in for a fed tensor. No name that TensorFlow allows has a #."""
-    return f"{tensor_name(ref)}#fed"
+_SEE_DEAD_INPUTS = frozenset(("Merge", "RefMerge", "NextIteration", "RefNextIteration"))
 
 
 def sinks(nodes: Mapping[str, Node]) -> list[Ref]:
@@ -51,173 +39,145 @@ def check_port(node: Node, port: int) -> None:
         raise NotFoundError(f"there is no tensor {node.name}:{port}: {node} has {count} output{'s' * (count != 1)}")
 
 
-def prepare(
-    source: Mapping[str, Node],
-    files: FileSystem,
-    *,
-    copy_weights: bool,
-    fetches: Iterable[Ref] | None = None,
-    feeds: Collection[Ref] = (),
-    earlier: Graph | None = None,
-) -> Graph:
-    """Return what `fetches` (by default, everything) need of `source`, when `feeds` are given.
+class Passes:
+    """Sees each node of `source` once, after its inputs, and adds what is left of it to a draft.
 
-    ImmutableConst nodes read from `files`. Unless `copy_weights`, folding never turns a large constant into a
-    copy. Constants and layouts that `earlier` has already worked out are taken from it.
+    ImmutableConst nodes read from `files`. `keep` and `earlier` are Folding's, and `written` is Variables'.
     """
-    wanted = sinks(source) if fetches is None else list(fetches)
-    passes = _Passes(files, copy_weights, earlier)
-    for ref in feeds:
-        passes.feed(source[ref[0]], ref[1])
-    with np.errstate(all="ignore"):
-        for node in ordered(source, [ref[0] for ref in wanted if ref not in feeds], feeds):
-            try:
-                passes.visit(node, source)
-            except Error as error:
-                raise blame(error, str(node)) from None
-    return passes.finish(wanted)
 
-
-class _Passes:
-    """Sees each node once, after its inputs: drops identities, folds constants and adds reads of variables."""
-
-    def __init__(self, files: FileSystem, copy_weights: bool, earlier: Graph | None) -> None:
-        self.files, self.copy_weights = files, copy_weights
+    def __init__(
+        self,
+        source: Mapping[str, Node],
+        files: FileSystem,
+        keep: Keep | None = None,
+        earlier: Graph | None = None,
+        written: Container[Key] = (),
+    ) -> None:
+        self.source, self.files = source, files
         self.earlier = earlier or Graph({}, {}, {}, {}, [])
-        self.folding = os.environ.get("MMRT_FOLD") != "0"
-        self.nodes: dict[str, Node] = {}
-        self.constants: dict[Ref, Array] = {}
-        self.aliases: dict[Ref, Ref] = {}
-        self.effects: set[str] = set()  # nodes that have an effect, or come after one
+        self.may_fold = os.environ.get("MMRT_FOLD") != "0"
+        self.draft = Draft()
+        self.flow = Flow(self.draft, source, self.may_fold)
+        self.folding = Folding(self.draft, keep, self.earlier.constants)
+        self.variables = Variables(self.draft, written)
 
-    def feed(self, node: Node, port: int) -> None:
-        name = fed_name((node.name, port))
-        attrs = {"dtype": registry.output_dtype(node, port), "shape": None}
-        if node.op in PLACEHOLDERS:
-            attrs["shape"] = node.attrs.get("shape")
-        self.nodes[name] = Node(name, "Placeholder", (), attrs)
-        self.aliases[node.name, port] = name, 0
+    def prepare(
+        self, fetches: list[Ref], feeds: Collection[Ref] = (), feedable: Iterable[Ref] = (), optional: bool = False
+    ) -> Graph:
+        """Return what `fetches` need when `feeds` are given, and when `feedable` may be.
 
-    def visit(self, node: Node, source: Mapping[str, Node]) -> None:
+        With `optional`, a fetch that lies inside a branch or a loop is left out.
+        """
+        for ref in feeds:
+            self.add_feed(ref, ())
+        ports: dict[str, set[int]] = {}
+        for name, port in feedable:
+            ports.setdefault(name, set()).add(port)
+        with np.errstate(all="ignore"):
+            for node in ordered(self.source, [ref[0] for ref in fetches if ref not in feeds], feeds):
+                try:
+                    self.visit(node)
+                except Error as error:
+                    raise blame(error, str(node)) from None
+                for ref in [(node.name, port) for port in sorted(ports.get(node.name, ()))]:
+                    if node.op not in PLACEHOLDERS and not self.draft.waits_of(ref) & self.draft.guards:
+                        self.add_feed(ref, (self.settled(ref),))
+        self.flow.finish()
+        if optional:
+            fetches = [ref for ref in fetches if not self.is_guarded(ref)]
+        return self.finish(fetches)
+
+    def is_guarded(self, ref: Ref) -> bool:
+        return any(not name.endswith("#live") for name in self.draft.waits_of(ref) & self.draft.guards)
+
+    def add_feed(self, ref: Ref, default: tuple[Ref, ...]) -> None:
+        node = self.source[ref[0]]
+        shape = node.attrs.get("shape") if node.op in PLACEHOLDERS else None
+        attrs = {"dtype": registry.output_dtype(node, ref[1]), "shape": shape}
+        op = "PlaceholderWithDefault" if default else "Placeholder"
+        self.draft.aliases[ref] = self.draft.add(fed_name(ref), op, default, attrs, NOTHING)
+        self.draft.waits[ref] = NOTHING
+
+    def visit(self, node: Node) -> None:
+        draft = self.draft
         for name, port in node.inputs:
-            check_port(source[name], port)
-        # Waiting for a node that has no effect changes nothing.
-        controls = tuple(name for name in node.controls if name in self.effects)
-        inputs = tuple(self.aliases.get(ref, ref) for ref in node.inputs)
-        node = self.with_reads(Node(node.name, node.op, inputs, node.attrs, controls))
-        definition = registry.find(node.op)
-        if node.op in ("Const", "ImmutableConst") and self.take_constant(node):
-            return
-        if controls or definition is None or not definition.pure or any(ref[0] in self.effects for ref in node.inputs):
-            self.effects.add(node.name)
-        elif self.folding and self.fold(node):
-            return
-        if node.op.startswith("FusedBatchNorm") and node.name not in self.effects:
-            self.split_batch_norm(node)
-        if node.op in _PASS_THROUGH and node.inputs and node.name not in self.effects:
-            for port, ref in enumerate(node.inputs):
-                self.aliases.setdefault((node.name, port), ref)
+            check_port(self.source[name], port)
+        inputs, waits = list(map(draft.resolve, node.inputs)), draft.inherited(node.inputs, node.controls)
+        if NEVER in waits and node.op not in _SEE_DEAD_INPUTS:
+            draft.waits[node.name] = waits & draft.guards
+        elif node.op == "_Each":
+            self.visit_each(node, inputs, waits)
+        elif node.op == "Merge":
+            self.visit_merge(node, inputs, waits)
         else:
-            self.nodes[node.name] = node
+            self.variables.note(node)
+            waits = self.variables.with_reads(node, inputs, waits)
+            if node.op in self.flow.visitors:
+                self.flow.visitors[node.op](node, inputs, waits)
+            elif (node.op in PASS_THROUGH or node.op == "LoopCond") and inputs:
+                draft.forward(node.name, inputs, waits)
+            elif not (self.take_constant(node, waits) or self.variables.bypass(node, inputs, waits)):
+                self.visit_op(Node(node.name, node.op, tuple(inputs), node.attrs), waits)
 
-    def with_reads(self, node: Node) -> Node:
-        """Read each variable whose value `node` uses, at the moment when all else that it waits for is done."""
-        inputs = list(node.inputs)
-        for position, ref in enumerate(node.inputs):
-            producer = self.nodes.get(ref[0])
-            takes_variable = position == 0 and (node.op in _UPDATES or node.op == "IsVariableInitialized")
-            if producer is not None and producer.op in _REFERENCES and not takes_variable:
-                name = f"{node.name}#read{position}"
-                waits = (*node.controls, *(other for other, _ in node.inputs if other in self.effects))
-                self.nodes[name] = Node(name, "ReadVariableOp", (ref,), {}, waits)
-                self.effects.add(name)
-                inputs[position] = name, 0
-        return Node(node.name, node.op, tuple(inputs), node.attrs, node.controls)
+    def visit_each(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
+        draft = self.draft
+        common = draft.inherited((), node.controls) | (waits & draft.guards)
+        draft.forward(node.name, (), common)
+        for port, (given, ref) in enumerate(zip(node.inputs, inputs, strict=True)):
+            value, own = self.variables.read(
+                f"{node.name}#read{port}", ref, draft.waits[node.name] | draft.waits_of(given)
+            )
+            draft.aliases.setdefault((node.name, port), value)
+            draft.waits.setdefault((node.name, port), own)
 
-    def take_constant(self, node: Node) -> bool:
-        value: Any
+    def visit_merge(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
+        """Read a variable on its own side, as the other sides' guards do not apply to it."""
+        for position, (given, ref) in enumerate(zip(node.inputs, inputs, strict=True)):
+            inputs[position], _ = self.variables.read(f"{node.name}#read{position}", ref, self.draft.waits_of(given))
+        self.flow.merge(node, inputs, waits)
+
+    def visit_op(self, node: Node, waits: Waits) -> None:
+        if self.may_fold and node.op not in PLACEHOLDERS and self.folding.fold(node, waits):
+            return
+        definition = registry.find(node.op)
+        effect = (definition is None or not definition.pure) and node.op not in VARIABLES
+        self.draft.add(node.name, node.op, node.inputs, node.attrs, waits, effect)
+        if node.op in PLACEHOLDERS:  # once it is fed, nothing before it runs
+            self.draft.waits[node.name] &= self.draft.guards
+        elif node.op.startswith("FusedBatchNorm"):
+            self.folding.split_batch_norm(node, waits)
+
+    def take_constant(self, node: Node, waits: Waits) -> bool:
+        value: Any = node.attrs.get("value") if node.op == "Const" else None
         if node.op == "ImmutableConst":
             value = registry.create_kernel(node, env=self.files)()
-        elif not isinstance(value := node.attrs.get("value"), np.ndarray):
-            return False  # of a dtype that mmrt lacks, which is an error only if it is run
-        if node.controls:  # it still has to wait
-            self.constants[f"{node.name}#value", 0] = value
-            self.nodes[node.name] = Node(node.name, "Identity", ((f"{node.name}#value", 0),), {}, node.controls)
-            self.effects.add(node.name)
-        else:
-            self.constants[node.name, 0] = self.earlier.constants.get((node.name, 0), value)
+        if not isinstance(value, np.ndarray):  # perhaps of a dtype that mmrt lacks, which is an error only if it is run
+            return False
+        self.folding.take(node.name, [self.earlier.constants.get(constant_ref(node.name, 0, waits), value)], waits)
         return True
 
-    def fold(self, node: Node) -> bool:
-        if node.op in PLACEHOLDERS or node.op in _PASS_THROUGH or not node.inputs:
-            return False
-        if not all(ref in self.constants for ref in node.inputs):
-            return False
-        if registry.output_count(node) == 1 and (node.name, 0) in self.earlier.constants:
-            self.constants[node.name, 0] = self.earlier.constants[node.name, 0]
-            return True
-        inputs = [self.constants[ref] for ref in node.inputs]
-        given, definition = sum(array.nbytes for array in inputs), registry.find(node.op)
-        if given > SMALL_CONSTANT and not (self.copy_weights or (definition and definition.moves)):
-            return False
-        if node.op in _GENERATORS and _generated(inputs) > _MOST_GENERATED:
-            return False
-        try:
-            results = as_results(registry.create_kernel(node)(*inputs))
-        except Exception:  # left in the graph, the node reports its error if it is ever run
-            return False
-        # 8 covers the widest expansion of a stored weight, from one byte an element to float64.
-        allowed = max(SMALL_CONSTANT, 8 * given) if self.copy_weights else SMALL_CONSTANT
-        copied = [array for array in results if not any(np.may_share_memory(array, other) for other in inputs)]
-        if sum(array.nbytes for array in (results if self.copy_weights else copied)) > allowed:
-            return False
-        for port, array in enumerate(results):
-            self.keep_constant((node.name, port), array)
-        return True
+    def settled(self, ref: Ref) -> Ref:
+        """Return the draft's tensor that a fetch of `ref` reads."""
+        draft, waits, name = self.draft, self.draft.waits_of(ref), tensor_name(ref)
+        if NEVER in waits:
+            if registry.output_count(self.source[ref[0]]) == 0:
+                return draft.add(f"{name}#fetched", "NoOp", (), {}, NOTHING)[0], ref[1]
+            return draft.add(f"{name}#fetched", "_Pass", (), {}, NOTHING)
+        if self.flow.loops_in(waits):
+            raise InvalidArgumentError(f"{name} is inside a loop, so it cannot be fetched")
+        return draft.settled(f"{name}#fetched", *self.variables.read(f"{name}#read", draft.resolve(ref), waits))
 
-    def keep_constant(self, ref: Ref, array: Array) -> Ref:
-        array = np.asarray(array, order="C" if self.copy_weights or array.nbytes <= SMALL_CONSTANT else "K").view()
-        array.flags.writeable = False
-        self.constants[ref] = array
-        return ref
-
-    def split_batch_norm(self, node: Node) -> None:
-        """Give an inference batch norm's first output as a product and a sum, which are a GEMM's epilogue.
-
-        The node stays for its other outputs, and is pruned if nothing reads them.
-        """
-        attrs = node.attrs
-        if attrs.get("is_training", True) or len(node.inputs) != 5:
-            return
-        terms = [self.constants.get(ref) for ref in node.inputs[1:]]
-        if attrs.get("T") is not dtypes.FLOAT32 or any(term is None or term.ndim != 1 for term in terms):
-            return
-        with suppress(Error, ValueError):
-            registry.create_kernel(node)  # vets the attributes
-            layout = attrs.get("data_format", "NHWC")
-            shape = (-1, *[1] * (len(layout) - 2)) if layout.startswith("NC") else (-1,)
-            scale, offset, mean, variance = np.array(terms, np.float32)
-            factor, shift = batch_norm_terms(scale, offset, mean, variance, attrs.get("epsilon", 1e-4))
-            product, total = f"{node.name}#scaled", f"{node.name}#shifted"
-            factor_ref = self.keep_constant((f"{node.name}#factor", 0), factor.reshape(shape))
-            shift_ref = self.keep_constant((f"{node.name}#shift", 0), shift.reshape(shape))
-            self.nodes[product] = Node(product, "Mul", (node.inputs[0], factor_ref), {"T": dtypes.FLOAT32})
-            self.nodes[total] = Node(total, "AddV2", ((product, 0), shift_ref), {"T": dtypes.FLOAT32})
-            self.aliases.setdefault((node.name, 0), (total, 0))
-
-    def finish(self, wanted: list[Ref]) -> Graph:
-        results = [self.aliases.get(ref, ref) for ref in wanted]
-        placeholders = [name for name, node in self.nodes.items() if node.op in PLACEHOLDERS]
-        nodes = {node.name: node for node in ordered(self.nodes, [*placeholders, *(name for name, _ in results)])}
-        used = {*results, *(ref for node in nodes.values() for ref in node.inputs)}
-        constants = {ref: array for ref, array in self.constants.items() if ref in used}
-        kept = set(wanted)
-        aliases = {ref: to for ref, to in self.aliases.items() if to[0] in nodes or ref in kept}
+    def finish(self, fetches: list[Ref]) -> Graph:
+        draft = self.draft
+        results = {ref: self.settled(ref) for ref in fetches}
+        placeholders = [name for name, node in draft.nodes.items() if node.op in PLACEHOLDERS]
+        roots = [*placeholders, *(name for name, _ in results.values())]
+        nodes = {node.name: node for node in ordered(draft.nodes, roots)}
+        used = {*results.values(), *(ref for node in nodes.values() for ref in node.inputs)}
+        constants = {ref: array for ref, array in draft.constants.items() if ref in used}
+        aliases = {
+            ref: to for ref, to in draft.aliases.items() if to[0] in nodes and draft.waits_of(ref) == draft.waits[to[0]]
+        }
+        aliases |= {ref: to for ref, to in results.items() if ref != to}
         layouts = {ref: stored for ref, stored in self.earlier.layouts.items() if ref in constants}
-        return Graph(nodes, constants, aliases, layouts, wanted)
-
-
-def _generated(inputs: list[Array]) -> float:
-    """Return a rough bound on the elements that an op makes from these sizes, counts or limits."""
-    sizes = (abs(float(n)) for array in inputs if array.size <= 32 and array.dtype.kind in "iu" for n in array.flat)
-    return math.prod(filter(None, sizes)) * max(array.size for array in inputs)
+        return Graph(nodes, constants, aliases, layouts, fetches)

@@ -12,15 +12,17 @@ import numpy as np
 
 from mmrt import dtypes
 from mmrt._core import Allocation
-from mmrt.dtypes import Array
+from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError
-from mmrt.graph.node import Node, Opaque, Ref, Shape
+from mmrt.graph.node import TARGET, Node, Opaque, Ref, Shape, tensor_name
 from mmrt.storage.package import IndexedPackage
 
 PLACEHOLDERS = frozenset(("Placeholder", "PlaceholderV2", "PlaceholderWithDefault"))
 
+_FED = "#fed"  # no name that TensorFlow allows has a #
+
 # The number changes whenever the table, the passes or a layout changes meaning.
-TABLE, SMALL_CONSTANTS = "plan.1", "plan.1.constants"
+TABLE, SMALL_CONSTANTS = "plan.2", "plan.2.constants"
 
 
 class Graph:
@@ -28,9 +30,10 @@ class Graph:
 
     `aliases` leads from a tensor of the source graph to the one that took its place. `layouts` holds, for some
     constants, copies in a kernel's own layout. `outputs` are the tensors that the graph was prepared for.
+    A SavedModel also has `signatures`, its `assets` by name, and the `startup` nodes that each Session runs once.
     """
 
-    __slots__ = ("aliases", "constants", "layouts", "nodes", "outputs")
+    __slots__ = ("aliases", "assets", "constants", "layouts", "nodes", "outputs", "signatures", "startup")
 
     def __init__(
         self,
@@ -45,6 +48,45 @@ class Graph:
         self.aliases = aliases
         self.layouts = layouts
         self.outputs = outputs
+        self.signatures: dict[str, Any] = {}
+        self.assets: dict[str, Array] = {}
+        self.startup: list[Ref] = []
+
+    def inputs(self) -> dict[str, tuple[DType | None, Shape | None]]:
+        placeholders = [node for node in self.nodes.values() if node.op in PLACEHOLDERS]
+        return {
+            node.name.removesuffix(_FED) if _FED in node.name else f"{node.name}:0": declared(node)
+            for node in placeholders
+        }
+
+    def results(self) -> list[str]:
+        """Return the names of the outputs that have a value, other than inputs that nothing reads."""
+        found = [ref for ref in self.outputs if ref[1] != TARGET and ref not in self.startup]
+        computed = [ref for ref in found if (node := self.nodes.get(self.aliases.get(ref, ref)[0])) and (
+            node.op not in PLACEHOLDERS or ref in self.aliases)]  # fmt: skip
+        return [tensor_name(ref) for ref in computed or found]
+
+    def takes(self, feed: Ref) -> bool:
+        node = self.nodes.get(feed[0])
+        return fed_name(feed) in self.nodes or (node is not None and node.op in PLACEHOLDERS and feed[1] == 0)
+
+    def gives(self, fetch: Ref) -> bool:
+        if fetch in self.aliases or fetch in self.constants:
+            return True
+        node = self.nodes.get(fetch[0])
+        if node is None or (node.op != "Exit" and any(self.nodes[name].op == "_Loop" for name in node.controls)):
+            return False
+        return fetch[1] <= 0 or fetch in self.outputs
+
+
+def fed_name(ref: Ref) -> str:
+    """Name the placeholder that stands in for a fed tensor."""
+    return tensor_name(ref) + _FED
+
+
+def declared(placeholder: Node) -> tuple[DType | None, Shape | None]:
+    dtype, shape = placeholder.attrs.get("dtype"), placeholder.attrs.get("shape")
+    return dtype if isinstance(dtype, DType) else None, shape if isinstance(shape, Shape) else None
 
 
 def read(package: IndexedPackage) -> Graph | None:
@@ -62,13 +104,16 @@ def read(package: IndexedPackage) -> Graph | None:
             name: Node(name, kinds[kind][0], tuple([refs[i] for i in inputs]), kinds[kind][1], tuple(controls))
             for name, kind, inputs, controls in table["nodes"]
         }
-        return Graph(
+        graph = Graph(
             nodes,
             {refs[i]: _array(stored, file) for i, stored in table["constants"]},
             {refs[i]: refs[to] for i, to in table["aliases"]},
             {refs[i]: {key: _array(one, file) for key, one in stored.items()} for i, stored in table["layouts"]},
             [refs[i] for i in table["outputs"]],
         )
+        graph.signatures, graph.startup = table["signatures"], [refs[i] for i in table["startup"]]
+        graph.assets = {name: _array(stored, file) for name, stored in table["assets"].items()}
+        return graph
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise DataLossError(f"{package.path} is damaged: its prepared graph is not valid ({error})") from None
 

@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
 
 from mmrt._core import Allocation
 from mmrt.errors import Error, NotFoundError, UnimplementedError
 from mmrt.formats import memmapped
-from mmrt.formats.graphdef import graph_of
+from mmrt.formats.graphdef import graph_of, serving_of
+from mmrt.graph.functions import Library
 from mmrt.graph.graphdef import decode_nodes
-from mmrt.graph.node import Ref
+from mmrt.graph.node import Node, Ref, ordered
+from mmrt.ops import registry
 from mmrt.runtime import passes
 from mmrt.runtime._native import blame
+from mmrt.runtime.folding import Keep
+from mmrt.runtime.inlining import inline
 from mmrt.runtime.prepared import Graph
+from mmrt.runtime.serving import Serving
+from mmrt.runtime.variables import Key, restored
 from mmrt.storage.env import Env
 from mmrt.storage.filesystem import FileSystem, MemmappedFileSystem, Path
 from mmrt.storage.package import Package
@@ -41,37 +51,77 @@ class _Regions(FileSystem):
 
 
 class Source:
-    def __init__(self, package: Package, env: Env | None = None) -> None:
-        self.path = package.path
-        self.nodes = decode_nodes(graph_of(package), package.path)
+    """`nodes` is the graph with its calls expanded, and with a SavedModel's variables and assets in place.
+
+    Large constants that folding makes are handed to `keep`. Without it, they are made only from a graph whose weights
+    are private already.
+    """
+
+    def __init__(self, package: Package, env: Env | None = None, keep: Keep | None = None) -> None:
+        self.path, message = package.path, graph_of(package)
+        self.top_level = decode_nodes(message, self.path)
+        self.library = Library(message, self.path)
         self.files = _Regions(package, env)
-        self.is_mapped = any(node.op == "ImmutableConst" for node in self.nodes.values())
+        self.serving: Serving | None = None
+        with self._blaming():
+            self.nodes = inline(self.top_level, self.library)
+            if (described := serving_of(package)) is not None:
+                self.serving = Serving(self.nodes, described, package, self.files, keep)
+        is_mapped = self.serving is not None or any(node.op == "ImmutableConst" for node in self.nodes.values())
+        self.keep = keep or (None if is_mapped else np.asarray)
+
+    @contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            raise (error if str(error).startswith(self.path) else blame(error, self.path)) from None
 
     def check(self, ref: Ref) -> None:
         """Raise NotFoundError, with a suggestion, unless the graph has this tensor."""
         if ref[0] not in self.nodes:
             from difflib import get_close_matches
 
-            close = get_close_matches(ref[0], list(self.nodes)[-2000:], 1)
+            close = get_close_matches(ref[0], list(self.top_level)[-2000:], 1)
             hint = f"Did you mean {close[0]!r}?" if close else "`mmrt inspect` lists its inputs and outputs."
             raise NotFoundError(f"{self.path} has no node named {ref[0]!r}. {hint}")
-        try:
+        with self._blaming():
             passes.check_port(self.nodes[ref[0]], ref[1])
-        except Error as error:
-            raise blame(error, self.path) from None
 
-    def prepare(
-        self,
-        fetches: Iterable[Ref] | None = None,
-        feeds: Collection[Ref] = (),
-        earlier: Graph | None = None,
-        *,
-        copy_weights: bool = False,
+    def needed_by(self, outputs: list[Ref] | None) -> list[Node]:
+        with self._blaming():
+            return ordered(self.nodes, self.nodes if outputs is None else [name for name, _ in outputs])
+
+    def missing_ops(self, outputs: list[Ref] | None) -> dict[str, str]:
+        return registry.unrunnable(self.needed_by(outputs))
+
+    def prepare(self, fetches: list[Ref], feeds: Collection[Ref], earlier: Graph | None, written: set[Key]) -> Graph:
+        """Return what `fetches` need when `feeds` are given. Variables that it may write are added to `written`."""
+        return self._prepare(earlier, written, fetches=fetches, feeds=feeds)
+
+    def prepare_whole(
+        self, outputs: list[Ref] | None = None, earlier: Graph | None = None, written: set[Key] | None = None
     ) -> Graph:
-        copying = copy_weights or not self.is_mapped
-        try:
-            return passes.prepare(
-                self.nodes, self.files, copy_weights=copying, fetches=fetches, feeds=feeds, earlier=earlier
-            )
-        except Error as error:
-            raise blame(error, self.path) from None
+        """Return the graph for `outputs`: by default a SavedModel's signatures, or else all that nothing reads."""
+        serving, chosen = self.serving, outputs is not None
+        if outputs is None:
+            outputs = serving.outputs() if serving else [r for r in passes.sinks(self.nodes) if r[0] in self.top_level]
+        written = set() if written is None else written
+        if serving is None:
+            return self._prepare(earlier, written, fetches=outputs, optional=not chosen)
+        fetches = [*outputs, *serving.startup]
+        graph = self._prepare(earlier, written, fetches=fetches, feedable=serving.inputs(), optional=not chosen)
+        graph.signatures, graph.assets, graph.startup = serving.signatures, serving.assets, serving.startup
+        return graph
+
+    @staticmethod
+    def written_by(graph: Graph) -> set[Key]:
+        return restored(graph.nodes.values())
+
+    def _prepare(self, earlier: Graph | None, written: set[Key], **request: Any) -> Graph:
+        with self._blaming():
+            while True:
+                graph = passes.Passes(self.nodes, self.files, self.keep, earlier, written).prepare(**request)
+                if (remaining := self.written_by(graph)) <= written:
+                    return graph
+                written |= remaining

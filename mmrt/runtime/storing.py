@@ -49,6 +49,9 @@ def store(graph: Graph, writer: Writer, written: Mapping[Place, int], with_layou
         "constants": [[number(ref), arrays.add(array)] for ref, array in graph.constants.items()],
         "aliases": [[number(ref), number(to)] for ref, to in graph.aliases.items()],
         "outputs": [number(ref) for ref in graph.outputs],
+        "signatures": graph.signatures,
+        "assets": {name: arrays.add(array) for name, array in graph.assets.items()},
+        "startup": [number(ref) for ref in graph.startup],
     }
     derived = arrays.added
     layouts: dict[Ref, dict[str, Any]] = {}

@@ -7,6 +7,7 @@ import io
 import itertools
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
 from typing import Any
@@ -35,6 +36,7 @@ class AtomicFile:
         self.path = os.fsdecode(path)
         self.position = 0
         self.committed = False
+        self.after_block: Callable[[], object] = tuple  # called each time that some bytes have gone to the file
         self._pending = bytearray()
         self._target = self.path if os.path.isabs(self.path) else os.path.join(os.getcwd(), self.path)
         self._owner = os.getpid()
@@ -58,6 +60,7 @@ class AtomicFile:
             left = (len(self._pending) + size) % _BLOCK
             self._drain([memoryview(self._pending), view[: size - left]])
             self._pending, view = bytearray(), view[size - left :]
+            self.after_block()
         self._pending += view
         self.position += size
         return size

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import xxhash
 
-from mmrt._core import MAGIC, Allocation, Index, Tensor
+from mmrt._core import MAGIC, Allocation, Index, MMapAllocation, Tensor
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, FailedPreconditionError, NotFoundError
 
@@ -18,6 +19,7 @@ ALIGNMENT = 64
 HEADER = MAGIC.ljust(ALIGNMENT, b"\0")  # tells a truncated package from a file of another kind
 INDEX_REGION = "mmrt.index"
 GRAPH = "graph"  # the section that is TensorFlow's default graph
+SERVING = "serving"  # the section that holds a SavedModel's signatures, and how it starts
 QUANTIZATION = "quantization/"  # with a tensor's name, the section that holds its quantization
 
 _CHUNK = 64 << 20  # bounds the wait for Ctrl-C
@@ -179,8 +181,7 @@ class IndexedPackage(Package):
         position = index.find(name) if isinstance(name, str) else -1
         if position < 0:
             raise self._missing(name)
-        described = self.section(QUANTIZATION + name)
-        return index.tensor(position, None if described is None else self._object(described.raw(), "a quantization"))
+        return index.tensor(position, self.json_section(QUANTIZATION + name))
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self.index.find(name) >= 0
@@ -203,6 +204,10 @@ class IndexedPackage(Package):
         if checked:
             self._check(position, section, f"section {name!r}")
         return section
+
+    def json_section(self, name: str) -> dict[str, Any] | None:
+        section = self.section(name)
+        return None if section is None else self._object(section.raw(), f"section {name!r}")
 
     def verify(self, *, unmap: bool = False) -> None:
         index, view = self.index, memoryview(self.file)
@@ -243,3 +248,10 @@ class IndexedPackage(Package):
 
     def _damaged(self, cause: str) -> DataLossError:
         return DataLossError(f"{self.path} is damaged: {cause}")
+
+
+def is_mapped(owner: Any) -> bool:
+    """Say whether an array's memory is a mapped file."""
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(owner, Allocation) and isinstance(owner.root, MMapAllocation)

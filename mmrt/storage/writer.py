@@ -49,8 +49,8 @@ class Writer:
         self._checksums: list[int] = []
         self._sources: list[weakref.ref[Any] | None] = []
         self._by_place: dict[Hashable, int] = {}
-        self._file = AtomicFile(path)
-        self._file.write(HEADER)
+        self.file = AtomicFile(path)
+        self.file.write(HEADER)
 
     def add(self, name: str, tensor: Any) -> Region:
         """Write an array, or anything that converts to one, and return where it lies. An empty one lies nowhere.
@@ -58,6 +58,9 @@ class Writer:
         The same memory added under two names is stored once.
         """
         return self._region(self._add(name, tensor, False))
+
+    def __contains__(self, name: str) -> bool:
+        return self._index.has(name, False)
 
     def __setitem__(self, name: str, tensor: Any) -> None:
         self._add(name, tensor, False)
@@ -83,7 +86,7 @@ class Writer:
 
     def abort(self) -> None:
         """Drop what was written, and leave `path` as it was."""
-        self._file.discard()
+        self.file.discard()
 
     def __enter__(self) -> Writer:
         return self
@@ -93,7 +96,7 @@ class Writer:
     ) -> None:
         if error is not None:
             self.abort()
-        elif not self._file.committed:
+        elif not self.file.committed:
             self.close()
 
     def _region(self, number: int | None) -> Region:
@@ -107,7 +110,7 @@ class Writer:
         if not isinstance(name, str):
             raise InvalidArgumentError(f"a tensor's name must be a str, not {name!r}")
         if self._index.has(name, section):
-            raise InvalidArgumentError(f"{self._file.path} already has a tensor named {name!r}")
+            raise InvalidArgumentError(f"{self.file.path} already has a tensor named {name!r}")
         dtype, array = _as_stored(name, value)
         nbytes, number, offset, checksum = array.nbytes, None, 0, _NO_BYTES
         if nbytes:
@@ -135,10 +138,10 @@ class Writer:
         try:
             offset = self._align()
             if ready is not None and ready.nbytes <= _CHUNK:
-                self._file.write(ready)
+                self.file.write(ready)
                 checksum = xxhash.xxh3_64_intdigest(ready)
             else:
-                checksum = _checksum(array, self._file.write)
+                checksum = _checksum(array, self.file.write)
         except BaseException:
             self.abort()  # part of a tensor has been written
             raise
@@ -148,14 +151,14 @@ class Writer:
         return len(self._offsets) - 1
 
     def _align(self) -> int:
-        if padding := -self._file.position % ALIGNMENT:
-            self._file.write(bytes(padding))
-        return self._file.position
+        if padding := -self.file.position % ALIGNMENT:
+            self.file.write(bytes(padding))
+        return self.file.position
 
     def _open_file(self) -> AtomicFile:
-        if self._file.closed:
-            raise FailedPreconditionError(f"the writer of {self._file.path} is closed")
-        return self._file
+        if self.file.closed:
+            raise FailedPreconditionError(f"the writer of {self.file.path} is closed")
+        return self.file
 
 
 def _as_stored(name: str, value: Any) -> tuple[DType, Array]:

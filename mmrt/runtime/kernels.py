@@ -1,0 +1,56 @@
+"""Kernels: how a Session builds its kernels, and where it keeps them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import Any
+
+from mmrt.dtypes import Array
+from mmrt.errors import FailedPreconditionError, NotFoundError
+from mmrt.graph.node import Node
+from mmrt.ops import registry
+from mmrt.ops.registry import Compute
+from mmrt.runtime._native import Runtime, blame
+from mmrt.runtime.op_segment import OpSegment
+
+
+class Kernels:
+    """One Session's hold on an OpSegment, where its kernels and variables are kept."""
+
+    def __init__(self, segment: OpSegment, handle: str, runtime: Runtime, assets: Mapping[str, Array]) -> None:
+        self.segment, self.handle, self.runtime, self.assets = segment, handle, runtime, dict(assets)
+        segment.add_hold(handle)
+        self._held = [handle]
+
+    def get(self, node: Node) -> Compute:
+        def create() -> Compute:
+            try:
+                return registry.create_kernel(
+                    node, share=self.share, node_name=node.name, assets=partial(_asset, self.assets)
+                )
+            except Exception as error:
+                raise blame(error, str(node)) from error
+
+        return self.share((node.name, node.op), create)  # type: ignore[no-any-return]
+
+    def share(self, key: Hashable, create: Callable[[], Any]) -> Any:
+        try:
+            return self.segment.find_or_create(self.handle, key, create)
+        except NotFoundError:
+            if self._held:
+                raise
+            raise FailedPreconditionError("the Session was closed") from None
+
+    def release(self) -> None:
+        self.assets = {}
+        while self._held:
+            self.segment.remove_hold(self._held.pop())
+
+    __del__ = release
+
+
+def _asset(assets: Mapping[str, Array], name: bytes) -> bytes:
+    if (found := assets.get(name.decode(errors="surrogateescape"))) is None:
+        raise NotFoundError(f"{name!r} is not one of the model's assets, and a graph reads no other file")
+    return found.tobytes()

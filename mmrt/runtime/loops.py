@@ -1,0 +1,64 @@
+"""Gathering each loop's nodes into one node, which the planner then treats like any other."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import NamedTuple
+
+from mmrt.errors import InvalidArgumentError, ResourceExhaustedError
+from mmrt.graph.node import Node, Ref, ordered
+
+MAX_DEPTH = 100
+
+
+class Body(NamedTuple):
+    """One round of a loop, with its test. Its inputs start with the `carried` values that its outputs start with.
+
+    The outputs end with its `exits`. Any between only say whether there is another round.
+    """
+
+    nodes: list[Node]
+    inputs: list[Ref]
+    outputs: list[Ref]
+    carried: int
+    exits: int
+
+
+def nest(nodes: list[Node], constants: Container[Ref]) -> list[Node]:
+    """Return, in order, the nodes that are in no loop. Each `_Loop` among them has a Body as its attribute `body`."""
+    members: dict[str | None, list[Node]] = {node.name: [] for node in nodes if node.op == "_Loop"}
+    for node in nodes:
+        members.setdefault(next((name for name in node.controls if name in members), None), []).append(node)
+
+    def gather(loop: str | None, depth: int) -> list[Node]:
+        if depth > MAX_DEPTH:
+            raise ResourceExhaustedError(f"its loops nest past the limit of {MAX_DEPTH} deep")
+        own: dict[str, Node] = {}
+        for node in members.get(loop, []):
+            for made in _gathered(node, gather(node.name, depth + 1), constants) if node.op == "_Loop" else [node]:
+                own[made.name] = made
+        return ordered(own, own)
+
+    return gather(None, 0)
+
+
+def _gathered(loop: Node, inside: list[Node], constants: Container[Ref]) -> list[Node]:
+    """Return the node for a loop, and one in place of each of its Exits."""
+    names = {node.name for node in inside}
+    carried, exits = ([node for node in inside if node.op == op] for op in ("_Carried", "Exit"))
+    work = [node for node in inside if node.op != "_Carried"]
+    if any(node.inputs[0][0] in names or node.inputs[1][0] not in names for node in carried):
+        raise InvalidArgumentError(f"the loop {loop.name!r} has a variable that does not enter it or go round it")
+    reads = (ref for node in work for ref in node.inputs)
+    outside = list(dict.fromkeys(ref for ref in reads if ref[0] not in names and ref not in constants))
+    ticks = [(name, 0) for name in loop.controls if name in names]
+    body = Body(
+        work,
+        [(node.name, 0) for node in carried] + outside,
+        [node.inputs[1] for node in carried] + ticks + [(node.name, 0) for node in exits],
+        len(carried),
+        len(exits),
+    )
+    controls = tuple(name for name in loop.controls if name not in names)
+    whole = Node(loop.name, "_Loop", (*(node.inputs[0] for node in carried), *outside), {"body": body}, controls)
+    return [whole, *(Node(node.name, "_Pass", ((loop.name, i),), {}, controls) for i, node in enumerate(exits))]

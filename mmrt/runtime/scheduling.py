@@ -1,0 +1,84 @@
+"""Scheduling: which nodes run natively, and in what order.
+
+Nodes fall into alternating levels. An even level holds calls of NumPy kernels. An odd level holds runs of native
+nodes, one for each set of guards, with the arithmetic on shapes that they need, which is done once per set of shapes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from mmrt import dtypes
+from mmrt.graph.node import Node, Ref
+from mmrt.ops import registry
+from mmrt.runtime.lowering import LOWERINGS
+from mmrt.runtime.prepared import Graph
+
+Run = list[tuple[Node, slice]]  # native nodes, each with the inputs that it takes as symbolic values
+Guards = tuple[str, ...]
+
+SHAPE_OPS = frozenset(("Shape", "ShapeN", "Size", "Rank"))
+MOVES = frozenset(("_Pass", "NextIteration", "Exit"))  # the executor passes their input on
+NO_VALUES = slice(0)
+_SMALL = 1024  # elements of a constant that arithmetic on shapes may read
+
+
+def schedule(
+    graph: Graph, nodes: list[Node], given: Container[Ref], in_numpy: Container[str]
+) -> list[tuple[Node | Run, Guards]]:
+    """Put each of `nodes`, which are in order, in the earliest level of its kind."""
+    branches = {node.name for node in nodes if node.op == "_Branch"}
+    calls: list[list[tuple[Node | Run, Guards]]] = []
+    runs: list[dict[Guards, Run]] = []
+    level_of: dict[str, int] = {}
+    from_shapes: set[str] = set()
+    for node in nodes:
+        values = None
+        if node.op in in_numpy:
+            pass
+        elif node.op in SHAPE_OPS or (from_shapes and _follows_from_shapes(graph, node, from_shapes, given)):
+            from_shapes.add(node.name)
+            values = NO_VALUES
+        elif node.attrs.get("T", dtypes.FLOAT32) is dtypes.FLOAT32:
+            lowering = LOWERINGS.get(node.op)
+            values = lowering[1] if lowering else _moved(graph, node, from_shapes)
+        level = 0
+        for name, _ in node.inputs:
+            level = max(level, level_of.get(name, 0))
+        for name in node.controls:
+            level = max(level, level_of.get(name, 0))
+        level_of[node.name] = level = level + (level + (values is not None)) % 2
+        if level // 2 == len(calls):
+            calls.append([])
+            runs.append({})
+        guards = tuple([name for name in node.controls if name in branches]) if branches else ()
+        if values is not None:
+            runs[level // 2].setdefault(guards, []).append((node, values))
+        elif node.op != "NoOp":
+            calls[level // 2].append((node, guards))
+    stages: list[tuple[Node | Run, Guards]] = []
+    for called, native in zip(calls, runs, strict=True):
+        # A node has all the guards of those that it reads, so the fewest go first.
+        stages += called + [(native[guards], guards) for guards in sorted(native, key=len)]
+    return stages
+
+
+def _moved(graph: Graph, node: Node, from_shapes: set[str]) -> slice | None:
+    """Return the inputs that `node` only moves, unless data says where: each value would need a program."""
+    moved = None if node.op in MOVES else getattr(registry.find(node.op), "moves", None)
+    if moved is not None:
+        others = list(node.inputs)
+        del others[moved]
+        if not all(ref in graph.constants or ref[0] in from_shapes for ref in others):
+            return None
+    return moved
+
+
+def _follows_from_shapes(graph: Graph, node: Node, from_shapes: set[str], given: Container[Ref]) -> bool:
+    derived = False
+    for ref in node.inputs:
+        if ref[0] in from_shapes and ref not in given:
+            derived = True
+        elif ref not in graph.constants or graph.constants[ref].size > _SMALL:
+            return False
+    return derived and registry.can_fold(node.op)
