@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from importlib import import_module
+from itertools import chain
 
 from mmrt._core import MAGIC
 from mmrt.errors import DataLossError
@@ -14,7 +15,7 @@ from mmrt.formats.opened import Opened
 from mmrt.storage.package import Package
 
 _TITLES = {"bundle": "checkpoint", "checkpoint_state": "checkpoint", "saved_model": "SavedModel", "meta_graph": ".meta"}
-_SHARD = re.compile(r"\.data-[0-9]{5,}-of-[0-9]{5,}$")
+_SHARD = r"\.data-[0-9]{5,}-of-[0-9]{5,}$"
 
 # How a file starts, and the module whose `read` may take it. That returns None for a file that is not its own.
 _READERS = tuple(
@@ -27,33 +28,35 @@ _READERS = tuple(
         (rb"....TFL3", "tflite"),
         (rb"\x08[\x03-\x20]", "onnx"),
         (BOM + rb"\s*\{", "sharded"),
-        (rb"\x08\x01\x12|" + TEXT_START + rb"(saved_model_schema_version|meta_graphs)\b", "saved_model"),
-        (rb"\n[\x80-\xff]*[\0-\x7f][\x12\x22\x2a]|" + TEXT_START + rb"meta_info_def\b", "meta_graph"),
-        (TEXT_START + rb"(all_)?model_checkpoint_path", "checkpoint_state"),
     )
+)
+_MESSAGES = (  # matched only once those have declined, as compiling these would slow every first open
+    (rb"\x08\x01\x12|" + TEXT_START + rb"(saved_model_schema_version|meta_graphs)\b", "saved_model"),
+    (rb"\n[\x80-\xff]*[\0-\x7f][\x12\x22\x2a]|" + TEXT_START + rb"meta_info_def\b", "meta_graph"),
+    (TEXT_START + rb"(all_)?model_checkpoint_path", "checkpoint_state"),
 )
 
 
 def read_foreign(opened: Opened) -> Package:
     view, path = memoryview(opened.file), opened.path
     head, tail = bytes(view[:256]), bytes(view[-256:])
-    if opened.has_path and _SHARD.search(path):  # bare tensors, which only their name tells
+    if opened.has_path and ".data-" in path and re.search(_SHARD, path):  # bare tensors, told only by their name
         from mmrt.formats.bundle import read_prefix
 
-        return read_prefix(opened, _SHARD.sub("", os.path.basename(path)))
+        return read_prefix(opened, re.sub(_SHARD, "", os.path.basename(path)))
     if head.startswith(MAGIC):
         raise DataLossError(
             f"{path} is an mmrt package that is truncated or damaged: no index ends its {len(view)} bytes. "
             "Was its download or copy interrupted?"
         )
-    start = view[:TEXT_REACH]
-    likely = [module for pattern, module in _READERS if pattern.match(start)]
+    likely = [module for start, module in _READERS if start.match(head)]
     if tail.endswith(TABLE_MAGIC):
         likely.insert(0, "bundle")
     # TensorFlow's formats have no signature, and its packages start with any bytes at all.
     ends_like_package = b"memmapped_package://" in tail
+    messages = (module for start, module in _MESSAGES if re.match(start, view[:TEXT_REACH]))
     first_error = None
-    for module in ["memmapped"] * (ends_like_package or not likely) + likely + ["graphdef"]:
+    for module in chain(["memmapped"] * (ends_like_package or not likely), likely, messages, ["graphdef"]):
         try:
             with reading(path, "zip" if head.startswith(b"PK") else _TITLES.get(module, module)):
                 package: Package | None = import_module(f"mmrt.formats.{module}").read(opened)
