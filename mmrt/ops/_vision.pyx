@@ -1,11 +1,17 @@
 # cython: boundscheck=False, wraparound=False, initializedcheck=False
 """The inner loops of resizing and of box suppression. Each checks what it indexes by, and runs without the GIL."""
 
-from libc.math cimport expf
+from libc.math cimport expf, roundf
 from libc.stdint cimport int32_t, uint8_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 import numpy as np
+
+cdef extern from *:
+    """
+    typedef float quad __attribute__((vector_size(16)));
+    """
+    ctypedef float quad
 
 ctypedef Py_ssize_t ssize
 
@@ -13,14 +19,20 @@ ctypedef fused pixel:
     float
     uint8_t
 
+cdef enum:
+    STRIP = 16  # sums that are kept in registers, as four quads
+    BLOCK = 16  # chosen boxes that are tested at once
+
 cdef struct Between:  # a position on an axis; `low` is negative if it is outside
     ssize low, high
     float fraction
 
 
-cdef inline Between between(float position, ssize size) noexcept nogil:
+cdef inline Between between(float position, ssize size, bint nearest) noexcept nogil:
     cdef Between found = Between(-1, -1, 0)
     if 0 <= position <= <float>(size - 1):
+        if nearest:
+            position = roundf(position)
         found.low = min(<ssize>position, size - 1)
         found.fraction = position - <float>found.low
         found.high = min(found.low + (found.fraction > 0), size - 1)
@@ -62,23 +74,27 @@ cdef void blend_row(
 
 cdef void sample_grid(
     const pixel* image, ssize height, ssize width, ssize channels, const float[::1] ys, const float[::1] xs,
-    float fill, Between* columns, float* upper, float* lower, float* out,
+    float fill, bint nearest, Between* columns, float* upper, float* lower, float* out,
 ) noexcept nogil:
     cdef ssize count = xs.shape[0], length = count * channels, inner = 0, upper_row = -1, lower_row = -1, x, y, i
     cdef bint outside = False
     cdef Between row
     cdef float* below
     for x in range(count):
-        columns[x] = between(xs[x], width)
+        columns[x] = between(xs[x], width, nearest)
         if columns[x].low < 0:
             columns[x], outside = Between(0, 0, -1), True
         if inner == x and x + 1 < count and columns[x].high + 1 < width:
             inner += 1
     for y in range(ys.shape[0]):
-        row = between(ys[y], height)
+        row = between(ys[y], height, nearest)
         if row.low < 0:
             for i in range(length):
                 out[i] = fill
+        elif nearest:
+            for x in range(count):
+                for i in range(channels):
+                    out[x * channels + i] = image[(row.low * width + columns[x].low) * channels + i]
         else:
             if row.low == lower_row:
                 upper, lower, upper_row, lower_row = lower, upper, lower_row, upper_row
@@ -91,18 +107,18 @@ cdef void sample_grid(
             below = upper if row.high == row.low else lower
             for i in range(length):
                 out[i] = upper[i] + (below[i] - upper[i]) * row.fraction
-            for x in range(count if outside else 0):
-                if columns[x].fraction < 0:
-                    for i in range(channels):
-                        out[x * channels + i] = fill
+        for x in range(count if outside else 0):
+            if columns[x].fraction < 0:
+                for i in range(channels):
+                    out[x * channels + i] = fill
         out += length
 
 
-def bilinear(
+def sample(
     const pixel[:, :, :, ::1] images, const int32_t[::1] which, const float[:, ::1] ys, const float[:, ::1] xs,
-    float fill,
+    float fill=0, bint nearest=False,
 ):
-    """Sample `images[which[i]]` on the grid of `ys[i]` and `xs[i]`. What lies outside the image is `fill`."""
+    """Interpolate `images[which[i]]` on the grid of `ys[i]` and `xs[i]`. What lies outside the image is `fill`."""
     cdef ssize count = which.shape[0], height = images.shape[1], width = images.shape[2], channels = images.shape[3], i
     if ys.shape[0] != count or xs.shape[0] != count or height == 0 or width == 0:
         raise ValueError("each sample needs a grid and an image that is not empty")
@@ -116,61 +132,66 @@ def bilinear(
     with nogil:
         for i in range(count):
             sample_grid(
-                &images[which[i], 0, 0, 0], height, width, channels, ys[i], xs[i], fill, <Between*>&columns[0],
-                &rows[0, 0], &rows[1, 0], &out[i, 0, 0, 0],
+                &images[which[i], 0, 0, 0], height, width, channels, ys[i], xs[i], fill, nearest,
+                <Between*>&columns[0], &rows[0, 0], &rows[1, 0], &out[i, 0, 0, 0],
             )
     return result
 
 
-cdef inline void weigh(
-    const pixel* source, ssize size, ssize stride, const int32_t* taps, const float* weights, ssize count,
-    ssize lanes, float* out,
-) noexcept nogil:
-    """Sum the first `lanes` values of some of the `size` items of `source`. A tap outside them is left out."""
+cdef struct Sum:  # of some of `size` items; a tap outside them is left out
+    const int32_t* taps
+    const float* weights
+    ssize count, size, stride
+
+
+cdef inline void sum_in_memory(const pixel* source, Sum terms, ssize lanes, float* out) noexcept nogil:
     cdef ssize tap, i
     cdef const pixel* item
     cdef float weight
-    for i in range(lanes):
-        out[i] = 0
-    for tap in range(count):
-        if <size_t>taps[tap] < <size_t>size:
-            item, weight = source + taps[tap] * stride, weights[tap]
+    memset(out, 0, lanes * sizeof(float))
+    for tap in range(terms.count):
+        if <size_t>terms.taps[tap] < <size_t>terms.size:
+            item, weight = source + terms.taps[tap] * terms.stride, terms.weights[tap]
             for i in range(lanes):
                 out[i] += <float>item[i] * weight
 
 
-def separable(
-    const pixel[:, :, :, ::1] images, const int32_t[:, ::1] rows, const float[:, ::1] row_weights,
-    const int32_t[:, ::1] columns, const float[:, ::1] column_weights,
-):
-    """Make each new row a weighted sum of some rows, and then each new column one of some columns."""
-    cdef ssize height = images.shape[1], width = images.shape[2], channels = images.shape[3], n, y, x, c
-    for n in range(2):
-        if rows.shape[n] != row_weights.shape[n] or columns.shape[n] != column_weights.shape[n]:
-            raise ValueError("each tap needs a weight")
-    result = np.empty((images.shape[0], rows.shape[0], columns.shape[0], channels), np.float32)
-    cdef float[:, :, :, ::1] out = result
-    cdef float[::1] line = np.zeros(width * channels + 4, np.float32)  # so that any small pixel can be read as a vector
-    cdef float few[4]
-    cdef ssize taps = columns.shape[1]
+cdef inline void sum_in_registers(const float* source, Sum terms, ssize lanes, float* out) noexcept nogil:
+    cdef ssize tap, i, quads = lanes // 4
+    cdef quad item
+    cdef quad sums[4]
+    memset(sums, 0, sizeof(sums))
+    for tap in range(terms.count):
+        if <size_t>terms.taps[tap] < <size_t>terms.size:
+            for i in range(quads):
+                memcpy(&item, source + terms.taps[tap] * terms.stride + 4 * i, sizeof(item))
+                sums[i] += item * terms.weights[tap]
+    memcpy(out, sums, lanes * sizeof(float))
+
+
+def resample(const pixel[:, :, ::1] source, const int32_t[:, ::1] taps, const float[:, ::1] weights):
+    """Replace the middle axis with sums: item `i` is that of the items `taps[i]`, each times its weight."""
+    cdef ssize outer = source.shape[0], size = source.shape[1], inner = source.shape[2], count = taps.shape[1]
+    cdef ssize n, i, strip, at
+    if taps.shape[0] != weights.shape[0] or count != weights.shape[1]:
+        raise ValueError("each tap needs a weight")
+    result = np.empty((outer, taps.shape[0], inner), np.float32)
+    cdef float[:, :, ::1] out = result
+    cdef Sum terms
     with nogil:
-        for n in range(images.shape[0]):
-            for y in range(rows.shape[0]):
-                weigh(
-                    &images[n, 0, 0, 0], height, width * channels, &rows[y, 0], &row_weights[y, 0], rows.shape[1],
-                    width * channels, &line[0],
-                )
-                for x in range(columns.shape[0]):
-                    if channels <= 4:
-                        weigh(&line[0], width, channels, &columns[x, 0], &column_weights[x, 0], taps, 4, few)
-                        for c in range(4):
-                            if c < channels:
-                                out[n, y, x, c] = few[c]
-                    else:
-                        weigh(
-                            &line[0], width, channels, &columns[x, 0], &column_weights[x, 0], taps, channels,
-                            &out[n, y, x, 0],
-                        )
+        for n in range(outer):
+            for i in range(taps.shape[0]):
+                terms = Sum(&taps[i, 0], &weights[i, 0], count, size, inner)
+                if pixel is not float:
+                    sum_in_memory(&source[n, 0, 0], terms, inner, &out[n, i, 0])
+                elif inner >= STRIP:
+                    for strip in range((inner + STRIP - 1) // STRIP):
+                        at = min(strip * STRIP, inner - STRIP)
+                        sum_in_registers(&source[n, 0, at], terms, STRIP, &out[n, i, at])
+                elif inner <= 4 and n + 3 < outer:  # the values too many exist, and are written again later
+                    sum_in_registers(&source[n, 0, 0], terms, 4, &out[n, i, 0])
+                else:
+                    sum_in_memory(&source[n, 0, 0], terms, inner, &out[n, i, 0])
     return result
 
 
@@ -181,9 +202,6 @@ cdef struct Candidate:
 
 cdef struct Box:
     float top, left, bottom, right, area
-
-cdef enum:
-    BLOCK = 16  # chosen boxes that are tested at once
 
 cdef struct Block:
     float top[BLOCK]
@@ -235,6 +253,23 @@ cdef inline bint is_covered(Box box, const Block* blocks, ssize count, float thr
     return False
 
 
+cdef inline float decayed(
+    Candidate candidate, Box box, const Block* blocks, ssize count, float rate, float least
+) noexcept nogil:
+    """Return a score after its overlaps with newly chosen boxes. The last is first, as the order decides rounding."""
+    cdef ssize block, i
+    cdef float ratios[BLOCK]
+    for block in range((count - 1) // BLOCK, candidate.compared // BLOCK - 1, -1):
+        for i in range(BLOCK):
+            ratios[i] = overlap(box, blocks + block, i)
+        for i in range(BLOCK - 1, max(candidate.compared - block * BLOCK, 0) - 1, -1):
+            if ratios[i] > 0:
+                candidate.score *= expf(rate * ratios[i] * ratios[i])
+                if not candidate.score > least:
+                    return least
+    return candidate.score
+
+
 def suppress(
     const float[:, :] boxes, const float[:] scores, ssize limit, float threshold, float least, float sigma=0,
     bint pairwise=False,
@@ -262,7 +297,6 @@ def suppress(
     cdef Block* block
     cdef Candidate best
     cdef Box box = Box(0, 0, 0, 0, 0)
-    cdef float ratio, decay = -0.5 / sigma if sigma else 0
     cdef bint dropped
     with nogil:
         for i in range(total):
@@ -280,13 +314,8 @@ def suppress(
             else:
                 box = box_of(boxes[best.index, 0], boxes[best.index, 1], boxes[best.index, 2], boxes[best.index, 3])
                 if sigma:
-                    for i in range(count - 1, best.compared - 1, -1):
-                        ratio = overlap(box, blocks + i // BLOCK, i % BLOCK)
-                        if ratio > 0:
-                            best.score *= expf(decay * ratio * ratio)
-                            if not best.score > least:
-                                dropped = True
-                                break
+                    best.score = decayed(best, box, blocks, count, -0.5 / sigma, least)
+                    dropped = not best.score > least
                 else:
                     dropped = is_covered(box, blocks, count, threshold)
             if not dropped and best.score != heap[0].score:

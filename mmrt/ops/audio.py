@@ -14,7 +14,7 @@ from mmrt.ops.registry import Compute, op, require
 _CHUNK = struct.Struct("<4sI")
 _FORMAT = struct.Struct("<HHIIHH")  # encoding, channels, frames per second, bytes per second and per frame, bits
 _PCM, _FULL_SCALE = 1, 32768
-_BLOCK_SAMPLES = 1 << 14  # frames are transformed in blocks that stay in the cache, and that malloc need not map
+_BLOCK_SAMPLES = 1 << 15  # frames are transformed in blocks that stay in the cache
 _LEAST_ENERGY = np.float32(1e-12)
 
 
@@ -91,7 +91,7 @@ def audio_spectrogram(*, window_size: int, stride: int, magnitude_squared: bool 
     def compute(audio: Array) -> Array:
         require(audio.ndim == 2, "its input must be [samples, channels]")
         count = max((len(audio) - window_size) // stride + 1, 0)
-        power = np.empty((audio.shape[1], count, length // 2 + 1), np.float32)
+        magnitudes = np.empty((audio.shape[1], count, length // 2 + 1), np.float32)
         # In float64, as a cepstrum takes the logarithm of bins that float32 would fill with rounding noise.
         padded = np.zeros((min(block, count), length))
         for channel in range(audio.shape[1] if count else 0):
@@ -100,10 +100,9 @@ def audio_spectrogram(*, window_size: int, stride: int, magnitude_squared: bool 
             for start in range(0, count, block):
                 some = frames[start : start + block]
                 np.multiply(some, _hann(window_size), out=padded[: len(some), :window_size])
-                parts = np.fft.rfft(padded[: len(some)]).view(np.float64).astype(np.float32)
-                parts *= parts
-                np.add(parts[:, ::2], parts[:, 1::2], out=power[channel, start : start + block])
-        return power if magnitude_squared else np.sqrt(power, out=power)
+                spectrum = np.fft.rfft(padded[: len(some)]).astype(np.complex64)
+                np.abs(spectrum, out=magnitudes[channel, start : start + block])
+        return np.square(magnitudes, out=magnitudes) if magnitude_squared else magnitudes
 
     return compute
 

@@ -62,19 +62,19 @@ def non_max_suppression_with_overlaps() -> Compute:
 
 def _best_of_all_classes(
     boxes: Array, scores: Array, per_class: int, total: int, threshold: float, least: float
-) -> tuple[Array, Array]:
-    """Return the best `total` of one image, as scores and as flat indices into a [class, box] matrix."""
-    best, places = np.empty(0, np.float32), np.empty(0, np.intp)
-    tops = np.fmax.reduce(scores, 0, initial=-np.inf).tolist()
-    for label, top in enumerate(tops):
-        if top > least:
-            indices, found = suppress(boxes[:, label], scores[:, label], min(per_class, total), threshold, least)
-            best = np.concatenate((best, found))
-            order = (-best).argsort(kind="stable")[:total]
-            best, places = best[order], np.concatenate((places, indices + np.intp(label * len(boxes))))[order]
+) -> Array:
+    """Return the best `total` of one image, each as a row of its score, its class and its corners."""
+    best = np.empty((0, 6), np.float32)
+    for label in np.flatnonzero((scores > least).any(0)).tolist():
+        indices, found = suppress(boxes[:, label], scores[:, label], min(per_class, total), threshold, least)
+        if len(found):
+            rows = np.empty((len(found), 6), np.float32)
+            rows[:, 0], rows[:, 1], rows[:, 2:] = found, label, boxes[indices, label]
+            best = np.concatenate((best, rows))
+            best = best[(-best[:, 0]).argsort(kind="stable")[:total]]
             if len(best) == total:  # what scores no higher can no longer get in, so later classes have less to do
-                least = best.item(-1)
-    return best, places
+                least = best.item(-1, 0)
+    return best
 
 
 @op(
@@ -90,16 +90,13 @@ def combined_non_max_suppression(*, pad_per_class: bool = False, clip_boxes: boo
         )
         require(per_class > 0 and total > 0, "max_output_size_per_class and max_total_size must be positive")
         require(0 <= threshold <= 1, f"iou_threshold must be in [0, 1], but is {threshold}")
-        batch, count, classes = scores.shape
+        batch, _, classes = scores.shape
         total = min(total, per_class * classes) if pad_per_class else total
         boxes = np.broadcast_to(boxes, (*scores.shape, 4))
-        corners, counts = np.zeros((batch, total, 4), np.float32), np.zeros(batch, np.int32)
-        final, labels = np.zeros((batch, total), np.float32), np.zeros((batch, total), np.float32)
+        rows, counts = np.zeros((batch, total, 6), np.float32), np.zeros(batch, np.int32)
         for n in range(batch):
-            best, places = _best_of_all_classes(boxes[n], scores[n], per_class, total, threshold, least)
-            label, index = np.divmod(places, count)
-            counts[n] = found = len(best)
-            corners[n, :found], final[n, :found], labels[n, :found] = boxes[n, index, label], best, label
-        return corners.clip(0, 1) if clip_boxes else corners, final, labels, counts
+            best = _best_of_all_classes(boxes[n], scores[n], per_class, total, threshold, least)
+            rows[n, : len(best)], counts[n] = best, len(best)
+        return rows[..., 2:].clip(0, 1) if clip_boxes else rows[..., 2:], rows[..., 0], rows[..., 1], counts
 
     return compute

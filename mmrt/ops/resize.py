@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.errors import UnimplementedError
 from mmrt.ops import _vision
-from mmrt.ops.common import check_indices, integers
+from mmrt.ops._options import handled
+from mmrt.ops.common import integers
 from mmrt.ops.registry import Compute, op, require
 
 Taps = tuple[Array, Array]  # for each new pixel, the old ones that it sums and their weights; -1 is no pixel
@@ -80,7 +81,7 @@ def resize_bilinear(*, align_corners: bool = False, half_pixel_centers: bool = F
             return images.astype(np.float32, copy=False)
         count = len(images)
         which = np.arange(count, dtype=np.int32)
-        return _vision.bilinear(_pixels(images), which, ys.repeat(count, 0), xs.repeat(count, 0), 0)
+        return _vision.sample(_pixels(images), which, ys.repeat(count, 0), xs.repeat(count, 0))
 
     return compute
 
@@ -94,8 +95,7 @@ def _crop_grid(start: Array, end: Array, old: int, new: int) -> Array:
 
 @op("CropAndResize", returns="float32")
 def crop_and_resize(*, method: str = "bilinear", extrapolation_value: float = 0.0) -> Compute:
-    if method not in ("bilinear", "nearest"):
-        raise UnimplementedError(f"its method {method!r} is not handled")
+    handled("method", method, ("bilinear", "nearest"))
 
     def compute(images: Array, boxes: Array, which: Array, size: Array) -> Array:
         height, width = new_size(images, size)
@@ -104,25 +104,26 @@ def crop_and_resize(*, method: str = "bilinear", extrapolation_value: float = 0.
         require(which.ndim == 1 and boxes.shape == (len(which), 4), "it needs four corners and an index for each box")
         ys = _crop_grid(boxes[:, 0:1], boxes[:, 2:3], images.shape[1], height)
         xs = _crop_grid(boxes[:, 1:2], boxes[:, 3:4], images.shape[2], width)
-        if method == "bilinear":
-            return _vision.bilinear(_pixels(images), np.ascontiguousarray(which), ys, xs, extrapolation_value)
-        check_indices(which, len(images))
-        ys, xs = ys[:, :, None], xs[:, None]
-        inside = ((ys >= 0) & (ys <= images.shape[1] - 1)) & ((xs >= 0) & (xs <= images.shape[2] - 1))
-        rows, columns = (round_half_away(at).astype(np.intp) for at in (ys, xs))
-        at = (which[:, None, None].astype(np.intp) * images.shape[1] + rows) * images.shape[2] + columns
-        pixels = images.reshape(np.prod(images.shape[:3]), images.shape[3])
-        crops: Array = pixels.take(at, 0, mode="clip").astype(np.float32, copy=False)
-        crops[~inside] = extrapolation_value
-        return crops
+        which = np.ascontiguousarray(which)
+        return _vision.sample(_pixels(images), which, ys, xs, extrapolation_value, method == "nearest")
 
     return compute
+
+
+def _resample(images: Array, rows: Taps, columns: Taps) -> Array:
+    # Summing rows is the cheaper pass, so the columns are summed while there are the fewest rows.
+    for axis, taps in ((1, rows), (2, columns))[:: 1 if len(rows[0]) < images.shape[1] else -1]:
+        before, size, after = images.shape[:axis], images.shape[axis], images.shape[axis + 1 :]
+        pixels = _pixels(images) if axis == 1 else np.ascontiguousarray(images, np.float32)
+        flat = pixels.reshape(math.prod(before), size, math.prod(after))
+        images = _vision.resample(flat, *taps).reshape(*before, len(taps[0]), *after)
+    return images
 
 
 def _resampling(taps: Callable[[int, int], Taps]) -> Compute:
     def compute(images: Array, size: Array) -> Array:
         height, width = new_size(images, size)
-        return _vision.separable(_pixels(images), *taps(images.shape[1], height), *taps(images.shape[2], width))
+        return _resample(images, taps(images.shape[1], height), taps(images.shape[2], width))
 
     return compute
 
@@ -202,13 +203,12 @@ def _filter_taps(old: int, new: int, scale: float, shift: float, kernel_type: st
 
 @op("ScaleAndTranslate", returns="float32")
 def scale_and_translate(*, kernel_type: str = "lanczos3", antialias: bool = True) -> Compute:
-    if kernel_type.lower() not in _FILTERS:
-        raise UnimplementedError(f"its kernel_type {kernel_type!r} is not handled")
+    kernel_type = handled("kernel_type", kernel_type.lower(), _FILTERS)
 
     def compute(images: Array, size: Array, scale: Array, translation: Array) -> Array:
         require(scale.shape == translation.shape == (2,), "its scale and its translation must each be two numbers")
         axes = zip(new_size(images, size), images.shape[1:3], scale.tolist(), translation.tolist(), strict=True)
-        rows, columns = (_filter_taps(old, new, *move, kernel_type.lower(), antialias) for new, old, *move in axes)
-        return _vision.separable(_pixels(images), *rows, *columns)
+        rows, columns = (_filter_taps(old, new, *move, kernel_type, antialias) for new, old, *move in axes)
+        return _resample(images, rows, columns)
 
     return compute
