@@ -16,9 +16,9 @@ if platform.machine() in ("x86_64", "amd64"):
 
 KERNEL_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-g0", "-Wall"]
 EXECUTOR = "mmrt.runtime._native"
-VISION = "mmrt.ops._vision"
-VISION_FLAGS = ["-O3", "-fno-trapping-math", "-ffp-contract=off"]  # vectorised, but rounding as TensorFlow does
-MODULES = ("mmrt._core", "mmrt.formats._safetensors", "mmrt.ops._variable", VISION, EXECUTOR)
+PIXEL_LOOPS = ("mmrt.ops._jpeg", "mmrt.ops._vision")
+PIXEL_FLAGS = ["-O3", "-fno-trapping-math", "-ffp-contract=off"]  # vectorised, but rounding as TensorFlow does
+MODULES = ("mmrt._core", "mmrt.formats._safetensors", "mmrt.ops._hashes", "mmrt.ops._variable", *PIXEL_LOOPS, EXECUTOR)
 
 
 class BuildExtensions(build_ext):
@@ -44,7 +44,7 @@ def extension(name):
         [name.replace(".", "/") + ".pyx"],
         include_dirs=["include", numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=["-O2", "-g0", "-pthread", *(VISION_FLAGS if name == VISION else [])],
+        extra_compile_args=["-O2", "-g0", "-pthread", *(PIXEL_FLAGS if name in PIXEL_LOOPS else [])],
         extra_link_args=["-pthread"],
         libraries=["m"],
         depends=glob("include/simd/*") if name == EXECUTOR else [],

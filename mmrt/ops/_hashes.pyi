@@ -1,0 +1,3 @@
+from mmrt.dtypes import Array
+
+def hashes(strings: list[bytes], key: tuple[int, ...] | None = None) -> Array: ...

@@ -1,0 +1,3 @@
+from mmrt.dtypes import Array
+
+def smooth_rgb(pixels: Array, across: bool, down: bool) -> Array: ...

@@ -1,0 +1,65 @@
+"""Going between tensors and the Python lists that ops on strings and on ragged rows work with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from mmrt.dtypes import Array
+from mmrt.ops.registry import Compute, require
+
+
+def as_bytes(attribute: str) -> bytes:
+    return attribute.encode("utf-8", "surrogateescape")
+
+
+def items(x: Array) -> list[Any]:
+    return x.ravel().tolist()
+
+
+def tensor(values: Iterable[Any], shape: Sequence[int] = (-1,), dtype: Any = object) -> Array:
+    return np.fromiter(values, dtype).reshape(shape)
+
+
+def mapping(function: Callable[[Any], Any], dtype: Any = object) -> Compute:
+    return lambda x: tensor(map(function, items(x)), x.shape, dtype)
+
+
+def splits_of(lengths: Iterable[int], dtype: Any = np.int64) -> Array:
+    return np.fromiter(chain((0,), lengths), dtype).cumsum(dtype=dtype)
+
+
+def row_lengths(splits: Array, total: int) -> Array:
+    require(
+        splits.ndim == 1 and splits.size and splits[0] == 0 and splits[-1] == total, f"splits must span [0, {total}]"
+    )
+    lengths = splits[1:] - splits[:-1]
+    require(lengths.min(initial=0) >= 0, "splits must not fall")
+    return lengths
+
+
+def rows_of(values: Array, splits: Array) -> list[list[Any]]:
+    require(values.ndim == 1, "its values must be a vector")
+    row_lengths(splits, len(values))
+    flat, bounds = values.tolist(), splits.tolist()
+    return [flat[start:end] for start, end in pairwise(bounds)]
+
+
+def places(lengths: Array) -> tuple[Array, Array]:
+    """Return the row and the column of each value in rows of these lengths."""
+    rows = np.arange(len(lengths), dtype=np.int64).repeat(lengths)
+    return rows, np.arange(len(rows)) - (lengths.cumsum() - lengths).repeat(lengths)
+
+
+def as_ragged(rows: Sequence[Sequence[Any]], dtype: Any = object, splits: Any = np.int64) -> tuple[Array, Array]:
+    return tensor(chain.from_iterable(rows), dtype=dtype), splits_of(map(len, rows), splits)
+
+
+def as_sparse(rows: Sequence[Sequence[Any]], dtype: Any = object) -> tuple[Array, Array, Array]:
+    """Return the indices, values and shape of a sparse matrix with these rows."""
+    lengths = tensor(map(len, rows), dtype=np.int64)
+    shape = np.array([len(rows), lengths.max(initial=0)], np.int64)
+    return np.stack(places(lengths), 1), tensor(chain.from_iterable(rows), dtype=dtype), shape
