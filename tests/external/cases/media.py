@@ -1,4 +1,4 @@
-"""Images, boxes, audio and recurrent cells."""
+"""Images, boxes, audio and sequences."""
 
 import io
 import wave
@@ -106,7 +106,8 @@ def _(d):
     batch, count, classes = d.size(3), d.size(65), d.size(9)
     return {
         "boxes": d.rng.uniform(-0.2, 1.2, (batch, count, d.pick(1, classes), 4)).astype("f"),
-        "scores": d.array(batch, count, classes),
+        # Above -1, the score of the blanks that TensorFlow sorts in among its detections.
+        "scores": d.rng.uniform(-0.9, 5, (batch, count, classes)).astype("f"),
         "max_output_size_per_class": d.size(17),
         "max_total_size": d.size(65),
         "iou_threshold": d.pick(0.1, 0.5),
@@ -178,3 +179,42 @@ def _(d):
         "b_ru": d.array(2 * cells),
         "b_c": d.array(cells),
     }
+
+
+def colours(d, low=0.0):
+    shape = *d.shape(0, 1), d.size(5), d.size(5), 3
+    return (d.rng.integers(0, 3, shape) / 2 if d.chance() else d.rng.uniform(low, 1, shape)).astype("f")
+
+
+case("RGBToHSV HSVToRGB")(lambda d: {"images": colours(d, -0.5).astype(d.pick("f4", "f8"))})
+case("AdjustHue")(lambda d: {"images": colours(d, -0.5) * d.pick(1, 255), "delta": d.rng.uniform(-1, 1)})
+case("AdjustSaturation")(lambda d: {"images": colours(d) * d.pick(1, 255), "scale": d.pick(0.0, 0.4, 3.0)})
+case("AdjustContrastv2")(lambda d: {"images": images(d, ["f4"]), "contrast_factor": d.pick(0.0, 0.4, -3.0)})
+
+
+def projection(d, **more):
+    x = images(d, ("f4", "f8", "u1", "i4"))
+    numbers = d.rng.integers(-8, 9, (d.pick(1, len(x)), 8)) / [4, 4, 0.5, 4, 4, 0.5, 64, 64]
+    return {
+        "images": x,
+        "transforms": numbers.astype("f"),
+        "output_shape": size(d),
+        "interpolation": d.pick("NEAREST", "BILINEAR"),
+        "fill_mode": d.pick("CONSTANT", "NEAREST", "REFLECT", "WRAP"),
+        **more,
+    }
+
+
+case("ImageProjectiveTransformV2")(projection)
+case("ImageProjectiveTransformV3")(lambda d: projection(d, fill_value=d.pick(0.0, 7.5)))
+
+
+def logits(d, **attributes):
+    steps, batch = d.pick(4, 9, 20), d.size(3)
+    inputs = d.array(steps, batch, d.pick(3, 5, 9), dtype=d.pick("f4", "f8"))
+    lengths = d.rng.integers(3, steps + 1, batch, "i4")
+    return {"inputs": inputs, "sequence_length": lengths, "merge_repeated": d.chance(), **attributes}
+
+
+case("CTCGreedyDecoder")(lambda d: logits(d, blank_index=d.pick(-1, 0, -2)))
+case("CTCBeamSearchDecoder")(lambda d: logits(d, beam_width=d.pick(3, 10, 100), top_paths=d.size(3)))
