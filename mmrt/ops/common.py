@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
+FEW = 24  # elements up to which Python's own loops beat the fixed cost of a NumPy reduction
 
 
 def axis_of(axis: Array | int, rank: int) -> int:
@@ -18,28 +22,91 @@ def axis_of(axis: Array | int, rank: int) -> int:
     return number % rank
 
 
+def along(axis: int, key: slice | int | Array) -> tuple[Any, ...]:
+    """Return the index that applies `key` to one axis, and gives an array even at rank 0."""
+    return (slice(None),) * axis + (key, ...)
+
+
 def integers(tensor: Array) -> list[int]:
-    return tensor.reshape(-1).tolist()
+    return (tensor if tensor.ndim == 1 else tensor.reshape(-1)).tolist()
+
+
+def count_of(tensor: Array, name: str) -> int:
+    count: int = tensor.item()
+    if count < 0:
+        raise InvalidArgumentError(f"{name} is {count}, which is negative")
+    return count
 
 
 def check_indices(indices: Array, size: int) -> None:
     """Refuse the negative indices that NumPy would wrap, and those past the end."""
-    if indices.size and not 0 <= indices.min() <= indices.max() < size:
-        bad = indices[(indices < 0) | (indices >= size)].flat[0]
-        raise InvalidArgumentError(f"index {bad} is not in [0, {size})")
+    if indices.size > FEW:
+        flat = indices.ravel()
+        low, high = flat.item(flat.argmin()), flat.item(flat.argmax())
+    elif indices.size > 1:
+        low, *_, high = sorted(integers(indices))
+    elif indices.size:
+        low = high = indices.item()
+    else:
+        return
+    if low < 0 or high >= size:
+        raise InvalidArgumentError(f"index {low if low < 0 else high} is not in [0, {size})")
 
 
 def is_integer(x: Array) -> bool:
     return x.dtype.kind in "iu"
 
 
+def limits(dtype: np.dtype[Any]) -> Any:
+    """Return the `iinfo` or the `finfo` of a dtype."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype)
+    if issubclass(dtype.type, np.inexact):
+        return np.finfo(dtype)
+    import ml_dtypes  # slow to import, so only on demand
+
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
+def extreme(x: Array, sign: int) -> Any:
+    """Return what no element of `x` can exceed in the direction of `sign`."""
+    return (np.iinfo(x.dtype).max if sign > 0 else np.iinfo(x.dtype).min) if is_integer(x) else sign * np.inf
+
+
 def widen(x: Array) -> Array:
     """Return 16-bit floats as float32, in which TensorFlow accumulates them."""
-    return x.astype(np.float32) if x.dtype.itemsize < 4 and x.dtype.kind in "fV" else x
+    return x.astype(np.float32) if x.itemsize < 4 and x.dtype.kind in "fV" else x
 
 
 def narrow(result: Array, like: Array) -> Array:
     return np.asarray(result).astype(like.dtype, copy=False)
+
+
+def conjugate(x: Array) -> Array:
+    return x.conj() if x.dtype.kind == "c" else x
+
+
+def filled(shape: Sequence[int], value: Any, dtype: np.dtype[Any]) -> Array:
+    """As `np.full`, which is slower, and strips the trailing zero bytes from a string."""
+    result = np.empty(shape, dtype)
+    result[...] = value
+    return result
+
+
+def zeros(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    return filled(shape, b"", dtype) if dtype.hasobject else np.zeros(shape, dtype)
+
+
+def padded(x: Array, widths: Sequence[Sequence[int]], value: Any = None) -> Array:
+    """Return `x` within a border of `value`, by default zero or the empty string."""
+    if not any(map(any, widths)):
+        return x
+    if type(x) is not np.ndarray:  # the planner's symbolic value
+        return np.pad(x, widths, constant_values=0 if value is None else value)
+    shape = [before + size + after for size, (before, after) in zip(x.shape, widths, strict=True)]
+    result = zeros(shape, x.dtype) if value is None else filled(shape, value, x.dtype)
+    result[tuple([slice(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True)])] = x
+    return result
 
 
 def truncating_divide(a: Array, b: Array) -> Array:
@@ -47,7 +114,9 @@ def truncating_divide(a: Array, b: Array) -> Array:
 
 
 def reduction_axes(axis: Array, rank: int) -> tuple[int, ...]:
-    axes = sorted(axis_of(each, rank) for each in integers(axis))
+    if axis.size == 1:
+        return (axis_of(axis, rank),)
+    axes = sorted([axis_of(each, rank) for each in integers(axis)])
     if len(set(axes)) < len(axes):
         raise InvalidArgumentError(f"an axis is repeated in {integers(axis)}")
     return tuple(axes)

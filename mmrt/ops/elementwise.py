@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
@@ -11,7 +10,9 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import UnimplementedError
-from mmrt.ops.common import SELU_ALPHA, SELU_SCALE, is_integer, narrow, truncating_divide, widen
+from mmrt.graph.node import Shape
+from mmrt.ops.basic import check_numerics
+from mmrt.ops.common import SELU_ALPHA, SELU_SCALE, conjugate, is_integer, limits, narrow, truncating_divide, widen
 from mmrt.ops.registry import Compute, op, plain, require
 
 
@@ -20,15 +21,11 @@ def _widened(function: Callable[[Array], Array]) -> Compute:
     return lambda x: narrow(function(widen(x)), x)
 
 
-def _from_math(function: Callable[[float], float]) -> Compute:
-    return lambda x: narrow(np.fromiter(map(function, x.astype(float).flat), float, x.size).reshape(x.shape), x)
-
-
 def _division(on_integers: Compute, on_floats: Compute) -> Compute:
     def compute(a: Array, b: Array) -> Any:
         if not is_integer(a):
             return on_floats(a, b)
-        require(b.all() or not a.size, "integer division by zero")
+        require(np.count_nonzero(b) == b.size or not a.size, "integer division by zero")
         return on_integers(a, b)
 
     return compute
@@ -40,8 +37,22 @@ def _power(a: Array, b: Array) -> Any:
 
 
 def _add_n(*xs: Array) -> Any:
-    require(len({x.shape for x in xs}) == 1, f"the inputs differ in shape: {[list(x.shape) for x in xs]}")
+    require(len({x.shape for x in xs}) == 1, "the inputs differ in shape")
     return reduce(np.add, xs)
+
+
+def _sign(x: Array) -> Any:
+    return _zero_where(x == 0, x / np.abs(x)) if x.dtype.kind == "c" else np.sign(x)
+
+
+def _squared_difference(a: Array, b: Array) -> Any:
+    difference = a - b
+    return difference * conjugate(difference)
+
+
+def _population_count(x: Array) -> Any:
+    bits = np.unpackbits(np.ascontiguousarray(x).view(np.uint8))
+    return bits.reshape(*x.shape, 8 * x.itemsize).sum(-1, np.uint8)
 
 
 def _zero_where(condition: Array, x: Array) -> Array:
@@ -59,7 +70,7 @@ def _shift(function: Compute) -> Compute:
 _SAME_DTYPE: dict[str, Compute] = {
     "Abs": np.abs,
     "Neg": np.negative,
-    "Sign": np.sign,
+    "Sign": _sign,
     "Square": np.square,
     "Sqrt": np.sqrt,
     "Rsqrt": _widened(lambda x: 1 / np.sqrt(x)),
@@ -83,10 +94,8 @@ _SAME_DTYPE: dict[str, Compute] = {
     "Asinh": np.arcsinh,
     "Acosh": np.arccosh,
     "Atanh": np.arctanh,
-    "Erf": _from_math(math.erf),
-    "Erfc": _from_math(math.erfc),
     "Relu": lambda x: narrow(np.maximum(x, 0), x),
-    "Relu6": lambda x: narrow(np.clip(x, 0, 6), x),
+    "Relu6": lambda x: narrow(np.minimum(np.maximum(x, 0), 6), x),
     "Sigmoid": _widened(lambda x: 1 / (1 + np.exp(-x))),
     "Softplus": _widened(lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))),
     "Softsign": _widened(lambda x: x / (1 + np.abs(x))),
@@ -103,11 +112,15 @@ _SAME_DTYPE: dict[str, Compute] = {
     "Mod TruncateMod": _division(np.fmod, np.fmod),
     "DivNoNan": lambda a, b: _zero_where(b == 0, a / b),
     "MulNoNan": lambda a, b: _zero_where(b == 0, a * b),
+    "Xdivy": lambda a, b: _zero_where(a == 0, a / b),
+    "Xlogy": lambda a, b: _zero_where(a == 0, a * np.log(b)),
+    "Xlog1py": lambda a, b: _zero_where(a == 0, a * np.log1p(b)),
+    "NextAfter": np.nextafter,
     "Pow": _power,
     "Maximum": np.maximum,
     "Minimum": np.minimum,
     "ClipByValue": lambda x, low, high: np.maximum(np.minimum(x, high), low),
-    "SquaredDifference": lambda a, b: (a - b) * (a - b).conj(),
+    "SquaredDifference": _squared_difference,
     "Atan2": np.arctan2,
     "BitwiseAnd": np.bitwise_and,
     "BitwiseOr": np.bitwise_or,
@@ -132,6 +145,18 @@ for _names, _compute in _SAME_DTYPE.items():
     plain(_names, _compute)
 for _names, _compute in _BOOLEAN.items():
     plain(_names, _compute, "bool")
+plain("PopulationCount", _population_count, "uint8")
+op("CheckNumericsV2", pure=False)(check_numerics)
+
+
+@op("AccumulateNV2")
+def accumulate_n(*, shape: Shape | None = None) -> Compute:
+    return _add_n
+
+
+@op("ApproximateEqual", returns="bool")
+def approximate_equal(*, tolerance: float = 1e-5) -> Compute:
+    return lambda a, b: np.abs(a - b) < a.dtype.type(tolerance)
 
 
 def _comparison(compare: Compute, strict: bool, when_incompatible: bool) -> Compute:
@@ -159,10 +184,40 @@ def leaky_relu(*, alpha: float = 0.2) -> Compute:
     return _widened(lambda x: np.where(x > 0, x, x * alpha))
 
 
+def _truncated(x: Array, target: np.dtype[Any]) -> Array:
+    """Clear the bits of the fraction that `target` lacks, so that a cast to it rounds towards zero."""
+    # TensorFlow rounds whatever else it casts to bfloat16.
+    if x.dtype.kind not in "fc" or target.kind not in "fcV" or (target.name == "bfloat16" and x.dtype != np.float32):
+        return x
+    spare = max(limits(x.dtype).nmant - limits(target).nmant, 0)
+    bits = np.ascontiguousarray(x).view(f"u{x.real.itemsize}")
+    return np.where(x == x, (bits >> spare << spare).view(x.dtype).reshape(x.shape), x)
+
+
 @op("Cast", returns="DstT")
-def cast(*, DstT: np.dtype[Any], Truncate: bool = False) -> Compute:
-    if Truncate:
-        raise UnimplementedError("its attribute Truncate=True is not handled")
-    if DstT.hasobject:
-        raise UnimplementedError("a cast to string is not handled")
-    return lambda x: (x.real if x.dtype.kind == "c" and DstT.kind not in "cb" else x).astype(DstT, copy=False)
+def cast(*, DstT: np.dtype[Any], SrcT: np.dtype[Any] | None = None, Truncate: bool = False) -> Compute:
+    if DstT.hasobject != (SrcT is not None and SrcT.hasobject):
+        raise UnimplementedError("a cast between strings and numbers is not handled")
+    is_real = DstT.kind != "c"
+
+    def compute(x: Array) -> Array:
+        if Truncate:
+            x = _truncated(x, DstT)
+        return (x.real if is_real and x.dtype.kind == "c" else x).astype(DstT, copy=False)
+
+    return compute
+
+
+@op("Bitcast", returns="type")
+def bitcast(*, type: np.dtype[Any]) -> Compute:
+    def compute(x: Array) -> Array:
+        shape = x.shape
+        if x.itemsize > type.itemsize:
+            shape = (*shape, x.itemsize // type.itemsize)
+        elif x.itemsize < type.itemsize:
+            count = type.itemsize // x.itemsize
+            require(shape[-1:] == (count,), f"the last axis of {list(shape)} must have size {count}")
+            shape = shape[:-1]
+        return np.require(x.ravel().view(type), requirements="A").reshape(shape)
+
+    return compute

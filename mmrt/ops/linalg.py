@@ -7,12 +7,16 @@ from typing import Any
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops.common import narrow, widen
-from mmrt.ops.registry import Compute, op, require
+from mmrt.errors import InvalidArgumentError, UnimplementedError
+from mmrt.ops.common import conjugate, narrow, widen
+from mmrt.ops.registry import Compute, op, plain, require
+
+_SMALL_EINSUM = 1 << 14  # products up to which the search for a BLAS call costs more than it saves
 
 
 def _product(a: Array, b: Array) -> Array:
-    require(a.shape[-1] == b.shape[-2], f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
+    if a.shape[-1] != b.shape[-2]:
+        raise InvalidArgumentError(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
     return narrow(widen(a) @ widen(b), a)
 
 
@@ -29,7 +33,7 @@ def mat_mul(*, transpose_a: bool = False, transpose_b: bool = False) -> Compute:
 def batch_mat_mul(*, adj_x: bool = False, adj_y: bool = False) -> Compute:
     def compute(a: Array, b: Array) -> Array:
         require(min(a.ndim, b.ndim) >= 2, f"it needs rank 2 or more, not shapes {list(a.shape)} and {list(b.shape)}")
-        return _product(a.swapaxes(-1, -2).conj() if adj_x else a, b.swapaxes(-1, -2).conj() if adj_y else b)
+        return _product(conjugate(a.swapaxes(-1, -2)) if adj_x else a, conjugate(b.swapaxes(-1, -2)) if adj_y else b)
 
     return compute
 
@@ -42,4 +46,21 @@ def batch_mat_mul_v3(*, Tout: np.dtype[Any], adj_x: bool = False, adj_y: bool = 
 
 @op("Einsum")
 def einsum(*, equation: str) -> Compute:
-    return lambda *xs: narrow(np.einsum(equation, *map(widen, xs), optimize=True), xs[0])
+    labels = equation.partition("->")[2].replace("...", "")
+    if len(set(labels)) < len(labels):
+        raise UnimplementedError(f"its equation {equation!r} repeats a label of the output, which is not handled")
+
+    def compute(*xs: Array) -> Array:
+        is_large = len(xs) > 1 and xs[0].size * xs[1].size > _SMALL_EINSUM
+        return narrow(np.einsum(equation, *map(widen, xs), optimize=is_large), xs[0])
+
+    return compute
+
+
+def _cross(a: Array, b: Array) -> Array:
+    require(a.shape == b.shape and a.shape[-1:] == (3,), "its inputs must have one shape, which ends with 3")
+    following, preceding = (..., [1, 2, 0]), (..., [2, 0, 1])
+    return a[following] * b[preceding] - a[preceding] * b[following]  # type: ignore[no-any-return]
+
+
+plain("Cross", _cross)

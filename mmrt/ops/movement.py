@@ -6,14 +6,18 @@ The planner runs these same definitions on its symbolic values, so they keep to 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops.common import axis_of, integers
-from mmrt.ops.registry import MAX_OUTPUTS, Compute, op, require
+from mmrt.errors import InvalidArgumentError, UnimplementedError
+from mmrt.ops.common import along, axis_of, conjugate, filled, integers, padded, reduction_axes
+from mmrt.ops.registry import MAX_OUTPUTS, Compute, Factory, op, require
+
+Slicer = Callable[[Array, Array, Array], tuple[Any, ...]]  # from begin, end and strides to a NumPy index
 
 FIRST, ALL = slice(1), slice(None)
 
@@ -42,14 +46,14 @@ def rank() -> Compute:
 def reshape() -> Compute:
     def compute(x: Array, shape: Array) -> Array:
         sizes = integers(shape)
-        require(min(sizes, default=0) >= -1 and sizes.count(-1) <= 1, f"{sizes} is not a shape")
         if -1 in sizes:  # with a zero among the other sizes, what remains of both shapes decides
             sizes[sizes.index(-1)] = (
                 math.prod(filter(None, x.shape)) // -math.prod(filter(None, sizes))
                 if 0 in sizes
                 else x.size // -math.prod(sizes)
             )
-        require(math.prod(sizes) == x.size, f"cannot reshape {list(x.shape)} to {integers(shape)}")
+        if math.prod(sizes) != x.size or (sizes and min(sizes) < 0):
+            raise InvalidArgumentError(f"cannot reshape {list(x.shape)} to {integers(shape)}")
         return x.reshape(sizes)
 
     return compute
@@ -60,10 +64,6 @@ def _expand(x: Array, axis: Array | int) -> Array:
     return x.reshape((*x.shape[:at], 1, *x.shape[at:]))
 
 
-def _along(axis: int, key: slice | int) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, key, ...)
-
-
 @op("ExpandDims", moves=FIRST)
 def expand_dims() -> Compute:
     return _expand
@@ -72,21 +72,39 @@ def expand_dims() -> Compute:
 @op("Squeeze", moves=FIRST)
 def squeeze(*, squeeze_dims: tuple[int, ...] = ()) -> Compute:
     def compute(x: Array) -> Array:
-        axes = {axis_of(axis, x.ndim) for axis in squeeze_dims} or {i for i, n in enumerate(x.shape) if n == 1}
-        require(all(x.shape[axis] == 1 for axis in axes), f"cannot squeeze axes {sorted(axes)} of {list(x.shape)}")
-        return x.reshape([n for axis, n in enumerate(x.shape) if axis not in axes])
+        if not squeeze_dims:
+            return x.reshape([size for size in x.shape if size != 1])
+        sizes = list(x.shape)
+        for axis in squeeze_dims:
+            if x.shape[axis_of(axis, x.ndim)] != 1:
+                raise InvalidArgumentError(f"cannot squeeze axis {axis} of {list(x.shape)}")
+            sizes[axis] = -1
+        return x.reshape([size for size in sizes if size >= 0])
 
     return compute
+
+
+def _transpose(x: Array, perm: Array) -> Array:
+    rank = x.ndim
+    axes = [axis + rank if axis < 0 else axis for axis in integers(perm)]
+    if sorted(axes) != list(range(rank)):
+        raise InvalidArgumentError(f"{integers(perm)} is not a permutation of {rank} axes")
+    return x.transpose(axes)
 
 
 @op("Transpose", moves=FIRST)
 def transpose() -> Compute:
-    def compute(x: Array, perm: Array) -> Array:
-        axes = [axis_of(axis, x.ndim) for axis in integers(perm)]
-        require(sorted(axes) == list(range(x.ndim)), f"{axes} is not a permutation of {x.ndim} axes")
-        return x.transpose(axes)
+    return _transpose
 
-    return compute
+
+@op("ConjugateTranspose", moves=FIRST)
+def conjugate_transpose() -> Compute:
+    return lambda x, perm: conjugate(_transpose(x, perm))
+
+
+@op("DeepCopy", "GuaranteeConst", moves=FIRST)
+def deep_copy() -> Compute:
+    return lambda x: x  # no kernel writes to its input
 
 
 @op("BroadcastTo", moves=FIRST)
@@ -98,10 +116,17 @@ def broadcast_to() -> Compute:
 def tile() -> Compute:
     def compute(x: Array, multiples: Array) -> Array:
         counts = integers(multiples)
-        require(len(counts) == x.ndim, f"{len(counts)} multiples were given for rank {x.ndim}")
-        pairs = list(zip(counts, x.shape, strict=True))
-        spaced = x.reshape([n for _, size in pairs for n in (1, size)])
-        return np.broadcast_to(spaced, [n for pair in pairs for n in pair]).reshape([a * b for a, b in pairs])
+        if len(counts) != x.ndim or (counts and min(counts) < 0):
+            raise InvalidArgumentError(f"the multiples {counts} do not suit rank {x.ndim}")
+        spaced: list[int] = []
+        repeated: list[int] = []
+        sizes = []
+        for count, size in zip(counts, x.shape, strict=False):
+            spaced += 1, size
+            repeated += count, size
+            sizes.append(count * size)
+        x = x.reshape(spaced)
+        return (filled(repeated, x, x.dtype) if type(x) is np.ndarray else np.broadcast_to(x, repeated)).reshape(sizes)
 
     return compute
 
@@ -110,47 +135,89 @@ def tile() -> Compute:
 def slice_() -> Compute:
     def compute(x: Array, begin: Array, size: Array) -> Array:
         starts, sizes = integers(begin), integers(size)
-        require(len(starts) == len(sizes) == x.ndim, f"begin and size must each have {x.ndim} elements")
+        require(len(starts) == len(sizes) == x.ndim, "begin and size must each have an element for every axis")
         key: list[Any] = []
         for start, count, extent in zip(starts, sizes, x.shape, strict=True):
             end = extent if count == -1 else start + count
-            require(0 <= start <= end <= extent, f"begin {starts} and size {sizes} do not fit {list(x.shape)}")
+            if not 0 <= start <= end <= extent:
+                raise InvalidArgumentError(f"begin {starts} and size {sizes} do not fit {list(x.shape)}")
             key.append(slice(start, end))
         return x[(*key, ...)]
 
     return compute
 
 
-@op("StridedSlice", moves=FIRST)
-def strided_slice(
-    *, begin_mask: int = 0, end_mask: int = 0, ellipsis_mask: int = 0, new_axis_mask: int = 0, shrink_axis_mask: int = 0
-) -> Compute:
-    def compute(x: Array, begin: Array, end: Array, strides: Array) -> Array:
-        key: list[Any] = []
-        for position, (start, stop, step) in enumerate(
-            zip(integers(begin), integers(end), integers(strides), strict=True)
-        ):
-            bit = 1 << position
-            if ellipsis_mask & bit:
-                key.append(...)
-            elif new_axis_mask & bit:
-                key.append(None)
-            elif shrink_axis_mask & bit:
-                key.append(start)
-            else:
-                key.append(slice(None if begin_mask & bit else start, None if end_mask & bit else stop, step))
-        return x[tuple(key) if ... in key else (*key, ...)]
+def slicing(kernel: Callable[[Slicer], Compute]) -> Factory:
+    """Return the factory of an op that has StridedSlice's masks, from a function that builds its kernel."""
+
+    def build(
+        *,
+        begin_mask: int = 0,
+        end_mask: int = 0,
+        ellipsis_mask: int = 0,
+        new_axis_mask: int = 0,
+        shrink_axis_mask: int = 0,
+    ) -> Compute:
+        def slicer(begin: Array, end: Array, strides: Array) -> tuple[Any, ...]:
+            starts, stops, steps = begin.tolist(), end.tolist(), strides.tolist()
+            if not len(starts) == len(stops) == len(steps):
+                raise InvalidArgumentError(f"begin {starts}, end {stops} and strides {steps} differ in length")
+            key: list[Any] = []
+            for position, step in enumerate(steps):
+                bit = 1 << position
+                if ellipsis_mask & bit:
+                    key.append(...)
+                elif new_axis_mask & bit:
+                    key.append(None)
+                elif not shrink_axis_mask & bit:
+                    start = None if begin_mask & bit else starts[position]
+                    key.append(slice(start, None if end_mask & bit else stops[position], step))
+                elif step > 0:
+                    key.append(starts[position])
+                else:
+                    raise InvalidArgumentError(f"a single index cannot have a stride of {step}")
+            return tuple(key) if ellipsis_mask and ... in key else (*key, ...)
+
+        return kernel(slicer)
+
+    return build
+
+
+op("StridedSlice", moves=FIRST)(slicing(lambda slicer: lambda x, begin, end, strides: x[slicer(begin, end, strides)]))
+
+
+def _flip(x: Array, flipped: list[Any]) -> Array:
+    key: list[Any] = [slice(None, None, -1 if each else 1) for each in flipped]
+    return x[(*key, ...)]
+
+
+@op("Reverse", moves=FIRST)
+def reverse() -> Compute:
+    def compute(x: Array, dims: Array) -> Array:
+        require(dims.shape == (x.ndim,), "dims must have an element for every axis")
+        return _flip(x, dims.tolist())
 
     return compute
 
 
 @op("ReverseV2", moves=FIRST)
-def reverse() -> Compute:
+def reverse_v2() -> Compute:
     def compute(x: Array, axis: Array) -> Array:
-        axes = [axis_of(each, x.ndim) for each in integers(axis)]
-        require(len(set(axes)) == len(axes), f"an axis is repeated in {axes}")
-        key: list[Any] = [slice(None, None, -1 if each in axes else 1) for each in range(x.ndim)]
-        return x[(*key, ...)]
+        axes = reduction_axes(axis, x.ndim)
+        return _flip(x, [each in axes for each in range(x.ndim)])
+
+    return compute
+
+
+@op("Roll", moves=FIRST)
+def roll() -> Compute:
+    def compute(x: Array, shift: Array, axis: Array) -> Array:
+        require(shift.shape == axis.shape, "shift and axis differ in shape")
+        for steps, each in zip(integers(shift), integers(axis), strict=True):
+            at = axis_of(each, x.ndim)
+            if x.size and (cut := -steps % x.shape[at]):
+                x = np.concatenate([x[along(at, slice(cut, None))], x[along(at, slice(cut))]], at)
+        return x
 
     return compute
 
@@ -171,22 +238,29 @@ def concat() -> Compute:
 
 @op("Pack", moves=ALL)
 def pack(*, axis: int = 0) -> Compute:
-    return lambda *parts: np.concatenate([_expand(part, axis) for part in parts], axis)
+    def compute(*parts: Array) -> Array:
+        if not axis and type(parts[0]) is np.ndarray and not parts[0].dtype.hasobject:
+            return np.array(parts)
+        return np.concatenate([_expand(part, axis) for part in parts], axis)
+
+    return compute
 
 
 @op("Unpack", returns="T*num", moves=FIRST)
 def unpack(*, num: int, axis: int = 0) -> Compute:
     def compute(x: Array) -> tuple[Array, ...]:
         at = axis_of(axis, x.ndim)
-        require(x.shape[at] == num, f"axis {at} of {list(x.shape)} does not have size {num}")
-        return tuple(x[_along(at, position)] for position in range(num))
+        if x.shape[at] != num:
+            raise InvalidArgumentError(f"axis {at} of {list(x.shape)} does not have size {num}")
+        return tuple([x[along(at, position)] for position in range(num)])
 
     return compute
 
 
 def _split(x: Array, sizes: list[int], axis: int) -> tuple[Array, ...]:
-    require(min(sizes) >= 0 and sum(sizes) == x.shape[axis], f"cannot split {x.shape[axis]} into {sizes}")
-    return tuple(x[_along(axis, slice(end - n, end))] for n, end in zip(sizes, accumulate(sizes), strict=True))
+    if min(sizes) < 0 or sum(sizes) != x.shape[axis]:
+        raise InvalidArgumentError(f"cannot split {x.shape[axis]} into {sizes}")
+    return tuple([x[along(axis, slice(end - n, end))] for n, end in zip(sizes, accumulate(sizes), strict=True)])
 
 
 @op("Split", returns="T*num_split", moves=slice(1, None))
@@ -213,19 +287,15 @@ def split_v(*, num_split: int) -> Compute:
 
 
 def _paddings(x: Array, paddings: Array) -> list[list[int]]:
-    require(paddings.shape == (x.ndim, 2), f"paddings of shape {list(paddings.shape)} do not suit rank {x.ndim}")
-    require(paddings.min(initial=0) >= 0, f"paddings {paddings.tolist()} are negative")
-    return paddings.tolist()  # type: ignore[no-any-return]
+    widths: list[list[int]] = paddings.tolist()
+    if paddings.shape != (x.ndim, 2) or (widths and min(map(min, widths)) < 0):
+        raise InvalidArgumentError(f"the paddings {widths} do not suit rank {x.ndim}, or are negative")
+    return widths
 
 
 @op("Pad", "PadV2", moves=FIRST)
 def pad() -> Compute:
-    def compute(x: Array, paddings: Array, value: Array | None = None) -> Array:
-        widths = _paddings(x, paddings)
-        fill = value if value is not None else b"" if x.dtype.hasobject else 0
-        return np.pad(x, widths, constant_values=fill) if widths else x
-
-    return compute
+    return lambda x, paddings, value=None: padded(x, _paddings(x, paddings), value)
 
 
 @op("MirrorPad", moves=FIRST)
@@ -238,9 +308,9 @@ def mirror_pad(*, mode: str) -> Compute:
             if before or after:
                 n = x.shape[axis]
                 require(max(before, after) <= n - edge, f"cannot mirror {max(before, after)} of {n} elements")
-                mirror = x[_along(axis, slice(None, None, -1))]
-                head = [mirror[_along(axis, slice(n - edge - before, n - edge))]] if before else []
-                tail = [mirror[_along(axis, slice(edge, edge + after))]] if after else []
+                mirror = x[along(axis, slice(None, None, -1))]
+                head = [mirror[along(axis, slice(n - edge - before, n - edge))]] if before else []
+                tail = [mirror[along(axis, slice(edge, edge + after))]] if after else []
                 x = np.concatenate([*head, x, *tail], axis)
         return x
 
@@ -248,7 +318,8 @@ def mirror_pad(*, mode: str) -> Compute:
 
 
 def _in_nhwc(data_format: str, compute: Compute) -> Compute:
-    require(data_format in ("NHWC", "NCHW"), f"data_format {data_format!r} is neither NHWC nor NCHW")
+    if data_format not in ("NHWC", "NCHW"):
+        raise UnimplementedError(f"its data_format {data_format!r} is not handled")
     if data_format == "NHWC":
         return compute
     return lambda x: compute(x.transpose((0, 2, 3, 1))).transpose((0, 3, 1, 2))
@@ -284,11 +355,11 @@ def _blocks(x: Array, block_shape: Array, margins: Array) -> list[int]:
 
 
 @op("SpaceToBatchND", moves=FIRST)
-def space_to_batch() -> Compute:
+def space_to_batch_nd() -> Compute:
     def compute(x: Array, block_shape: Array, paddings: Array) -> Array:
         blocks = _blocks(x, block_shape, paddings)
         m, rest = len(blocks), x.shape[len(blocks) + 1 :]
-        x = np.pad(x, [[0, 0], *paddings.tolist(), *[[0, 0]] * len(rest)], constant_values=0)
+        x = padded(x, [[0, 0], *paddings.tolist(), *[[0, 0]] * len(rest)])
         outer = [size // block for size, block in zip(x.shape[1:], blocks, strict=False)]
         split = x.reshape((x.shape[0], *(n for pair in zip(outer, blocks, strict=True) for n in pair), *rest))
         order = (*range(2, 2 * m + 1, 2), 0, *range(1, 2 * m, 2), *range(2 * m + 1, split.ndim))
@@ -298,7 +369,7 @@ def space_to_batch() -> Compute:
 
 
 @op("BatchToSpaceND", moves=FIRST)
-def batch_to_space() -> Compute:
+def batch_to_space_nd() -> Compute:
     def compute(x: Array, block_shape: Array, crops: Array) -> Array:
         blocks = _blocks(x, block_shape, crops)
         m, batch = len(blocks), x.shape[0] // math.prod(blocks)
@@ -310,3 +381,16 @@ def batch_to_space() -> Compute:
         return split.transpose(order).reshape((batch, *sizes, *x.shape[m + 1 :]))[(slice(None), *kept)]
 
     return compute
+
+
+def _in_squares(compute: Compute) -> Factory:
+    def build(*, block_size: int) -> Compute:
+        require(block_size > 1, f"block_size {block_size} is not above 1")
+        blocks = np.array([block_size] * 2)
+        return lambda x, margins: compute(x, blocks, margins)
+
+    return build
+
+
+op("SpaceToBatch", moves=FIRST)(_in_squares(space_to_batch_nd()))
+op("BatchToSpace", moves=FIRST)(_in_squares(batch_to_space_nd()))

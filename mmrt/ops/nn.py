@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops.common import integers, is_integer, narrow, widen
+from mmrt.errors import InvalidArgumentError, UnimplementedError
+from mmrt.ops.common import check_indices, extreme, filled, integers, limits, narrow, padded, widen
 from mmrt.ops.registry import Compute, op, plain, require
 from mmrt.ops.windows import Pads, Sizes, Sliding
 
 
-def _taps(sliding: Sliding, padded: Array, window: Sizes, outputs: Sizes) -> Iterator[tuple[Sizes, Array]]:
+def _taps(sliding: Sliding, x: Array, window: Sizes, outputs: Sizes) -> Iterator[tuple[Sizes, Array]]:
     """Yield each position in the window, with a view of the input elements that it meets."""
     for tap in np.ndindex(window):
         steps = zip(tap, sliding.dilations, sliding.strides, outputs, strict=True)
-        yield tap, padded[(slice(None), *(slice(t * d, t * d + n * s, s) for t, d, s, n in steps))]
+        yield tap, x[(slice(None), *(slice(t * d, t * d + n * s, s) for t, d, s, n in steps))]
 
 
-def _pad(x: Array, pads: Pads, value: Any = 0) -> Array:
-    return np.pad(x, ((0, 0), *pads, (0, 0)), constant_values=value) if any(map(any, pads)) else x
+def _pad(x: Array, pads: Pads, value: Any = None) -> Array:
+    return padded(x, ((0, 0), *pads, (0, 0)), value)
+
+
+def _taps_inside(
+    sliding: Sliding, x: Array, window: Sizes, outputs: Sizes, pads: Pads
+) -> Iterator[tuple[Sizes, Array, Array]]:
+    """As `_taps`, with the number of each pixel that is met, which is -1 in the padding."""
+    numbers = _pad(np.arange(math.prod(x.shape[1:-1])).reshape(1, *x.shape[1:-1], 1), pads, -1)
+    both = (_taps(sliding, each, window, outputs) for each in (_pad(x, pads), numbers))
+    for (tap, part), (_, inside) in zip(*both, strict=True):
+        yield tap, part, inside
 
 
 def _convolution(sliding: Sliding, depthwise: bool) -> Compute:
@@ -51,42 +64,95 @@ def _convolution(sliding: Sliding, depthwise: bool) -> Compute:
     return compute
 
 
-@op("Conv2D")
-def conv_2d(
-    *, strides: Sizes, padding: str, dilations: Sizes = (), explicit_paddings: Sizes = (), data_format: str = "NHWC"
+@op("Conv")
+def conv(
+    *,
+    strides: Sizes,
+    padding: str,
+    explicit_paddings: Sizes = (),
+    data_format: str = "CHANNELS_LAST",
+    dilations: Sizes = (),
+    batch_dims: int = 1,
+    groups: int = 1,
 ) -> Compute:
-    return _convolution(Sliding(data_format, padding, strides, dilations, explicit_paddings), False)
+    axes = {4: "HW", 5: "DHW"}.get(len(strides))
+    if axes is None or data_format not in ("CHANNELS_LAST", "CHANNELS_FIRST"):
+        raise UnimplementedError(f"its data_format {data_format!r} over {len(strides) - 2} axes is not handled")
+    layout = f"N{axes}C" if data_format == "CHANNELS_LAST" else f"NC{axes}"
+    convolve = _convolution(Sliding(layout, padding, strides, dilations, explicit_paddings), False)
+
+    def compute(x: Array, filters: Array) -> Array:
+        batch, image = x.shape[:batch_dims], x.shape[batch_dims:]
+        channels = image[layout.index("C") - 1]
+        require(channels == groups * filters.shape[-2], f"{channels} channels are not {groups} groups of the filter's")
+        result: Array = convolve(x.reshape(math.prod(batch), *image), filters)
+        return result.reshape(batch + result.shape[1:])
+
+    return compute
 
 
-@op("Conv3D")
-def conv_3d(*, strides: Sizes, padding: str, dilations: Sizes = (), data_format: str = "NDHWC") -> Compute:
-    return _convolution(Sliding(data_format, padding, strides, dilations), False)
-
-
-@op("DepthwiseConv2dNative")
-def depthwise_conv_2d(
-    *, strides: Sizes, padding: str, dilations: Sizes = (), explicit_paddings: Sizes = (), data_format: str = "NHWC"
-) -> Compute:
-    return _convolution(Sliding(data_format, padding, strides, dilations, explicit_paddings), True)
-
-
-@op("Conv2DBackpropInput")
-def conv_2d_transpose(
-    *, strides: Sizes, padding: str, dilations: Sizes = (), explicit_paddings: Sizes = (), data_format: str = "NHWC"
-) -> Compute:
-    sliding = Sliding(data_format, padding, strides, dilations, explicit_paddings)
-
+def _transposed(sliding: Sliding, depthwise: bool) -> Compute:
     def compute(input_sizes: Array, filters: Array, given: Array) -> Array:
         y, w, sizes = widen(sliding.to_channels_last(given)), widen(filters), integers(input_sizes)
-        spatial = tuple(sizes if len(sizes) == 2 else sizes[2:] if sliding.channels_first else sizes[1:3])
-        require(len(sizes) == 2 or sizes[1 if sliding.channels_first else 3] == w.shape[2], "groups are not handled")
-        outputs, pads = sliding.fit(spatial, w.shape[:2])
-        require(y.shape[1:] == (*outputs, w.shape[3]), f"{list(given.shape)} is not a convolution of {sizes}")
-        padded = np.zeros((len(y), *(n + sum(pad) for n, pad in zip(spatial, pads, strict=True)), w.shape[2]), y.dtype)
-        for tap, part in _taps(sliding, padded, w.shape[:2], outputs):
-            part += np.tensordot(y, w[tap], (3, 1))
-        (top, _), (left, _) = pads
-        return narrow(sliding.from_channels_last(padded[:, top : top + spatial[0], left : left + spatial[1]]), given)
+        require(w.ndim == y.ndim and w.size, f"{list(w.shape)} is not the shape of a filter")
+        if len(sizes) == sliding.rank:
+            sizes = [len(y), *sizes, w.shape[-2]]
+        elif sliding.channels_first:
+            sizes.append(sizes.pop(1))
+        w = w.reshape(*w.shape[:-2], 1, -1) if depthwise else w
+        (batch, *spatial, channels), window, (depth, count) = sizes, w.shape[:-2], w.shape[-2:]
+        outputs, pads = sliding.fit(tuple(spatial), window)
+        groups = channels // depth
+        require(
+            y.shape == (batch, *outputs, count) and groups and channels % depth == 0 and count % groups == 0,
+            f"{list(given.shape)} is not a convolution of {integers(input_sizes)}",
+        )
+        result = np.zeros((batch, *(n + sum(pad) for n, pad in zip(spatial, pads, strict=True)), channels), y.dtype)
+        rows = y.reshape(-1, groups, count // groups).swapaxes(0, 1)
+        for tap, part in _taps(sliding, result, window, outputs):
+            if count == channels == groups:
+                part += y * w[tap]
+            else:
+                part += (rows @ w[tap].T.reshape(groups, -1, depth)).swapaxes(0, 1).reshape(part.shape)
+        inside = (slice(before, before + n) for n, (before, _) in zip(spatial, pads, strict=True))
+        return narrow(sliding.from_channels_last(result[(slice(None), *inside)]), given)
+
+    return compute
+
+
+def _two_dimensional(name: str, kernel: Callable[[Sliding, bool], Compute], depthwise: bool) -> None:
+    @op(name)
+    def build(
+        *, strides: Sizes, padding: str, dilations: Sizes = (), explicit_paddings: Sizes = (), data_format: str = "NHWC"
+    ) -> Compute:
+        return kernel(Sliding(data_format, padding, strides, dilations, explicit_paddings), depthwise)
+
+
+def _three_dimensional(name: str, kernel: Callable[[Sliding, bool], Compute]) -> None:
+    @op(name)
+    def build(*, strides: Sizes, padding: str, dilations: Sizes = (), data_format: str = "NDHWC") -> Compute:
+        return kernel(Sliding(data_format, padding, strides, dilations), False)
+
+
+_two_dimensional("Conv2D", _convolution, depthwise=False)
+_two_dimensional("DepthwiseConv2dNative", _convolution, depthwise=True)
+_two_dimensional("Conv2DBackpropInput", _transposed, depthwise=False)
+_two_dimensional("DepthwiseConv2dNativeBackpropInput", _transposed, depthwise=True)
+_three_dimensional("Conv3D", _convolution)
+_three_dimensional("Conv3DBackpropInputV2", _transposed)
+
+
+@op("Dilation2D")
+def dilation_2d(*, strides: Sizes, rates: Sizes, padding: str) -> Compute:
+    sliding = Sliding("NHWC", padding, strides, rates)
+
+    def compute(x: Array, filters: Array) -> Array:
+        require(x.ndim == 4 and filters.shape[2:] == x.shape[3:], "the input and the filter differ in their channels")
+        outputs, pads = sliding.fit(x.shape[1:3], filters.shape[:2])
+        result = filled((len(x), *outputs, x.shape[3]), limits(x.dtype).min, x.dtype)
+        for tap, part, inside in _taps_inside(sliding, x, filters.shape[:2], outputs, pads):
+            np.maximum(result, part + filters[tap], out=result, where=inside >= 0)
+        return result
 
     return compute
 
@@ -96,7 +162,7 @@ def _pooling(sliding: Sliding, ksize: Sizes, average: bool) -> Compute:
 
     def fold(x: Array, combine: np.ufunc, neutral: Any) -> Array:
         outputs, pads = sliding.fit(x.shape[1:-1], window)
-        result = np.full((len(x), *outputs, x.shape[-1]), neutral, x.dtype)
+        result = filled((len(x), *outputs, x.shape[-1]), neutral, x.dtype)
         for _, part in _taps(sliding, _pad(x, pads, neutral), window, outputs):
             combine(result, part, out=result)
         return result
@@ -106,8 +172,18 @@ def _pooling(sliding: Sliding, ksize: Sizes, average: bool) -> Compute:
         if average:  # padding does not count towards the mean
             result = fold(x, np.add, 0) / fold(np.ones((1, *x.shape[1:-1], 1), x.dtype), np.add, 0)
         else:
-            result = fold(x, np.maximum, np.iinfo(x.dtype).min if is_integer(x) else -np.inf)
+            result = fold(x, np.maximum, extreme(x, -1))
         return narrow(sliding.from_channels_last(result), given)
+
+    return compute
+
+
+def _channel_pooling(ksize: Sizes, strides: Sizes) -> Compute:
+    require(ksize == strides == (1, 1, 1, ksize[-1]), "a window over channels must equal its stride, and cover no more")
+
+    def compute(x: Array) -> Any:
+        require(x.ndim == 4 and x.shape[3] % ksize[3] == 0, f"windows of {ksize[3]} do not divide {list(x.shape)}")
+        return reduce(np.maximum, [x[..., start :: ksize[3]] for start in range(ksize[3])])
 
     return compute
 
@@ -116,7 +192,38 @@ def _pooling(sliding: Sliding, ksize: Sizes, average: bool) -> Compute:
 def max_pool(
     *, ksize: Sizes, strides: Sizes, padding: str, explicit_paddings: Sizes = (), data_format: str = "NHWC"
 ) -> Compute:
+    if data_format == "NHWC" and ksize[-1] > 1 and not explicit_paddings:
+        return _channel_pooling(ksize, strides)
     return _pooling(Sliding(data_format, padding, strides, (), explicit_paddings), ksize, False)
+
+
+@op("MaxPoolV2")
+def max_pool_v2(*, padding: str, data_format: str = "NHWC") -> Compute:
+    return lambda x, ksize, strides: max_pool(
+        ksize=tuple(integers(ksize)), strides=tuple(integers(strides)), padding=padding, data_format=data_format
+    )(x)
+
+
+@op("MaxPoolWithArgmax", returns="output:T argmax:Targmax")
+def max_pool_with_argmax(
+    *, ksize: Sizes, strides: Sizes, padding: str, Targmax: Any = np.int64, include_batch_in_index: bool = False
+) -> Compute:
+    sliding = Sliding("NHWC", padding, strides)
+    window = sliding.spatial("ksize", ksize)
+
+    def compute(x: Array) -> tuple[Array, Array]:
+        batch, height, width, channels = sliding.to_channels_last(x).shape
+        outputs, pads = sliding.fit((height, width), window)
+        best = np.zeros((batch, *outputs, channels), x.dtype)
+        pixels = filled(best.shape, -1, np.dtype(Targmax))
+        for _, part, inside in _taps_inside(sliding, x, window, outputs, pads):
+            better = (inside >= 0) & ((part > best) | (pixels < 0))
+            best, pixels = np.where(better, part, best), np.where(better, inside, pixels)
+        if include_batch_in_index:
+            pixels += np.arange(batch).reshape(-1, 1, 1, 1) * (height * width)
+        return best, (pixels * channels + np.arange(channels)).astype(Targmax, copy=False)
+
+    return compute
 
 
 @op("AvgPool")
@@ -136,8 +243,8 @@ def avg_pool_3d(*, ksize: Sizes, strides: Sizes, padding: str, data_format: str 
 
 def _per_channel(values: Array, x: Array, data_format: str) -> Array:
     axis = 1 if data_format.startswith("NC") else x.ndim - 1
-    require(x.ndim >= 2, f"its input must have rank 2 or more, not shape {list(x.shape)}")
-    require(values.shape == (x.shape[axis],), f"{list(values.shape)} values do not match {x.shape[axis]} channels")
+    if x.ndim < 2 or values.shape != (x.shape[axis],):
+        raise InvalidArgumentError(f"{list(values.shape)} values do not match the channels of {list(x.shape)}")
     return values.reshape(len(values), *[1] * (x.ndim - 1 - axis))
 
 
@@ -209,3 +316,23 @@ def _log_softmax(logits: Array) -> Array:
 
 plain("Softmax", _softmax)
 plain("LogSoftmax", _log_softmax)
+
+
+def _cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
+    scores, wanted = np.broadcast_arrays(widen(logits), widen(labels))
+    require(scores.ndim == 2, "the logits and the labels must broadcast to a matrix")
+    logs = _log_softmax(scores)
+    return narrow(-(wanted * logs).sum(1), logits), narrow(np.exp(logs) - wanted, logits)
+
+
+def _sparse_cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
+    require(logits.ndim == 2 and labels.shape == logits.shape[:1], "it needs a label for each row of logits")
+    check_indices(labels, logits.shape[1])
+    logs, right = _log_softmax(widen(logits)), (np.arange(len(labels)), labels)
+    gradient = np.exp(logs)
+    gradient[right] -= 1
+    return narrow(-logs[right], logits), narrow(gradient, logits)
+
+
+plain("SoftmaxCrossEntropyWithLogits", _cross_entropy, "loss:T backprop:T")
+plain("SparseSoftmaxCrossEntropyWithLogits", _sparse_cross_entropy, "loss:T backprop:T")

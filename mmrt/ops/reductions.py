@@ -9,54 +9,83 @@ from typing import Any
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops.common import axis_of, is_integer, narrow, reduction_axes, truncating_divide, widen
-from mmrt.ops.registry import Compute, op
+from mmrt.ops.common import (
+    along,
+    axis_of,
+    conjugate,
+    extreme,
+    filled,
+    is_integer,
+    narrow,
+    reduction_axes,
+    truncating_divide,
+    widen,
+)
+from mmrt.ops.registry import Compute, op, plain
 
 Axes = tuple[int, ...]
 
+_add: Compute = np.add.reduce
 
-def _sum(x: Array, axes: Axes) -> Any:
+
+def _sum(x: Array, axes: Axes, keep: bool) -> Any:
     # NumPy adds along an outer axis one row at a time, which loses digits in float32.
-    return x.sum(axes, np.float64 if x.dtype == np.float32 else None, keepdims=True)
+    return _add(x, axes, np.float64 if x.dtype.char == "f" else None, keepdims=keep)
 
 
-def _mean(x: Array, axes: Axes) -> Any:
-    total, count = _sum(x, axes), math.prod(x.shape[axis] for axis in axes)
-    return truncating_divide(total, np.array(max(count, 1), total.dtype)) if is_integer(x) else total / count
+def _mean(x: Array, axes: Axes, keep: bool) -> Any:
+    total, count = _sum(x, axes, keep), math.prod([x.shape[axis] for axis in axes])
+    if not count and x.dtype.kind != "f":  # TensorFlow gives NaN only for real floats
+        return total
+    return truncating_divide(total, np.array(count, total.dtype)) if is_integer(x) else total / count
 
 
-def _extreme(x: Array, sign: int) -> Any:
-    return (np.iinfo(x.dtype).max if sign > 0 else np.iinfo(x.dtype).min) if is_integer(x) else sign * np.inf
+def _norm(x: Array, axes: Axes, keep: bool) -> Any:
+    return np.sqrt(_sum(x * conjugate(x), axes, keep))
 
 
-def _reduction(name: str, reduce: Callable[[Array, Axes], Any], returns: str = "") -> None:
+def _folding(combine: np.ufunc, sign: int = 0) -> Callable[[Array, Axes, bool], Any]:
+    """With no elements to reduce, the result is the identity, or else the extreme in the direction of `sign`."""
+
+    def reduce(x: Array, axes: Axes, keep: bool) -> Any:
+        if sign and not x.size:
+            return combine.reduce(x, axes, keepdims=keep, initial=extreme(x, sign))
+        return combine.reduce(x, axes, x.dtype, keepdims=keep)
+
+    return reduce
+
+
+def _reduction(name: str, reduce: Callable[[Array, Axes, bool], Any], returns: str = "") -> None:
     @op(name, returns=returns)
     def build(*, keep_dims: bool = False) -> Compute:
-        def compute(x: Array, axis: Array) -> Array:
-            axes = reduction_axes(axis, x.ndim)
-            result = narrow(reduce(widen(x), axes), x)
-            return result if keep_dims else result.squeeze(axes)
-
-        return compute
+        return lambda x, axis: narrow(reduce(widen(x), reduction_axes(axis, x.ndim), keep_dims), x)
 
 
 _reduction("Sum", _sum)
 _reduction("Mean", _mean)
-_reduction("Prod", lambda x, axes: x.prod(axes, keepdims=True))
-_reduction("Max", lambda x, axes: x.max(axes, keepdims=True, initial=_extreme(x, -1)))
-_reduction("Min", lambda x, axes: x.min(axes, keepdims=True, initial=_extreme(x, 1)))
-_reduction("All", lambda x, axes: x.all(axes, keepdims=True), "bool")
-_reduction("Any", lambda x, axes: x.any(axes, keepdims=True), "bool")
+_reduction("EuclideanNorm", _norm)
+_reduction("Prod", _folding(np.multiply))
+_reduction("Max", _folding(np.maximum, -1))
+_reduction("Min", _folding(np.minimum, 1))
+_reduction("All", _folding(np.logical_and), "bool")
+_reduction("Any", _folding(np.logical_or), "bool")
+plain("L2Loss", lambda x: narrow(_sum(np.square(widen(x)), tuple(range(x.ndim)), False) / 2, x))
 
 
-@op("ArgMax", returns="output_type")
-def arg_max(*, output_type: Any = np.int64) -> Compute:
-    return lambda x, axis: np.argmax(x, axis_of(axis, x.ndim)).astype(output_type)
+def _position(name: str, find: Callable[..., Any], worst: float) -> None:
+    @op(name, returns="output_type")
+    def build(*, output_type: Any = np.int64) -> Compute:
+        def compute(given: Array, axis: Array) -> Any:
+            x = widen(given)
+            if x.dtype.kind == "f" and x.size and math.isnan(x.item(x.argmax())):  # NumPy picks NaN; TensorFlow never
+                x = np.where(x == x, x, worst)
+            return np.asarray(find(x, axis_of(axis, x.ndim))).astype(output_type, copy=False)
+
+        return compute
 
 
-@op("ArgMin", returns="output_type")
-def arg_min(*, output_type: Any = np.int64) -> Compute:
-    return lambda x, axis: np.argmin(x, axis_of(axis, x.ndim)).astype(output_type)
+_position("ArgMax", np.ndarray.argmax, -np.inf)
+_position("ArgMin", np.ndarray.argmin, np.inf)
 
 
 def _scan(name: str, combine: np.ufunc) -> None:
@@ -64,13 +93,16 @@ def _scan(name: str, combine: np.ufunc) -> None:
     def build(*, exclusive: bool = False, reverse: bool = False) -> Compute:
         def compute(x: Array, axis: Array) -> Array:
             at = axis_of(axis, x.ndim)
-            rows = np.moveaxis(widen(x), at, 0)[:: -1 if reverse else 1]
+            direction = along(at, slice(None, None, -1 if reverse else 1))
+            terms = widen(x)[direction]
             if exclusive:
-                rows = np.concatenate([np.full_like(rows[:1], combine.identity), rows[:-1]])
-            return narrow(np.moveaxis(combine.accumulate(rows)[:: -1 if reverse else 1], 0, at), x)
+                given, terms = terms, filled(x.shape, combine.identity, terms.dtype)
+                terms[along(at, slice(1, None))] = given[along(at, slice(-1))]
+            return narrow(combine.accumulate(terms, at, terms.dtype)[direction], x)
 
         return compute
 
 
 _scan("Cumsum", np.add)
 _scan("Cumprod", np.multiply)
+_scan("CumulativeLogsumexp", np.logaddexp)
