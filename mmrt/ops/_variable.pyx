@@ -197,6 +197,34 @@ cdef class Variable:
             PyThread_release_lock(self.lock)
 
 
+def edit(Variable variable not None, change, tuple arguments not None):
+    """Return `change(array, *arguments)`, which updates the value in place while no other thread can see it.
+
+    It must not keep the array, or write to it before its last check. A value that is mapped, or that a reader
+    holds, is copied first.
+    """
+    cdef Storage storage, previous  # freed after the lock is, since freeing may take long
+    variable.acquire()
+    try:
+        if variable.is_reusable():
+            return change(variable.storage.array, *arguments)
+        storage = new_storage(variable.require_storage().array.copy(), True)
+        result = change(storage.array, *arguments)
+        previous, variable.storage = variable.storage, storage
+        return result
+    finally:
+        PyThread_release_lock(variable.lock)
+
+
+def discard(Variable variable not None):
+    """Make a variable uninitialised, and return whether it had a value."""
+    cdef Storage previous
+    variable.acquire()
+    previous, variable.storage = variable.storage, None
+    PyThread_release_lock(variable.lock)
+    return previous is not None
+
+
 # Asked once, so that an assign does not read the cgroup's files.
 available_threads = cache(default_threads)
 

@@ -8,17 +8,23 @@ from typing import Any
 import numpy as np
 
 from mmrt.dtypes import Array
+from mmrt.errors import NotFoundError, UnimplementedError
 from mmrt.graph.node import Shape
-from mmrt.ops._variable import AssignOp, Variable
+from mmrt.ops._variable import AssignOp, Variable, discard
 from mmrt.ops.registry import NOTHING, Compute, op, require
 
 Share = Callable[[object, Callable[[], Variable]], Variable]  # finds or creates state in the Session's OpSegment
 
 
-def _variable(candidate: object) -> Variable:
+def as_variable(candidate: object) -> Variable:
     require(isinstance(candidate, Variable), "its first input must be a variable, and one that is not fed")
     assert isinstance(candidate, Variable)
     return candidate
+
+
+def value_of(handle: Any) -> Array:
+    """A variable that is fed, or frozen, is its value."""
+    return handle.read() if isinstance(handle, Variable) else handle
 
 
 @op("Variable", "VariableV2", "VarHandleOp", pure=False)
@@ -42,12 +48,33 @@ def variable(
 
 @op("ReadVariableOp", pure=False)
 def read_variable() -> Compute:
-    return lambda handle: handle.read() if isinstance(handle, Variable) else handle  # a fed variable is its value
+    return value_of
+
+
+@op("VariableShape", pure=False, returns="out_type")
+def variable_shape(*, out_type: Any = np.int32) -> Compute:
+    return lambda handle: np.array(value_of(handle).shape, out_type)
 
 
 @op("IsVariableInitialized", "VarIsInitializedOp", pure=False, returns="bool")
 def is_initialized() -> Compute:
-    return lambda handle: np.array(_variable(handle).initialized)
+    return lambda handle: np.array(not isinstance(handle, Variable) or handle.initialized)
+
+
+@op("DisableCopyOnRead", pure=False, returns=NOTHING)
+def disable_copy_on_read() -> Compute:
+    return lambda handle: ()  # a read never copies
+
+
+@op("DestroyResourceOp", pure=False, returns=NOTHING)
+def destroy_resource(*, ignore_lookup_error: bool = True) -> Compute:
+    def compute(handle: object) -> None:
+        if not isinstance(handle, Variable):
+            raise UnimplementedError("only a variable can be destroyed")
+        if not discard(handle) and not ignore_lookup_error:
+            raise NotFoundError("the variable has no value to destroy")
+
+    return compute
 
 
 @op("Assign", pure=False)
@@ -62,7 +89,7 @@ def assign_variable(*, validate_shape: bool = False) -> Compute:
 
 def _updating(update: Callable[[Variable, Array], None]) -> Compute:
     def compute(handle: object, delta: Array) -> object:
-        update(_variable(handle), delta)
+        update(as_variable(handle), delta)
         return handle
 
     return compute
