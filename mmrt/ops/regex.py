@@ -12,11 +12,13 @@ from mmrt.ops._options import optional_library
 from mmrt.ops._rows import as_bytes, mapping
 from mmrt.ops.registry import Compute, op, require
 
-# A run of printable ASCII characters and of sets of them, such as the punctuation that Keras strips.
+# A run of printable ASCII characters and of sets of them, such as the punctuation that Keras strips. Only the
+# last may repeat, so that Python has nothing to backtrack over.
 _ESCAPED = rb"\\[ -/:-@\[-`{-~]"
 _MEMBER = rb"(?:%s|(?![\]\\-]|\[:)[ -~])" % _ESCAPED
 _RANGE = rb"(%s)(?:-(%s))?" % (_MEMBER, _MEMBER)
 _ATOM = re.compile(rb"(?P<one>%s|(?![\\.+*?()|\[\]{}^$])[ -~])|\[(?!\^)(?P<set>(?:%s)+)\]" % (_ESCAPED, _RANGE))
+_CLASSES = {rb"\d": b"[0-9]", rb"\s": b"[\t\n\f\r ]", rb"\w": b"[0-9A-Za-z_]"}
 _ONE_CHARACTER = re.compile(
     rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}|.?", re.DOTALL
 )
@@ -24,6 +26,8 @@ _ONE_CHARACTER = re.compile(
 
 def _translated(pattern: bytes) -> bytes | None:
     """Return a simple pattern in Python's syntax, or None for any other."""
+    if pattern.removesuffix(b"+") in _CLASSES:
+        return _CLASSES[pattern[:2]] + pattern[2:]
     atoms, at = [], 0
     while atom := _ATOM.match(pattern, at):
         spans = re.findall(_RANGE, atom["set"]) if atom["set"] else [(atom["one"], b"")]
@@ -31,7 +35,7 @@ def _translated(pattern: bytes) -> bytes | None:
         require(all(low <= high for low, high in ends), f"the pattern {pattern!r} has a range that falls")
         atoms.append(b"[%s]" % b"".join(rb"\x%02x-\x%02x" % pair for pair in ends))
         at = atom.end()
-    return b"".join(atoms) if atoms and at == len(pattern) else None
+    return b"".join(atoms) + pattern[at:] if atoms and pattern[at:] in (b"", b"+") else None
 
 
 @lru_cache(maxsize=64)

@@ -4,13 +4,14 @@ import io
 import wave
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 from tests.external.cases import case
 
-PIXELS = ("f4", "f4", "u1", "u1", "f2", "f8", "i1", "i2", "u2", "i4", "i8")
+PIXELS = ("f4", "f4", "u1", "u1", "f2", "f8", "i1", "i2", "u2", "i4", "i8", bfloat16)
 
 
-def images(d, dtypes=PIXELS, batch=None):
+def images(d, dtypes=PIXELS[:-1], batch=None):
     shape = batch or d.size(2), d.size(17), d.size(17), d.pick(1, 2, 3, 3, 4, 7)
     return d.rng.uniform(0, 127, shape).astype(d.pick(*dtypes))
 
@@ -22,7 +23,7 @@ def size(d):
 @case("ResizeBilinear ResizeNearestNeighbor ResizeBicubic")
 def _(d):
     flags = d.pick({}, {"align_corners": True}, {"half_pixel_centers": True})
-    return {"images": images(d), "size": size(d), **flags}
+    return {"images": images(d, PIXELS), "size": size(d), **flags}
 
 
 case("ResizeArea")(lambda d: {"images": images(d), "size": size(d), "align_corners": d.chance()})
@@ -83,7 +84,15 @@ def floor(d):
     return d.pick(-np.inf, 0.0, 0.25)
 
 
-case("NonMaxSuppression NonMaxSuppressionV2")(detections)
+case("NonMaxSuppression")(detections)
+
+
+@case("NonMaxSuppressionV2")
+def _(d):
+    drawn, dtype = detections(d), d.pick("f4", "f4", "f2")
+    return {**drawn, **{name: np.asarray(drawn[name], dtype) for name in ("boxes", "scores", "iou_threshold")}}
+
+
 case("NonMaxSuppressionV3")(lambda d: detections(d, score_threshold=floor(d)))
 case("NonMaxSuppressionV4")(lambda d: detections(d, score_threshold=floor(d), pad_to_max_output_size=d.chance()))
 case("NonMaxSuppressionV5")(

@@ -18,7 +18,23 @@ LETTERS = [letter.encode() for letter in "aaabbZ09  ,,.-_'\\\"[]\t\n\v\0éßΣ�
 MALFORMED = [*LETTERS, b"\xff", b"\x80", b"\xe2\x82", b"\xed\xa0\x80"]
 KERAS_PUNCTUATION = r'[!"#$%&()\*\+,-\./:;<=>?@\[\\\]^_`{|}~\']'
 PATTERNS = (
-    *(KERAS_PUNCTUATION, "a", "ab", "[a-b0-9]", r"[\[ ]\.", "[,-]", "[[:alpha:]]+", r"\pL", r"\s+", r"\b", "^", "$"),
+    *(
+        KERAS_PUNCTUATION,
+        "a",
+        "ab",
+        "[a-b0-9]",
+        r"[\[ ]\.",
+        "[,-]",
+        "a[ab]+",
+        r"\w",
+        r"\d+",
+        "[[:alpha:]]+",
+        r"\pL",
+        r"\s+",
+        r"\b",
+        "^",
+        "$",
+    ),
     *("", "a*", "(a)|(b)", "[^a]", ".", "(?i)z|σ", r"(\w*).*", "(?s).*"),  # noqa: RUF001
 )
 
