@@ -1,5 +1,7 @@
 """Lookup tables, vocabulary files and Keras's text layers against TensorFlow, and damaged image files."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -104,3 +106,35 @@ def test_a_damaged_image_is_decoded_or_is_an_invalid_argument(make):
             except errors.InvalidArgumentError:
                 refused += 1
     assert refused >= 15
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"output_sequence_length": 6},
+        {"ngrams": 2, "output_mode": "tf_idf"},
+        {"split": "character", "output_mode": "multi_hot"},
+    ],
+)
+def test_a_saved_text_model_answers_alike_without_its_vocabulary_file(tf, tmp_path, options):
+    (tmp_path / "words").write_bytes(b"the cat\r\nno\r\n")
+    texts = np.array([b"The cat, the HAT!", b"", b"the cat", b"no", "café au lait".encode()], object)
+    model = tf.Module()
+    model.vectorise = tf.keras.layers.TextVectorization(**options)
+    model.vectorise.adapt(["the cat sat", "a hat, a café"])
+    model.lookup = tf.keras.layers.StringLookup(vocabulary=["no"], num_oov_indices=3)
+    words = tf.lookup.TextFileInitializer(str(tmp_path / "words"), tf.string, -2, tf.int64, -1)
+    model.table = tf.lookup.StaticVocabularyTable(words, num_oov_buckets=5)
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "x")])
+    def serve(x):
+        return {"vector": model.vectorise(x), "index": model.lookup(x), "line": model.table.lookup(x)}
+
+    model.layer_tables = [model.vectorise._lookup_layer.lookup_table, model.lookup.lookup_table]
+    tf.saved_model.save(model, tmp_path / "saved", signatures=serve)
+    mmrt.convert(tmp_path / "saved", tmp_path / "model.mmrt")
+    (tmp_path / "words").unlink()
+    shutil.rmtree(tmp_path / "saved")
+    got = mmrt.Session(tmp_path / "model.mmrt").signatures["serving_default"](x=texts)
+    for name, want in serve(texts).items():
+        assert_matches(got[name], want.numpy(), name)
