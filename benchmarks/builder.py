@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mmrt import dtypes
-from mmrt.graph.node import Shape
+from mmrt.graph.node import FunctionName, Shape, parse_tensor_name
 from mmrt.graph.schema import GraphDef
 
 
@@ -41,6 +42,30 @@ class Builder:
         declared = {} if shape is None else {"shape": Shape(shape)}
         return str(self.Placeholder(name=name, dtype=dtypes.lookup(dtype), **declared))
 
+    def function(self, arguments: int, body: Callable[..., list[str]]) -> FunctionName:
+        """Add to the library what `body` builds from its arguments' names, and return a name for a call's attribute.
+
+        `body` returns tensors, and "^node" for each node that must run. Each op's output is taken to be its only one.
+        """
+        function, start = self.graph.library.function.add(), len(self.graph.node)
+        function.signature.name = f"function_{len(self.graph.library.function)}"
+        names = [function.signature.input_arg.add(name=f"argument_{i}").name for i in range(arguments)]
+        returned = body(*names)
+
+        def inside(tensor: str) -> str:
+            return tensor if tensor in names or tensor[0] == "^" else "{}:output:{}".format(*parse_tensor_name(tensor))
+
+        for node in self.graph.node[start:]:
+            node.input[:] = map(inside, list(node.input))
+            function.node_def.append(node)
+        del self.graph.node[start:]
+        for position, tensor in enumerate(returned):
+            if tensor[0] == "^":
+                function.control_ret[tensor[1:]] = tensor[1:]
+            else:
+                function.ret[function.signature.output_arg.add(name=f"result_{position}").name] = inside(tensor)
+        return FunctionName(function.signature.name)
+
     def save(self, path: str | os.PathLike[str]) -> Path:
         Path(path).write_bytes(self.graph.SerializeToString(deterministic=True))
         return Path(path)
@@ -63,6 +88,11 @@ def _set_attr(attr: Any, value: Any) -> None:
             attr.tensor.string_val.extend(value.reshape(-1).tolist())
     elif isinstance(value, Shape):
         _set_shape(attr.shape, value)
+    elif isinstance(value, FunctionName):
+        attr.func.name = value.name
+    elif isinstance(value, list) and value and isinstance(value[0], FunctionName):
+        for function in value:
+            attr.list.func.add(name=function.name)
     elif isinstance(value, list | tuple):
         attr.list.i.extend(int(item) for item in value)
     elif isinstance(value, str):

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
-from mmrt.ops.registry import Compute, op, plain
+from mmrt.ops.registry import NOTHING, Compute, op, plain
 
 _REWRITTEN = {
     "PartitionedCall StatefulPartitionedCall If StatelessIf Case StatelessCase": "Tout",
@@ -18,6 +18,7 @@ _REWRITTEN = {
     "Switch RefSwitch": "output_false:T output_true:T",
     "_SwitchN": "T*num_outs",
     "LoopCond": "bool",
+    "ControlTrigger": NOTHING,
     "_Carried _Loop _Pass": "",
 }
 
@@ -50,6 +51,8 @@ def chosen(selector: Array, count: int, any_tensor: bool) -> int:
 @op("_Branch", pure=False)
 def branch(*, index: int, count: int, any_tensor: bool) -> Compute:
     """Gives a tensor if this branch is taken. Nodes that wait for it are skipped if it gives none."""
+    if count == 1:  # its selector may be None itself
+        return lambda selector: (selector,)
     return lambda selector: selector if chosen(selector, count, any_tensor) == index else (None,)
 
 

@@ -27,7 +27,7 @@ class Flow:
         self.loops: dict[str, set[str]] = {}  # what each waits for, as a whole
         self.unchanging: set[str] = set()  # NextIteration nodes that return what they were given
         self.ticks: dict[Waits, str] = {}
-        self.visitors: dict[str, Visit] = {"_SwitchN": self.switch}
+        self.visitors: dict[str, Visit] = {"_SwitchN": self.switch, "ControlTrigger": self.trigger}
         for op, visit in (
             ("Switch", self.switch),
             ("Merge", self.merge),
@@ -61,10 +61,14 @@ class Flow:
             draft.waits.setdefault((node.name, port), waits | guard)
 
     def merge(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
-        if any(is_back_edge(self.source[name]) for name, _ in node.inputs):
+        if NEVER not in waits and any(is_back_edge(self.source[name]) for name, _ in node.inputs):
             return self.carry(node, inputs, waits)
         draft = self.draft
-        sides = [(i, ref, draft.waits_of(node.inputs[i])) for i, ref in enumerate(inputs)]
+        sides = [
+            (i, inputs[i], draft.waits_of(ref))
+            for i, ref in enumerate(node.inputs)
+            if not is_back_edge(self.source[ref[0]])
+        ]
         sides = [side for side in sides if NEVER not in side[2]]
         if not sides:
             return draft.forward(node.name, (), waits | {NEVER})
@@ -88,6 +92,11 @@ class Flow:
             draft.guards.add(live)
             draft.waits[node.name] |= {live}
         return None
+
+    def trigger(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
+        """Wait for the controls, on whichever branches they lie."""
+        loops = self.loops_in(self.draft.inherited((), node.controls[:1]))
+        self.draft.add(node.name, "NoOp", (), {}, (waits - self.draft.guards) | loops)
 
     def enter(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
         require(len(inputs) == 1, "it needs one input")

@@ -119,9 +119,10 @@ class _Inliner:
             attrs = {**inner.attrs, registry.READ_BY_NAME: tuple(asked[name])} if name in asked else inner.attrs
             controls = wait_for(inner.controls) + [entry.name] * (not inner.inputs)
             body.append(Node(prefix + name, inner.op, inputs[name], attrs, tuple(controls)))
-            if registry.output_count(inner) == 0:  # functions from before TensorFlow 1.14 list no effects
+            if not function.effects and registry.output_count(inner) == 0:  # before TensorFlow 1.14, none were listed
                 effects.append(prefix + name)
-        return [*body, _results(node, results, function.result_types, effects)]
+        done = Node(f"{prefix}#done", "ControlTrigger", (), {}, tuple(effects))
+        return [*body, done, _results(node, results, function.result_types, [entry.name, done.name])]
 
     def branches(self, node: Node) -> list[Node]:
         if not node.inputs:

@@ -19,7 +19,7 @@ from mmrt.runtime.prepared import PLACEHOLDERS, Graph, fed_name
 from mmrt.runtime.variables import VARIABLES, Key, Variables
 from mmrt.storage.filesystem import FileSystem
 
-_SEE_DEAD_INPUTS = frozenset(("Merge", "RefMerge", "NextIteration", "RefNextIteration"))
+_SEE_DEAD_INPUTS = frozenset(("Merge", "RefMerge", "NextIteration", "RefNextIteration", "ControlTrigger"))
 
 
 def sinks(nodes: Mapping[str, Node]) -> list[Ref]:

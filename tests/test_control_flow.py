@@ -1,0 +1,263 @@
+import os
+import signal
+import threading
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import mmrt
+from benchmarks.builder import Builder
+from mmrt import errors
+from mmrt.graph.node import FunctionName, Shape
+from mmrt.runtime import inlining
+from tests.random_programs import Eager, first_state, program
+from tests.support import assert_close, is_mapped_from
+
+SEEDS = int(os.environ.get("MMRT_TEST_SEEDS", "25"))
+STATE = ["n", "a", "b", "c"]
+
+
+def ports(node, count):
+    return [f"{node}:{port}" for port in range(count)]
+
+
+class Functional:
+    """Builds a program as TensorFlow 2 does. The variable's handle is passed along after the state."""
+
+    def __init__(self, g, handle):
+        self.g, self.handle, self.effects, self.const = g, handle, [], g.const
+
+    def op(self, name, *inputs):
+        return getattr(self.g, name)(*inputs)
+
+    def effect(self, node):
+        self.effects.append(f"^{node}")
+        return node
+
+    def bump(self, n, amount):
+        self.effect(self.g.AssignAddVariableOp(self.handle, amount))
+        return n
+
+    def function(self, body):
+        def build(*arguments):
+            inner = Functional(self.g, arguments[4])
+            return body(inner, arguments[:4]) + inner.effects
+
+        return self.g.function(5, build)
+
+    def cond(self, test, then, otherwise, state):
+        branches = {"then_branch": self.function(then), "else_branch": self.function(otherwise)}
+        return ports(self.effect(self.g.If(test, *state, self.handle, **branches)), 4)
+
+    def case(self, index, branches, state):
+        functions = [self.function(branch) for branch in branches]
+        return ports(self.effect(self.g.Case(index, *state, self.handle, branches=functions)), 4)
+
+    def call(self, body, state):
+        return ports(self.effect(self.g.StatefulPartitionedCall(*state, self.handle, f=self.function(body))), 4)
+
+    def repeat(self, count, body, state):
+        def step(*arguments):
+            inner = Functional(self.g, arguments[4])
+            return [*body(inner, arguments[:4]), arguments[4], self.g.Sub(arguments[5], 1), *inner.effects]
+
+        test = self.g.function(6, lambda *arguments: [arguments[5]])  # any tensor can be a condition
+        return ports(self.effect(self.g.While(*state, self.handle, count, cond=test, body=self.g.function(6, step))), 4)
+
+
+def loop_v1(g, first, test, body, frame="loop"):
+    """Build a loop as TensorFlow 1 does, and return its Exits."""
+    start = len(g.graph.node)
+    merges = [g.Merge(g.Enter(x, frame_name=frame), f"{frame}/next{start}_{i}") for i, x in enumerate(first)]
+    going = g.LoopCond(test(*merges))
+    switches = [g.Switch(merge, going) for merge in merges]
+    for i, x in enumerate(body(*(g.Identity(f"{switch}:1") for switch in switches))):
+        g.NextIteration(x, name=f"{frame}/next{start}_{i}")
+    return [g.Exit(switch) for switch in switches]
+
+
+def counting_to(g, limit):
+    limit = g.Enter(limit, frame_name="loop", is_constant=True)
+    return lambda i, *rest: g.Less(i, limit)
+
+
+@pytest.mark.parametrize("fold", "01")
+def test_nested_branches_loops_and_calls_give_what_python_gives(start, monkeypatch, fold):
+    monkeypatch.setenv("MMRT_FOLD", fold)
+    for seed in range(SEEDS):
+        rng, g, eager = np.random.default_rng(seed), Builder(), Eager()
+        run, handle = program(rng), g.VarHandleOp(dtype=np.int32, shape=Shape(()))
+        state = [g.input("n", [], np.int32), *(g.input(name, [1, 5]) for name in STATE[1:])]
+        results = Functional(g, handle).call(run, state)
+        g.AssignVariableOp(handle, 0, name="init")
+        g.ReadVariableOp(handle, name="total")
+        session = start(g)
+        session.run("init")
+        for _ in range(4):
+            values, wanted = first_state(rng), rng.permutation(4)[: rng.integers(1, 5)]
+            got = session.run([results[i] for i in wanted], dict(zip(STATE, values, strict=True)))
+            expected = run(eager, values)
+            for result, i in zip(got, wanted, strict=True):
+                assert_close(result, np.asarray(expected[i]), 1e-3, f"seed {seed}")
+            assert session.run("total") == eager.total, seed
+
+
+def test_only_the_branch_that_is_taken_runs(start):
+    g = Builder()
+    switch = g.Switch(g.input("x", [2]), g.input("p", [], bool))
+    checked = g.CheckNumerics(f"{switch}:1", message="bad", name="checked")
+    g.Merge(g.Neg(switch), checked, name="y")
+    session, x = start(g), np.float32([1, np.inf])
+    value, side = session.run(["y:0", "y:1"], {"x": x, "p": False})
+    assert (value.tolist(), side) == ([-1, -np.inf], 0)
+    with pytest.raises(errors.InvalidArgumentError, match="bad"):
+        session.run("y", {"x": x, "p": True})
+    with pytest.raises(errors.InvalidArgumentError, match="branch that was not taken"):
+        session.run("checked", {"x": x, "p": False})
+
+
+@pytest.mark.parametrize(("p", "q", "expected"), [(True, False, 2), (False, True, 3), (False, False, 0)])
+def test_a_merge_of_unrelated_branches_is_itself_not_taken_if_neither_is(start, p, q, expected):
+    g = Builder()
+    tests = g.input("p", [], bool), g.input("q", [], bool)
+    either = g.Merge(f"{g.Switch(1.0, tests[0])}:1", f"{g.Switch(2.0, tests[1])}:1")
+    g.Merge(g.AddV2(either, 1.0), g.Switch(0.0, g.LogicalOr(*tests)), name="y")
+    assert start(g).run("y", {"p": p, "q": q}) == expected
+
+
+def test_a_branch_that_is_never_taken_may_hold_ops_that_are_missing(start):
+    g = Builder()
+    switch = g.Switch(g.input("x", []), False)
+    g.Merge(g.Neg(switch), g.Svd(f"{switch}:1"), name="y")
+    assert start(g).run(["y", "y:1"], {"x": 2.0}) == [-2, 0]
+
+
+def test_a_condition_that_is_not_a_scalar_is_an_error(start):
+    g = Builder()
+    g.Merge(switch := g.Switch(1.0, g.input("p", None, bool)), f"{switch}:1", name="y")
+    with pytest.raises(errors.InvalidArgumentError, match=r"must be a scalar, but has shape \[2\]"):
+        start(g).run("y", {"p": [True, False]})
+
+
+def recurrence(weights):
+    g = Builder()
+    w = g.Enter(g.const(weights, "w"), frame_name="loop", is_constant=True)
+    test = counting_to(g, g.input("steps", [], np.int32))
+    _, last = loop_v1(
+        g, [0, g.input("x", [-1, 64])], test, lambda i, h: [g.AddV2(i, 1), g.Tanh(g.MatMul(h, w), name="h")]
+    )
+    g.Identity(last, name="y")
+    return g
+
+
+def test_a_loops_body_is_fused_and_serves_many_threads(start, rng):
+    weights, x = rng.standard_normal((64, 64), np.float32) / 16, rng.standard_normal((3, 64), np.float32)
+    call, expected = start(recurrence(weights)).make_callable("y", ["x", "steps"]), [x]
+    for _ in range(20):
+        expected.append(np.tanh(expected[-1] @ weights))
+    with ThreadPoolExecutor(4) as pool:
+        for steps, got in enumerate(pool.map(lambda steps: call(x, steps), range(21))):
+            assert_close(got, expected[steps], 1e-4)
+    assert [(label, flops) for label, _, flops, native in call.profile(x, 5) if native] == [
+        ("gemm 3x64x64 tanh", 5 * 2 * 3 * 64 * 64)
+    ]
+
+
+def test_a_tensor_inside_a_loop_cannot_be_fetched(start):
+    with pytest.raises(errors.InvalidArgumentError, match="h:0 is inside a loop"):
+        start(recurrence(np.eye(64, dtype="f"))).run("h", {"x": np.ones((1, 64)), "steps": 1})
+
+
+def test_a_loop_that_keeps_nothing_takes_no_more_memory_for_more_steps(start):
+    call, x = start(recurrence(np.eye(64, dtype="f"))).make_callable("y", ["x", "steps"]), np.ones((8, 64), "f")
+    call(x, 2)
+    tracemalloc.start()
+    call(x, 5000)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 * x.nbytes
+
+
+def test_an_endless_loop_can_be_interrupted(start):
+    g = Builder()
+    (end,) = loop_v1(g, [0], lambda i: g.Less(i, 1), lambda i: [g.Mul(i, 2)])
+    session = start(g)
+    threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        session.run(end)
+
+
+def test_a_variable_is_updated_once_per_round(start):
+    g = Builder()
+    v = g.VariableV2(dtype=np.int32, shape=Shape(()), name="v")
+    g.Assign(v, 10, name="init")
+    inside = g.RefEnter(v, frame_name="loop", is_constant=True)
+    (end,) = loop_v1(g, [0], counting_to(g, 4), lambda i: [g.AddV2(i, 1, f"^{g.AssignAdd(inside, i)}")])
+    g.NoOp(f"^{end}", name="all")
+    session = start(g)
+    assert [session.run(name) for name in ("init", "all", "v")] == [10, None, 16]
+
+
+def test_a_functions_large_constants_are_mapped_once_and_survive_export(tmp_path, rng):
+    g, weights, x = Builder(), rng.standard_normal((64, 200), np.float32), rng.standard_normal((2, 64), np.float32)
+    twins = [g.function(1, lambda x: [g.MatMul(x, g.const(weights, "w"))]) for _ in range(2)]
+    g.input("x", [2, 64])
+    g.AddV2(*(g.PartitionedCall("x", f=function) for function in twins), name="y")
+    report = mmrt.convert(g.save(tmp_path / "g.pb"), package := tmp_path / "g.mmrt")
+    assert (report.mapped_tensors, report.mapped_bytes) == (2, weights.nbytes)
+    assert is_mapped_from(mmrt.load(package)["function_1:w"], package) and not mmrt.Session(package).private_constants()
+    mmrt.convert(package, tmp_path / "back.pb")
+    for model in (package, tmp_path / "back.pb"):
+        assert_close(mmrt.Session(model).run("y", {"x": x}), 2 * x @ weights)
+
+
+@pytest.mark.parametrize("names", [("low", "high"), ()])
+def test_a_function_reads_the_outputs_of_a_users_op_by_their_names(start, names):
+    mmrt.register_kernel("Halves", outputs=names)(lambda: lambda x: (x[:1], x[1:]))
+    g = Builder()
+    function = g.function(1, lambda x: [g.Halves(x, name="halves")])
+    g.graph.library.function[0].ret["result_0"] = "halves:high:0"
+    g.PartitionedCall(g.input("x", [2]), f=function, name="y")
+    if names:
+        assert start(g).run("y", {"x": [1.0, 2.0]}).tolist() == [2]
+    else:
+        with pytest.raises(errors.UnimplementedError, match="Give register_kernel their names"):
+            start(g).run("y", {"x": [1.0, 2.0]})
+
+
+def nested_calls(depth, calls_each):
+    g = Builder()
+    function = g.function(1, lambda x: [g.Neg(x)])
+    for _ in range(depth - 1):
+        inner = function
+        function = g.function(1, lambda x, f=inner: [g.AddN(*(g.PartitionedCall(x, f=f) for _ in range(calls_each)))])
+    g.PartitionedCall(g.input("x", []), f=function, name="y")
+    return g
+
+
+def test_calls_nest_up_to_the_limit_and_are_refused_past_it(start):
+    assert start(nested_calls(inlining.MAX_DEPTH, 1)).run("y", {"x": 1.0}) == -1
+    with pytest.raises(errors.ResourceExhaustedError, match="nest past the limit of 100"):
+        start(nested_calls(inlining.MAX_DEPTH + 1, 1))
+    with pytest.raises(errors.ResourceExhaustedError, match="expand past the limit"):
+        start(nested_calls(60, 2))
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "cause"),
+    [
+        (lambda g: g.PartitionedCall(1.0, f=FunctionName("absent")), "InvalidArgument", "not in the graph's library"),
+        (lambda g: g.PartitionedCall(1.0), "InvalidArgument", "to name a function"),
+        (lambda g: g.PartitionedCall(f=g.function(1, lambda x: [x])), "InvalidArgument", "gives 0 inputs"),
+        (lambda g: g.PartitionedCall(f=g.function(0, lambda: ["ghost"])), "InvalidArgument", "reads 'ghost'"),
+        (lambda g: g.PartitionedCall(f=g.function(0, lambda: [g.function_1()])), "Unimplemented", "calls itself"),
+        (lambda g: g.Exit(1.0), "InvalidArgument", "must be in one loop"),
+        (lambda g: g.Switch(1.0), "InvalidArgument", "needs two inputs"),
+    ],
+)
+def test_a_malformed_graph_is_an_error_that_names_the_cause(start, build, error, cause):
+    build(g := Builder())
+    with pytest.raises(getattr(errors, f"{error}Error"), match=cause):
+        start(g)
