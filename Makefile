@@ -23,7 +23,9 @@ lint: build $(VENV)/with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: build $(VENV)/tf2onnx
+# tf2onnx is installed without its dependencies, as it pins a protobuf older than TensorFlow's.
+bench: build $(VENV)/with-peers
+	$(BIN)/pip install --quiet --no-deps tf2onnx
 	$(BIN)/python -m benchmarks.runtimes $(ARGS)
 
 bench-weights: build $(VENV)/with-peers
@@ -32,7 +34,7 @@ bench-weights: build $(VENV)/with-peers
 bench-corpus: build $(VENV)/with-external
 	$(BIN)/python -m benchmarks.corpus $(ARGS)
 
-bench-applications: build $(VENV)/tf2onnx
+bench-applications: build $(VENV)/with-external
 	$(BIN)/python -m benchmarks.applications $(ARGS)
 
 clean:
@@ -44,11 +46,6 @@ $(BIN)/python:
 
 $(VENV)/built: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[test]'
-	@touch $@
-
-# Without its dependencies, as it pins a protobuf older than TensorFlow's.
-$(VENV)/tf2onnx: $(VENV)/with-peers
-	$(BIN)/pip install --quiet --no-deps tf2onnx
 	@touch $@
 
 $(VENV)/with-%: pyproject.toml | $(VENV)/built

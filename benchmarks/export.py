@@ -15,7 +15,6 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-import tf2onnx
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
@@ -97,6 +96,8 @@ def export(folder: Path, name: str) -> None:
     stem.with_suffix(".pb").write_bytes(graph.SerializeToString())
     stem.with_suffix(".tflite").write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([fixed]).convert())
     onnx_path = str(stem.with_suffix(".onnx"))
+    import tf2onnx
+
     tf2onnx.convert.from_graph_def(
         graph, input_names=["x:0"], output_names=["Identity:0"], opset=17, output_path=onnx_path
     )

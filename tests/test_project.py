@@ -13,6 +13,7 @@ from tests.support import ROOT, python
 LAYERS = [
     "errors",
     "dtypes",
+    "extras",
     "text",
     "memory",
     "threads",

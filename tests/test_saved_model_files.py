@@ -1,6 +1,5 @@
 """Reading SavedModels and .meta files: their graph, their tensors and what they say about serving."""
 
-import base64
 import json
 import shutil
 
@@ -103,13 +102,10 @@ def test_the_graph_to_serve_is_chosen_by_its_tags(tmp_path, tags, chosen):
         assert mmrt.open(tmp_path).graph.node[0].name == f"n{chosen}"
 
 
-def test_defaults_and_older_initialisers_are_listed(tmp_path):
+def test_older_initialisers_are_listed(tmp_path):
     meta = meta_graph(graph(), SIGNATURES)
-    (default := meta.signature_def["serving_default"].defaults["x"]).float_val.append(2)
     meta.collection_def["legacy_init_op"].node_list.value.append("legacy")
     serving = mmrt.open(store(tmp_path, meta)).serving
-    inputs = serving["signatures"]["serving_default"]["inputs"]
-    assert base64.b64decode(inputs["x"]["default"]) == default.SerializeToString() and "default" not in inputs["scalar"]
     assert serving["init"] == ["legacy"]
     meta.collection_def["saved_model_main_op"].node_list.value.append("main:0")
     assert mmrt.open(store(tmp_path, meta)).serving["init"] == ["main"]

@@ -91,9 +91,11 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("model")
         sub.add_argument(
             "-i", "--feed", "--input", action="append", default=[], metavar="[NAME=]FILE.npy",
-            help="the value of a tensor; NAME may be left out if the model has one input",
+            help="the value of a tensor, or of a signature's input; NAME may be left out if the model has one input",
         )  # fmt: skip
-        sub.add_argument("--fetch", type=_names, action="extend", metavar="A,B", help="default: the model's outputs")
+        wanted = sub.add_mutually_exclusive_group()
+        wanted.add_argument("--signature", metavar="NAME", help="of a SavedModel (default: serving_default)")
+        wanted.add_argument("--fetch", type=_names, action="extend", metavar="A,B", help="default: the model's outputs")
         sub.add_argument("--threads", type=_positive, metavar="N")
     return parser
 

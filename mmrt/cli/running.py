@@ -11,30 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from mmrt.cli.target import Target
 from mmrt.dtypes import Array
 from mmrt.errors import DataLossError, InvalidArgumentError
-from mmrt.graph.node import parse_tensor_name, tensor_name
 from mmrt.memory import process_memory
 from mmrt.runtime._native import Callable
 from mmrt.runtime.session import Session
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.filesystem import os_errors
 from mmrt.text import printable, size_of, table
-
-
-def _named(arguments: list[str], session: Session) -> dict[str, str]:
-    """Split each NAME=VALUE. Without a name, it is for the model's only input."""
-    found = {}
-    for argument in arguments:
-        name, equals, value = argument.partition("=")
-        if not equals or os.path.exists(argument):
-            if len(session.inputs) != 1:
-                raise InvalidArgumentError(f"write NAME={argument}, as the inputs are {list(session.inputs)}")
-            name, value = next(iter(session.inputs)), argument
-        if (name := tensor_name(parse_tensor_name(name))) in found:
-            raise InvalidArgumentError(f"{name} is given twice")
-        found[name] = value
-    return found
 
 
 def _read_array(path: str) -> Array:
@@ -45,8 +30,8 @@ def _read_array(path: str) -> Array:
             raise DataLossError(f"{path} is not a whole .npy file of numbers or text: {error}") from None
 
 
-def _feeds(args: argparse.Namespace, session: Session) -> dict[str, Array]:
-    return {name: _read_array(path) for name, path in _named(args.feed, session).items()}
+def _feeds(args: argparse.Namespace, target: Target) -> dict[str, Array]:
+    return {name: _read_array(path) for name, path in target.named(args.feed).items()}
 
 
 def _destinations(out: str, fetches: list[str]) -> list[str]:
@@ -64,9 +49,9 @@ def _destinations(out: str, fetches: list[str]) -> list[str]:
 
 def run(args: argparse.Namespace) -> None:
     with Session(args.model, args.threads) as session:
-        fetches = args.fetch or session.outputs
-        returned = session.run(fetches, _feeds(args, session))
-    results = {name: np.asarray(result) for name, result in zip(fetches, returned, strict=True) if result is not None}
+        feeds = _feeds(args, target := Target(session, args))
+        returned = target.make_callable(feeds)(*feeds.values())
+    results = {name: np.asarray(result) for name, result in returned.items() if result is not None}
     if args.out is None:
         for name, array in results.items():
             print(f"{printable(name)}  {array.dtype}{list(array.shape)}\n{np.array2string(array, threshold=100)}")
@@ -77,11 +62,11 @@ def run(args: argparse.Namespace) -> None:
         print(f"{printable(name)}  {array.dtype}{list(array.shape)}  {printable(path)}")
 
 
-def _random_feeds(args: argparse.Namespace, session: Session) -> dict[str, Array]:
-    rng, shapes, feeds = np.random.default_rng(0), _named(args.shape, session), _feeds(args, session)
-    if unknown := shapes.keys() - session.inputs.keys():
-        raise InvalidArgumentError(f"{unknown.pop()} is not one of the inputs, which are {list(session.inputs)}")
-    for name, (dtype, declared) in session.inputs.items():
+def _random_feeds(args: argparse.Namespace, target: Target) -> dict[str, Array]:
+    rng, shapes, feeds = np.random.default_rng(0), target.named(args.shape), _feeds(args, target)
+    if unknown := shapes.keys() - target.inputs.keys():
+        raise InvalidArgumentError(f"{unknown.pop()} is not one of the inputs, which are {list(target.inputs)}")
+    for name, (dtype, declared) in target.inputs.items():
         if name in feeds:
             continue
         if name in shapes:
@@ -116,9 +101,9 @@ def bench(args: argparse.Namespace) -> None:
     before, began = process_memory(), time.perf_counter()
     with Session(args.model, args.threads) as session:
         opened = time.perf_counter() - began
-        feeds = _random_feeds(args, session)
+        feeds = _random_feeds(args, target := Target(session, args))
         values, began = list(feeds.values()), time.perf_counter()
-        call = session.make_callable(args.fetch or session.outputs, feeds)
+        call = target.make_callable(feeds)
         call(*values)
         ready, times = time.perf_counter(), list[float]()
         while len(times) < 3 or (time.perf_counter() - ready < args.seconds and len(times) < 20_000):

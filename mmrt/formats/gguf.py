@@ -7,13 +7,14 @@ from functools import partial
 from typing import Any
 
 from mmrt import dtypes
-from mmrt.formats.listed import ListedPackage, as_path, library, placed, unreadable
+from mmrt.extras import library
+from mmrt.formats.listed import ListedPackage, as_path, placed, unreadable
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import Entry, Package
 
 
 def read(opened: Opened) -> Package:
-    gguf = library("gguf", "gguf", opened)
+    gguf = library("gguf", "gguf", f"reading {opened.path}")
     with as_path(opened.file) as path:
         reader = gguf.GGUFReader(path)
     entries = {tensor.name: _entry(opened, tensor, reader.byte_order == "S") for tensor in reader.tensors}

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -116,17 +115,6 @@ def reading(path: str, format: str) -> Iterator[None]:
         raise ResourceExhaustedError(f"{path} does not fit in memory: {error}") from None
     except Exception as error:
         raise DataLossError(f"{path} is a {format} file that is truncated or damaged: {error!s:.300}") from error
-
-
-def library(module: str, extra: str, opened: Opened) -> Any:
-    """Import the library of an optional format."""
-    try:
-        return import_module(module)
-    except ImportError as error:
-        package = module.partition(".")[0].replace("_", "-")
-        raise UnimplementedError(
-            f"reading {opened.path} needs mmrt's {extra} extra ({error}). Run `pip install {package}`."
-        ) from None
 
 
 @contextmanager

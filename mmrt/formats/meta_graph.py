@@ -3,7 +3,7 @@
 Its package's `serving` holds, as JSON could:
 
     signatures  {name: {"inputs": {key: {"tensor", "dtype", "shape"}}, "outputs": the same}}. A sparse or composite
-                value has no tensor. An input may also have a "default", a TensorProto in base64
+                value has no tensor.
     restore     the node that restores the variables, or None if there is no saver or no checkpoint
     init        the nodes to run once after that
     assets      {tensor to feed: the entry that holds its file}
@@ -11,7 +11,6 @@ Its package's `serving` holds, as JSON could:
 
 from __future__ import annotations
 
-import base64
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -37,7 +36,7 @@ MESSAGES = message_classes(
         "NodeList": "1:value:string*",
         "BytesList": "1:value:bytes*",
         "AnyList": "1:value:Any*",
-        "SignatureDef": "1:inputs:string>TensorInfo 2:outputs:string>TensorInfo 4:defaults:string>TensorProto",
+        "SignatureDef": "1:inputs:string>TensorInfo 2:outputs:string>TensorInfo",
         "TensorInfo": "1:name:string 2:dtype:DataType 3:tensor_shape:TensorShapeProto",
         "AssetFileDef": "1:tensor_info:TensorInfo 2:filename:string",
         "VariableDef": "2:initializer_name:string",
@@ -84,7 +83,7 @@ def package_of(
         "init": [parse_tensor_name(name)[0] for name in init if name],
         "restore": parse_tensor_name(restore)[0] if restore and bundle else None,
         "signatures": {
-            name: {"inputs": _described(each.inputs, each.defaults), "outputs": _described(each.outputs, {})}
+            name: {"inputs": _described(each.inputs), "outputs": _described(each.outputs)}
             for name, each in sorted(meta.signature_def.items())
             if not name.startswith("__saved_model")
         },
@@ -93,7 +92,7 @@ def package_of(
     return ListedPackage(opened, format, entries, graph=meta.graph_def, serving=serving, check=check, siblings=siblings)
 
 
-def _described(tensors: Mapping[str, Message], defaults: Mapping[str, Message]) -> dict[str, dict[str, Any]]:
+def _described(tensors: Mapping[str, Message]) -> dict[str, dict[str, Any]]:
     described: dict[str, dict[str, Any]] = {}
     for key, info in sorted(tensors.items()):
         dtype = dtypes.BY_CODE.get(info.dtype % REFERENCE)
@@ -103,6 +102,4 @@ def _described(tensors: Mapping[str, Message], defaults: Mapping[str, Message]) 
             "dtype": dtype and dtype.name,
             "shape": [dim.size for dim in info.tensor_shape.dim] if has_rank else None,
         }
-        if key in defaults:
-            described[key]["default"] = base64.b64encode(defaults[key].SerializeToString(deterministic=True)).decode()
     return described

@@ -15,7 +15,8 @@ import numpy as np
 
 from mmrt import dtypes
 from mmrt._proto import varint
-from mmrt.formats.listed import ListedPackage, copied, from_array, library, placed, unreadable, unused_name
+from mmrt.extras import library
+from mmrt.formats.listed import ListedPackage, copied, from_array, placed, unreadable, unused_name
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import Entry, Package
 
@@ -53,7 +54,7 @@ def read(opened: Opened) -> Package | None:
     graphs = _within(view, whole, _MODEL_GRAPH)
     if not graphs:
         return None
-    onnx = library("onnx", "onnx", opened)
+    onnx = library("onnx", "onnx", f"reading {opened.path}")
     entries: dict[str, Entry] = {}
     siblings: dict[str, Opened] = {}
     for graph in graphs:  # which grows

@@ -6,13 +6,14 @@ import math
 from typing import Any
 
 from mmrt import dtypes
-from mmrt.formats.listed import ListedPackage, Quantization, library, placed, unreadable, unused_name
+from mmrt.extras import library
+from mmrt.formats.listed import ListedPackage, Quantization, placed, unreadable, unused_name
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import Entry, Package
 
 
 def read(opened: Opened) -> Package:
-    schema = library("ai_edge_litert.schema_py_generated", "tflite", opened)
+    schema = library("ai_edge_litert.schema_py_generated", "tflite", f"reading {opened.path}")
     kinds = {number: name for name, number in vars(schema.TensorType).items() if name.isupper()}
     model = schema.Model.GetRootAs(memoryview(opened.file))
     entries: dict[str, Entry] = {}

@@ -11,8 +11,9 @@ from typing import Any
 
 from mmrt import dtypes
 from mmrt.errors import InvalidArgumentError, ResourceExhaustedError
+from mmrt.extras import library
 from mmrt.formats.archive import check_crcs, data_offset, open_archive
-from mmrt.formats.listed import ListedPackage, as_path, copied, from_array, library, placed, unreadable, unused_name
+from mmrt.formats.listed import ListedPackage, as_path, copied, from_array, placed, unreadable, unused_name
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import Entry, Package
 
@@ -24,7 +25,7 @@ def read(opened: Opened) -> Package | None:
     records = _records(opened) if is_zip else {}
     if records is None:
         return None
-    torch = library("torch", "torch", opened)
+    torch = library("torch", "torch", f"reading {opened.path}")
     try:
         with as_path(opened.file) as path, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they advise on calling torch.load, which the user did not do

@@ -14,8 +14,9 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import Error, InvalidArgumentError, UnimplementedError
+from mmrt.extras import library
 from mmrt.ops._jpeg import smooth_rgb
-from mmrt.ops._options import handled, optional_library
+from mmrt.ops._options import handled
 from mmrt.ops._rows import as_bytes, tensor
 from mmrt.ops.common import integers
 from mmrt.ops.registry import Compute, op, require
@@ -28,7 +29,7 @@ _GREY, _RGB, _PALETTE, _GREY_ALPHA, _RGBA = 0, 2, 3, 4, 6
 
 
 def _pillow(module: str) -> Any:
-    return optional_library(f"PIL.{module}", "image", "pillow")
+    return library(f"PIL.{module}", "image")
 
 
 def _format_of(data: bytes, *accepted: str) -> str:

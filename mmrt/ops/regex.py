@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from mmrt.errors import InvalidArgumentError
-from mmrt.ops._options import optional_library
+from mmrt.extras import library
 from mmrt.ops._rows import as_bytes, mapping
 from mmrt.ops.registry import Compute, op, require
 
@@ -42,7 +42,7 @@ def _translated(pattern: bytes) -> bytes | None:
 def _compiled(pattern: bytes) -> Any:
     if simple := _translated(pattern):
         return re.compile(simple)
-    re2 = optional_library("re2", "regex", "google-re2")
+    re2 = library("re2", "regex")
     options = re2.Options()
     options.log_errors = False
     try:

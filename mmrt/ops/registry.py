@@ -21,8 +21,9 @@ Compute = Callable[..., Any]  # takes the input arrays; returns an array, or a t
 Factory = Callable[..., Compute]  # takes the attributes that it names
 F = TypeVar("F", bound=Factory)
 
-# Each module of this package is a family. They are imported one by one until an op is found, the most used first,
-# so a model pays only for the families that it needs.
+# Each module of this package is a family. They are imported one by one until an op is found: first the one that a
+# package has named for it, and then the most used. So a model pays only for the families that it needs.
+HINTS: dict[str, str] = {}
 _MOST_USED = ("movement", "indexing", "elementwise", "basic", "creation", "reductions", "linalg", "nn")
 
 # Attributes that no result depends on. Those that only state the dtypes of the inputs are ignored as well.
@@ -63,7 +64,7 @@ def op(*names: str, pure: bool = True, returns: str = "", moves: slice | None = 
     caller = sys._getframe()
     while caller.f_globals is globals() and caller.f_back:
         caller = caller.f_back
-    family = caller.f_globals["__name__"]
+    family = caller.f_globals["__name__"].rpartition(".")[2]
 
     def register(factory: F) -> F:
         for name in names:
@@ -106,7 +107,8 @@ def _all_families() -> list[str]:
 
 def find(name: str) -> OpDef | None:
     if name not in _OPS:
-        for family in (*_MOST_USED, *_all_families()):
+        hinted = [HINTS[name]] if HINTS.get(name) in _all_families() else []
+        for family in (*hinted, *_MOST_USED, *_all_families()):
             import_module(f"mmrt.ops.{family}")
             if name in _OPS:
                 break

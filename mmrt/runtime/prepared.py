@@ -15,6 +15,7 @@ from mmrt._core import Allocation
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError
 from mmrt.graph.node import TARGET, Node, Opaque, Ref, Shape, tensor_name
+from mmrt.ops import registry
 from mmrt.storage.package import IndexedPackage
 
 PLACEHOLDERS = frozenset(("Placeholder", "PlaceholderV2", "PlaceholderWithDefault"))
@@ -111,6 +112,7 @@ def read(package: IndexedPackage) -> Graph | None:
             {refs[i]: {key: _array(one, file) for key, one in stored.items()} for i, stored in table["layouts"]},
             [refs[i] for i in table["outputs"]],
         )
+        registry.HINTS.update(table["families"])
         graph.signatures, graph.startup = table["signatures"], [refs[i] for i in table["startup"]]
         graph.assets = {name: _array(stored, file) for name, stored in table["assets"].items()}
         return graph

@@ -17,7 +17,7 @@ from mmrt.runtime.folding import Keep
 from mmrt.runtime.inlining import INSIDE
 from mmrt.runtime.passes import Passes, sinks
 from mmrt.runtime.prepared import PLACEHOLDERS
-from mmrt.runtime.variables import VARIABLES, Key, key_of, may_write, restored
+from mmrt.runtime.variables import VARIABLES, Key, key_of, may_write
 from mmrt.storage.filesystem import FileSystem
 from mmrt.storage.package import Package
 
@@ -53,6 +53,15 @@ class Serving:
             for name, sides in described["signatures"].items()
         }
         del self.package
+        if not described["restore"] and any(node.op == "RestoreV2" for node in nodes.values()):
+            unset = self.variables_of(self.outputs()) - self.variables_of(self.startup)
+            if unset:
+                raise NotFoundError(
+                    f"nothing gives its variable {min(unset)[1]!r} a value. Is its variables folder missing?"
+                )
+
+    def variables_of(self, tensors: list[Ref]) -> set[Key]:
+        return {key_of(node) for node in ordered(self.nodes, [name for name, _ in tensors]) if node.op in VARIABLES}
 
     def known(self, tensor: str, role: str) -> Ref:
         if (ref := parse_tensor_name(tensor))[0] not in self.nodes:
@@ -142,8 +151,7 @@ class Serving:
 
     def pruned_to(self, outputs: list[Ref]) -> dict[str, Any]:
         """Keep only the signatures and the checkpoint's tensors that `outputs` need, and return the new description."""
-        needed = {node.name: node for node in ordered(self.nodes, [name for name, _ in (*outputs, *self.startup)])}
-        variables = restored(needed.values())
+        variables = self.variables_of([*outputs, *self.startup])
         self.omitted |= {name for name, readers in self.readers.items() if name and readers.isdisjoint(variables)}
         self.signatures = {
             name: sides

@@ -11,6 +11,7 @@ import numpy as np
 from mmrt import dtypes
 from mmrt.dtypes import Array, DType
 from mmrt.graph.node import Opaque, Ref, Shape
+from mmrt.ops import registry
 from mmrt.runtime.layouts import layouts_of
 from mmrt.runtime.prepared import SMALL_CONSTANTS, TABLE, Graph
 from mmrt.storage.package import ALIGNMENT
@@ -49,6 +50,7 @@ def store(graph: Graph, writer: Writer, written: Mapping[Place, int], with_layou
         "constants": [[number(ref), arrays.add(array)] for ref, array in graph.constants.items()],
         "aliases": [[number(ref), number(to)] for ref, to in graph.aliases.items()],
         "outputs": [number(ref) for ref in graph.outputs],
+        "families": {node.op: known.family for node in graph.nodes.values() if (known := registry.find(node.op))},
         "signatures": graph.signatures,
         "assets": {name: arrays.add(array) for name, array in graph.assets.items()},
         "startup": [number(ref) for ref in graph.startup],

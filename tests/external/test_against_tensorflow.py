@@ -1,5 +1,6 @@
 """Each op against TensorFlow's own kernel, on seeded inputs."""
 
+import inspect
 import os
 from importlib import import_module
 from pkgutil import iter_modules
@@ -7,8 +8,10 @@ from pkgutil import iter_modules
 import pytest
 
 import mmrt
+from mmrt import dtypes
 from mmrt.graph import schema
-from mmrt.ops.registry import builtin_ops
+from mmrt.graph.graphdef import decode_attr
+from mmrt.ops.registry import NOTHING, builtin_ops, find, is_inert
 from tests.external import cases
 from tests.external.cases import CASES, TESTED_ELSEWHERE, Draw
 from tests.support import assert_matches
@@ -57,3 +60,55 @@ def test_our_schema_has_all_of_tensorflows_fields(tf):
         }
 
     assert fields(schema.GraphDef.DESCRIPTOR, set()) == fields(tf.compat.v1.GraphDef.DESCRIPTOR, set())
+
+
+def declarations(tf):
+    from tensorflow.python.framework import op_def_registry
+
+    return {op: op_def_registry.get(op) for op in builtin_ops()}
+
+
+def test_every_op_names_and_types_its_outputs_as_tensorflow_does(tf):
+    wrong = {}
+    for op, declared in declarations(tf).items():
+        expected = []
+        for output in declared.output_arg:
+            kind = output.type_attr or output.type_list_attr or dtypes.BY_CODE[output.type].name
+            name = f"{output.name}:" * (len(declared.output_arg) > 1)
+            expected.append(name + kind + f"*{output.number_attr}" * bool(output.number_attr))
+        attrs = {attr.name for attr in declared.attr}
+        returns = find(op).returns or next((key for key in ("dtype", "Tparams", "T") if key in attrs), "")
+        stated = [] if returns == NOTHING else returns.split()
+        if (
+            [each.partition(":")[2] or each for each in stated] != expected
+            if len(expected) == 1
+            else stated != expected
+        ):
+            wrong[op] = returns, expected
+    assert wrong.keys() == {"VarHandleOp", "TensorArrayV2"}  # here a handle is the variable or the array itself
+
+
+def test_every_attribute_has_tensorflows_default_and_none_is_left_out(tf):
+    wrong = []
+    for op, declared in declarations(tf).items():
+        named = inspect.signature(find(op).factory).parameters
+        for attr in declared.attr if find(op).family != "control" else ():
+            given = attr.HasField("default_value")
+            default = decode_attr(schema_attr(attr.default_value)) if given else None
+            if attr.name not in named:
+                takes_all = any(each.kind is each.VAR_KEYWORD for each in named.values())
+                handled = takes_all or "type" in attr.type or is_inert(attr.name, None)
+            elif isinstance(default, dtypes.DType):
+                handled = named[attr.name].default is not inspect.Parameter.empty
+                handled = handled and dtypes.lookup(named[attr.name].default).numpy == default.numpy
+            else:
+                own = named[attr.name].default
+                own = (1,) * len(default) if (attr.name, own) == ("dilations", ()) and given else own
+                handled = not given or own == (pytest.approx(default) if isinstance(default, float) else default)
+            if not handled:
+                wrong.append((op, attr.name, default))
+    assert not wrong, str(wrong)
+
+
+def schema_attr(attr):
+    return type(schema.GraphDef().node.add().attr[""]).FromString(attr.SerializeToString())

@@ -1,6 +1,5 @@
 """Checkpoints and SavedModels that TensorFlow wrote, against its own readers."""
 
-import base64
 import shutil
 
 import numpy as np
@@ -128,8 +127,8 @@ def test_a_saved_model_of_version_2(tf, tmp_path):
     assert len(serving["init"]) == 1 and {serving["restore"], *serving["init"]} <= nodes
     inputs = serving["signatures"]["serving_default"]["inputs"]
     assert inputs["word"] == {"tensor": "serving_default_word:0", "dtype": "string", "shape": [-1]}
-    default = type(tf.make_tensor_proto(0)).FromString(base64.b64decode(inputs["scale"]["default"]))
-    assert tf.make_ndarray(default) == 3
+    got = mmrt.Session(tmp_path / "model").signatures["serving_default"](word=["b", "c"])
+    assert (got["id"].tolist(), got["w"].tolist()) == ([1, -1], [3, 6])
 
 
 def test_the_public_checkpoints(tf, shared):

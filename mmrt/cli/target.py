@@ -1,0 +1,43 @@
+"""What `mmrt run` and `mmrt bench` call: a signature, or some of a graph's tensors."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterable
+
+from mmrt.errors import InvalidArgumentError
+from mmrt.graph.node import parse_tensor_name, tensor_name
+from mmrt.runtime._native import Callable
+from mmrt.runtime.session import Session
+
+
+class Target:
+    """Unless tensors are fetched by name, a model that has signatures is called through one, by its keys."""
+
+    def __init__(self, session: Session, args: argparse.Namespace) -> None:
+        self.session, self.fetches, self.signature = session, args.fetch, None
+        if args.signature or (session.signatures and not args.fetch):
+            only = next(iter(session.signatures)) if len(session.signatures) == 1 else "serving_default"
+            self.signature = session.signatures[args.signature or only]
+        self.inputs = (self.signature or session).inputs
+
+    def named(self, arguments: list[str]) -> dict[str, str]:
+        """Split each NAME=VALUE. Without a name, it is for the only input."""
+        found = {}
+        for argument in arguments:
+            name, equals, value = argument.partition("=")
+            if not equals or os.path.exists(argument):
+                if len(self.inputs) != 1:
+                    raise InvalidArgumentError(f"write NAME={argument}, as the inputs are {list(self.inputs)}")
+                name, value = next(iter(self.inputs)), argument
+            if (name := name if self.signature else tensor_name(parse_tensor_name(name))) in found:
+                raise InvalidArgumentError(f"{name} is given twice")
+            found[name] = value
+        return found
+
+    def make_callable(self, feeds: Iterable[str]) -> Callable:
+        """Return a function from the values of `feeds` to a dict of results."""
+        if self.signature:
+            return self.signature.make_callable(tuple(feeds))
+        return self.session.make_callable({name: name for name in self.fetches or self.session.outputs}, feeds)

@@ -1,0 +1,18 @@
+"""Importing the libraries that only some models need."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+from mmrt.errors import UnimplementedError
+
+_PACKAGES = {"image": "pillow", "regex": "google-re2", "tflite": "ai-edge-litert"}  # the rest share their extra's name
+
+
+def library(module: str, extra: str, user: str = "it") -> Any:
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = _PACKAGES.get(extra, extra)
+        raise UnimplementedError(f"{user} needs mmrt's {extra} extra ({error}). Run `pip install {package}`.") from None
