@@ -62,6 +62,8 @@ def run(request, tmp_path, monkeypatch):
         ),
         ("AvgPool", [IMAGE], {"ksize": [1, 2, 2, 1], **HALVING}, np.float32([2, 3.5, 6.5, 8]).reshape(1, 2, 2, 1)),
         ("MaxPool", [-IMAGE - 1], {"ksize": [1, 2, 2, 1], **HALVING}, -np.float32([1, 3, 7, 9]).reshape(1, 2, 2, 1)),
+        ("Conv2D", [IMAGE[:0], np.ones((2, 2, 1, 3), "f")], HALVING, np.zeros((0, 2, 2, 3), "f")),
+        ("Erf", [np.float64([np.inf, -np.inf])], {}, np.float64([1, -1])),
         ("Conv2D", [IMAGE, np.ones((2, 2, 1, 1), "f")], HALVING, np.float32([8, 7, 13, 8]).reshape(1, 2, 2, 1)),
     ],
 )
@@ -127,3 +129,44 @@ def test_an_op_without_a_seed_has_its_distribution_and_never_repeats(run, op, me
     first, second = (run(op, [[size]], {"dtype": np.float32}) for _ in range(2))
     assert (first != second).any() and abs(first).max() < bound
     assert (first.mean(), first.std()) == pytest.approx((mean, deviation), abs=7 * deviation / size**0.5)
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.parametrize(
+    ("forward", "backward", "filters"),
+    [
+        ("Conv2D", "Conv2DBackpropInput", (3, 2, 2, 6)),
+        ("DepthwiseConv2dNative", "DepthwiseConv2dNativeBackpropInput", (3, 2, 4, 1)),
+        ("Conv3D", "Conv3DBackpropInputV2", (2, 3, 2, 4, 5)),
+    ],
+)
+def test_a_transposed_convolution_is_the_adjoint(run, rng, forward, backward, filters, channels_first):
+    """This covers the groups, dilations and layouts for which TensorFlow has no CPU kernel."""
+    axes = "DHW"[5 - len(filters) :]
+
+    def arranged(batch, spatial, channels):
+        return [batch, channels, *spatial[: len(axes)]] if channels_first else [batch, *spatial[: len(axes)], channels]
+
+    attrs = {"strides": arranged(1, (2, 1, 3), 1), "dilations": arranged(1, (1, 2, 2), 1), "padding": "SAME"}
+    attrs["data_format"] = "".join(arranged("N", axes, "C"))
+    x, w = rng.standard_normal(arranged(2, (7, 6, 5), 4)), rng.standard_normal(filters)
+    y = run(forward, [x, w], attrs)
+    probe = rng.standard_normal(y.shape)
+    assert np.vdot(run(backward, [list(x.shape), w, probe], attrs), x) == pytest.approx(np.vdot(probe, y))
+
+
+@pytest.mark.parametrize(
+    ("op", "more", "attrs"),
+    [
+        ("DepthToSpace", [], {"block_size": 2}),
+        ("SpaceToDepth", [], {"block_size": 2}),
+        ("AvgPool", [], {"ksize": [1, 3, 2, 1], **HALVING}),
+        ("MaxPool", [], {"ksize": [1, 3, 2, 1], **HALVING}),
+        ("Conv2D", [np.arange(24.0).reshape(3, 2, 2, 2)], HALVING),
+    ],
+)
+def test_channels_first_gives_the_same_result_transposed(run, rng, op, more, attrs):
+    x, order = rng.standard_normal((2, 4, 6, 4)), (0, 3, 1, 2)
+    moved = {key: [value[axis] for axis in order] if isinstance(value, list) else value for key, value in attrs.items()}
+    got = run(op, [x.transpose(order), *more], moved | {"data_format": "NCHW"})
+    np.testing.assert_allclose(got, run(op, [x, *more], attrs).transpose(order), atol=1e-12)

@@ -6,7 +6,7 @@ The planner runs these same definitions on its symbolic values, so they keep to 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.ops.common import along, axis_of, conjugate, filled, integers, padded, reduction_axes
-from mmrt.ops.registry import MAX_OUTPUTS, Compute, Factory, op, require
+from mmrt.ops.registry import MAX_OUTPUTS, Compute, Factory, op, plain, require
 
 Slicer = Callable[[Array, Array, Array], tuple[Any, ...]]  # from begin, end and strides to a NumPy index
 
@@ -107,6 +107,9 @@ def deep_copy() -> Compute:
     return lambda x: x  # no kernel writes to its input
 
 
+plain("XlaOptimizationBarrier", lambda *xs: xs, "T")
+
+
 @op("BroadcastTo", moves=FIRST)
 def broadcast_to() -> Compute:
     return lambda x, shape: np.broadcast_to(x, integers(shape))
@@ -145,6 +148,21 @@ def slice_() -> Compute:
         return x[(*key, ...)]
 
     return compute
+
+
+def clamped_box(x: Array, starts: Array, sizes: Sequence[int]) -> tuple[Any, ...]:
+    """Return the index of a box, which XLA moves back inside `x` if it starts too early or ends too late."""
+    require(starts.size == len(sizes) == x.ndim, "it needs a start and a size for every axis")
+    key = []
+    for wanted, size, extent in zip(integers(starts), sizes, x.shape, strict=True):
+        require(0 <= size <= extent, "the slice is larger than its input")
+        start = min(max(wanted, 0), extent - size)
+        key.append(slice(start, start + size))
+    return (*key, ...)
+
+
+# Not a move, or each new start would need a new program.
+plain("XlaDynamicSlice", lambda x, starts, sizes: x[clamped_box(x, starts, integers(sizes))])
 
 
 def slicing(kernel: Callable[[Slicer], Compute]) -> Factory:

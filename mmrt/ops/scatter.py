@@ -15,7 +15,7 @@ from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.ops.common import check_indices, integers, zeros
 from mmrt.ops.indexing import ignores_bad_indices, locate
-from mmrt.ops.movement import Slicer, slicing
+from mmrt.ops.movement import Slicer, clamped_box, slicing
 from mmrt.ops.registry import Compute, op, plain, require
 
 Writer = Callable[..., None]
@@ -78,6 +78,10 @@ def slice_writer(slicer: Slicer) -> Writer:
     return write
 
 
+def _write_box(target: Array, value: Array, starts: Array) -> None:
+    target[clamped_box(target, starts, value.shape)] = value
+
+
 def _on_a_copy(write: Writer) -> Compute:
     def compute(x: Array, *arguments: Array) -> Array:
         result = x.copy()
@@ -103,6 +107,7 @@ for _name, _combine in COMBINERS.items():
 for _name in ("Update", "Add", "Sub"):
     plain(f"Inplace{_name}", _inplace(COMBINERS[_name]))
 _tensor_scatter("ScatterNdNonAliasingAdd", np.add)
+plain("XlaDynamicUpdateSlice", _on_a_copy(_write_box))
 op("TensorStridedSliceUpdate")(slicing(lambda slicer: _on_a_copy(slice_writer(slicer))))
 
 

@@ -12,10 +12,12 @@ from mmrt.dtypes import Array
 from mmrt.ops.common import narrow
 from mmrt.ops.registry import plain
 
-# Of the asymptotic series of digamma, in powers of 1/x^2: each is a Bernoulli number B(2n) over 2n.
-_DIGAMMA_TERMS = (1 / 12, -691 / 32760, 1 / 132, -1 / 240, 1 / 252, -1 / 120, 1 / 12, 0)
-_DIGAMMA_SHIFT = 10  # from which that series is exact in float64
-_LARGEST_POWER = 700  # of e that float64 holds
+# The Bernoulli numbers B(2), B(4) and so on, as many as make the asymptotic series exact in float64 beyond _SHIFT.
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+_SHIFT = 12
+_BESSEL_FAR = 25  # from which its asymptotic series is exact
+_TINY, _CONVERGED = 1e-300, 1e-15
+_MOST_TERMS = 20_000  # of a sum or a continued fraction; what needs more gives NaN
 
 
 def _each(function: Callable[[float], float], x: Array) -> Array:
@@ -33,10 +35,9 @@ def _lgamma(x: Array) -> Array:
 
 def _digamma(x: Array) -> Array:
     mirrored = np.where(x < 0, 1 - x, x)
-    far = mirrored + _DIGAMMA_SHIFT
-    result = np.log(far) - 0.5 / far - np.polyval(_DIGAMMA_TERMS, far**-2)
-    for step in range(_DIGAMMA_SHIFT):
-        result -= 1 / (mirrored + step)
+    far = mirrored + _SHIFT
+    result = np.log(far) - 0.5 / far - sum(1 / (mirrored + step) for step in range(_SHIFT))
+    result -= sum(number / (2 * n) * far ** (-2 * n) for n, number in enumerate(_BERNOULLI, 1))
     reflected = np.where(_is_pole(x), np.nan, result - np.pi / np.tan(np.pi * (x - np.rint(x))))
     return np.where(x < 0, reflected, result)
 
@@ -56,14 +57,83 @@ def _erfinv(x: Array) -> Array:
     return np.where(abs(x) < 1e-4, small, np.copysign(_ndtri((1 - abs(x)) / 2), x) / math.sqrt(2))
 
 
-def _bessel_i0e(x: Array) -> Any:
+def _zeta(x: Array, q: Array) -> Array:
+    """The first terms are added up, and the Euler-Maclaurin formula gives the rest."""
+    counts = _SHIFT + np.ceil(np.clip(np.nan_to_num(-q), 0, _MOST_TERMS))
+    total = sum(np.where(step < counts, (q + step) ** -x, 0) for step in range(int(counts.max(initial=0))))
+    far = q + counts
+    total += far**-x * (far / (x - 1) + 0.5)
+    term = x / 2 * far ** (-x - 1)
+    for n, number in enumerate(_BERNOULLI, 1):
+        total += number * term
+        term *= (x + 2 * n - 1) * (x + 2 * n) / ((2 * n + 1) * (2 * n + 2) * far * far)
+    total = np.where(_is_pole(q), np.where(x % 2 == 0, np.inf, np.nan), np.where(far > 0, total, np.nan))
+    return np.where(x == 1, np.inf, np.where(x < 1, np.nan, total))
+
+
+def _polygamma(n: Array, x: Array) -> Array:
+    derivative = (-1.0) ** (n + 1) * np.exp(_lgamma(n + 1)) * _zeta(n + 1, x)
+    return np.where(n == 0, _digamma(x), np.where(n > 0, derivative, np.nan))
+
+
+def _continued_fraction(first: Array, term: Callable[[int], tuple[Any, Any]]) -> Array:
+    """Return 1 / (first + a1 / (b1 + a2 / (b2 + ...))) by Lentz's method. `term(n)` gives an and bn."""
+    value = below = 1 / first
+    above = np.full_like(first, 1 / _TINY)
+    is_open = np.ones(len(first), bool)
+    for n in range(1, _MOST_TERMS):
+        a, b = term(n)
+        below, above = 1 / (b + a * below + _TINY), b + a / above + _TINY
+        value = np.where(is_open, value * below * above, value)
+        is_open &= abs(below * above - 1) > _CONVERGED
+        if not is_open.any():
+            break
+    return np.where(is_open, np.nan, value)
+
+
+def _incomplete_gamma(a: Array, x: Array, upper: bool) -> Array:
+    """Each side has a continued fraction, which converges quickly where that side is the smaller."""
+    is_low = x < a + 1
+
+    def term(n: int) -> tuple[Any, Any]:
+        low = -(a + n // 2) * x if n % 2 else n // 2 * x
+        return np.where(is_low, low, n * (a - n)), np.where(is_low, a + n, x - a + 2 * n + 1)
+
+    side = _continued_fraction(np.where(is_low, a, x - a + 1), term) * np.exp(a * np.log(x) - x - _lgamma(a))
+    side = np.where(x == np.inf, 0, side)
+    return np.where((a > 0) & (x >= 0), np.where(is_low == upper, 1 - side, side), np.nan)
+
+
+def _incomplete_beta(first: Array, second: Array, given: Array) -> Array:
+    mirrored = given > (first + 1) / (first + second + 2)
+    a, b, x = np.where(mirrored, (second, first, 1 - given), (first, second, given))
+
+    def term(n: int) -> tuple[Any, Any]:
+        m = n // 2
+        return (-(a + m) * (a + b + m) if n % 2 else m * (b - m)) * x / ((a + n - 1) * (a + n)), 1
+
+    logarithm = a * np.log(x) + b * np.log1p(-x) + _lgamma(a + b) - _lgamma(a) - _lgamma(b)
+    side = _continued_fraction(np.ones_like(x), term) * np.exp(logarithm) / a
+    return np.where((a > 0) & (b > 0), np.where(mirrored, 1 - side, side), np.nan)
+
+
+def _scaled_bessel(order: int, x: Array) -> Any:
+    """Return the modified Bessel function of the first kind, over exp(|x|)."""
     size = abs(x)
-    asymptote = np.polyval((3675 / 32768, 75 / 1024, 9 / 128, 1 / 8, 1), 1 / size) / np.sqrt(2 * np.pi * size)
-    return np.where(size > _LARGEST_POWER, asymptote, np.i0(size) * np.exp(-size))
+    near = far = np.ones_like(x)
+    for k in range(2 * _BESSEL_FAR, 0, -1):
+        near = 1 + near * (size * size / 4) / (k * (k + order))
+        far = 1 + far * ((2 * k - 1) ** 2 - 4 * order) / (8 * k * size)
+    near *= (size / 2) ** order * np.exp(-size)
+    return np.where(size < _BESSEL_FAR, near, far / np.sqrt(2 * np.pi * size)) * np.sign(x) ** order
 
 
-def _special(name: str, function: Callable[[Array], Array]) -> None:
-    plain(name, lambda x: narrow(function(x.astype(float).reshape(-1)).reshape(x.shape), x))
+def _special(name: str, function: Callable[..., Array]) -> None:
+    def compute(*given: Array) -> Array:
+        xs = np.broadcast_arrays(*given)
+        return narrow(function(*(x.astype(float).reshape(-1) for x in xs)).reshape(xs[0].shape), xs[0])
+
+    plain(name, compute)
 
 
 _special("Erf", lambda x: _each(math.erf, x))
@@ -72,5 +142,12 @@ _special("Erfinv", _erfinv)
 _special("Ndtri", _ndtri)
 _special("Lgamma", _lgamma)
 _special("Digamma", _digamma)
-_special("BesselI0", np.i0)
-_special("BesselI0e", _bessel_i0e)
+_special("Polygamma", _polygamma)
+_special("Zeta", _zeta)
+_special("Igamma", lambda a, x: _incomplete_gamma(a, x, upper=False))
+_special("Igammac", lambda a, x: _incomplete_gamma(a, x, upper=True))
+_special("Betainc", _incomplete_beta)
+_special("BesselI0", lambda x: _scaled_bessel(0, x) * np.exp(abs(x)))
+_special("BesselI1", lambda x: _scaled_bessel(1, x) * np.exp(abs(x)))
+_special("BesselI0e", lambda x: _scaled_bessel(0, x))
+_special("BesselI1e", lambda x: _scaled_bessel(1, x))

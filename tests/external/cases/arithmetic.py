@@ -25,8 +25,9 @@ SIGNED = (*REALS, *INTEGERS)
 
 unary("Sqrt Rsqrt Reciprocal Inv Exp Expm1 Log Log1p Sin Cos Tanh Sigmoid", "x", REALS + COMPLEX)
 unary("Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Rint", "x", WIDE)
-unary("Floor Ceil Erf Erfc IsNan IsInf IsFinite", "x", REALS)
-unary("Lgamma Digamma BesselI0 BesselI0e", "x", WIDE, odd=False)
+unary("Floor Ceil Erfc IsNan IsInf IsFinite", "x", REALS)
+unary("Erf", "x", REALS, odd=False)  # in float64, TensorFlow gives NaN for infinity
+unary("Lgamma Digamma BesselI0 BesselI1", "x", WIDE, odd=False)
 unary("Abs Round", "x", SIGNED)
 unary("Neg Sign Square", "x", SIGNED + COMPLEX)
 unary("Invert PopulationCount", "x", INTEGERS + SMALL)
@@ -48,11 +49,22 @@ binary("NextAfter", WIDE, ("x1", "x2"))
 binary("BitwiseAnd BitwiseOr BitwiseXor LeftShift RightShift", INTEGERS + SMALL)
 binary("LogicalAnd LogicalOr", "?")
 case("Erfinv Ndtri")(lambda d: {"x": np.append(d.rng.uniform(-1, 1, 20), [0, 1, -1, 2, 1e-5]).astype(d.pick(*WIDE))})
+case("BesselI0e BesselI1e")(lambda d: {"x": tensor(d, shape(d), WIDE, odd=True) * d.pick(1, 10, 1000)})
+case("Igamma Igammac")(lambda d: parameters(d, a=d.pick(1, 20), x=d.pick(1, 20)))
+case("Betainc")(lambda d: parameters(d, a=d.pick(1, 20), b=d.pick(1, 20), x=1.05))
+case("Zeta")(lambda d: {"x": d.pick(d.rng.uniform(0.5, 9, 9), np.arange(9.0)), "q": d.rng.uniform(-3, 9, 9)})
+case("Polygamma")(lambda d: {"a": np.arange(5.0), "x": d.rng.uniform(-1, 9, (3, 1))})
 case("LeakyRelu")(lambda d: {"features": tensor(d, shape(d), REALS, odd=True), "alpha": d.pick(0.2, -1.0, 3.0)})
 case("ApproximateEqual")(lambda d: {"x": d.array(9), "y": d.array(9), "tolerance": d.pick(1e-5, 3.0)})
 case("AddN")(lambda d: {"inputs": list(tensor(d, (d.size(4), 2, 3), WIDE + INTEGERS + COMPLEX))})
 case("AccumulateNV2")(lambda d: {"inputs": list(d.array(d.size(4), 2, 3)), "shape": [2, 3]})
 case("Cross")(lambda d: {"a": (a := tensor(d, (*shape(d), 3), WIDE + INTEGERS)), "b": tensor(d, a.shape, a.dtype)})
+
+
+def parameters(d, **bounds):
+    """Numbers up to each bound, of which a few are negative."""
+    dtype = d.pick(*WIDE)
+    return {name: (d.rng.uniform(-0.05, 1, 30) * bound).astype(dtype) for name, bound in bounds.items()}
 
 
 @case("ClipByValue")
@@ -176,7 +188,7 @@ def quantisation(d):
     x, mode = d.array(3, 4, 9), d.pick("MIN_COMBINED", "MIN_FIRST", "SCALED")
     at = -1 if mode == "MIN_FIRST" else d.pick(-1, 0, 1, 2)
     low, high = ranges(d, x, at)
-    return {"input": x, "min_range": low, "max_range": high, "mode": mode, "axis": at, "narrow_range": d.chance()}
+    return {"input": x, "min_range": low, "max_range": abs(high), "mode": mode, "axis": at, "narrow_range": d.chance()}
 
 
 @case("Dequantize")

@@ -87,6 +87,15 @@ def _(d):
     return {"input": x, "value": tensor(d, tuple(part), x.dtype), **bounds}
 
 
+@case("XlaDynamicSlice XlaDynamicUpdateSlice XlaOptimizationBarrier")
+def _(d):
+    from tensorflow.compiler.tf2xla.python import xla
+
+    x, starts, sizes = tensor(d, (4, 5), PLAIN), d.rng.integers(-2, 6, 2), np.int64([d.size(4), d.size(5)])
+    updated = xla.dynamic_update_slice(x, tensor(d, sizes, x.dtype), starts)
+    return xla.optimization_barrier(updated, xla.dynamic_slice(x, starts, sizes))
+
+
 @case("OneHot")
 def _(d):
     picked, on = d.rng.integers(-1, 5, shape(d, 0, 3)), tensor(d, (), ANY)

@@ -12,7 +12,7 @@ case("LRN")(lambda d: {"input": d.array(1, 2, 2, 9), "depth_radius": d.size(9), 
 
 @case("BiasAdd")
 def _(d):
-    x, layout = tensor(d, shape(d, 2), REALS + INTEGERS), d.pick("NHWC", "NCHW")
+    x, layout = tensor(d, shape(d, 3), REALS + INTEGERS), d.pick("NHWC", "NCHW")
     return {"value": x, "bias": tensor(d, [x.shape[1 if layout == "NCHW" else -1]], x.dtype), "data_format": layout}
 
 
@@ -61,7 +61,7 @@ EXPLICIT = {"padding": "EXPLICIT", "explicit_paddings": [0, 0, 1, 2, 0, 1, 0, 0]
 
 
 def convolution(d, depth=4, dtypes=FLOATS):
-    x = image(d, dtypes)
+    x = tensor(d, (d.size(2), 8, 9, 4), dtypes)  # oneDNN gives an empty batch the wrong shape
     attrs = d.window() | (EXPLICIT if d.chance(0.3) else {})
     return {"input": x, "filter": tensor(d, (d.size(4), d.size(4), depth, 8), x.dtype), **attrs}
 
@@ -96,6 +96,33 @@ def transposed(name, forward, make):
 transposed("Conv2DBackpropInput", "Conv2D", lambda d: convolution(d, dtypes=WIDE))
 transposed("DepthwiseConv2dNativeBackpropInput", "DepthwiseConv2dNative", lambda d: convolution(d, dtypes=WIDE))
 transposed("Conv3DBackpropInputV2", "Conv3D", convolution_3d)
+
+
+def fused(d, name, factors, steps, **attrs):
+    """Only TensorFlow's optimiser makes these ops, so `tf.raw_ops` lacks them."""
+    import tensorflow as tf
+    from tensorflow.python.framework.op_def_library import apply_op
+
+    operands = [tf.constant(abs(d.array(8))) for _ in range(1 if steps == ["BiasAdd"] else 4)]
+    steps = steps + d.pick([], ["Relu"], ["Relu6"], ["Elu"], ["LeakyRelu"])
+    return apply_op(
+        name, name="fused", **factors, args=operands, fused_ops=steps, epsilon=0.1, leakyrelu_alpha=0.3, **attrs
+    )
+
+
+@case("_FusedMatMul")
+def _(d):
+    flipped = d.chance()
+    factors = {"a": d.array(3, 5), "b": d.array(8, 5) if flipped else d.array(5, 8)}
+    return fused(d, "_FusedMatMul", factors, ["BiasAdd"], transpose_a=False, transpose_b=flipped)
+
+
+@case("_FusedConv2D")
+def _(d):
+    step = d.pick("BiasAdd", "FusedBatchNorm")
+    defaults = {"explicit_paddings": [], "dilations": [1] * 4, "data_format": "NHWC", "filter_format": "HWIO"}
+    factors = defaults | convolution(d, dtypes="f4") | {"host_args": [], "use_cudnn_on_gpu": True}
+    return fused(d, "_FusedConv2D", factors, [step], num_args=1 if step == "BiasAdd" else 4)
 
 
 @case("SoftmaxCrossEntropyWithLogits")
