@@ -1,4 +1,7 @@
-"""Ops that read or change part of a variable. A change is atomic, and costs in proportion to its own size."""
+"""Ops that read or change part of a variable.
+
+A change is atomic whatever `use_locking` says, and costs in proportion to its own size.
+"""
 
 from __future__ import annotations
 
@@ -49,17 +52,21 @@ def _for_both_kinds(name: str, factory: Factory) -> None:
 
 
 def _scatter(name: str, write: Writer) -> None:
-    def build(*, use_locking: bool = True) -> Compute:
+    def build(*, use_locking: bool = name == "Update") -> Compute:
         return _in_place(write)
 
     _for_both_kinds(f"Scatter{name}", build)
 
 
 def _scatter_nd(name: str, combine: np.ufunc | None) -> None:
-    def build(*, use_locking: bool = True, bad_indices_policy: str = "") -> Compute:
-        return _in_place(nd_writer(combine, bad_indices_policy))
+    def factory(locks: bool) -> Factory:
+        def build(*, use_locking: bool = locks, bad_indices_policy: str = "") -> Compute:
+            return _in_place(nd_writer(combine, bad_indices_policy))
 
-    _for_both_kinds(f"ScatterNd{name}", build)
+        return build
+
+    op(f"ScatterNd{name}", pure=False)(factory(name == "Update"))
+    op(f"ResourceScatterNd{name}", pure=False, returns=NOTHING)(factory(True))
 
 
 def _divide_rows(target: Array, indices: Array, divisors: Array) -> None:

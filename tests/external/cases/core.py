@@ -8,8 +8,8 @@ from tests.external.cases.tensors import ANY, NUMBERS, WIDE, axis, shape, stride
 
 TESTED_ELSEWHERE |= {"Const", "ImmutableConst", "NoOp", "Assert"}
 TESTED_ELSEWHERE |= {"Placeholder", "PlaceholderV2", "PlaceholderWithDefault"}
-TESTED_ELSEWHERE |= {op for op in builtin_ops() if find(op).family in ("mmrt.ops.assign", "mmrt.ops.updates")}
-TESTED_ELSEWHERE |= {op for op in builtin_ops() if find(op).family == "mmrt.ops.random" and not find(op).pure}
+TESTED_ELSEWHERE |= {op for op in builtin_ops() if find(op).family in ("assign", "updates")}
+TESTED_ELSEWHERE |= {op for op in builtin_ops() if find(op).family == "random" and not find(op).pure}
 
 unary("Shape Size Rank Identity StopGradient PreventGradient GuaranteeConst", "input", ANY)
 unary("Snapshot", "input", NUMBERS)
