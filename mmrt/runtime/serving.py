@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -112,6 +112,7 @@ class Serving:
         """Follow the saver's own nodes to give each variable its value. Return those that restore anything else."""
         nodes, target = self.nodes, self.known(target, "its saver")[0]
         names: dict[int, str] = {}
+        is_function = target + INSIDE in nodes
         for node in ordered(nodes, [target]):
             if node.op == "RestoreV2":
                 found = self.restored_by(node)
@@ -130,6 +131,10 @@ class Serving:
                     self.readers.setdefault(names.get(id(value), ""), set()).add(key_of(variable))
             elif node.inputs and node.name in nodes and node.op not in PLACEHOLDERS and not registry.can_fold(node.op):
                 others.append((node.name, TARGET))
+        for original, copy in _saved_as_copies(nodes) if is_function else ():
+            if copy in initial and original not in initial:
+                initial[original] = initial[copy]
+                self.readers.setdefault(names.get(id(initial[copy]), ""), set()).add(original)
         for node in [node for node in nodes.values() if node.op in VARIABLES and key_of(node) in initial]:
             attrs = {**node.attrs, "initial": initial[key_of(node)]}
             nodes[node.name] = Node(node.name, node.op, node.inputs, attrs, node.controls)
@@ -159,6 +164,18 @@ class Serving:
             if all(parse_tensor_name(each["tensor"] or "") in outputs for each in sides["outputs"].values())
         }
         return {**self.described, "signatures": self.signatures, "omitted": sorted(self.omitted), "outputs": outputs}
+
+
+def _saved_as_copies(nodes: Mapping[str, Node]) -> Iterator[tuple[Key, Key]]:
+    """Yield each variable that another is initialised from, and that other.
+
+    Given a Keras 3 model, `tf.saved_model.save` writes a saver for such copies, while the signatures read the originals.
+    """
+    for node in nodes.values():
+        if node.op == "AssignVariableOp" and INSIDE not in node.name and len(node.inputs) == 2:
+            copy, read = (nodes[name] for name, _ in node.inputs)
+            if read.op == "ReadVariableOp" and read.inputs:
+                yield key_of(nodes[read.inputs[0][0]]), key_of(copy)
 
 
 def _part(whole: Array, name: str, described: bytes) -> Array:

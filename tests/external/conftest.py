@@ -29,6 +29,15 @@ def tf():
     return tensorflow
 
 
+@pytest.fixture
+def version_1(tf):
+    """A default graph in which branches and loops are built as TensorFlow 1 built them."""
+    tf.compat.v1.disable_control_flow_v2()
+    with tf.Graph().as_default() as graph:
+        yield graph
+    tf.compat.v1.enable_control_flow_v2()
+
+
 @pytest.fixture(scope="session")
 def oracle(shared, tmp_path_factory):
     """Runs TensorFlow's own package reader, writer and Session."""

@@ -57,14 +57,6 @@ class TracedAsVersion1(Traced):
         return body(self, state)
 
 
-@pytest.fixture
-def version_1(tf):
-    tf.compat.v1.disable_control_flow_v2()
-    with tf.Graph().as_default() as graph:
-        yield graph
-    tf.compat.v1.enable_control_flow_v2()
-
-
 def specs(tf):
     return [tf.TensorSpec([], "int32", "n"), *(tf.TensorSpec([1, 5], "float32", name) for name in "abc")]
 

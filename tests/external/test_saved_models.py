@@ -24,7 +24,7 @@ STACKS = {
     "sequences": (SEQUENCE, lambda k: [k.Conv1D(4, 2, padding="causal", dilation_rate=2), k.Conv1DTranspose(3, 3, 2)]),
     "decoder": (IMAGE, lambda k: [k.SeparableConv2D(4, 3), k.GroupNormalization(2), k.PReLU(), k.UpSampling2D()]),
     "grouped": (IMAGE, lambda k: [k.Conv2D(6, 3, groups=3), k.BatchNormalization(), k.Conv2DTranspose(2, 3, 2)]),
-    "volumes": ((5, 5, 5, 2), lambda k: [k.Conv3D(3, 2), k.AveragePooling3D(), k.Conv3DTranspose(2, 2)]),
+    "volumes": ((5, 5, 5, 2), lambda k: [k.Conv3D(3, 2), k.AveragePooling3D(2), k.Conv3DTranspose(2, 2)]),
     "pictures": (IMAGE, lambda k: [k.Resizing(9, 14, "bicubic"), k.CenterCrop(8, 8), k.RandomFlip(), k.Rescaling(2)]),
     "spectrogram": ((600,), lambda k: [k.MelSpectrogram(64, 16, num_mel_bins=8)]),
     "bins": (SEQUENCE, lambda k: [k.Normalization(mean=1, variance=4), k.Discretization([-1.0, 0.0, 1.0])]),
@@ -58,6 +58,13 @@ def test_an_exported_keras_model_gives_its_own_answer(keras, tmp_path, rng, name
         (got,), want = serve(x=given).values(), model(given).numpy()
         assert got.dtype == want.dtype
         assert_close(got, want, 2e-4)
+
+
+def test_a_keras_model_that_tensorflow_saved_itself_finds_its_variables(tf, keras, tmp_path, rng):
+    model = keras.Sequential([keras.Input([4], name="x"), keras.layers.Dense(5, "tanh"), keras.layers.Dense(5)])
+    tf.saved_model.save(model, tmp_path / "saved", tf.function(lambda x: model(x), [tf.TensorSpec([None, 4])]))
+    x = rng.standard_normal((2, 4), np.float32)
+    assert_matches(converted(tmp_path / "saved", tmp_path).signatures["serving_default"](x=x)["output_0"], model(x))
 
 
 def test_text_goes_in_and_comes_out(tf, keras, tmp_path):
@@ -97,9 +104,9 @@ def test_a_mutable_table_and_a_stateful_model_start_from_their_checkpoint(tf, tm
             assert_matches(got[name], want[name])
 
 
-def test_a_training_checkpoint_runs_its_forward_pass(tf, tmp_path, rng):
+def test_a_training_checkpoint_runs_its_forward_pass(tf, version_1, tmp_path, rng):
     v1, given = tf.compat.v1, rng.standard_normal((4, 60), np.float32)
-    with tf.Graph().as_default(), v1.Session() as theirs:
+    with v1.Session() as theirs:
         x, training = v1.placeholder(tf.float32, [None, 60], "x"), v1.placeholder_with_default(False, [], "training")
         w = tf.convert_to_tensor(v1.get_variable("w", [60, 90], partitioner=v1.fixed_size_partitioner(3)))
         mean = v1.get_variable("mean", [90], trainable=False, use_resource=False)
@@ -152,15 +159,12 @@ def test_the_public_checkpoints_and_saved_models_give_tensorflows_answers(tf, sh
             assert_close(session.run(fetch, feeds), theirs.run(fetch, feeds), 2e-4)
         assert all(is_mapped_from(array, path) for array in mmrt.load(path).values())
     for name in ("mlnet_model_string_test", "mlnet_model_types_test"):
-        ours, theirs = (
-            converted(files / "savedmodel" / name, tmp_path),
-            tf.saved_model.load(str(files / "savedmodel" / name)),
-        )
-        for key, signature in ours.signatures.items():
-            inputs = {
-                name: np.full([abs(n) for n in shape], b"a b" if not dtype.itemsize else 1, dtype.numpy)
-                for name, (dtype, shape) in signature.inputs.items()
-            }
-            got, want = signature(**inputs), theirs.signatures[key](**{k: tf.constant(v) for k, v in inputs.items()})
-            for name in want:
-                assert_matches(got[name], want[name])
+        ours = converted(folder := files / "savedmodel" / name, tmp_path)
+        feeds = {
+            name: np.full([abs(n) for n in shape or [1]], 1 if dtype.itemsize else b"a b", dtype.numpy)
+            for name, (dtype, shape) in ours.inputs.items()
+        }
+        with tf.Graph().as_default(), v1.Session() as theirs:
+            v1.saved_model.load(theirs, ["serve"], str(folder))
+            for got, want in zip(ours.run(ours.outputs, feeds), theirs.run(ours.outputs, feeds), strict=True):
+                assert_matches(got, want)
