@@ -129,7 +129,7 @@ def segmenter() -> Model:
         y = layers.MaxPooling2D()(skips[-1])
     for skip, kind in zip(reversed(skips), ("nearest", "bilinear", "nearest"), strict=True):
         y = layers.Concatenate()([layers.UpSampling2D(interpolation=kind)(y), skip])
-        y = layers.GroupNormalization(4)(layers.Conv2D(skip.shape[-1], 3, padding="same", activation="relu")(y))
+        y = layers.BatchNormalization()(layers.Conv2D(skip.shape[-1], 3, padding="same", activation="relu")(y))
     model = keras.Model(x, layers.Conv2D(5, 1, activation="softmax")(y))
     return model, model, floats(1, 192, 192, 3)
 

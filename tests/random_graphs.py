@@ -121,6 +121,34 @@ def convolution_3d(c):
     return c.ending(c.g.Conv3D(x, w, strides=[1, c.size(2), c.size(2), c.size(2), 1], padding=c.pick("SAME", "VALID")))
 
 
+def transposed(c):
+    rank = c.pick(2, 2, 2, 3)
+    taps, strides = ([c.size(most) for _ in range(rank)] for most in (5, 3))
+    sizes, padding = [n + c.size(16 if rank == 2 else 4) for n in taps], c.pick("SAME", "VALID")
+    given = [-(-(n - (k - 1) * (padding == "VALID")) // s) for n, k, s in zip(sizes, taps, strides, strict=True)]
+    batch, depth, count = c.size(2), c.size(33), c.size(33)
+    op = c.g.Conv2DBackpropInput if rank == 2 else c.g.Conv3DBackpropInputV2
+    w, x = c.operand(*taps, count, depth, scale=0.2), c.feed(batch, *given, depth)
+    return c.ending(op([batch, *sizes, count], w, x, strides=[1, *strides, 1], padding=padding))
+
+
+def selection(c):
+    """Conditions on whole numbers, which rounding cannot tip and which are often equal."""
+    g, shape, floats = c.g, [c.size(17) for _ in range(c.pick(1, 2, 3))], {"T": np.float32}
+
+    def test():
+        a, b = c.feed(*shape), c.feed(*shape[c.pick(0, 1) :])
+        c.feeds |= {name: np.where(c.feeds[name] > 2, np.float32("nan"), c.feeds[name].round()) for name in (a, b)}
+        return c.pick(g.Less, g.LessEqual, g.Greater, g.GreaterEqual, g.Equal, g.NotEqual)(a, b, **floats)
+
+    condition = c.pick(g.LogicalAnd, g.LogicalOr)(test(), test()) if c.chance(0.3) else test()
+    condition = g.ReverseV2(condition, [0]) if c.chance(0.3) else condition
+    if c.chance():
+        return c.ending(g.SelectV2(condition, c.broadcastable(shape), c.feed(*shape), **floats))
+    rows = g.const(c.rng.random(shape[: c.pick(0, 1)]) < 0.5)
+    return c.ending(g.Select(c.pick(condition, rows), c.feed(*shape), c.operand(*shape), **floats))
+
+
 def depthwise(c):
     taps, channels = c.pick([3, 3], [3, 3], [5, 5], [7, 7], [c.size(5), c.size(9)]), c.size()
     x, attrs = _sliding(c, channels, taps)
@@ -235,6 +263,8 @@ GENERATORS = (
     einsum,
     convolution,
     convolution_3d,
+    transposed,
+    selection,
     depthwise,
     pooling,
     winograd,

@@ -1,3 +1,4 @@
+import itertools
 import os
 import signal
 import threading
@@ -12,6 +13,7 @@ from benchmarks.builder import Builder
 from mmrt import errors
 from mmrt.graph.node import FunctionName, Shape
 from mmrt.runtime import inlining
+from mmrt.runtime._native import SHORTCUTS, Loop, Segment
 from tests.random_programs import Eager, first_state, program
 from tests.support import assert_close, is_mapped_from
 
@@ -178,6 +180,52 @@ def test_a_loop_that_keeps_nothing_takes_no_more_memory_for_more_steps(start):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 20 * x.nbytes
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64, bool])
+def test_arithmetic_on_scalars_matches_that_on_arrays(start, dtype):
+    ops = [op for op in SHORTCUTS if op != "_Branch" and op.startswith("Logical") == (dtype is bool)]
+    values = [False, True] if dtype is bool else [-7, -2, -1, 1, 2, 7, np.iinfo(dtype).min, np.iinfo(dtype).max]
+    g = Builder()
+    inputs = [g.input(name, None, dtype) for name in "ab"]
+    fetches = [getattr(g, op)(*inputs, T=dtype) for op in ops]
+    call = start(g).make_callable(fetches, inputs)
+    for a, b in itertools.product(values, values):
+        for op, got, want in zip(ops, call(a, b), call([a], [b]), strict=True):
+            assert (got.dtype, got) == (want.dtype, want[0]), (op, a, b)
+
+
+def test_a_loop_updates_its_own_buffer_in_place_but_never_the_callers(start):
+    g, given = Builder(), np.zeros((1000, 500), np.float32)
+
+    def body(i, rows):
+        row = g.Fill([1, 500], g.Cast(i, DstT=np.float32))
+        return [g.AddV2(i, 1), g.TensorScatterUpdate(rows, g.Reshape(i, [1, 1], T=np.int32), row)]
+
+    _, end = loop_v1(g, [0, g.input("x", None)], counting_to(g, 1000), body)
+    call = start(g).make_callable(end, ["x"])
+    tracemalloc.start()
+    filled = call(given)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * given.nbytes and not given.any()
+    np.testing.assert_array_equal(filled, given + np.arange(1000)[:, None])
+
+
+def test_a_loop_whose_past_grows_lays_out_its_native_steps_once(start, rng):
+    g, weights, x = Builder(), rng.standard_normal((8, 8), np.float32), rng.standard_normal((1, 8), np.float32)
+    w = g.Enter(g.const(weights), frame_name="loop", is_constant=True)
+
+    def body(i, past):
+        return [g.AddV2(i, 1, T=np.int32), g.ConcatV2(past, g.Tanh(g.MatMul(g.Mean(past, [0], keep_dims=True), w)), 0)]
+
+    _, end = loop_v1(g, [0, g.input("x", None)], counting_to(g, 30), body)
+    call, past = start(g).make_callable(end, ["x"]), x
+    for _ in range(30):
+        past = np.concatenate([past, np.tanh(past.mean(0, keepdims=True) @ weights)])
+    assert_close(call(x), past, 1e-4)
+    (loop,) = (each.kernel for each in call.routine.calls if isinstance(each.kernel, Loop))
+    assert [len(each.kernel.programs) for each in loop.body.calls if isinstance(each.kernel, Segment)] == [1]
 
 
 def test_an_endless_loop_can_be_interrupted(start):

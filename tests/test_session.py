@@ -160,10 +160,10 @@ def test_sequence_sizes_and_fed_shapes_may_vary_within_bounded_caches(start):
     swapped = g.ReverseV2(g.Shape(x), [0], T=np.int32)
     g.Reshape(g.Relu(g.Reshape(x, swapped)), g.input("shape", [-1], np.int32), name="y")
     call = start(g).make_callable("y", ["x", "shape"])
-    for size in range(1, 200):
+    for size in range(1, 1100):
         for shape in ([2 * size], [size, 1, 2]):
             assert np.array_equal(call(np.ones((2, size)), shape), np.ones(shape))
-    assert len(call.routine.calls[0].kernel.programs) == 128
+    assert len(call.routine.calls[0].kernel.programs) == 1024
 
 
 def test_a_failed_assertion_stops_the_run(start):

@@ -63,6 +63,8 @@ typedef struct {
 
 typedef enum {
     MAP_COPY, MAP_ADD, MAP_SUB, MAP_MUL, MAP_DIV, MAP_MAX, MAP_MIN, MAP_POW, MAP_LEAKY,
+    MAP_LESS, MAP_AT_MOST, MAP_EQUAL, /* 1 or 0 */
+    MAP_WHEN, MAP_UNLESS, /* a, or else -0, by whether b is nonzero. Adding -0 changes no number */
     MAP_GATE, /* sigmoid(a) * b */
     MAP_RAMP, /* clamp((a + b[0]) * b[1] + b[2], b[3], b[4]) */
     MAP_ABS, MAP_SQRT, MAP_EXP, MAP_LOG, MAP_TANH, MAP_SIGMOID, MAP_ERF, MAP_ERFC, MAP_SOFTPLUS, MAP_ELU,

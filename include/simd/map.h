@@ -12,6 +12,11 @@ INLINE vec apply(const MapOp op, vec a, vec b) {
     case MAP_MIN: return minimum(a, b);
     case MAP_POW: return power(a, b);
     case MAP_LEAKY: return choose(a > 0.0f, a, a * b);
+    case MAP_LESS: return choose(a < b, splat(1), splat(0));
+    case MAP_AT_MOST: return choose(a <= b, splat(1), splat(0));
+    case MAP_EQUAL: return choose(a == b, splat(1), splat(0));
+    case MAP_WHEN: return choose(b != 0.0f, a, -splat(0));
+    case MAP_UNLESS: return choose(b == 0.0f, a, -splat(0));
     case MAP_GATE: return b / (1.0f + exponential(-a));
     case MAP_ELU: return elu(a, b);
     case MAP_ABS: return absolute(a);
@@ -138,6 +143,11 @@ static void map(MapOp op, ptrdiff_t rows, ptrdiff_t columns, const Matrix *resul
         BINARY(MAP_POW);
         BINARY(MAP_LEAKY);
         BINARY(MAP_ELU);
+        BINARY(MAP_LESS);
+        BINARY(MAP_AT_MOST);
+        BINARY(MAP_EQUAL);
+        BINARY(MAP_WHEN);
+        BINARY(MAP_UNLESS);
     default: return;
     }
 }

@@ -179,6 +179,13 @@ def not_equal(*, incompatible_shape_error: bool = True) -> Compute:
     return _comparison(np.not_equal, incompatible_shape_error, True)
 
 
+@op("_Mask")
+def mask(*, test: str) -> Compute:
+    """A comparison of floats that gives ones and zeros."""
+    compare: Compute = np.equal if test == "Equal" else np.not_equal if test == "NotEqual" else _BOOLEAN[test]
+    return lambda a, b: compare(a, b).astype(a.dtype)
+
+
 @op("LeakyRelu")
 def leaky_relu(*, alpha: float = 0.2) -> Compute:
     return _widened(lambda x: np.where(x > 0, x, x * alpha))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from functools import reduce
+from collections.abc import Iterator
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.ops.common import check_indices, extreme, filled, integers, limits, narrow, padded, widen
 from mmrt.ops.registry import Compute, op, plain, require
-from mmrt.ops.windows import Pads, Sizes, Sliding
+from mmrt.ops.windows import Pads, Sizes, Sliding, three_dimensional, two_dimensional
 
 
 def _taps(sliding: Sliding, x: Array, window: Sizes, outputs: Sizes) -> Iterator[tuple[Sizes, Array]]:
@@ -120,26 +120,12 @@ def _transposed(sliding: Sliding, depthwise: bool) -> Compute:
     return compute
 
 
-def _two_dimensional(name: str, kernel: Callable[[Sliding, bool], Compute], depthwise: bool) -> None:
-    @op(name)
-    def build(
-        *, strides: Sizes, padding: str, dilations: Sizes = (), explicit_paddings: Sizes = (), data_format: str = "NHWC"
-    ) -> Compute:
-        return kernel(Sliding(data_format, padding, strides, dilations, explicit_paddings), depthwise)
-
-
-def _three_dimensional(name: str, kernel: Callable[[Sliding, bool], Compute]) -> None:
-    @op(name)
-    def build(*, strides: Sizes, padding: str, dilations: Sizes = (), data_format: str = "NDHWC") -> Compute:
-        return kernel(Sliding(data_format, padding, strides, dilations), False)
-
-
-_two_dimensional("Conv2D", _convolution, depthwise=False)
-_two_dimensional("DepthwiseConv2dNative", _convolution, depthwise=True)
-_two_dimensional("Conv2DBackpropInput", _transposed, depthwise=False)
-_two_dimensional("DepthwiseConv2dNativeBackpropInput", _transposed, depthwise=True)
-_three_dimensional("Conv3D", _convolution)
-_three_dimensional("Conv3DBackpropInputV2", _transposed)
+op("Conv2D")(two_dimensional(partial(_convolution, depthwise=False)))
+op("DepthwiseConv2dNative")(two_dimensional(partial(_convolution, depthwise=True)))
+op("Conv2DBackpropInput")(two_dimensional(partial(_transposed, depthwise=False)))
+op("DepthwiseConv2dNativeBackpropInput")(two_dimensional(partial(_transposed, depthwise=True)))
+op("Conv3D")(three_dimensional(partial(_convolution, depthwise=False)))
+op("Conv3DBackpropInputV2")(three_dimensional(partial(_transposed, depthwise=False)))
 
 
 @op("Dilation2D")

@@ -28,7 +28,7 @@ _MOST_USED = ("movement", "indexing", "elementwise", "basic", "creation", "reduc
 
 # Attributes that no result depends on. Those that only state the dtypes of the inputs are ignored as well.
 _INERT = frozenset(("N", "use_cudnn_on_gpu", "grad_a", "grad_b", "grad_x", "grad_y", "debug_name", "allowed_devices"))
-_OWN = ("Branch", "Carried", "Each", "Loop", "Pass")  # after an underscore, ops that only the passes make
+_OWN = ("Branch", "Carried", "Each", "Loop", "Mask", "Pass")  # after an underscore, ops that only the passes make
 _RESULT_TYPES = ("dtype", "Tparams", "T")
 MAX_OUTPUTS = 1 << 20  # in one list of outputs
 READ_BY_NAME = "#outputs"  # on a user's op in a function, the `name:index` of each output that is read
@@ -39,20 +39,25 @@ NOTHING = "nothing"  # what an op returns if it is run only for its effect
 class OpDef:
     """What the runtime knows about an op. `family` is the module that defines it, or None for a user's op."""
 
-    __slots__ = ("factory", "family", "moves", "pure", "returns")
+    __slots__ = ("factory", "family", "moves", "pure", "returns", "takes")
 
-    def __init__(self, factory: Factory, pure: bool, returns: str, moves: slice | None, family: str | None):
+    def __init__(
+        self, factory: Factory, pure: bool, returns: str, moves: slice | None, takes: int | None, family: str | None
+    ):
         self.factory = factory
         self.pure = pure
         self.returns = returns
         self.moves = moves
+        self.takes = takes
         self.family = family
 
 
 _OPS: dict[str, OpDef] = {}
 
 
-def op(*names: str, pure: bool = True, returns: str = "", moves: slice | None = None) -> Callable[[F], F]:
+def op(
+    *names: str, pure: bool = True, returns: str = "", moves: slice | None = None, takes: int | None = None
+) -> Callable[[F], F]:
     """Define a built-in op.
 
     pure: it has no state or effect, so it may be folded or dropped.
@@ -60,6 +65,7 @@ def op(*names: str, pure: bool = True, returns: str = "", moves: slice | None = 
         is a dtype, or the attribute that holds one or a list of them, and a count is an attribute. An only output
         needs no name, and its type defaults to `dtype` or `T`.
     moves: it only moves the elements of these inputs, through calls that `runtime.values.Value` has as well.
+    takes: it can use this input's memory. The executor passes `donate=True` when nobody else can see that.
     """
     caller = sys._getframe()
     while caller.f_globals is globals() and caller.f_back:
@@ -68,7 +74,7 @@ def op(*names: str, pure: bool = True, returns: str = "", moves: slice | None = 
 
     def register(factory: F) -> F:
         for name in names:
-            _OPS[name] = OpDef(factory, pure, returns, moves, family)
+            _OPS[name] = OpDef(factory, pure, returns, moves, takes, family)
         return factory
 
     return register
@@ -92,7 +98,7 @@ def register_kernel(name: str, *, pure: bool = False, outputs: Sequence[str] = (
         raise InvalidArgumentError(f"{name} is built in, and cannot be replaced")
 
     def register(factory: F) -> F:
-        _OPS[name] = OpDef(factory, pure, " ".join(outputs), None, None)
+        _OPS[name] = OpDef(factory, pure, " ".join(outputs), None, None, None)
         return factory
 
     return register

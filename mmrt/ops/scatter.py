@@ -1,13 +1,14 @@
 """Ops that give a tensor with some of its rows or elements changed.
 
-Each writer changes its first argument in place, and only after it has checked the rest. These ops give it a copy, and
-those of `updates.py` a variable's own array.
+Each writer changes its first argument in place, and only after it has checked the rest. These ops give it a copy,
+unless the executor donates their input, and those of `updates.py` a variable's own array.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from mmrt.errors import InvalidArgumentError
 from mmrt.ops.common import check_indices, integers, zeros
 from mmrt.ops.indexing import ignores_bad_indices, locate
 from mmrt.ops.movement import Slicer, clamped_box, slicing
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, require
 
 Writer = Callable[..., None]
 
@@ -83,8 +84,8 @@ def _write_box(target: Array, value: Array, starts: Array) -> None:
 
 
 def _on_a_copy(write: Writer) -> Compute:
-    def compute(x: Array, *arguments: Array) -> Array:
-        result = x.copy()
+    def compute(x: Array, *arguments: Array, donate: bool = False) -> Array:
+        result = x if donate else x.copy()
         write(result, *arguments)
         return result
 
@@ -92,23 +93,24 @@ def _on_a_copy(write: Writer) -> Compute:
 
 
 def _tensor_scatter(name: str, combine: np.ufunc | None) -> None:
-    @op(name)
+    @op(name, takes=0)
     def build(*, bad_indices_policy: str = "") -> Compute:
         return _on_a_copy(nd_writer(combine, bad_indices_policy))
 
 
 def _inplace(combine: np.ufunc | None) -> Compute:
     compute = _on_a_copy(row_writer(combine))
-    return lambda x, rows, updates: compute(x, rows % max(len(x), 1), updates)  # TensorFlow wraps these
+    # TensorFlow wraps these rows.
+    return lambda x, rows, updates, donate=False: compute(x, rows % max(len(x), 1), updates, donate=donate)
 
 
 for _name, _combine in COMBINERS.items():
     _tensor_scatter(f"TensorScatter{_name}", _combine)
 for _name in ("Update", "Add", "Sub"):
-    plain(f"Inplace{_name}", _inplace(COMBINERS[_name]))
+    op(f"Inplace{_name}", takes=0)(partial(_inplace, COMBINERS[_name]))
 _tensor_scatter("ScatterNdNonAliasingAdd", np.add)
-plain("XlaDynamicUpdateSlice", _on_a_copy(_write_box))
-op("TensorStridedSliceUpdate")(slicing(lambda slicer: _on_a_copy(slice_writer(slicer))))
+op("XlaDynamicUpdateSlice", takes=0)(lambda: _on_a_copy(_write_box))
+op("TensorStridedSliceUpdate", takes=0)(slicing(lambda slicer: _on_a_copy(slice_writer(slicer))))
 
 
 @op("ScatterNd")

@@ -27,6 +27,9 @@ class Table:
     def __init__(self, key_dtype: Any, value_dtype: Any, value_shape: tuple[int, ...], mutable: bool) -> None:
         self.key_dtype, self.value_dtype, self.value_shape, self.mutable = key_dtype, value_dtype, value_shape, mutable
         self.entries: dict[Any, Any] | None = {} if mutable else None
+        self.dense: tuple[Array, Array] | None = (
+            None  # for fixed, small integer keys: each one's value, and if it has one
+        )
 
     def _filled(self) -> dict[Any, Any]:
         if self.entries is None:
@@ -57,6 +60,10 @@ class Table:
 
     def find(self, keys: Array, default: Array) -> Array:
         shared = default.shape == self.value_shape
+        if self.dense is not None and shared and (keys.dtype, default.dtype) == (self.key_dtype, self.value_dtype):
+            values, known = self.dense  # whose first and last places are for every key out of range
+            places = keys + np.int64(1)  # the greatest key wraps round to the first place
+            return np.where(known.take(places, mode="clip"), values.take(places, mode="clip"), default)
         defaults = repeat(self._values(default, ())[0]) if shared else self._values(default, keys.shape)
         return self._tensor(map(self._filled().get, self._keys(keys), defaults), keys.shape)
 
@@ -71,6 +78,10 @@ class Table:
                 if len(entries) != len(self.entries):
                     raise FailedPreconditionError("its table was already initialised with other data")
                 return
+            if keys.dtype.kind == "i" and keys.size and 0 <= keys.min() <= (top := int(keys.max())) < 16 * keys.size:
+                dense = np.zeros(top + 3, values.dtype), np.zeros(top + 3, bool)
+                dense[0][keys + np.int64(1)], dense[1][keys + np.int64(1)] = values, True
+                self.dense = dense
         self.entries = entries
 
     def insert(self, keys: Array, values: Array) -> None:

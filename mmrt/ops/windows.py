@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mmrt.errors import InvalidArgumentError, UnimplementedError
+from mmrt.ops.registry import Compute, Factory
 
 Sizes = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
@@ -70,3 +71,21 @@ class Sliding:
             outputs.append(max(room, 0) // stride)
             pads.append(pad)
         return tuple(outputs), tuple(pads)
+
+
+def two_dimensional(make: Callable[[Sliding], Compute]) -> Factory:
+    """Return a factory that takes a 2D convolution's attributes."""
+
+    def build(
+        *, strides: Sizes, padding: str, dilations: Sizes = (), explicit_paddings: Sizes = (), data_format: str = "NHWC"
+    ) -> Compute:
+        return make(Sliding(data_format, padding, strides, dilations, explicit_paddings))
+
+    return build
+
+
+def three_dimensional(make: Callable[[Sliding], Compute]) -> Factory:
+    def build(*, strides: Sizes, padding: str, dilations: Sizes = (), data_format: str = "NDHWC") -> Compute:
+        return make(Sliding(data_format, padding, strides, dilations))
+
+    return build

@@ -5,6 +5,7 @@ MAP_OPS = {
     "pow": MAP_POW, "leaky": MAP_LEAKY, "elu": MAP_ELU, "abs": MAP_ABS, "sqrt": MAP_SQRT, "exp": MAP_EXP,
     "log": MAP_LOG, "tanh": MAP_TANH, "sigmoid": MAP_SIGMOID, "erf": MAP_ERF, "erfc": MAP_ERFC,
     "softplus": MAP_SOFTPLUS, "gate": MAP_GATE, "ramp": MAP_RAMP, "row_sum": MAP_ROW_SUM, "row_max": MAP_ROW_MAX,
+    "less": MAP_LESS, "at_most": MAP_AT_MOST, "equal": MAP_EQUAL, "when": MAP_WHEN, "unless": MAP_UNLESS,
 }
 
 cdef enum:

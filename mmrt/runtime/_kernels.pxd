@@ -50,7 +50,7 @@ cdef extern from "simd/kernels.h" nogil:
 
     ctypedef enum MapOp:
         MAP_COPY, MAP_ADD, MAP_SUB, MAP_MUL, MAP_DIV, MAP_MAX, MAP_MIN, MAP_POW, MAP_LEAKY, MAP_ABS, MAP_SQRT
-        MAP_GATE, MAP_RAMP
+        MAP_GATE, MAP_RAMP, MAP_LESS, MAP_AT_MOST, MAP_EQUAL, MAP_WHEN, MAP_UNLESS
         MAP_EXP, MAP_LOG, MAP_TANH, MAP_SIGMOID, MAP_ERF, MAP_ERFC, MAP_SOFTPLUS, MAP_ELU, MAP_ROW_SUM, MAP_ROW_MAX
 
     ctypedef struct Matrix:

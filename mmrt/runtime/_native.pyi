@@ -116,6 +116,7 @@ class Program:
         reads: Iterable[int],
         results: Iterable[Array | _Sizes],
         constants: list[Array],
+        in_loop: bool,
     ) -> None: ...
     @property
     def steps(self) -> tuple[Step, ...]: ...
@@ -127,6 +128,13 @@ class Segment:
     @property
     def programs(self) -> dict[bytes, Program | Routine]: ...
 
+SHORTCUTS: dict[str, int]
+
+class Shortcut:
+    def __init__(self, op: str, index: int = 0, count: int = 0, any_tensor: bool = False) -> None: ...
+    @property
+    def inputs(self) -> int: ...
+
 class Call:
     def __init__(
         self,
@@ -136,7 +144,8 @@ class Call:
         writes: Iterable[tuple[int, int]],
         frees: Iterable[int],
         guards: Iterable[int],
-        takes: bool,
+        takes: int | None = None,
+        shortcut: Shortcut | None = None,
     ) -> None: ...
     @property
     def kernel(self) -> Segment | Loop | _Function[..., Any] | None: ...

@@ -4,7 +4,7 @@ cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport PyObject
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from libc.string cimport memmove, memset
 
 from mmrt._arrays cimport is_unshared, references
@@ -28,4 +28,5 @@ include "_window.pxi"
 include "_winograd.pxi"
 include "_chain.pxi"
 include "_program.pxi"
+include "_scalars.pxi"
 include "_routine.pxi"

@@ -6,6 +6,7 @@ from mmrt._system cimport prefer_huge_pages
 
 cdef enum:
     SHARED_PROGRAM_COST = 3_000_000  # below this, waking a thread takes longer than the run
+    SHARED_LOOP_COST = 600_000       # the same for a round of a loop, which finds the threads awake
     HUGE_PAGE = 2 << 20
     OVERSIZED_RUNS = 256             # after this many runs that used under a quarter of it, an arena is given back
 
@@ -127,7 +128,7 @@ cdef class Program:
     cdef ssize scratch
     cdef bint shared
 
-    def __cinit__(self, Runtime runtime not None, steps, size_t arena_bytes, reads, results, list constants):
+    def __cinit__(self, Runtime runtime not None, steps, size_t arena_bytes, reads, results, list constants, bint in_loop):
         self.runtime, self.steps, self.arena_bytes = runtime, tuple(steps), arena_bytes
         self.reads, self.results, self.constants = tuple(reads), tuple(results), constants
         cdef Step step
@@ -135,7 +136,7 @@ cdef class Program:
         for step in self.steps:
             self.scratch = max(self.scratch, ceil_div(step.scratch, 32) * 32)
             cost += step.cost if step.tasks > 1 else 0
-        self.shared = runtime.threads > 1 and cost >= SHARED_PROGRAM_COST
+        self.shared = runtime.threads > 1 and cost >= (SHARED_LOOP_COST if in_loop else SHARED_PROGRAM_COST)
 
     cdef list run(self, list inputs, list timings):
         cdef char* few[32]

@@ -7,7 +7,10 @@ cdef extern from "Python.h":
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
 
 cdef enum:
-    MAX_PROGRAMS = 128  # per segment
+    # A segment keeps as many programs as have this many steps in all, but between these two numbers of them.
+    KEPT_STEPS = 8192
+    FEWEST_KEPT = 128
+    MOST_KEPT = 1024
 
 
 def blame(error, str culprit):
@@ -73,8 +76,10 @@ cdef class Segment:
         program = self.programs.get(key)
         if program is None:
             program = self.specialise(inputs)
-            if len(self.programs) >= MAX_PROGRAMS:
-                self.programs.pop(next(iter(self.programs)))
+            size = len((<Program>program).steps if type(program) is Program else (<Routine?>program).calls)
+            if len(self.programs) >= min(max(KEPT_STEPS // (size + 1), FEWEST_KEPT), MOST_KEPT):
+                # Not the oldest, which a loop over more shapes than that would always want next.
+                self.programs.pop(list(self.programs)[<size_t>hash(key) % <size_t>len(self.programs)], None)
             self.programs[key] = program
         if type(program) is Program:
             return (<Program>program).run(inputs, timings)
@@ -92,10 +97,10 @@ cdef ssize* numbers(values) except NULL:
 @cython.final
 cdef class Call:
     """A kernel, a Segment or a Loop, with the slots that it reads, the (output, slot) pairs that it writes, and the
-    slots that nothing reads after it. A kernel of None passes its input on.
+    slots that nothing reads after it. A kernel of None passes on the first of its inputs that is not None.
 
     It is skipped, leaving its results None, unless each of the slots `guards` holds something. A kernel that `takes`
-    its last input is told when nobody else can see that.
+    one of its inputs is told when nobody else can see that.
     """
 
     cdef readonly object kernel
@@ -104,11 +109,14 @@ cdef class Call:
     cdef ssize* writes
     cdef ssize* frees
     cdef ssize* guards
-    cdef ssize count
-    cdef bint takes
+    cdef ssize count, takes
+    cdef Shortcut shortcut
 
-    def __cinit__(self, kernel, str label, reads, writes, frees, guards, bint takes):
-        self.kernel, self.label, self.takes, self.count = kernel, label, takes, len(reads)
+    def __cinit__(self, kernel, str label, reads, writes, frees, guards, takes=None, Shortcut shortcut=None):
+        self.kernel, self.label, self.count = kernel, label, len(reads)
+        self.takes = takes if takes in range(self.count) else -1
+        if shortcut is not None and shortcut.inputs == self.count and [output for output, _ in writes] == [0]:
+            self.shortcut = shortcut
         self.reads, self.frees, self.guards = numbers(reads), numbers(frees), numbers(guards)
         self.writes = numbers([number for pair in writes for number in pair])
 
@@ -133,9 +141,16 @@ cdef class Call:
                 return self.release(slots)
             slot += 1
         if self.kernel is None:
-            if self.count and self.writes[0] >= 0:
-                slots[self.writes[1]] = slots[self.reads[0]]
+            for position in range(self.count if self.writes[0] >= 0 else 0):
+                if slots[self.reads[position]] is not None:
+                    slots[self.writes[1]] = slots[self.reads[position]]
+                    break
             return self.release(slots)
+        if self.shortcut is not None:
+            result = self.shortcut.run(slots[self.reads[0]], slots[self.reads[self.count - 1]])
+            if result is not NotImplemented:
+                slots[self.writes[1]] = result
+                return self.release(slots)
         cdef list results, arguments = [slots[self.reads[position]] for position in range(self.count)]
         self.release(slots)
         if type(self.kernel) is Segment:
@@ -153,11 +168,15 @@ cdef class Call:
         return 0
 
     cdef inline list call_kernel(self, list arguments, list timings):
-        if self.takes and arguments:
-            arguments.append(references(tuple_items(arguments)[len(arguments) - 1]) == 1)
+        cdef PyObject* offered = tuple_items(arguments)[self.takes] if self.takes >= 0 else NULL
+        cdef bint donate = offered and references(offered) == 1 and cnp.PyArray_CheckExact(<object>offered)
+        donate = donate and is_unshared(<cnp.ndarray>offered)
         cdef int64_t began = 0 if timings is None else now_ns()
         try:
-            results = as_results(PyObject_Vectorcall(self.kernel, tuple_items(arguments), len(arguments), NULL))
+            if donate:
+                results = as_results(self.kernel(*arguments, donate=True))
+            else:
+                results = as_results(PyObject_Vectorcall(self.kernel, tuple_items(arguments), len(arguments), NULL))
         except Exception as error:
             raise blame(error, self.label) from error
         if timings is not None:
@@ -187,11 +206,14 @@ cdef class Routine:
         with np.errstate(all="ignore"):  # Inf and NaN are answers, as in TensorFlow
             return self.run_calls(inputs, timings)
 
-    cdef list run_calls(self, list inputs, list timings):
+    cdef list run_calls(self, list inputs, list timings, ssize surrendered=0):
+        """The first `surrendered` of `inputs` are taken out of it, so that a kernel may be their last holder."""
         cdef list slots = self.slots.copy()
         cdef ssize slot
         for slot in range(len(inputs)):
             slots[slot] = inputs[slot]
+            if slot < surrendered:
+                inputs[slot] = None
         for call in self.calls:
             (<Call>call).run(slots, timings)
         return [slots[slot] for slot in self.results]
@@ -214,7 +236,8 @@ cdef class Loop:
         cdef ssize position, passed, onward = len(self.body.results) - self.exits
         while True:
             PyErr_CheckSignals()
-            results = self.body.run_calls(inputs, None if timings is None else (steps := []))
+            results = None
+            results = self.body.run_calls(inputs, None if timings is None else (steps := []), self.carried)
             if timings is not None:
                 for name, seconds, flops, native in steps:
                     before = totals.get(name, (name, 0.0, 0.0))

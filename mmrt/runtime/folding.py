@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
@@ -21,7 +22,10 @@ Keep = Callable[[Array], Array]  # finds a home for a new constant, and returns 
 
 SMALL_CONSTANT = 64 << 10  # bytes that folding may always add
 _MOST_GENERATED = 1 << 22  # elements that Fill and its like may be folded to
-_GENERATORS = frozenset(("Fill", "Tile", "BroadcastTo", "Range", "LinSpace", "OneHot"))
+_GENERATORS = (  # how the names start of ops that can make much from little
+    *("Fill", "Tile", "BroadcastTo", "Range", "LinSpace", "OneHot", "Empty", "Stateless", "ScatterNd", "Resize"),
+    *("UnsortedSegment", "Bincount", "DenseBincount", "MatrixDiagV", "SparseToDense"),
+)
 
 
 class Folding:
@@ -29,11 +33,14 @@ class Folding:
 
     def __init__(self, draft: Draft, keep: Keep | None, earlier: Mapping[Ref, Array]) -> None:
         self.draft, self.keep, self.earlier = draft, keep, earlier
+        self.enabled = os.environ.get("MMRT_FOLD") != "0"
 
     def fold(self, node: Node, waits: Waits) -> bool:
         """Replace a node, whose inputs are those of the draft, by its results if they are known."""
         constants = self.draft.constants
-        if not node.inputs or not all(ref in constants for ref in node.inputs) or not registry.can_fold(node.op):
+        if not (
+            self.enabled and node.inputs and all(ref in constants for ref in node.inputs) and registry.can_fold(node.op)
+        ):
             return False
         known = self.earlier.get(constant_ref(node.name, 0, waits)) if registry.output_count(node) == 1 else None
         results = self._compute(node, [constants[ref] for ref in node.inputs]) if known is None else [known]
@@ -50,7 +57,7 @@ class Folding:
         given, definition = sum(array.nbytes for array in inputs), registry.find(node.op)
         if given > SMALL_CONSTANT and not (self.keep or (definition and definition.moves)):
             return None
-        if node.op in _GENERATORS and _generated(inputs) > _MOST_GENERATED:
+        if node.op.startswith(_GENERATORS) and _generated(inputs) > _MOST_GENERATED:
             return None
         try:
             results = as_results(registry.create_kernel(node)(*inputs))

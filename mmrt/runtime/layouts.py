@@ -10,6 +10,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.graph.node import Node, Ref, Shape
+from mmrt.runtime import transposed
 from mmrt.runtime._native import PANEL
 from mmrt.runtime.prepared import Graph
 from mmrt.runtime.products import panels_key, winograd_key
@@ -25,11 +26,17 @@ def layouts_of(graph: Graph) -> Iterator[tuple[Ref, str, Array]]:
     sides: dict[str, float] = {}
     for node in graph.nodes.values():
         sides[node.name] = _image_side(node, sides)
-        weights = graph.constants.get(node.inputs[1]) if len(node.inputs) == 2 else None
+        weights = (
+            graph.constants.get(node.inputs[1]) if len(node.inputs) == 2 + (node.op in transposed.LOWERINGS) else None
+        )
         if weights is None or weights.dtype != np.float32 or weights.ndim < 2 or not weights.size:
             continue
         if size := _winograd_size(node, weights, sides[node.name]):
             key, make = winograd_key(size), partial(transform_filters, weights, size)
+        elif node.op in transposed.LOWERINGS:
+            if not (strides := _phase_strides(node, weights)):
+                continue
+            key, make = transposed.phases_key(strides), partial(_pack_phases, weights, strides)
         elif (found := _as_matrix(node, weights)) is not None and _packing_pays(*found):
             k, n = found[0].shape
             key, make = panels_key(k, n, found[1]), partial(pack_panels, found[0])
@@ -69,6 +76,20 @@ def transform_filters(weights: Array, size: int) -> Array:
     return np.stack([pack_panels(matrix) for matrix in mixed])
 
 
+def _phase_strides(node: Node, weights: Array) -> tuple[int, ...]:
+    """Return the spatial strides of a transposed convolution, unless they would make its filters mostly zeros."""
+    given = node.attrs.get("strides")
+    if not isinstance(given, tuple) or len(given) != weights.ndim or not all(type(n) is int and n > 0 for n in given):
+        return ()
+    strides = given[2:] if str(node.attrs.get("data_format")).startswith("NC") else given[1:-1]
+    return strides if math.prod(transposed.phases_shape(weights.shape, strides)) <= 8 * weights.size else ()
+
+
+def _pack_phases(weights: Array, strides: tuple[int, ...]) -> Array:
+    filters = transposed.by_phase(weights, strides)
+    return pack_panels(filters.reshape(-1, filters.shape[-1]))
+
+
 def _as_matrix(node: Node, weights: Array) -> tuple[Array, bool] | None:
     """Return the right-hand matrix that `node` multiplies by, and whether that is stored transposed."""
     if node.op in ("Conv2D", "Conv3D"):
@@ -85,9 +106,9 @@ def _as_matrix(node: Node, weights: Array) -> tuple[Array, bool] | None:
     return None
 
 
-def _packing_pays(matrix: Array, transposed: bool) -> bool:
+def _packing_pays(matrix: Array, is_transposed: bool) -> bool:
     k, n = map(int, matrix.shape)
-    if transposed or n % PANEL:  # each run would copy it; but a very narrow matrix would grow up to 16 times
+    if is_transposed or n % PANEL:  # each run would copy it; but a very narrow matrix would grow up to 16 times
         return n >= PANEL // 4 or k * PANEL <= 8 * _FITS_L1
     return n > PANEL and k * n > _FITS_L1
 

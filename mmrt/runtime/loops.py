@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Container
 from typing import NamedTuple
 
+from mmrt import dtypes
 from mmrt.errors import InvalidArgumentError, ResourceExhaustedError
 from mmrt.graph.node import Node, Ref, ordered
+from mmrt.ops import registry
 
 MAX_DEPTH = 100
 
@@ -22,6 +24,7 @@ class Body(NamedTuple):
     outputs: list[Ref]
     carried: int
     exits: int
+    growing: list[str]
 
 
 def nest(nodes: list[Node], constants: Container[Ref]) -> list[Node]:
@@ -37,7 +40,8 @@ def nest(nodes: list[Node], constants: Container[Ref]) -> list[Node]:
         for node in members.get(loop, []):
             for made in _gathered(node, gather(node.name, depth + 1), constants) if node.op == "_Loop" else [node]:
                 own[made.name] = made
-        return ordered(own, own)
+        # Exits go first, so that none is the last reader of a value that the body could otherwise update in place.
+        return ordered(own, [*(name for name, node in own.items() if node.op == "Exit"), *own])
 
     return gather(None, 0)
 
@@ -58,7 +62,20 @@ def _gathered(loop: Node, inside: list[Node], constants: Container[Ref]) -> list
         [node.inputs[1] for node in carried] + ticks + [(node.name, 0) for node in exits],
         len(carried),
         len(exits),
+        _growing(carried, work),
     )
     controls = tuple(name for name in loop.controls if name not in names)
     whole = Node(loop.name, "_Loop", (*(node.inputs[0] for node in carried), *outside), {"body": body}, controls)
     return [whole, *(Node(node.name, "_Pass", ((loop.name, i),), {}, controls) for i, node in enumerate(exits))]
+
+
+def _growing(carried: list[Node], work: list[Node]) -> list[str]:
+    """Return the float variables that each round only moves and lengthens, as a decoder does its past."""
+    longer = dict.fromkeys((node.name for node in carried), False)
+    for node in work:
+        moves = node.op == "NextIteration" or getattr(registry.find(node.op), "moves", None)
+        if moves and node.attrs.get("T", dtypes.FLOAT32) is dtypes.FLOAT32:
+            sources = [longer[name] for name, _ in node.inputs if name in longer]
+            if sources and not (any(sources) and "Slice" in node.op):
+                longer[node.name] = any(sources) or node.op.startswith(("Concat", "Pad"))
+    return [node.name for node in carried if longer.get(node.inputs[1][0])]

@@ -13,11 +13,13 @@ from math import prod
 from mmrt.dtypes import Array
 from mmrt.ops.common import SELU_ALPHA, SELU_SCALE, reduction_axes
 from mmrt.ops.registry import Compute, Factory
-from mmrt.runtime import products
+from mmrt.runtime import products, transposed
 from mmrt.runtime.values import Value, expect
 
 # Per op, its lowering and which of its inputs are values. The others are known arrays, such as axes.
 LOWERINGS: dict[str, tuple[Factory, slice]] = {op: (lower, slice(None)) for op, lower in products.LOWERINGS.items()}
+
+LOWERINGS |= {op: (lower, slice(1, None)) for op, lower in transposed.LOWERINGS.items()}
 
 _SHORT_SUM = 100  # elements up to which neighbouring axes are reduced in one pass
 _LONGEST_SUM = 1 << 16  # of elements added one after another; longer sums lose too many digits in float32
@@ -68,6 +70,24 @@ def _log_softmax(x: Value) -> Value:
     return _map("sub", shifted, _map("log", x.recorder.reduce_rows("row_sum", _map("exp", shifted))))
 
 
+def _choose(mask: Value, a: Value, b: Value) -> Value:
+    return _map("add", _map("when", a, mask), _map("unless", b, mask))
+
+
+def _select(mask: Value, a: Value, b: Value) -> Value:
+    expect(a.shape == b.shape and mask.shape in ((), a.shape[:1], a.shape))
+    return _choose(mask.reshape(mask.shape + (1,) * (a.ndim - mask.ndim)), a, b)
+
+
+_TESTS: dict[str, Compute] = {
+    "Less": lambda a, b: _map("less", a, b),
+    "LessEqual": lambda a, b: _map("at_most", a, b),
+    "Greater": lambda a, b: _map("less", b, a),
+    "GreaterEqual": lambda a, b: _map("at_most", b, a),
+    "Equal": lambda a, b: _map("equal", a, b),
+    "NotEqual": lambda a, b: _map("equal", _map("equal", a, b), 0.0),
+}
+
 _PLAIN: dict[str, Compute] = {
     "Add AddV2": lambda a, b: _map("add", a, b),
     "AddN": _add_n,
@@ -97,6 +117,8 @@ _PLAIN: dict[str, Compute] = {
     "Selu": lambda x: _map("mul", _map("elu", x, SELU_ALPHA), SELU_SCALE),
     "Softplus": lambda x: _map("softplus", x),
     "Softsign": lambda x: _map("div", x, _map("add", _map("abs", x), 1.0)),
+    "Select": _select,
+    "SelectV2": _choose,
     "Softmax": _softmax,
     "LogSoftmax": _log_softmax,
 }
@@ -108,6 +130,11 @@ def _without_attributes(compute: Compute) -> Factory:
 
 for _names, _compute in _PLAIN.items():
     _lower(_names)(_without_attributes(_compute))
+
+
+@_lower("_Mask")
+def _mask(*, test: str) -> Compute:
+    return _TESTS[test]
 
 
 @_lower("LeakyRelu")

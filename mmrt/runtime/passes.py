@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from mmrt.runtime._native import blame
 from mmrt.runtime.draft import NEVER, NOTHING, Draft, Waits
 from mmrt.runtime.flow import Flow
 from mmrt.runtime.folding import Folding, Keep, constant_ref
+from mmrt.runtime.masks import Masks
 from mmrt.runtime.prepared import PLACEHOLDERS, Graph, fed_name
 from mmrt.runtime.variables import VARIABLES, Key, Variables
 from mmrt.storage.filesystem import FileSystem
@@ -55,10 +55,10 @@ class Passes:
     ) -> None:
         self.source, self.files = source, files
         self.earlier = earlier or Graph({}, {}, {}, {}, [])
-        self.may_fold = os.environ.get("MMRT_FOLD") != "0"
         self.draft = Draft()
-        self.flow = Flow(self.draft, source, self.may_fold)
         self.folding = Folding(self.draft, keep, self.earlier.constants)
+        self.flow = Flow(self.draft, source, self.folding.enabled)
+        self.masks = Masks(self.draft, self.folding)
         self.variables = Variables(self.draft, written)
 
     def prepare(
@@ -137,8 +137,9 @@ class Passes:
         self.flow.merge(node, inputs, waits)
 
     def visit_op(self, node: Node, waits: Waits) -> None:
-        if self.may_fold and node.op not in PLACEHOLDERS and self.folding.fold(node, waits):
+        if node.op not in PLACEHOLDERS and self.folding.fold(node, waits):
             return
+        node = self.masks.rewritten(node, waits)
         definition = registry.find(node.op)
         effect = (definition is None or not definition.pure) and node.op not in VARIABLES
         self.draft.add(node.name, node.op, node.inputs, node.attrs, waits, effect)

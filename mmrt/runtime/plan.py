@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mmrt.errors import NotFoundError, UnimplementedError
 from mmrt.graph.node import Node, Ref, tensor_name
 from mmrt.ops import registry
-from mmrt.runtime._native import Call, Loop, Routine, Segment
+from mmrt.runtime._native import SHORTCUTS, Call, Loop, Routine, Segment, Shortcut
 from mmrt.runtime.kernels import Kernels
 from mmrt.runtime.lowering import LOWERINGS
 from mmrt.runtime.prepared import Graph
 from mmrt.runtime.scheduling import MOVES, schedule
 from mmrt.runtime.segments import Native
-
-_TAKE_THEIR_INPUT = frozenset(("Assign", "AssignVariableOp"))
 
 
 def plan(graph: Graph, nodes: list[Node], inputs: Sequence[Ref], outputs: Sequence[Ref], kernels: Kernels) -> Routine:
@@ -32,17 +30,19 @@ def plan(graph: Graph, nodes: list[Node], inputs: Sequence[Ref], outputs: Sequen
 class _Planner:
     """The ops `in_numpy` are never native."""
 
-    def __init__(self, graph: Graph, kernels: Kernels, in_numpy: set[str]) -> None:
-        self.graph, self.kernels, self.in_numpy = graph, kernels, in_numpy
+    def __init__(self, graph: Graph, kernels: Kernels, in_numpy: set[str], in_loop: bool = False) -> None:
+        self.graph, self.kernels, self.in_numpy, self.in_loop = graph, kernels, in_numpy, in_loop
 
-    def routine(self, nodes: list[Node], inputs: Sequence[Ref], outputs: Sequence[Ref]) -> Routine:
+    def routine(
+        self, nodes: list[Node], inputs: Sequence[Ref], outputs: Sequence[Ref], growing: Iterable[str] = ()
+    ) -> Routine:
         graph = self.graph
         stages = [
             (
-                work if isinstance(work, Node) else Native(graph, work, self.kernels, self.again),
+                work if isinstance(work, Node) else Native(graph, work, self.kernels, self.again, self.in_loop),
                 [(name, 0) for name in guards],
             )
-            for work, guards in schedule(graph, nodes, set(inputs), self.in_numpy)
+            for work, guards in schedule(graph, nodes, set(inputs), self.in_numpy, set(growing))
         ]
         last_reader: dict[Ref, object] = {ref: stage for stage, guards in stages for ref in (*stage.inputs, *guards)}
         last_reader.update(dict.fromkeys(outputs))
@@ -62,21 +62,31 @@ class _Planner:
             frees = [slots[ref] for ref in stage.inputs if last_reader[ref] is stage]
             if isinstance(stage, Node):
                 writes = [(ref[1], slots[ref]) for ref in ports.pop(stage.name, ())]
-                takes = stage.op in _TAKE_THEIR_INPUT
-                calls.append(Call(self.kernel(stage), str(stage), reads, writes, frees, tests, takes))
+                kernel, takes = self.kernel(stage, writes), getattr(registry.find(stage.op), "takes", None)
+                calls.append(Call(kernel, str(stage), reads, writes, frees, tests, takes, _shortcut(stage)))
             else:
                 stage.outputs = [ref for node, _ in stage.nodes for ref in ports.pop(node.name, ())]
                 writes = [(position, slots[ref]) for position, ref in enumerate(stage.outputs)]
                 segment = Segment(stage.specialise, stage.by_value)
-                calls.append(Call(segment, "native steps", reads, writes, frees, tests, False))
+                calls.append(Call(segment, "native steps", reads, writes, frees, tests))
         for refs in ports.values():
             raise NotFoundError(f"nothing gives the tensor {tensor_name(refs[0])}")
         return Routine(calls, values, [slots[ref] for ref in outputs])
 
     def again(self, nodes: list[Node], inputs: list[Ref], outputs: list[Ref], in_numpy: set[str]) -> Routine:
-        return _Planner(self.graph, self.kernels, self.in_numpy | in_numpy).routine(nodes, inputs, outputs)
+        return _Planner(self.graph, self.kernels, self.in_numpy | in_numpy, self.in_loop).routine(
+            nodes, inputs, outputs
+        )
 
-    def kernel(self, node: Node) -> Any:
+    def kernel(self, node: Node, writes: list[tuple[int, int]]) -> Any:
         if node.op == "_Loop" and (body := node.attrs.get("body")):
-            return Loop(self.routine(body.nodes, body.inputs, body.outputs), body.carried, body.exits)
-        return None if node.op in MOVES else self.kernels.get(node)
+            inner = _Planner(self.graph, self.kernels, self.in_numpy, True)
+            return Loop(inner.routine(body.nodes, body.inputs, body.outputs, body.growing), body.carried, body.exits)
+        only_passes = node.op in MOVES or (node.op == "Merge" and not any(output for output, _ in writes))
+        return None if only_passes else self.kernels.get(node)
+
+
+def _shortcut(node: Node) -> Shortcut | None:
+    if node.op not in SHORTCUTS:
+        return None
+    return Shortcut(node.op, **node.attrs) if node.op == "_Branch" else Shortcut(node.op)

@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 
 from mmrt.ops.registry import Compute, Factory
-from mmrt.ops.windows import Pads, Sizes, Sliding
+from mmrt.ops.windows import Pads, Sizes, Sliding, three_dimensional, two_dimensional
 from mmrt.runtime._native import PACKED_PASS, PANEL, GemmStep, WindowStep, WinogradStep
 from mmrt.runtime.values import Head, Operand, Padded, Value, broadcast_shape, expect, merge_axes
 
@@ -21,7 +21,7 @@ def winograd_key(size: int) -> str:
     return f"winograd {size}"
 
 
-def _stored(weights: Value, key: str, shape: Sizes) -> Value | None:
+def stored_layout(weights: Value, key: str, shape: Sizes) -> Value | None:
     """Return the package's copy, in another layout, of the constant that `weights` is the whole of."""
     layouts = weights.buffer.layouts
     found = layouts.get(key) if layouts and not weights.offset and weights.size == weights.buffer.size else None
@@ -34,7 +34,7 @@ def _stored_panels(b: Value, k: int, n: int) -> Value | None:
     transposed = not b.is_row_major
     if transposed and b.steps[-2:] != (1, k):
         return None
-    return _stored(b, panels_key(k, n, transposed), (-(-n // PANEL), k, PANEL))
+    return stored_layout(b, panels_key(k, n, transposed), (-(-n // PANEL), k, PANEL))
 
 
 def _gemm(
@@ -126,7 +126,7 @@ def _winograd(x: Value, w: Value, pads: Pads, outputs: Sizes) -> Value | None:
     """Convolve through the transformed filters that the package has for `w`, if it has any."""
     depth, count = w.shape[2:]
     for size in (4, 2):
-        stored = _stored(w, winograd_key(size), ((size + 2) ** 2, -(-count // PANEL), depth, PANEL))
+        stored = stored_layout(w, winograd_key(size), ((size + 2) ** 2, -(-count // PANEL), depth, PANEL))
         if stored is not None and w.is_row_major:
             x, out = x.with_unit_columns(), x.recorder.new((x.shape[0], *outputs, count))
             image, row, pixel, _ = x.steps
@@ -138,7 +138,7 @@ def _winograd(x: Value, w: Value, pads: Pads, outputs: Sizes) -> Value | None:
     return None
 
 
-def _convolution(sliding: Sliding) -> Compute:
+def convolution(sliding: Sliding) -> Compute:
     def lower(given: Value, w: Value) -> Value:
         x = sliding.to_channels_last(given)
         *taps, depth, count = w.shape
@@ -192,21 +192,7 @@ def window(
     return out
 
 
-def _conv_2d(
-    *, strides: Sizes, padding: str, dilations: Sizes = (), explicit_paddings: Sizes = (), data_format: str = "NHWC"
-) -> Compute:
-    return _convolution(Sliding(data_format, padding, strides, dilations, explicit_paddings))
-
-
-def _conv_3d(*, strides: Sizes, padding: str, dilations: Sizes = (), data_format: str = "NDHWC") -> Compute:
-    return _convolution(Sliding(data_format, padding, strides, dilations))
-
-
-def _depthwise(
-    *, strides: Sizes, padding: str, dilations: Sizes = (), explicit_paddings: Sizes = (), data_format: str = "NHWC"
-) -> Compute:
-    sliding = Sliding(data_format, padding, strides, dilations, explicit_paddings)
-
+def _depthwise(sliding: Sliding) -> Compute:
     def lower(given: Value, w: Value) -> Value:
         x = sliding.to_channels_last(given)
         height, width, channels, multiplier = w.shape
@@ -248,9 +234,9 @@ LOWERINGS: dict[str, Factory] = {
     "BatchMatMul": _batch_mat_mul,
     "BatchMatMulV2": _batch_mat_mul,
     "Einsum": _einsum,
-    "Conv2D": _conv_2d,
-    "Conv3D": _conv_3d,
-    "DepthwiseConv2dNative": _depthwise,
+    "Conv2D": two_dimensional(convolution),
+    "Conv3D": three_dimensional(convolution),
+    "DepthwiseConv2dNative": two_dimensional(_depthwise),
     "MaxPool": _pooling("max"),
     "AvgPool": _pooling("mean"),
 }

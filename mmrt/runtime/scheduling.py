@@ -11,6 +11,7 @@ from collections.abc import Container
 from mmrt import dtypes
 from mmrt.graph.node import Node, Ref
 from mmrt.ops import registry
+from mmrt.runtime import products
 from mmrt.runtime.lowering import LOWERINGS
 from mmrt.runtime.prepared import Graph
 
@@ -24,9 +25,13 @@ _SMALL = 1024  # elements of a constant that arithmetic on shapes may read
 
 
 def schedule(
-    graph: Graph, nodes: list[Node], given: Container[Ref], in_numpy: Container[str]
+    graph: Graph, nodes: list[Node], given: Container[Ref], in_numpy: Container[str], growing: set[str]
 ) -> list[tuple[Node | Run, Guards]]:
-    """Put each of `nodes`, which are in order, in the earliest level of its kind."""
+    """Put each of `nodes`, which are in order, in the earliest level of its kind.
+
+    What is computed from a tensor that is `growing` has a new shape in each round of its loop. It stays in NumPy, which
+    lays nothing out, until a product with weights.
+    """
     branches = {node.name for node in nodes if node.op == "_Branch"}
     calls: list[list[tuple[Node | Run, Guards]]] = []
     runs: list[dict[Guards, Run]] = []
@@ -34,7 +39,9 @@ def schedule(
     from_shapes: set[str] = set()
     for node in nodes:
         values = None
-        if node.op in in_numpy:
+        if growing and any(name in growing for name, _ in node.inputs) and not _has_weights(graph, node):
+            growing.update([node.name] * (node.op not in SHAPE_OPS))
+        elif node.op in in_numpy:
             pass
         elif node.op in SHAPE_OPS or (from_shapes and _follows_from_shapes(graph, node, from_shapes, given)):
             from_shapes.add(node.name)
@@ -61,6 +68,10 @@ def schedule(
         # A node has all the guards of those that it reads, so the fewest go first.
         stages += called + [(native[guards], guards) for guards in sorted(native, key=len)]
     return stages
+
+
+def _has_weights(graph: Graph, node: Node) -> bool:
+    return node.op in products.LOWERINGS and any(ref in graph.constants for ref in node.inputs)
 
 
 def _moved(graph: Graph, node: Node, from_shapes: set[str]) -> slice | None:

@@ -30,8 +30,8 @@ _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 class Native:
     """A segment: its nodes, what it reads from outside, and how to specialise it."""
 
-    def __init__(self, graph: Graph, nodes: Run, kernels: Kernels, replan: Replan) -> None:
-        self.graph, self.nodes, self.kernels, self.replan = graph, nodes, kernels, replan
+    def __init__(self, graph: Graph, nodes: Run, kernels: Kernels, replan: Replan, in_loop: bool) -> None:
+        self.graph, self.nodes, self.kernels, self.replan, self.in_loop = graph, nodes, kernels, replan, in_loop
         self.lowerings: dict[tuple[str, int], Compute] = {}
         self.outputs: list[Ref] = []
         own = {node.name for node, _ in nodes}
@@ -74,7 +74,7 @@ class Native:
         needed = arena_bytes + 4 * sum(prod(result) for result in results if isinstance(result, tuple))
         if needed > _MEMORY:  # the system might grant it, and then kill the process
             raise ResourceExhaustedError(f"this run needs {needed} bytes, but the machine has {_MEMORY}")
-        return Program(self.kernels.runtime, steps, arena_bytes, reads, results, recorder.arrays)
+        return Program(self.kernels.runtime, steps, arena_bytes, reads, results, recorder.arrays, self.in_loop)
 
     def _lower(self, node: Node, values: slice, known: dict[Ref, Any], recorder: Recorder) -> None:
         constants = self.graph.constants

@@ -169,7 +169,7 @@ class Serving:
 def _saved_as_copies(nodes: Mapping[str, Node]) -> Iterator[tuple[Key, Key]]:
     """Yield each variable that another is initialised from, and that other.
 
-    Given a Keras 3 model, `tf.saved_model.save` writes a saver for such copies, while the signatures read the originals.
+    Given a Keras 3 model, `tf.saved_model.save` writes a saver for such copies, but signatures that read the originals.
     """
     for node in nodes.values():
         if node.op == "AssignVariableOp" and INSIDE not in node.name and len(node.inputs) == 2:

@@ -26,7 +26,9 @@ def key_of(variable: Node) -> Key:
 
 
 def may_write(node: Node) -> bool:
-    return node.op in _UPDATES or (node.op.startswith(("Assign", "Resource", "CountUpTo")) and node.op not in READERS)
+    return node.op in _UPDATES or (
+        node.op.startswith(("Assign", "Resource", "CountUpTo", "Rng", "Destroy")) and node.op not in READERS
+    )
 
 
 def restored(nodes: Iterable[Node]) -> set[Key]:
