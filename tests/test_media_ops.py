@@ -131,3 +131,15 @@ def test_printing_goes_to_a_stream_and_never_to_a_file(run, capsys, tmp_path):
     assert capsys.readouterr() == ("café\\xff!", "x: [1.5 2...]\n")
     with pytest.raises(errors.UnimplementedError, match="output_stream"):
         run("PrintV2", text(b""), output_stream=f"file://{tmp_path}/log")
+
+
+@pytest.mark.parametrize("spacing", [1, 1000], ids=["dense", "sparse"])
+def test_a_table_of_integers_gives_the_default_for_every_other_key(start, spacing):
+    g, words = Builder(), np.array([b"zero\0", b"two"], object)
+    table = g.HashTableV2(key_dtype=np.int64, value_dtype=object)
+    g.LookupTableImportV2(table, np.int64([0, 2 * spacing]), words, name="init")
+    g.LookupTableFindV2(table, g.input("x", None, np.int64), np.array(b"?", object), name="y")
+    session, keys = start(g), [0, 2 * spacing, 1, -1, -2, 2 * spacing + 1, 2**63 - 1, -(2**63)]
+    session.run("init")
+    assert session.run("y", {"x": keys}).tolist() == [*words, *[b"?"] * 6]
+    assert session.run("y", {"x": 0}) == b"zero\0"

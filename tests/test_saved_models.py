@@ -170,6 +170,18 @@ def test_run_takes_a_signatures_keys(model, tmp_path, weights):
         os.unlink(tmp_path / "out/y.npy")
 
 
+@pytest.mark.parametrize("last", ["Identity", "Neg"])
+def test_an_initialiser_that_gives_a_value_runs_once_per_session(tmp_path, last):
+    g = Builder()
+    v = g.VarHandleOp(dtype=np.float32, shape=Shape(()))
+    getattr(g, last)(1.0, f"^{g.AssignVariableOp(v, 3.0)}", name="init")
+    g.ReadVariableOp(v, f"^{g.AssignAddVariableOp(v, 1.0)}", name="y")
+    folder = write_saved_model(tmp_path / "m", g.graph, {}, {"f": {"outputs": {"y": "y:0"}}}, init="init")
+    mmrt.convert(folder, tmp_path / "m.mmrt")
+    session = mmrt.Session(tmp_path / "m.mmrt")
+    assert [session.signatures["f"]()["y"] for _ in range(2)] == [4, 5] and session.outputs == ["y:0"]
+
+
 def one_variable(tmp_path, tensors, shape, parts=None, key="v"):
     g = Builder()
     g.ReadVariableOp(g.VarHandleOp(name="v", dtype=np.float32, shape=Shape(shape)), name="y")

@@ -28,7 +28,7 @@ _MOST_USED = ("movement", "indexing", "elementwise", "basic", "creation", "reduc
 
 # Attributes that no result depends on. Those that only state the dtypes of the inputs are ignored as well.
 _INERT = frozenset(("N", "use_cudnn_on_gpu", "grad_a", "grad_b", "grad_x", "grad_y", "debug_name", "allowed_devices"))
-_OWN = ("Branch", "Carried", "Each", "Loop", "Mask", "Pass")  # after an underscore, ops that only the passes make
+OWN_OPS = frozenset(("_Branch", "_Carried", "_Each", "_Loop", "_Mask", "_Pass"))  # which only mmrt's passes make
 _RESULT_TYPES = ("dtype", "Tparams", "T")
 MAX_OUTPUTS = 1 << 20  # in one list of outputs
 READ_BY_NAME = "#outputs"  # on a user's op in a function, the `name:index` of each output that is read
@@ -123,9 +123,7 @@ def find(name: str) -> OpDef | None:
 
 def builtin_ops() -> list[str]:
     find("")
-    return sorted(
-        name for name, definition in _OPS.items() if definition.family and (name[0] != "_" or name[1:] not in _OWN)
-    )
+    return sorted(name for name, definition in _OPS.items() if definition.family and name not in OWN_OPS)
 
 
 def unrunnable(nodes: list[Node]) -> dict[str, str]:

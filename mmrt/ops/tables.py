@@ -62,8 +62,10 @@ class Table:
         shared = default.shape == self.value_shape
         if self.dense is not None and shared and (keys.dtype, default.dtype) == (self.key_dtype, self.value_dtype):
             values, known = self.dense  # whose first and last places are for every key out of range
-            places = keys + np.int64(1)  # the greatest key wraps round to the first place
-            return np.where(known.take(places, mode="clip"), values.take(places, mode="clip"), default)
+            places = keys.reshape(-1).astype(np.int64) + 1  # the greatest key wraps round to the first place
+            return np.where(known.take(places, mode="clip"), values.take(places, mode="clip"), default).reshape(
+                keys.shape
+            )
         defaults = repeat(self._values(default, ())[0]) if shared else self._values(default, keys.shape)
         return self._tensor(map(self._filled().get, self._keys(keys), defaults), keys.shape)
 
@@ -79,8 +81,9 @@ class Table:
                     raise FailedPreconditionError("its table was already initialised with other data")
                 return
             if keys.dtype.kind == "i" and keys.size and 0 <= keys.min() <= (top := int(keys.max())) < 16 * keys.size:
+                places = keys.astype(np.int64) + 1
                 dense = np.zeros(top + 3, values.dtype), np.zeros(top + 3, bool)
-                dense[0][keys + np.int64(1)], dense[1][keys + np.int64(1)] = values, True
+                dense[0][places], dense[1][places] = values, True
                 self.dense = dense
         self.entries = entries
 

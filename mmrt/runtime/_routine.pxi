@@ -256,6 +256,8 @@ cdef class Loop:
                 break
             if passed < onward:
                 raise InvalidArgumentError(f"{label}: only some of its variables go on to the next round")
+        if any([result is None for result in exits]):
+            raise InvalidArgumentError(f"{label}: it ended without giving all of its results")
         if timings is not None:
             timings += totals.values()
         return exits

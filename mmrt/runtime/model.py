@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from mmrt import dtypes
 from mmrt.dtypes import Array
 from mmrt.errors import Error, FailedPreconditionError, InvalidArgumentError
-from mmrt.graph.node import Node, Ref, ordered
+from mmrt.graph.node import TARGET, Node, Ref, ordered
 from mmrt.ops import registry
 from mmrt.runtime import prepared
 from mmrt.runtime._native import Callable, Feed, Routine, Runtime, blame
@@ -81,7 +81,9 @@ class Model:
         """Return a routine, the placeholder of each feed, and which of the fetches have no value."""
         graph = self._graph_for(fetches, feeds)
         inputs, results = ([graph.aliases.get(ref, ref) for ref in refs] for refs in (feeds, fetches))
-        silent = [ref not in graph.constants and _gives_nothing(graph.nodes[ref[0]]) for ref in results]
+        silent = [
+            ref not in graph.constants and (ref[1] == TARGET or _gives_nothing(graph.nodes[ref[0]])) for ref in results
+        ]
         outputs, given = [ref for ref, nothing in zip(results, silent, strict=True) if not nothing], set(inputs)
         try:
             nodes = ordered(graph.nodes, [ref[0] for ref in results if ref not in given], given)

@@ -100,6 +100,8 @@ class Passes:
 
     def visit(self, node: Node) -> None:
         draft = self.draft
+        if node.op in registry.OWN_OPS and node.op != "_Each":
+            raise InvalidArgumentError("its op is not one of TensorFlow's")
         for name, port in node.inputs:
             check_port(self.source[name], port)
         inputs, waits = list(map(draft.resolve, node.inputs)), draft.inherited(node.inputs, node.controls)
@@ -160,13 +162,16 @@ class Passes:
     def settled(self, ref: Ref) -> Ref:
         """Return the draft's tensor that a fetch of `ref` reads."""
         draft, waits, name = self.draft, self.draft.waits_of(ref), tensor_name(ref)
+        only_runs = ref[1] == TARGET or registry.output_count(self.source[ref[0]]) == 0
         if NEVER in waits:
-            if registry.output_count(self.source[ref[0]]) == 0:
-                return draft.add(f"{name}#fetched", "NoOp", (), {}, NOTHING)[0], ref[1]
-            return draft.add(f"{name}#fetched", "_Pass", (), {}, NOTHING)
+            return draft.add(f"{name}#fetched", "NoOp" if only_runs else "_Pass", (), {}, NOTHING)
         if self.flow.loops_in(waits):
             raise InvalidArgumentError(f"{name} is inside a loop, so it cannot be fetched")
-        return draft.settled(f"{name}#fetched", *self.variables.read(f"{name}#read", draft.resolve(ref), waits))
+        if only_runs:
+            return ref if ref[0] in draft.nodes else draft.add(f"{name}#fetched", "NoOp", (), {}, waits)
+        if (value := draft.resolve(ref))[0] not in draft.nodes and value not in draft.constants:
+            raise NotFoundError(f"nothing gives the tensor {name}")
+        return draft.settled(f"{name}#fetched", *self.variables.read(f"{name}#read", value, waits))
 
     def finish(self, fetches: list[Ref]) -> Graph:
         draft = self.draft
