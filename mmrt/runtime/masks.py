@@ -22,10 +22,14 @@ class Masks:
         self.draft, self.folding = draft, folding
         self.made: dict[tuple[Ref, Waits], Ref] = {}
 
-    def rewritten(self, node: Node, waits: Waits) -> Node:
-        if node.op in ("Select", "SelectV2") and node.attrs.get("T") is dtypes.FLOAT32 and node.inputs:
-            return Node(node.name, node.op, (self.mask(node.inputs[0], waits, 0), *node.inputs[1:]), node.attrs)
-        return node
+    def add_select(self, node: Node, waits: Waits) -> bool:
+        """Add `node` to the draft, if it is a Select of float32."""
+        if node.op not in ("Select", "SelectV2") or node.attrs.get("T") is not dtypes.FLOAT32 or not node.inputs:
+            return False
+        condition, *sides = node.inputs
+        rest = waits - ({condition[0]} - self.draft.guards)  # the mask waits for all that the condition did
+        self.draft.add(node.name, node.op, (self.mask(condition, waits, 0), *sides), node.attrs, rest, rest != waits)
+        return True
 
     def mask(self, ref: Ref, waits: Waits, depth: int) -> Ref:
         key = ref, waits & self.draft.guards

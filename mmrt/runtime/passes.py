@@ -139,9 +139,8 @@ class Passes:
         self.flow.merge(node, inputs, waits)
 
     def visit_op(self, node: Node, waits: Waits) -> None:
-        if node.op not in PLACEHOLDERS and self.folding.fold(node, waits):
+        if (node.op not in PLACEHOLDERS and self.folding.fold(node, waits)) or self.masks.add_select(node, waits):
             return
-        node = self.masks.rewritten(node, waits)
         definition = registry.find(node.op)
         effect = (definition is None or not definition.pure) and node.op not in VARIABLES
         self.draft.add(node.name, node.op, node.inputs, node.attrs, waits, effect)
