@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import mmrt
+from benchmarks.builder import Builder
 from tests.support import dense_model
 
 
@@ -31,3 +32,16 @@ def start(request, tmp_path):
         return mmrt.Session(path, **options)
 
     return start
+
+
+@pytest.fixture(params=["0", "1"], ids=["unfolded", "folded"])
+def run(request, tmp_path, monkeypatch):
+    """Returns the first output of one op on constant inputs."""
+    monkeypatch.setenv("MMRT_FOLD", request.param)
+
+    def run(op, *inputs, **attrs):
+        g = Builder()
+        y = getattr(g, op)(*inputs, **attrs)
+        return mmrt.Session(g.save(tmp_path / "g.pb")).run(y)
+
+    return run

@@ -115,6 +115,13 @@ def convolution(c):
     return c.ending(c.g.Conv2D(x, c.operand(*taps, depth, count, scale=(depth * np.prod(taps)) ** -0.5), **attrs))
 
 
+def few_channels(c):
+    taps, depth = [c.size(3), c.pick(3, 4, 5, 20, 39)], c.size(9)
+    x, attrs = _sliding(c, depth, taps, dilates=False)
+    del attrs["ksize"]
+    return c.ending(c.g.Conv2D(x, c.operand(*taps, depth, c.size(8), scale=0.2), **attrs))
+
+
 def convolution_3d(c):
     taps, depth = [c.size(3) for _ in range(3)], c.size(9)
     x, w = c.feed(c.size(2), *(n + c.size(7) for n in taps), depth), c.operand(*taps, depth, c.size(33), scale=0.2)
@@ -262,6 +269,7 @@ GENERATORS = (
     batch_mat_mul,
     einsum,
     convolution,
+    few_channels,
     convolution_3d,
     transposed,
     selection,

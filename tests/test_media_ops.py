@@ -20,16 +20,6 @@ def text(value):
     return np.array(value, object)
 
 
-@pytest.fixture
-def run(tmp_path):
-    def run(op, *inputs, **attrs):
-        g = Builder()
-        y = getattr(g, op)(*inputs, **attrs)
-        return mmrt.Session(g.save(tmp_path / "g.pb")).run(y)
-
-    return run
-
-
 @pytest.mark.parametrize(
     ("op", "inputs", "attrs", "expected"),
     [

@@ -3,25 +3,11 @@
 import numpy as np
 import pytest
 
-import mmrt
-from benchmarks.builder import Builder
 from mmrt import errors
 
 IMAGE = np.arange(9, dtype=np.float32).reshape(1, 3, 3, 1)
 WORDS = np.array([b"a\0", b""], object)
 HALVING = {"strides": [1, 2, 2, 1], "padding": "SAME"}
-
-
-@pytest.fixture(params=["0", "1"], ids=["unfolded", "folded"])
-def run(request, tmp_path, monkeypatch):
-    monkeypatch.setenv("MMRT_FOLD", request.param)
-
-    def run(op, inputs, attrs):
-        g = Builder()
-        y = getattr(g, op)(*inputs, **attrs)
-        return mmrt.Session(g.save(tmp_path / "g.pb")).run(y)
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -68,7 +54,7 @@ def run(request, tmp_path, monkeypatch):
     ],
 )
 def test_an_op_gives_tensorflows_value_and_dtype(run, op, inputs, attrs, expected):
-    np.testing.assert_array_equal(run(op, inputs, attrs), expected, strict=True)
+    np.testing.assert_array_equal(run(op, *inputs, **attrs), expected, strict=True)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +83,7 @@ def test_an_op_gives_tensorflows_value_and_dtype(run, op, inputs, attrs, expecte
 )
 def test_what_numpy_would_let_pass_is_an_error_that_names_the_node(run, op, inputs, attrs, cause):
     with pytest.raises(errors.InvalidArgumentError, match=rf"\({op}\): .*{cause}"):
-        run(op, inputs, attrs)
+        run(op, *inputs, **attrs)
 
 
 @pytest.mark.parametrize(
@@ -111,12 +97,12 @@ def test_what_numpy_would_let_pass_is_an_error_that_names_the_node(run, op, inpu
 )
 def test_what_is_not_handled_is_refused(run, op, inputs, attrs):
     with pytest.raises(errors.UnimplementedError, match="not handled"):
-        run(op, inputs, attrs)
+        run(op, *inputs, **attrs)
 
 
 def test_a_stateless_op_gives_tensorflows_numbers(run):
-    key = run("StatelessRandomGetKeyCounter", [[1, 2]], {})
-    drawn = run("StatelessRandomUniformV2", [[2], np.uint64([1]), np.uint64([1, 2]), 1], {})
+    key = run("StatelessRandomGetKeyCounter", [1, 2])
+    drawn = run("StatelessRandomUniformV2", [2], np.uint64([1]), np.uint64([1, 2]), 1)
     assert key.tolist() == [10413732777507651514] and drawn.tolist() == [0.41215360164642334, 0.036630868911743164]
 
 
@@ -126,7 +112,7 @@ def test_a_stateless_op_gives_tensorflows_numbers(run):
     [("RandomUniform", 0.5, 12**-0.5, 1), ("RandomStandardNormal", 0, 1, 6), ("TruncatedNormal", 0, 0.8796, 2)],
 )
 def test_an_op_without_a_seed_has_its_distribution_and_never_repeats(run, op, mean, deviation, bound, size):
-    first, second = (run(op, [[size]], {"dtype": np.float32}) for _ in range(2))
+    first, second = (run(op, [size], dtype=np.float32) for _ in range(2))
     assert (first != second).any() and abs(first).max() < bound
     assert (first.mean(), first.std()) == pytest.approx((mean, deviation), abs=7 * deviation / size**0.5)
 
@@ -150,9 +136,9 @@ def test_a_transposed_convolution_is_the_adjoint(run, rng, forward, backward, fi
     attrs = {"strides": arranged(1, (2, 1, 3), 1), "dilations": arranged(1, (1, 2, 2), 1), "padding": "SAME"}
     attrs["data_format"] = "".join(arranged("N", axes, "C"))
     x, w = rng.standard_normal(arranged(2, (7, 6, 5), 4)), rng.standard_normal(filters)
-    y = run(forward, [x, w], attrs)
+    y = run(forward, x, w, **attrs)
     probe = rng.standard_normal(y.shape)
-    assert np.vdot(run(backward, [list(x.shape), w, probe], attrs), x) == pytest.approx(np.vdot(probe, y))
+    assert np.vdot(run(backward, list(x.shape), w, probe, **attrs), x) == pytest.approx(np.vdot(probe, y))
 
 
 @pytest.mark.parametrize(
@@ -168,5 +154,5 @@ def test_a_transposed_convolution_is_the_adjoint(run, rng, forward, backward, fi
 def test_channels_first_gives_the_same_result_transposed(run, rng, op, more, attrs):
     x, order = rng.standard_normal((2, 4, 6, 4)), (0, 3, 1, 2)
     moved = {key: [value[axis] for axis in order] if isinstance(value, list) else value for key, value in attrs.items()}
-    got = run(op, [x.transpose(order), *more], moved | {"data_format": "NCHW"})
-    np.testing.assert_allclose(got, run(op, [x, *more], attrs).transpose(order), atol=1e-12)
+    got = run(op, x.transpose(order), *more, **moved | {"data_format": "NCHW"})
+    np.testing.assert_allclose(got, run(op, x, *more, **attrs).transpose(order), atol=1e-12)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from tqdm import tqdm
@@ -58,13 +58,15 @@ def convert(
             package.verify(unmap=True)
         if suffix in _EXPORTS:
             with AtomicFile(destination) as file:
-                file.after_block = spill.release
+                file.after_block.append(spill.release)
                 _export(package, file, suffix, report, progress)
         else:
             with Writer(destination, package.metadata) as writer:
-                writer.file.after_block = spill.release
+                writer.file.after_block.append(spill.release)
                 if graphdef.has_graph(package) or outputs is not None:
-                    convert_graph(package, writer, report, outputs, layouts, spill.keep)
+                    with _bar(None, progress) as bar:
+                        writer.file.after_block.append(lambda: bar.update(writer.file.position - bar.n))
+                        convert_graph(package, writer, report, outputs, layouts, spill.keep)
                 else:
                     with _streaming(_entries(package), report, progress) as entries:
                         for name, entry in entries.items():
@@ -90,6 +92,10 @@ def _export(package: Package, file: AtomicFile, suffix: str, report: Report, pro
             (numpy if suffix == ".npz" else safetensors).write(file, entries, package.metadata)
 
 
+def _bar(total: int | None, shown: bool) -> tqdm[NoReturn]:
+    return tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None if shown else True)
+
+
 @contextmanager
 def _streaming(entries: dict[str, Entry], report: Report, progress: bool) -> Iterator[dict[str, Entry]]:
     """Give entries whose reads are counted, and unmap the tensor read before, so that memory stays bounded."""
@@ -104,6 +110,5 @@ def _streaming(entries: dict[str, Entry], report: Report, progress: bool) -> Ite
         report.mapped_bytes += entry.nbytes
         return previous[0]
 
-    total = sum(entry.nbytes for entry in entries.values())
-    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None if progress else True) as bar:
+    with _bar(sum(entry.nbytes for entry in entries.values()), progress) as bar:
         yield {name: Entry(e.dtype, e.shape, partial(read, e), e.quantization) for name, e in entries.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -12,8 +12,9 @@ from mmrt.dtypes import Array
 from mmrt.graph.node import Node, Ref, Shape
 from mmrt.runtime import transposed
 from mmrt.runtime._native import PANEL
+from mmrt.runtime.convolutions import abreast_key, abreast_shape, winograd_key
 from mmrt.runtime.prepared import Graph
-from mmrt.runtime.products import panels_key, winograd_key
+from mmrt.runtime.products import panels_key
 
 _FITS_L1 = 8 << 10  # floats
 _USUAL_IMAGE = 224  # the side assumed for an input whose size is open
@@ -31,20 +32,25 @@ def layouts_of(graph: Graph) -> Iterator[tuple[Ref, str, Array]]:
         )
         if weights is None or weights.dtype != np.float32 or weights.ndim < 2 or not weights.size:
             continue
-        if size := _winograd_size(node, weights, sides[node.name]):
-            key, make = winograd_key(size), partial(transform_filters, weights, size)
-        elif node.op in transposed.LOWERINGS:
-            if not (strides := _phase_strides(node, weights)):
-                continue
-            key, make = transposed.phases_key(strides), partial(_pack_phases, weights, strides)
-        elif (found := _as_matrix(node, weights)) is not None and _packing_pays(*found):
+        for key, make in _wanted(node, weights, sides[node.name]):
+            if (node.inputs[1], key) not in done:
+                done.add((node.inputs[1], key))
+                yield node.inputs[1], key, make()
+
+
+def _wanted(node: Node, weights: Array, side: float) -> Iterator[tuple[str, Callable[[], Array]]]:
+    strides = _spatial_strides(node, weights)
+    if size := _winograd_size(node, weights, side):
+        yield winograd_key(size), partial(transform_filters, weights, size)
+    elif node.op in transposed.LOWERINGS:
+        if strides and math.prod(transposed.phases_shape(weights.shape, strides)) <= 8 * weights.size:
+            yield transposed.phases_key(strides), lambda: _pack_filters(transposed.by_phase(weights, strides))
+    elif (found := _as_matrix(node, weights)) is not None:
+        if _packing_pays(*found):
             k, n = found[0].shape
-            key, make = panels_key(k, n, found[1]), partial(pack_panels, found[0])
-        else:
-            continue
-        if (node.inputs[1], key) not in done:
-            done.add((node.inputs[1], key))
-            yield node.inputs[1], key, make()
+            yield panels_key(k, n, found[1]), partial(pack_panels, found[0])
+        if strides and _abreast_pays(weights, strides[-1]):
+            yield abreast_key(strides[-1]), lambda: _pack_filters(_abreast(weights, strides[-1]))
 
 
 def _image_side(node: Node, sides: dict[str, float]) -> float:
@@ -76,17 +82,28 @@ def transform_filters(weights: Array, size: int) -> Array:
     return np.stack([pack_panels(matrix) for matrix in mixed])
 
 
-def _phase_strides(node: Node, weights: Array) -> tuple[int, ...]:
-    """Return the spatial strides of a transposed convolution, unless they would make its filters mostly zeros."""
+def _spatial_strides(node: Node, weights: Array) -> tuple[int, ...]:
     given = node.attrs.get("strides")
     if not isinstance(given, tuple) or len(given) != weights.ndim or not all(type(n) is int and n > 0 for n in given):
         return ()
-    strides = given[2:] if str(node.attrs.get("data_format")).startswith("NC") else given[1:-1]
-    return strides if math.prod(transposed.phases_shape(weights.shape, strides)) <= 8 * weights.size else ()
+    return given[2:] if str(node.attrs.get("data_format")).startswith("NC") else given[1:-1]
 
 
-def _pack_phases(weights: Array, strides: tuple[int, ...]) -> Array:
-    filters = transposed.by_phase(weights, strides)
+def _abreast_pays(weights: Array, stride: int) -> bool:
+    """Say whether filling the vector about halves the work, though each filter is then padded with zeros."""
+    *_, width, _, columns = shape = abreast_shape(weights.shape, stride)
+    gain = columns // weights.shape[-1] * weights.shape[-3] / width
+    return gain >= 1.9 and math.prod(shape) <= 64 * _FITS_L1 and bool(np.isfinite(weights).all())
+
+
+def _abreast(weights: Array, stride: int) -> Array:
+    filters, (width, _, count) = np.zeros(abreast_shape(weights.shape, stride), np.float32), weights.shape[-3:]
+    for pixel in range(filters.shape[-1] // count):
+        filters[..., pixel * stride : pixel * stride + width, :, pixel * count : (pixel + 1) * count] = weights
+    return filters
+
+
+def _pack_filters(filters: Array) -> Array:
     return pack_panels(filters.reshape(-1, filters.shape[-1]))
 
 

@@ -13,11 +13,13 @@ from math import prod
 from mmrt.dtypes import Array
 from mmrt.ops.common import SELU_ALPHA, SELU_SCALE, reduction_axes
 from mmrt.ops.registry import Compute, Factory
-from mmrt.runtime import products, transposed
+from mmrt.runtime import convolutions, products, transposed
 from mmrt.runtime.values import Value, expect
 
+WEIGHTED = products.LOWERINGS | convolutions.LOWERINGS
+
 # Per op, its lowering and which of its inputs are values. The others are known arrays, such as axes.
-LOWERINGS: dict[str, tuple[Factory, slice]] = {op: (lower, slice(None)) for op, lower in products.LOWERINGS.items()}
+LOWERINGS: dict[str, tuple[Factory, slice]] = {op: (lower, slice(None)) for op, lower in WEIGHTED.items()}
 
 LOWERINGS |= {op: (lower, slice(1, None)) for op, lower in transposed.LOWERINGS.items()}
 
@@ -160,7 +162,9 @@ def _reduce_axis(kind: str, x: Value, axis: int) -> Value:
     if inner > 1:
         expect(size <= _LONGEST_SUM or kind == "max")
         column = x.reshape((prod(x.shape[:axis]), size, 1, inner))
-        return products.window(kind, column, None, (size, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1)).reshape(shape)
+        return convolutions.window(kind, column, None, (size, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1)).reshape(
+            shape
+        )
     expect(size <= 16 * _LONGEST_SUM or kind == "max")
     total = x.recorder.reduce_rows("row_max" if kind == "max" else "row_sum", x.reshape(x.shape[: axis + 1]))
     return (_map("div", total, float(size)) if kind == "mean" else total).reshape(shape)

@@ -11,8 +11,7 @@ from collections.abc import Container
 from mmrt import dtypes
 from mmrt.graph.node import Node, Ref
 from mmrt.ops import registry
-from mmrt.runtime import products
-from mmrt.runtime.lowering import LOWERINGS
+from mmrt.runtime.lowering import LOWERINGS, WEIGHTED
 from mmrt.runtime.prepared import Graph
 
 Run = list[tuple[Node, slice]]  # native nodes, each with the inputs that it takes as symbolic values
@@ -71,7 +70,7 @@ def schedule(
 
 
 def _has_weights(graph: Graph, node: Node) -> bool:
-    return node.op in products.LOWERINGS and any(ref in graph.constants for ref in node.inputs)
+    return node.op in WEIGHTED and any(ref in graph.constants for ref in node.inputs)
 
 
 def _moved(graph: Graph, node: Node, from_shapes: set[str]) -> slice | None:

@@ -11,9 +11,9 @@ from mmrt.dtypes import Array
 from mmrt.ops.common import integers
 from mmrt.ops.registry import Compute, Factory
 from mmrt.ops.windows import Sizes, Sliding, three_dimensional, two_dimensional
-from mmrt.runtime._native import CONSTANT, PANEL
-from mmrt.runtime.products import convolution, panels_key, stored_layout
-from mmrt.runtime.values import Buffer, Value, expect
+from mmrt.runtime.convolutions import convolution
+from mmrt.runtime.products import stored_filters
+from mmrt.runtime.values import Value, expect
 
 
 def phases_key(strides: Sizes) -> str:
@@ -35,17 +35,6 @@ def by_phase(filters: Any, strides: Sizes) -> Any:
     return flipped.transpose((*range(0, 2 * rank, 2), 2 * rank + 1, *range(1, 2 * rank, 2), 2 * rank)).reshape(shape)
 
 
-def _filters(w: Value, strides: Sizes) -> Value:
-    shape = phases_shape(w.shape, strides)
-    k, n = prod(shape[:-1]), shape[-1]
-    packed = stored_layout(w, phases_key(strides), (-(-n // PANEL), k, PANEL)) if w.is_row_major else None
-    if packed is None or packed.buffer.array is None:
-        return by_phase(w, strides)  # type: ignore[no-any-return]
-    only_in_panels = Buffer(k * n, CONSTANT)
-    only_in_panels.layouts = {panels_key(k, n, False): packed.buffer.array}
-    return Value(w.recorder, only_in_panels, 0, shape, None)
-
-
 def _transposed(sliding: Sliding) -> Compute:
     rank, strides = sliding.rank, sliding.strides
     expect(set(sliding.dilations) == {1})
@@ -55,7 +44,7 @@ def _transposed(sliding: Sliding) -> Compute:
         batch, *spatial, count = [wanted[0], *wanted[2:], wanted[1]] if sliding.channels_first else wanted
         inputs, pads = sliding.fit(tuple(spatial), w.shape[:-2])
         expect(x.shape == (batch, *inputs, w.shape[-1]) and count == w.shape[-2])
-        filters = _filters(w, strides)
+        filters = stored_filters(w, phases_key(strides), phases_shape(w.shape, strides)) or by_phase(w, strides)
         border = [n - 1 for n in (1, *filters.shape[:-2], 1) for _ in range(2)]
         y = convolution(Sliding("NHWC" if rank == 2 else "NDHWC", "EXPLICIT", (1,) * x.ndim, (), tuple(border)))(
             x, filters

@@ -36,7 +36,7 @@ class AtomicFile:
         self.path = os.fsdecode(path)
         self.position = 0
         self.committed = False
-        self.after_block: Callable[[], object] = tuple  # called each time that some bytes have gone to the file
+        self.after_block: list[Callable[[], object]] = []  # called whenever some bytes have gone to the file
         self._pending = bytearray()
         self._target = self.path if os.path.isabs(self.path) else os.path.join(os.getcwd(), self.path)
         self._owner = os.getpid()
@@ -60,7 +60,8 @@ class AtomicFile:
             left = (len(self._pending) + size) % _BLOCK
             self._drain([memoryview(self._pending), view[: size - left]])
             self._pending, view = bytearray(), view[size - left :]
-            self.after_block()
+            for call in self.after_block:
+                call()
         self._pending += view
         self.position += size
         return size

@@ -11,18 +11,12 @@ from tests.support import ROOT, assert_close, is_mapped_from
 
 
 @pytest.mark.parametrize("settings", [{"MMRT_FOLD": "0"}, *({"MMRT_ISA": isa} for isa in instruction_sets())], ids=str)
-def test_every_model_and_layer_gives_tensorflows_answer(shared, settings):
-    command = [
-        sys.executable,
-        shared / "tools/run_corpus.py",
-        shared / "corpus/graphs",
-        "--group=model",
-        "--group=layer",
-    ]
+def test_every_graph_gives_tensorflows_answer(shared, settings):
+    command = [sys.executable, shared / "tools/run_corpus.py", shared / "corpus/graphs"]
     done = subprocess.run(
         command, capture_output=True, text=True, env=os.environ | settings | {"PYTHONPATH": str(ROOT)}
     )
-    assert done.stdout == "74 passed, 0 failed\n", done.stderr
+    assert done.stdout == "1281 passed, 0 failed\n", done.stderr
 
 
 @pytest.mark.parametrize("name", ["mobilenet_v1_025_128.pbmm", "mobilenet_v1_025_128_tf1.8.pbmm"])
