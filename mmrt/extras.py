@@ -7,7 +7,8 @@ from typing import Any
 
 from mmrt.errors import UnimplementedError
 
-_PACKAGES = {"image": "pillow", "regex": "google-re2", "tflite": "ai-edge-litert"}  # the rest share their extra's name
+# The rest share their extra's name.
+_PACKAGES = {"image": "pillow", "regex": "google-re2", "remote": "'fsspec[http]'", "tflite": "ai-edge-litert"}
 
 
 def library(module: str, extra: str, user: str = "it") -> Any:
