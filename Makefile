@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find mmrt include -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi' -o -name '*.[ch]')
 
-.PHONY: build demo test test-external lint bench bench-weights bench-corpus bench-applications clean
+.PHONY: build demo test test-external lint bench bench-weights bench-corpus bench-applications bench-swaps bench-workers clean
 
 build: $(VENV)/built
 	@$(BIN)/python -m compileall -q mmrt
@@ -36,6 +36,13 @@ bench-corpus: build $(VENV)/with-external
 
 bench-applications: build $(VENV)/with-external
 	$(BIN)/python -m benchmarks.applications $(ARGS)
+
+bench-swaps: build $(VENV)/with-external
+	$(BIN)/python -m benchmarks.swaps $(ARGS)
+
+bench-workers: build $(VENV)/with-peers
+	$(BIN)/pip install --quiet --no-deps tf2onnx
+	$(BIN)/python -m benchmarks.workers $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mmrt.ops.registry import register_kernel
     from mmrt.runtime.op_segment import OpSegment
     from mmrt.runtime.session import Session
+    from mmrt.serving.live import Live
     from mmrt.storage.env import Env, EnvWrapper, MemmappedEnv
     from mmrt.storage.filesystem import MemmappedFileSystem
     from mmrt.storage.package import Package
@@ -32,6 +33,7 @@ _HOMES = {
     "ops.registry": "register_kernel",
     "runtime.op_segment": "OpSegment",
     "runtime.session": "Session",
+    "serving.live": "Live",
     "storage.env": "Env EnvWrapper MemmappedEnv",
     "storage.filesystem": "MemmappedFileSystem",
     "storage.package": "Package",
@@ -44,6 +46,7 @@ __all__ = [
     "EnvWrapper",
     "FileCopyAllocation",
     "ImmutableConstantOp",
+    "Live",
     "MMapAllocation",
     "MemmappedEnv",
     "MemmappedFileSystem",

@@ -29,6 +29,7 @@ LAYERS = [
     "ops",
     "runtime",
     "converter",
+    "serving",
     "torch",
     "capi",
     "cli",

@@ -1,0 +1,1 @@
+"""Serving a model whose file is replaced while requests run."""

@@ -1,0 +1,68 @@
+"""Kept: the descriptors of a version that is no longer mapped, from which it can be opened again."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import Any
+
+from mmrt import formats
+from mmrt._core import Allocation, MMapAllocation
+from mmrt.errors import DataLossError, NotFoundError, from_os_error
+from mmrt.formats.opened import Opened
+from mmrt.storage.package import Package
+
+
+class _File:
+    """A file that was read into memory has no descriptor, so its bytes are kept."""
+
+    def __init__(self, file: Allocation, path: str) -> None:
+        self._path, self._copy = path, None
+        if isinstance(file, MMapAllocation):
+            try:
+                self._descriptor = os.dup(file.fileno())
+            except OSError as error:
+                raise from_os_error(error, f"keep {path} open") from None
+            self._span = file.offset, file.nbytes
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+        else:
+            self._copy = file
+
+    def open(self, huge_pages: bool) -> Allocation:
+        if self._copy is not None:
+            return self._copy
+        if os.fstat(self._descriptor).st_size < sum(self._span):
+            raise DataLossError(f"{self._path} was cut short")
+        return MMapAllocation(self._descriptor, *self._span, huge_pages=huge_pages)
+
+
+class _Reopened(Opened):
+    """Finds the files beside it among those that were kept, and never in its folder."""
+
+    __slots__ = ("files",)
+
+    def __init__(self, path: str, files: dict[str, _File], options: dict[str, Any]) -> None:
+        mode, huge_pages = options.get("mode", "auto"), options.get("huge_pages", True)
+        super().__init__(files[path].open(huge_pages), path, True, mode, huge_pages)
+        self.files = files
+
+    def has_sibling(self, name: str) -> bool:
+        return self._beside(name) in self.files
+
+    def sibling(self, name: str, *, may_be_empty: bool = False) -> Opened:
+        if not self.has_sibling(name):
+            raise NotFoundError(f"{self.path} names {name!r}, which was not kept with it")
+        return _Reopened(self._beside(name), self.files, {"mode": self.mode, "huge_pages": self.huge_pages})
+
+
+class Kept:
+    def __init__(self, package: Package) -> None:
+        self._path, self._origin = package.path, getattr(package, "origin", None)
+        siblings = getattr(package, "_siblings", {}).values()
+        files = {package.path: package.file} | {sibling.path: sibling.file for sibling in siblings}
+        self._files = {path: _File(file, path) for path, file in files.items()}
+
+    def open(self, options: dict[str, Any]) -> Package:
+        package = formats.read(_Reopened(self._path, self._files, options))
+        package.origin = self._origin  # type: ignore[attr-defined]
+        return package

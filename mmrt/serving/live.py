@@ -1,0 +1,379 @@
+"""Live: a model that is replaced, when its file is, under the requests that use it."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+
+from mmrt import _core, formats
+from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
+from mmrt.runtime.session import Session
+from mmrt.serving._pins import Pin, Slot, drop_pins_of_other_threads
+from mmrt.serving.kept import Kept
+from mmrt.serving.survey import Survey, is_url
+from mmrt.serving.versions import Loaded, Version, describe, identify, log
+from mmrt.serving.watcher import Watcher
+from mmrt.storage.package import Package
+from mmrt.text import printable
+
+FORK_GATE = getattr(_core, "FORK_GATE", nullcontext())
+Model = TypeVar("Model")
+
+_DEFAULT_INTERVAL = 1.0
+_TICK = 0.011  # two writes within one tick of the kernel's clock leave the same timestamps
+_HOLES = 10  # how many times longer a file with unwritten parts takes to settle
+_FIRST_LOAD = 12  # how many times `settle` the first load waits for a writer
+
+_lives: weakref.WeakSet[Live[Any]] = weakref.WeakSet()
+
+
+class _Previous(NamedTuple):
+    version: Version
+    kept: Kept
+
+
+class _UnsettledError(FailedPreconditionError):
+    """Unlike other failures, this one may pass with no further change to the file."""
+
+
+class Live(Slot, Generic[Model]):
+    """Holds the model that `load` builds from the package at `path`, and swaps it for each good new version.
+
+    `check` warms and vets a model before it serves, and refuses it by raising or by returning False. `watch` is the
+    seconds between looks at the file, or True for one. A format without checksums is loaded only once it has not
+    changed for `settle` seconds. `options` go to `mmrt.open`.
+    """
+
+    _current: Loaded | None
+    _watcher: Watcher | None = None
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        load: Callable[[Package], Model] = Session,  # type: ignore[assignment]
+        check: Callable[[Model], Any] | None = None,
+        watch: float | bool | None = None,
+        *,
+        settle: float = 1.0,
+        **options: Any,
+    ) -> None:
+        self._closed = False
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidArgumentError(f"Live needs a path or URL to load versions from, not a {type(path).__name__}")
+        path = os.fsdecode(path)
+        # Not `abspath`, which would take ".." past a link that may be flipped.
+        super().__init__(path if is_url(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path))
+        self._interval = _DEFAULT_INTERVAL if watch is True else _seconds("watch", watch) if watch else None
+        if self._interval and is_url(path):
+            raise InvalidArgumentError(f"watch needs a local path, and {path} is a URL. Call reload() to fetch it.")
+        self._load, self._check, self._settle, self._options = load, check, _seconds("settle", settle), options
+        self._lock = threading.Lock()
+        self._swapper: int | None = None  # the thread that has the lock
+        self._candidate: Loaded | None = None
+        self._retired: weakref.WeakSet[Loaded] = weakref.WeakSet()
+        self._previous: _Previous | None = None
+        self._failure: dict[str, Any] | None = None
+        self._count, self._since, self._rolled_back = 0, "", False
+        self._survey = Survey(self.path, options)
+        self._judged: bool | None = None  # if the survey's files were judged, whether the model was then off its file
+        self._declined: tuple[str, object] | None = None  # the content that failed or was rolled back, and its writes
+        _lives.add(self)
+        self._load_first()
+        self._watch(at_once=False)
+
+    if TYPE_CHECKING:
+
+        def pin(self) -> Pin[Model]: ...
+
+    @property
+    def version(self) -> Version:
+        """The version that is live. A request reads its own from its pin."""
+        return self._live().version
+
+    def reload(self, *, force: bool = False) -> bool:
+        """Load the file if it has changed, and return whether it went live. `status()` says why it did not.
+
+        `force` also tries a file that failed or was rolled back, and has not changed since.
+        """
+        with self._swapping():
+            current = self._live()
+            off_file = current.is_off_its_file()
+            if not self._survey.holds():
+                self._survey, self._judged = Survey(self.path, self._options), None
+            if force:
+                self._declined = None
+            elif self._judged == off_file:
+                return False
+            swapped = False
+            try:
+                swapped = self._advance(current)
+            except _UnsettledError as error:
+                self._fail(error, repeat=False)
+                return False
+            except (Exception, SystemExit) as error:
+                self._fail(error, repeat=not is_url(self.path))
+            self._judged = off_file and not swapped
+            return swapped
+
+    def rollback(self) -> Version:
+        """Go back to the previous version, and stay there until the file changes again. Raises if it cannot."""
+        with self._swapping():
+            current = self._live()
+            if self._previous is None:
+                raise FailedPreconditionError(f"{self.path} has no previous version to roll back to")
+            version, kept = self._previous
+            survey = Survey(self.path, self._options)
+            try:
+                with self._trying(kept.open(self._options), version.number) as candidate:
+                    if candidate.version.content_id != version.content_id:
+                        raise DataLossError(f"{version} of {self.path} was overwritten")
+                    candidate.build(self._load, self._check)
+                    self._survey, self._judged = survey, False
+                    self._declined = current.version.content_id, survey.writes()
+                    self._publish(candidate, rolled_back=True)
+            except Exception as error:
+                self._fail(error, action=f"cannot roll back to {version}")
+                raise
+            return version
+
+    async def areload(self, *, force: bool = False) -> bool:
+        """`reload`, in another thread."""
+        return await _in_thread(lambda: self.reload(force=force))
+
+    async def arollback(self) -> Version:
+        """`rollback`, in another thread."""
+        return await _in_thread(self.rollback)
+
+    def status(self) -> dict[str, Any]:
+        """Return what is live, what was, and what last failed, ready for JSON. It never waits for a reload."""
+        current, previous, failure = self._current, self._previous, self._failure
+        return {
+            "path": self.path,
+            "live": current
+            and _record(current.version)
+            | {"since": self._since, "pins": current.pins, "guard": getattr(current.guard, "state", None)},
+            "previous": previous and _record(previous.version),
+            "rolled_back": self._rolled_back,
+            "old_pins": sum(each.pins for each in self._still_pinned()),
+            "failure": failure and dict(failure),
+            "watch": self._watcher and self._interval,
+        }
+
+    def close(self) -> None:
+        """Stop watching, and let go of every version. Requests in progress keep theirs until they end."""
+        self._close(wait=True)
+
+    def __enter__(self) -> Live[Model]:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if self._current is not None:
+            self._close(wait=False)
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"a Live belongs to its process. Make another from the path {self.path!r}.")
+
+    def __repr__(self) -> str:
+        return f"<mmrt.Live {self.path!r}, {self._current.version if self._current else 'closed'}>"
+
+    def _live(self) -> Loaded:
+        if (current := self._current) is None:
+            raise self._is_closed()
+        return current
+
+    def _is_closed(self) -> FailedPreconditionError:
+        return FailedPreconditionError(f"the Live of {self.path} is closed")
+
+    @contextmanager
+    def _swapping(self) -> Iterator[None]:
+        if self._swapper == threading.get_ident():
+            raise FailedPreconditionError(f"{self.path} cannot be swapped from inside its own load, check or close")
+        with self._lock:
+            self._swapper = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._swapper = None
+
+    def _load_first(self) -> None:
+        deadline = time.monotonic() + _FIRST_LOAD * self._settle
+        with self._swapping():
+            while self._current is None:
+                try:
+                    self._advance(None)
+                except _UnsettledError as error:
+                    if time.monotonic() > deadline:
+                        raise FailedPreconditionError(str(error)) from None
+                    time.sleep(self._settle / 10)
+                    if not self._survey.holds():
+                        self._survey = Survey(self.path, self._options)
+            self._judged = False
+
+    def _advance(self, current: Loaded | None) -> bool:
+        """Put the surveyed files live, unless they already are or were declined."""
+        self._await_quiet(_TICK)
+        if current is not None:
+            self._require_settled()
+        try:
+            with self._trying(formats.open(self.path, **self._options), self._count + 1) as candidate:
+                return self._consider(candidate, current)
+        except (Exception, SystemExit):
+            if current is not None or self._survey.is_outdated():
+                self._require_settled()
+            raise
+
+    def _consider(self, candidate: Loaded, current: Loaded | None) -> bool:
+        content = candidate.version.content_id, self._survey.writes()
+        if content == self._declined:
+            return False
+        if current and current.version.content_id == content[0] and not current.is_off_its_file():
+            self._failure, self._declined, self._rolled_back = None, None, False
+            return False
+        checked = candidate.package.has_checksums
+        if not checked:
+            self._await_quiet(self._settle)
+            self._require_settled(self._settle * (_HOLES if self._survey.has_holes() else 1))
+        try:
+            candidate.build(self._load, self._check)
+        except (Exception, SystemExit):
+            self._declined = content
+            raise
+        if current is not None or not checked:
+            self._require_settled()
+        self._declined = None
+        self._publish(candidate, rolled_back=False)
+        return True
+
+    def _await_quiet(self, seconds: float) -> None:
+        time.sleep(max(seconds - self._survey.quiet_for(), 0))
+
+    def _require_settled(self, quiet: float = 0) -> None:
+        if self._survey.has_writer() or self._survey.is_outdated() or self._survey.quiet_for() < quiet:
+            raise _UnsettledError(f"{self.path} is still being written")
+
+    @contextmanager
+    def _trying(self, package: Package, number: int) -> Iterator[Loaded]:
+        """Give a verified candidate, and tear it down afterwards unless it went live."""
+        try:
+            content_id, current = identify(package), self._current
+            if current is not None and current.version.content_id == content_id:
+                number = current.version.number
+            self._candidate = Loaded(package, number, content_id)
+        except BaseException:
+            package.close()
+            raise
+        try:
+            yield self._candidate
+        finally:
+            self._discard_candidate()
+
+    def _discard_candidate(self) -> None:
+        candidate, self._candidate = self._candidate, None
+        if candidate is not None:
+            candidate.retire()
+
+    def _publish(self, candidate: Loaded, *, rolled_back: bool) -> None:
+        old, version = self._current, candidate.version
+        is_new = old is None or old.version.number != version.number
+        previous = _Previous(old.version, Kept(old.package)) if old and is_new else self._previous
+        since, forgotten = _now() if is_new else self._since, self._previous
+        with FORK_GATE:
+            if self._closed:
+                raise self._is_closed()
+            self._current, self._candidate, self._previous, self._failure = candidate, old, previous, None
+            self._count, self._since, self._rolled_back = max(self._count, version.number), since, rolled_back
+            if old is not None:
+                self._retired.add(old)
+        del forgotten  # only now, as closing the last descriptor of a deleted file is slow
+        event = "was rolled back to" if rolled_back else "is live" if is_new else "is back on its file"
+        log.info("%s: %s %s", printable(self.path), version, event)
+
+    def _still_pinned(self) -> list[Loaded]:
+        with FORK_GATE:
+            return list(self._retired)
+
+    def _fail(self, error: BaseException, *, action: str = "cannot load a new version", repeat: bool = True) -> None:
+        current, reason = self._current, describe(error)
+        if current is not None and (repeat or self._failure is None or self._failure["error"] != reason):
+            self._failure = {"error": reason, "at": _now()}
+            log.warning("%s: %s, so %s stays: %s", printable(self.path), action, current.version, reason)
+
+    def _watch(self, *, at_once: bool) -> None:
+        self._watcher = Watcher(self._poll, self._interval, at_once=at_once) if self._interval else None
+
+    def _poll(self) -> None:
+        try:
+            self.reload()
+        except Exception as error:
+            self._fail(error, repeat=False)
+
+    def _close(self, *, wait: bool) -> None:
+        self._closed = True
+        current, watcher, self._current, self._watcher = self._current, self._watcher, None, None
+        if watcher is not None:
+            watcher.stop(wait=wait)
+        self._previous = None
+        if current is not None:
+            self._retired.add(current)
+            current.retire()
+
+    def _after_fork(self) -> None:
+        self._watcher = None
+        if self._closed or self._swapper == threading.get_ident():
+            return  # forked by `load` or `check`, which watching would call again, and so on without end
+        self._lock, self._swapper = threading.Lock(), None
+        if self._candidate is not None:
+            self._judged = None
+            self._candidate.retired, candidate, self._candidate = True, self._candidate, None
+            if not candidate.pins:
+                candidate.release()
+        if self._current is not None:
+            self._watch(at_once=True)
+
+
+def _seconds(name: str, value: object) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise InvalidArgumentError(f"{name} is a number of seconds, not {value!r}")
+    return float(value)
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+
+
+def _record(version: Version) -> dict[str, Any]:
+    return version._asdict() | {"metadata": dict(version.metadata)}
+
+
+async def _in_thread(function: Callable[[], Model]) -> Model:
+    import asyncio  # slow to import, and there already for any caller that awaits
+
+    return await asyncio.to_thread(function)
+
+
+def _after_fork() -> None:
+    drop_pins_of_other_threads()
+    for live in list(_lives):
+        live._after_fork()
+
+
+@atexit.register
+def _stop_watching() -> None:
+    """Some libraries abort if Python exits under a thread that is inside them."""
+    for live in list(_lives):
+        if live._watcher is not None:
+            live._watcher.stop()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,134 @@
+"""Survey: the state of a model's files, from which a change is noticed and a writer at work is told."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from mmrt import formats
+from mmrt.errors import Error
+from mmrt.formats.folders import file_behind
+from mmrt.formats.opened import Opened, open_source
+
+
+class Stamp(NamedTuple):
+    device: int
+    inode: int
+    size: int
+    modified: int
+    changed: int  # catches `cp -p`, but also moves on chmod
+
+
+Stamps = dict[str, Stamp | None]
+
+
+class _Traced(Opened):
+    """Stamps each file that a reader asks for, just before it is read, whether or not it exists."""
+
+    __slots__ = ("stamps",)
+
+    def __init__(self, opened: Opened, stamps: Stamps) -> None:
+        super().__init__(opened.file, opened.path, opened.has_path, opened.mode, opened.huge_pages)
+        self.stamps = stamps
+
+    def _beside(self, name: str) -> str:
+        path = super()._beside(name)
+        self.stamps.setdefault(path, _stamp(path))
+        return path
+
+    def sibling(self, name: str, *, may_be_empty: bool = False) -> Opened:
+        return _Traced(super().sibling(name, may_be_empty=may_be_empty), self.stamps)
+
+
+class Survey:
+    """The files behind `path` are those that its reader asks for, so a log in the same folder is not one of them.
+
+    A URL has none, and is never known to be unchanged.
+    """
+
+    def __init__(self, path: str, options: dict[str, Any]) -> None:
+        self._path, self._taken = path, time.monotonic()
+        self._stamps: Stamps = {}
+        if not is_url(path):
+            self._main = _main_file(path)
+            self._stamps[self._main] = _stamp(self._main)
+            with suppress(Error):  # the real opening reports it
+                opened = open_source(self._main, "auto", options.get("offset", 0), options.get("length"), False)
+                formats.read(_Traced(opened, self._stamps)).close()
+
+    def holds(self) -> bool:
+        """Say whether every file is still as it was."""
+        return bool(self._stamps) and not self.is_outdated()
+
+    def is_outdated(self) -> bool:
+        return bool(self._stamps) and (
+            _main_file(self._path) != self._main or any(_stamp(path) != stamp for path, stamp in self._stamps.items())
+        )
+
+    def writes(self) -> object:
+        """Return what differs between two surveys only if a file was written or replaced."""
+        return {path: stamp and stamp[:-1] for path, stamp in self._stamps.items()}
+
+    def quiet_for(self) -> float:
+        """Return the seconds since the last change: at least as long as this has seen none, whatever the clocks say."""
+        latest = max((stamp.changed for stamp in self._stamps.values() if stamp), default=0)
+        return max(time.time() - latest / 1e9, time.monotonic() - self._taken)
+
+    def has_writer(self) -> bool:
+        """Say whether a process has a file open for writing. Only a lease can tell, so without one this is False."""
+        if sys.platform != "linux" or os.environ.get("MMRT_LEASE") == "0":
+            return False
+        for path in self._stamps:
+            with suppress(OSError), _reader(path) as file:
+                fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, where SIGIO would kill
+                try:
+                    fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+                    fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)  # a child forked just now would keep it
+                except BlockingIOError:
+                    if not _is_networked(file.fileno()):
+                        return True
+        return False
+
+    def has_holes(self) -> bool:
+        """Say whether a file has parts that were set aside, but never written."""
+        for path, stamp in self._stamps.items():
+            with suppress(OSError), _reader(path) as file:
+                if stamp and file.seek(0, os.SEEK_HOLE) < stamp.size:
+                    return True
+        return False
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def _main_file(path: str) -> str:
+    with suppress(Error):
+        return path if os.path.isfile(path) else file_behind(path) or path
+    return path
+
+
+def _stamp(path: str) -> Stamp | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _reader(path: str) -> Any:
+    return open(path, "rb", 0, opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK))
+
+
+def _is_networked(descriptor: int) -> bool:
+    """NFS and SMB refuse a lease with the same error when their server has not delegated the file."""
+    device = os.fstat(descriptor).st_dev
+    with open("/proc/self/mountinfo", "rb") as mounts:
+        number = f"{os.major(device)}:{os.minor(device)}".encode()
+        kinds = [line.split(b" - ")[1] for line in mounts if line.split()[2] == number]
+    return any(kind.startswith((b"nfs", b"cifs", b"smb")) for kind in kinds)

@@ -1,0 +1,107 @@
+"""A version of a model: what identifies it, and its life from loading to teardown."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from _thread import start_new_thread
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import xxhash
+
+from mmrt.errors import FailedPreconditionError
+from mmrt.serving._pins import Pinnable
+from mmrt.storage.package import Package
+from mmrt.text import printable
+
+log = logging.getLogger("mmrt")
+
+_CHUNK = 16 << 20
+_GRACE = 0.002, 50  # a pause, and how many of them a request has to drop its model
+
+
+class Version(NamedTuple):
+    number: int  # counts this process's versions from 1
+    content_id: str  # the same in every process
+    path: str
+    metadata: dict[str, str]
+
+    def __str__(self) -> str:
+        return f"version {self.number} ({self.content_id[:12]})"
+
+
+def guard_of(package: Package) -> Any:
+    return getattr(package, "guard", nullcontext())
+
+
+def identify(package: Package) -> str:
+    """Read every byte in, check it if the format has checksums, and return a hash of them all."""
+    with guard_of(package):
+        package.prefetch()
+        if package.has_checksums:
+            package.verify()
+        if package.content_id is not None:
+            return package.content_id
+        digest = xxhash.xxh3_128()
+        for view in [memoryview(file) for file in package.files]:
+            for start in range(0, len(view), _CHUNK):
+                digest.update(view[start : start + _CHUNK])
+        return digest.hexdigest()
+
+
+def describe(error: BaseException) -> str:
+    return printable(f"{type(error).__name__}: {error!s:.2000}")
+
+
+class Loaded(Pinnable):
+    """A package, and the model that is built from it."""
+
+    def __init__(self, package: Package, number: int, content_id: str) -> None:
+        self.package, self.guard = package, guard_of(package)
+        super().__init__(Version(number, content_id, package.path, package.metadata), self.guard)
+
+    def build(self, load: Callable[[Package], Any], check: Callable[[Any], Any] | None) -> None:
+        with self.guard:
+            self.model = load(self.package)
+            if check is not None and _is_false(check(self.model)):
+                raise FailedPreconditionError(f"the check of {self.package.path} returned False")
+
+    def is_off_its_file(self) -> bool:
+        """Say whether the file was written to, so that this now runs on a copy or not at all."""
+        return getattr(self.guard, "state", None) in ("preserved", "changed")
+
+    def retire(self) -> None:
+        """Tear down now, or else when the last pin ends."""
+        # With no call between the two steps, no other thread can end a pin there.
+        self.retired, unpinned = True, not self.pins
+        if unpinned:
+            self._tear_down()
+
+    def release(self) -> None:
+        try:
+            start_new_thread(self._tear_down, (True,))  # `Thread.start` would wait for the thread to run
+        except RuntimeError:  # there are no threads left, or Python is exiting
+            self._tear_down()
+
+    def _tear_down(self, after_request: bool = False) -> None:
+        model, self.model = self.model, None
+        try:
+            if callable(close := getattr(model, "close", None)):
+                close()
+        except Exception as error:
+            log.warning("%s: closing %s failed: %s", printable(self.version.path), self.version, describe(error))
+        self.package.close()
+        # The request's own variable outlives its pin, and whoever drops the last reference pays for the unmapping.
+        pause, pauses = _GRACE
+        for _ in range(pauses if after_request and not hasattr(model, "close") else 0):
+            if sys.getrefcount(model) <= 2:
+                break
+            time.sleep(pause)
+
+
+def _is_false(verdict: Any) -> bool:
+    """NumPy and torch have a False of their own."""
+    return (verdict.item() if getattr(verdict, "shape", None) == () else verdict) is False
