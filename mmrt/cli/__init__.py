@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import mmrt
-from mmrt.cli import inspection, running
+from mmrt.cli import inspection, running, sharing
 from mmrt.converter import DEFAULT_MIN_BYTES, convert
 from mmrt.errors import Error
 from mmrt.text import count_of, printable, size_of
@@ -77,6 +77,10 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("verify", _verify, "check every byte of a package against its checksums")
     sub.add_argument("models", nargs="+", metavar="model")
+
+    sub = command("memory", sharing.memory, "show how much of a model is cached, and which processes map it")
+    sub.add_argument("model")
+    sub.add_argument("--json", action="store_true", help="print JSON")
 
     run = command("run", running.run, "run a model on .npy files")
     run.add_argument(
