@@ -1,15 +1,7 @@
 # Allocations: who owns a range of bytes. Every view holds its allocation, so the bytes outlive every reader.
 
 from cpython.exc cimport PyErr_CheckSignals
-from libc.errno cimport EINTR, errno
-from libc.stdlib cimport free
-from posix.fcntl cimport O_RDONLY, O_NONBLOCK, fcntl, open as c_open
-from posix.mman cimport MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, munlock, munmap
-from posix.stat cimport S_ISDIR, S_ISREG, fstat, struct_stat
 from posix.stdlib cimport posix_memalign
-from posix.unistd cimport _SC_PAGESIZE, close, pread, sysconf
-
-from mmrt._system cimport F_DUPFD_CLOEXEC, O_CLOEXEC, prefer_huge_pages
 
 
 cdef object os_failure(int code, str action):
@@ -25,7 +17,7 @@ cdef str describe_source(source):
         raise InvalidArgumentError(f"expected a path or a file descriptor, got {type(source).__name__}") from None
 
 
-cdef int open_regular(source, str name, Py_ssize_t* size) except -1:
+cdef int open_regular(source, str name, Py_ssize_t* size, int64_t* modified) except -1:
     """Return a new descriptor for a path or descriptor that must be a regular file."""
     cdef int fd, code = 0
     cdef struct_stat status
@@ -47,7 +39,7 @@ cdef int open_regular(source, str name, Py_ssize_t* size) except -1:
     with nogil:
         code = errno if fstat(fd, &status) else 0
     if not code and S_ISREG(status.st_mode):
-        size[0] = status.st_size
+        size[0], modified[0] = status.st_size, modified_ns(&status)
         return fd
     close(fd)
     if code:
@@ -94,7 +86,8 @@ cdef class Allocation:
 
     def prefetch(self):
         """Read the bytes in and map them now, so that their first use does not wait."""
-        prefetch_pages(self)
+        with Guard((self,)):
+            prefetch_pages(self)
 
     def lock(self):
         """Read the bytes in, and keep them in memory until `evict`."""
@@ -129,7 +122,7 @@ cdef class MMapAllocation(Allocation):
     """A file, or `length` bytes of it from `offset`, mapped read-only and shared with the page cache.
 
     A descriptor is duplicated, so the caller keeps theirs. With `map_private` the mapping is writable, and
-    writes land in private copies of the pages.
+    writes land in private copies of the pages. Unless `guarded` is off, the file is watched for changes.
     """
 
     cdef int fd
@@ -138,12 +131,16 @@ cdef class MMapAllocation(Allocation):
     cdef readonly Py_ssize_t offset
     cdef bint huge_pages
     cdef dict own_twin
+    cdef Watch* watch
+    cdef Stamp refused  # how the file was when it was last found to have changed, or of size 0
+    cdef str name
+    cdef object verifier
 
-    def __cinit__(self, path_or_fd, offset=0, length=None, *, bint map_private=False, bint huge_pages=True):
+    def __cinit__(self, path_or_fd, offset=0, length=None, *, bint map_private=False, bint huge_pages=True, bint guarded=True):
         self.fd, self.huge_pages, self.own_twin = -1, huge_pages, {}
         cdef Py_ssize_t size
-        name = describe_source(path_or_fd)
-        self.fd = open_regular(path_or_fd, name, &size)
+        name = self.name = describe_source(path_or_fd)
+        self.fd = open_regular(path_or_fd, name, &size, &self.modified)
         if size == 0:
             raise InvalidArgumentError(f"{name} is empty (0 bytes). Was its download or copy interrupted?")
         length = check_range(offset, length, size, name)
@@ -157,7 +154,10 @@ cdef class MMapAllocation(Allocation):
         cdef int sharing = MAP_PRIVATE | MAP_NORESERVE if map_private else MAP_SHARED
         cdef void* mapping
         cdef int code
+        cdef bint borrowed = isinstance(path_or_fd, int)
         with nogil:
+            if borrowed:  # it may hold a lease, which a mapping would keep alive in every child
+                reopen(self.fd)
             mapping = mmap(NULL, span, protection, sharing, self.fd, self.offset - slack)
             code = errno
             if mapping != MAP_FAILED and huge_pages:
@@ -167,29 +167,70 @@ cdef class MMapAllocation(Allocation):
         self.mapping, self.mapped = mapping, span
         self.data, self.nbytes = <char*>mapping + slack, length
         self.writable, self.immutable = map_private, not map_private
+        if guarded:
+            self.start_watching(self.offset - slack)
 
-    def __init__(self, path_or_fd, offset=0, length=None, *, map_private=False, huge_pages=True):
+    cdef start_watching(self, int64_t offset):
+        cdef const char* setting = getenv("MMRT_LEASE")
+        cdef bint may_lease = not setting or strcmp(setting, "0") != 0
+        with nogil:
+            self.watch = start_watch(self.fd, <char*>self.mapping, self.mapped, offset, self.writable, may_lease)
+        if not self.watch:
+            raise MemoryError
+        if self.watch.stamp.size < offset + <int64_t>self.mapped:
+            raise DataLossError(f"{self.name} shrank while it was being opened")
+        if guarded_calls and not is_shielded(self.watch):  # one file of a model is opened while another is read
+            catch_faults(SIGBUS, False)
+
+    def __init__(self, path_or_fd, offset=0, length=None, *, map_private=False, huge_pages=True, guarded=True):
         pass  # all is done in __cinit__, which cannot be called a second time under a live view
 
     def __dealloc__(self):
         with nogil:
+            if self.watch:
+                end_watch(self.watch)
             if self.mapping:
                 munmap(self.mapping, self.mapped)
             if self.fd >= 0:
                 close(self.fd)
 
     def fileno(self):
-        """Return the allocation's own descriptor, which closes with it."""
+        """Return the allocation's own descriptor, which closes with it. It follows the bytes to a preserved copy."""
         return self.fd
+
+    def vouch_with(self, verifier):
+        """Say how to tell whether a file that was touched still has its bytes.
+
+        `verifier()` gives a function that takes this allocation and raises if not, or else None. It must not hold the
+        allocation. Where there is no verifier at all, the kernel is asked to list the file's writes.
+        """
+        self.verifier = verifier
+        if verifier is None and self.watch:
+            with nogil:
+                pthread_mutex_lock(&registry)
+                self.watch.wants_notes = True
+                start_notes(self.watch)
+                pthread_mutex_unlock(&registry)
 
     cdef Allocation scribble(self, dict twins):
         if self.writable:
             return self
         twins, key = (self.own_twin, None) if twins is None else (twins, self)
         if key not in twins:  # another thread may get there first, while the GIL is released
-            twin = MMapAllocation(self.fd, self.offset, self.nbytes, map_private=True, huge_pages=self.huge_pages)
-            twins.setdefault(key, twin)
+            with Guard((self,)):
+                twins.setdefault(key, self.twin())
         return twins[key]
+
+    cdef MMapAllocation twin(self):
+        cdef Stamp seen
+        cdef bint was_preserved = not self.watch or self.watch.state == PRESERVED
+        cdef MMapAllocation twin = MMapAllocation(self.fd, self.offset, self.nbytes, map_private=True, huge_pages=self.huge_pages)
+        if not was_preserved and self.watch.state != WATCHED:  # a writer may have come too soon for the twin's own lease
+            with nogil:
+                examine(self.watch, &seen)
+            if self.watch.state == PRESERVED:
+                return self.twin()
+        return twin
 
 
 @cython.no_gc
@@ -202,7 +243,7 @@ cdef class FileCopyAllocation(Allocation):
         cdef Py_ssize_t size, start, done = 0, count
         cdef int code
         name = describe_source(path)
-        cdef int fd = open_regular(path, name, &size)
+        cdef int fd = open_regular(path, name, &size, &self.modified)
         try:
             size, start = check_range(offset, length, size, name), offset
             if posix_memalign(&self.block, 64, max(size, 1)):
@@ -272,6 +313,7 @@ def aligned_memory(Py_ssize_t nbytes):
 
 def aligned_copy(Allocation source not None):
     cdef MemoryAllocation copy = MemoryAllocation(aligned_memory(source.nbytes))
-    with nogil:
+    copy.modified = (<Allocation>source.root).modified
+    with Guard((source,)), nogil:
         memcpy(copy.data, source.data, source.nbytes)
     return copy

@@ -1,5 +1,6 @@
 cimport cython
 cimport numpy as cnp
+from libc.stdint cimport int64_t
 
 
 @cython.no_gc
@@ -10,6 +11,7 @@ cdef class Allocation:
     cdef bint writable            # exports may write
     cdef Allocation parent        # what a slice was cut from
     cdef public str copied        # why a root's bytes are a copy, and not the file's own
+    cdef readonly int64_t modified  # the time of a root's file when it was opened, in nanoseconds
     cdef bint locked
     cdef object __weakref__
     cdef Allocation scribble(self, dict twins)
@@ -23,4 +25,16 @@ cdef class Tensor:
     cdef readonly tuple shape
     cdef readonly Py_ssize_t nbytes
     cdef readonly object quantization
+    cdef public tuple reference  # the origin of the package that gave it, and its name there
     cpdef cnp.ndarray numpy(self)
+
+
+@cython.final
+cdef class Guard:
+    cdef readonly tuple files
+    cdef int enter(self) except -1
+    cdef int leave(self) except -1
+
+
+cdef void enter_gate() noexcept
+cdef void leave_gate() noexcept

@@ -1,4 +1,4 @@
-"""Bytes that stay where they lie: allocations, tensors over them, and a package's index."""
+"""Bytes that stay where they lie: allocations, tensors over them, a package's index, and the guard on their files."""
 
 cimport cython
 cimport numpy as cnp
@@ -8,22 +8,42 @@ from cpython.buffer cimport (
 )
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_DECREF, Py_INCREF
+from libc.errno cimport EAGAIN, EINTR, errno
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
-from libc.string cimport memcmp, memcpy
+from libc.stdio cimport SEEK_SET, snprintf
+from libc.stdlib cimport calloc, free, getenv
+from libc.string cimport memcmp, memcpy, memset, strcmp, strrchr
+from posix.fcntl cimport O_CREAT, O_NONBLOCK, O_RDONLY, O_RDWR, fcntl, open as c_open
+from posix.mman cimport (
+    MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, mprotect,
+    munlock, munmap,
+)
+from posix.signal cimport sigaddset, sigemptyset, sigset_t
+from posix.stat cimport S_ISDIR, S_ISREG, fstat, struct_stat
+from posix.types cimport off_t
+from posix.unistd cimport _SC_PAGESIZE, close, ftruncate, geteuid, lseek, pread, read, readlink, sysconf, usleep
 
 from mmrt._arrays cimport array_over, byte_size
+from mmrt._leases cimport *
+from mmrt._system cimport *
 
 import os
-from operator import index as as_integer
+from operator import getitem, index as as_integer
 
 from mmrt import dtypes
 from mmrt.errors import (
-    DataLossError, InvalidArgumentError, NotFoundError, ResourceExhaustedError, UnimplementedError, from_os_error,
+    DataLossError, Error, FailedPreconditionError, InvalidArgumentError, NotFoundError, ResourceExhaustedError,
+    UnimplementedError, from_os_error,
 )
 
 cnp.import_array()
 
+include "_watch.pxi"
+include "_faults.pxi"
+include "_preserve.pxi"
 include "_allocation.pxi"
+include "_guard.pxi"
+include "_fork_gate.pxi"
 include "_residency.pxi"
 include "_tensor.pxi"
 include "_dlpack.pxi"

@@ -2,7 +2,6 @@
 
 from cpython.pycapsule cimport PyCapsule_Destructor, PyCapsule_New
 from cpython.ref cimport PyObject
-from libc.stdlib cimport calloc
 
 cdef extern from "Python.h":
     bint Py_IsInitialized() nogil

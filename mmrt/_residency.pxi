@@ -2,8 +2,6 @@
 
 from posix.mman cimport MADV_DONTNEED, MADV_WILLNEED, madvise, mlock
 
-from mmrt._system cimport drop_cache, populate, reserve
-
 cdef enum:
     PREFETCH_STEP = 64 << 20  # bounds the wait for Ctrl-C
 

@@ -1,6 +1,7 @@
 # System calls that Cython does not declare. Those that differ between systems do nothing where they have no meaning.
 
 from libc.stdint cimport uint64_t
+from posix.signal cimport SIG_SETMASK, sigdelset, sigfillset, sigset_t
 
 cdef extern from "<fcntl.h>" nogil:
     enum: O_CLOEXEC, F_DUPFD_CLOEXEC
@@ -17,10 +18,16 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void*, void*, void (*)() noexcept nogil)
     int pthread_mutex_init(pthread_mutex_t*, void*)
     int pthread_mutex_lock(pthread_mutex_t*)
+    int pthread_mutex_trylock(pthread_mutex_t*)
     int pthread_mutex_unlock(pthread_mutex_t*)
     int pthread_cond_init(pthread_cond_t*, void*)
     int pthread_cond_wait(pthread_cond_t*, pthread_mutex_t*)
     int pthread_cond_broadcast(pthread_cond_t*)
+
+cdef extern from "<signal.h>" nogil:
+    enum: SIGBUS, SIGSEGV
+    int pthread_sigmask(int, const sigset_t*, sigset_t*)
+    int sigwait(const sigset_t*, int*)
 
 cdef extern from * nogil:
     enum:
@@ -79,3 +86,15 @@ cdef extern from * nogil:
     void reserve "(void)mmrt_reserve"(int fd, size_t offset, size_t size)
     void move_away "mmrt_move_away"(pthread_t thread)
     void spin_pause "mmrt_spin_pause"()
+
+
+cdef inline int start_thread(pthread_t* thread, void* (*run)(void*) noexcept nogil, void* argument) noexcept nogil:
+    """The host's signals must reach the host's threads, so this one takes only its own faults."""
+    cdef sigset_t blocked, before
+    sigfillset(&blocked)
+    sigdelset(&blocked, SIGSEGV)
+    sigdelset(&blocked, SIGBUS)
+    pthread_sigmask(SIG_SETMASK, &blocked, &before)
+    cdef int failure = pthread_create(thread, NULL, run, argument)
+    pthread_sigmask(SIG_SETMASK, &before, NULL)
+    return failure

@@ -82,10 +82,19 @@ cdef class Tensor:
 
     def __array__(self, dtype=None, copy=None):
         array = self.numpy()
-        return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+        if dtype is None and not copy:
+            return array
+        with Guard((self,)):
+            return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
 
     def __getitem__(self, key):
-        return self.numpy()[key]
+        with Guard((self,)):
+            return self.numpy()[key]
+
+    def __reduce__(self):
+        if self.reference is None or self.reference[0] is None:
+            raise FailedPreconditionError("only a tensor of a package that was opened by its path can be pickled")
+        return getitem, self.reference
 
     def __len__(self):
         if not self.shape:

@@ -25,7 +25,7 @@ class Binding(NamedTuple):
 
 def load(source: Any, device: Any = "cpu", **options: Any) -> dict[str, Any]:
     """Return a model's tensors. `source` is a Package, or with `options` anything that `mmrt.open` takes."""
-    with _opened(source, options) as package:
+    with _opened(source, options) as package, package.guard:
         return _load(package, list(package), torch.device(device))
 
 
@@ -57,7 +57,7 @@ def bind(module: Any, source: Any, device: Any = "cpu", *, strict: bool = True, 
     ties: dict[int, list[str]] = {}
     for name, value in own.items():
         ties.setdefault(id(value), []).append(name)
-    with _opened(source, options) as package:
+    with _opened(source, options) as package, package.guard:
         missing = [name for names in ties.values() if not any(each in package for each in names) for name in names]
         binding, path = Binding(missing, [name for name in package if name not in own]), package.path
         if strict and missing:

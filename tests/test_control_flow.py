@@ -230,11 +230,14 @@ def test_a_loop_whose_past_grows_lays_out_its_native_steps_once(start, rng):
 
 def test_an_endless_loop_can_be_interrupted(start):
     g = Builder()
-    (end,) = loop_v1(g, [0], lambda i: g.Less(i, 1), lambda i: [g.Mul(i, 2)])
+    (end,) = loop_v1(g, [0], lambda i: g.Less(i, 1, T=np.int32), lambda i: [g.Mul(i, 2, T=np.int32)])
     session = start(g)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    call = session.make_callable(end)
     threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
-        session.run(end)
+        call()
+    signal.signal(signal.SIGINT, before)
 
 
 def test_a_variable_is_updated_once_per_round(start):

@@ -20,6 +20,7 @@ LAYERS = [
     "memory",
     "threads",
     "_system",
+    "_leases",
     "_arrays",
     "_proto",
     "_core",

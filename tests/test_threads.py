@@ -44,7 +44,7 @@ def test_threads_start_on_first_need_sleep_when_idle_and_stop_at_close(model):
         while count() > 1: time.sleep(0.01)  # /proc may list a thread for a moment after it is joined
         print("done")
     """
-    assert python(code, model, OPENBLAS_NUM_THREADS="1").stdout == "done\n"
+    assert python(code, model, OPENBLAS_NUM_THREADS="1", MMRT_LEASE="0").stdout == "done\n"
 
 
 def test_closing_under_load_gives_each_run_its_answer_or_a_typed_error(model):
@@ -78,7 +78,7 @@ def test_a_child_forked_in_the_middle_of_a_run_can_run(model):
         stop.set()
         print(statuses)
     """
-    assert python(code, model).stdout == "{0}\n"
+    assert python(code, model, MMRT_LEASE="0").stdout == "{0}\n"
 
 
 def test_the_default_respects_affinity_quota_and_omp(tmp_path, monkeypatch):

@@ -57,11 +57,11 @@ def convert(
         if package.has_checksums:
             package.verify(unmap=True)
         if suffix in _EXPORTS:
-            with AtomicFile(destination) as file:
+            with AtomicFile(destination) as file, package.guard:
                 file.after_block.append(spill.release)
                 _export(package, file, suffix, report, progress)
         else:
-            with Writer(destination, package.metadata) as writer:
+            with Writer(destination, package.metadata) as writer, package.guard:
                 writer.file.after_block.append(spill.release)
                 if graphdef.has_graph(package) or outputs is not None:
                     with _bar(None, progress) as bar:

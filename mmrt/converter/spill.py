@@ -37,7 +37,7 @@ class Spill(ExitStack):
             if self.file is None or self.used + array.nbytes > self.mappings[-1].nbytes:
                 self.file, self.used = self.enter_context(tempfile.TemporaryFile(dir=self.folder)), 0  # noqa: SIM115
                 os.ftruncate(self.file.fileno(), self.kept)  # each as large as all before it, so there are few
-                self.mappings.append(MMapAllocation(self.file.fileno(), huge_pages=False))
+                self.mappings.append(MMapAllocation(self.file.fileno(), huge_pages=False, guarded=False))
             self.file.seek(start := self.used)
             self.file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
             self.file.flush()

@@ -5,22 +5,45 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from mmrt._core import find_index
+from mmrt._core import Guard, find_index
 from mmrt.dtypes import Array
-from mmrt.errors import NotFoundError
+from mmrt.errors import InvalidArgumentError, NotFoundError
 from mmrt.formats.opened import Mode, Opened, open_source
+from mmrt.formats.origin import Origin, identity_of
 from mmrt.storage.package import IndexedPackage, Package
 
 
 def open(
-    source: Any, *, mode: Mode = "auto", offset: int = 0, length: int | None = None, huge_pages: bool = True
+    source: Any,
+    *,
+    mode: Mode = "auto",
+    offset: int = 0,
+    length: int | None = None,
+    huge_pages: bool = True,
+    stage: str | os.PathLike[str] | None = None,
 ) -> Package:
     """Map a model, and return its tensors as a read-only mapping.
 
     `source` is a path, a model's folder, a checkpoint's prefix, a descriptor or open file, or bytes in memory. `offset`
     and `length` pick a part of it. With `mode="auto"`, bytes that cannot be mapped are copied, and say so; "map" makes
-    that an error, and "copy" reads the whole file into memory.
+    that an error, and "copy" reads the whole file into memory. A URL, or a path when `stage` names a folder, is first
+    copied to this host, once however many processes ask.
     """
+    return open_expecting(source, None, mode, offset, length, huge_pages, stage)
+
+
+def open_expecting(
+    source: Any, identity: str | None, mode: Mode, offset: int, length: int | None, huge_pages: bool, stage: Any
+) -> Package:
+    """A staged copy that has this `identity` is taken without asking the source."""
+    location = staged = None
+    if stage is not None or _is_url(source):
+        from mmrt.formats import staging
+
+        if not isinstance(source, str | os.PathLike):
+            raise InvalidArgumentError("only a path or a URL can be staged")
+        location, stage = str(source) if _is_url(source) else _absolute(source), stage and _absolute(stage)
+        source, staged = staging.stage(location, stage, identity)
     try:
         opened = open_source(source, mode, offset, length, huge_pages)
     except NotFoundError:
@@ -29,18 +52,32 @@ def open(
         if not isinstance(source, str | os.PathLike) or (path := file_behind(os.fsdecode(source))) is None:
             raise
         opened = open_source(path, mode, offset, length, huge_pages)
-    return read(opened)
+    package = read(opened)
+    if opened.has_path:
+        options = mode, offset, length, huge_pages, stage
+        package.origin = Origin(location or _absolute(opened.path), options, staged or identity_of(package))
+    return package
+
+
+def _is_url(source: Any) -> bool:
+    return isinstance(source, str) and "://" in source
+
+
+def _absolute(path: str | os.PathLike[str]) -> str:
+    name = os.fsdecode(path)
+    return name if name.startswith("/") else os.path.join(os.getcwd(), name)
 
 
 def read(opened: Opened) -> Package:
-    index = find_index(opened.file, opened.path)
-    if index is None:
-        from mmrt.formats.foreign import read_foreign
+    with Guard((opened.file,)):
+        index = find_index(opened.file, opened.path)
+        if index is None:
+            from mmrt.formats.foreign import read_foreign
 
-        return read_foreign(opened)
-    if opened.file.address % 8:
-        return read(opened.aligned())
-    return IndexedPackage(opened.file, opened.path, index)
+            return read_foreign(opened)
+        if opened.file.address % 8:
+            return read(opened.aligned())
+        return IndexedPackage(opened.file, opened.path, index)
 
 
 def load(source: Any, **options: Any) -> dict[str, Array]:

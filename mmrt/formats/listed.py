@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from mmrt import dtypes
-from mmrt._core import Allocation, MemoryAllocation, MMapAllocation, Tensor, aligned_memory
+from mmrt._core import Allocation, Guard, MemoryAllocation, MMapAllocation, Tensor, aligned_memory
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, Error, ResourceExhaustedError, UnimplementedError
 from mmrt.formats.opened import Opened, check_copy_allowed
@@ -46,6 +47,8 @@ class ListedPackage(Package):
         self.graph, self.serving = graph, serving
         self._entries, self._metadata, self._check, self._siblings = entries, metadata, check, siblings or {}
         self._copies: dict[str, Tensor] = {}
+        for mapping in self.guard.files:
+            mapping.vouch_with(check and weakref.WeakMethod(self._verify_again))
 
     @property
     def files(self) -> list[Allocation]:
@@ -54,7 +57,7 @@ class ListedPackage(Package):
     @property
     def metadata(self) -> dict[str, str]:
         self._listing()
-        with reading(self.path, self.format):
+        with self._guard, reading(self.path, self.format):
             return dict(self._metadata())
 
     @property
@@ -65,7 +68,9 @@ class ListedPackage(Package):
         if name in self and name in self._copies:
             return self._copies[name]
         tensor = self.entry(name).read()
-        memory = tensor.allocation
+        memory, tensor.reference = tensor.allocation, (self.origin, name)
+        if self._siblings:
+            Guard((memory,)).check()
         if not (isinstance(memory, MemoryAllocation) and memory.copied):
             return tensor
         memory.freeze()  # as it is shared from here on
@@ -74,7 +79,7 @@ class ListedPackage(Package):
     def entry(self, name: str) -> Entry:
         if name not in self:
             raise self._missing(name)
-        with reading(self.path, self.format):
+        with self._guard, reading(self.path, self.format):
             return self._entries[name]
 
     def __contains__(self, name: object) -> bool:
@@ -90,13 +95,22 @@ class ListedPackage(Package):
         self._listing()
         if self._check is None:
             return super().verify()
-        with reading(self.path, self.format):
+        with self.guard, reading(self.path, self.format):
             return self._check(unmap)
 
     def close(self) -> None:
         super().close()
         self._entries, self._copies, self._siblings = {}, {}, {}
         self._metadata, self._check, self.graph, self.serving = dict, None, None, None
+
+    def _verify_again(self, mapping: Allocation) -> None:
+        if self._check is None:
+            raise self._closed()
+        with reading(self.path, self.format):
+            self._check(False)
+
+    def _copied_tensors(self) -> list[Allocation]:
+        return [tensor.allocation for tensor in self._copies.values()]
 
     def _listing(self) -> Mapping[str, Entry]:
         if self.closed:
@@ -198,7 +212,7 @@ def copied(
 
     def read() -> Tensor:
         check_copy_allowed(opened.mode, f"{opened.path}: tensor {name!r}", reason)
-        with reading(opened.path, "model"):
+        with Guard((opened.file,)), reading(opened.path, "model"):
             fill(target := aligned_memory(math.prod(shape) * dtype.itemsize))
         memory = MemoryAllocation(target)
         memory.copied = reason

@@ -52,7 +52,8 @@ class _SafetensorsPackage(ListedPackage):
     def arrays(self) -> dict[str, Array]:
         entries = self._listing()
         assert isinstance(entries, _Entries)
-        views = entries.header.views(BY_SAFETENSORS, self.file.slice(entries.start))
+        with self._guard:
+            views = entries.header.views(BY_SAFETENSORS, self.file.slice(entries.start))
         for name, view in views.items():
             if view is None:
                 views[name] = self[name].numpy()

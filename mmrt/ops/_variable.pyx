@@ -11,8 +11,8 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memmove
 
 from mmrt._arrays cimport array_over, is_unshared, references
-from mmrt._core cimport Allocation, Tensor
-from mmrt._system cimport ORDERED, atomic_add, move_away, pthread_create, pthread_join, pthread_t
+from mmrt._core cimport Allocation, Guard, Tensor, enter_gate, leave_gate
+from mmrt._system cimport ORDERED, atomic_add, move_away, pthread_join, pthread_t, start_thread
 
 from functools import cache
 
@@ -66,6 +66,8 @@ cdef class Variable:
     cdef readonly cnp.dtype dtype
     cdef tuple declared
     cdef PyThread_type_lock lock
+    cdef Guard entered  # by the thread that has the lock
+    cdef readonly uint64_t changes
     cdef object __weakref__
 
     def __cinit__(self, value=None, *, dtype=None, shape=None):
@@ -88,7 +90,8 @@ cdef class Variable:
         if is_immutable(array) and cnp.PyArray_ISCARRAY_RO(array):
             self.storage = new_storage(array.view(), False)
         else:
-            self.storage = new_storage(array.copy(), True)
+            with Guard((array,)):
+                self.storage = new_storage(array.copy(), True)
 
     def __dealloc__(self):
         if self.lock:
@@ -115,7 +118,7 @@ cdef class Variable:
             array = self.require_storage().array
             return array_over(self.storage, array.data, array.descr, array.ndim, array.shape)
         finally:
-            PyThread_release_lock(self.lock)
+            self.release()
 
     def __array__(self, dtype=None, copy=None):
         return self.read().astype(self.dtype if dtype is None else dtype, copy=bool(copy))
@@ -133,10 +136,32 @@ cdef class Variable:
     def __repr__(self):
         return f"<mmrt.Variable {self.dtype}{list(self.shape)}{'' if self.initialized else ', uninitialised'}>"
 
-    cdef void acquire(self) noexcept:
+    cdef int acquire(self, value=None) except -1:
+        """Take the lock, and enter the guard of any file that the variable's array or `value` is mapped from."""
+        cdef Guard guard = None
+        enter_gate()
         if not PyThread_acquire_lock(self.lock, NOWAIT_LOCK):
             with nogil:
                 PyThread_acquire_lock(self.lock, WAIT_LOCK)
+        try:
+            if self.storage is not None and not self.storage.writable:
+                guard = Guard((self.storage.array, value))
+            elif value is not None and cnp.PyArray_BASE(<cnp.ndarray>value):
+                guard = Guard((value,))
+            if guard is not None:
+                guard.enter()
+        except BaseException:
+            self.release()
+            raise
+        self.entered = guard
+        return 0
+
+    cdef int release(self) except -1:
+        cdef Guard guard = self.entered
+        self.entered = None
+        PyThread_release_lock(self.lock)
+        leave_gate()
+        return 0 if guard is None else guard.leave()
 
     cdef Storage require_storage(self):
         if self.storage is None:
@@ -167,8 +192,9 @@ cdef class Variable:
         cdef cnp.ndarray source = self.accept(value)
         cdef bint adopt = donate and is_unshared(source)
         cdef Storage previous  # freed after the lock is, since freeing may take long
-        self.acquire()
+        self.acquire(source)
         try:
+            self.changes += 1
             if validate_shape:
                 self.check_shape(source, "assign")
             if not adopt and self.is_reusable() and cnp.PyArray_SIZE(source) == cnp.PyArray_SIZE(self.storage.array):
@@ -179,14 +205,15 @@ cdef class Variable:
                 previous = self.storage
                 self.storage = new_storage(source.view() if adopt else source.copy(), True)
         finally:
-            PyThread_release_lock(self.lock)
+            self.release()
 
     cdef update(self, operation, value, str verb):
         cdef cnp.ndarray delta = self.accept(value), current
         if self.dtype.kind in b"bO":
             raise InvalidArgumentError(f"cannot {verb} on a variable of dtype {dtypes.lookup(self.dtype)}")
-        self.acquire()
+        self.acquire(delta)
         try:
+            self.changes += 1
             current = self.require_storage().array
             self.check_shape(delta, verb)
             if self.is_reusable():
@@ -194,7 +221,7 @@ cdef class Variable:
             else:
                 self.storage = new_storage(operation(current, delta, np.empty_like(current)), True)
         finally:
-            PyThread_release_lock(self.lock)
+            self.release()
 
 
 def edit(Variable variable not None, change, tuple arguments not None):
@@ -206,6 +233,7 @@ def edit(Variable variable not None, change, tuple arguments not None):
     cdef Storage storage, previous  # freed after the lock is, since freeing may take long
     variable.acquire()
     try:
+        variable.changes += 1
         if variable.is_reusable():
             return change(variable.storage.array, *arguments)
         storage = new_storage(variable.require_storage().array.copy(), True)
@@ -213,7 +241,7 @@ def edit(Variable variable not None, change, tuple arguments not None):
         previous, variable.storage = variable.storage, storage
         return result
     finally:
-        PyThread_release_lock(variable.lock)
+        variable.release()
 
 
 def discard(Variable variable not None):
@@ -221,7 +249,7 @@ def discard(Variable variable not None):
     cdef Storage previous
     variable.acquire()
     previous, variable.storage = variable.storage, None
-    PyThread_release_lock(variable.lock)
+    variable.release()
     return previous is not None
 
 
@@ -263,7 +291,7 @@ cdef void copy_on_threads(Copy* copy, int threads) noexcept nogil:
     """One core cannot draw all that the memory can give."""
     cdef pthread_t helpers[MOST_COPIERS]
     cdef int started = 0
-    while started < threads - 1 and not pthread_create(&helpers[started], NULL, copy_pieces, copy):
+    while started < threads - 1 and not start_thread(&helpers[started], copy_pieces, copy):
         move_away(helpers[started])
         started += 1
     copy_pieces(copy)

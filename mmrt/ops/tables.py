@@ -27,6 +27,7 @@ class Table:
     def __init__(self, key_dtype: Any, value_dtype: Any, value_shape: tuple[int, ...], mutable: bool) -> None:
         self.key_dtype, self.value_dtype, self.value_shape, self.mutable = key_dtype, value_dtype, value_shape, mutable
         self.entries: dict[Any, Any] | None = {} if mutable else None
+        self.changes = 0
         self.dense: tuple[Array, Array] | None = (
             None  # for fixed, small integer keys: each one's value, and if it has one
         )
@@ -39,6 +40,7 @@ class Table:
     def _changeable(self) -> dict[Any, Any]:
         if not self.mutable:
             raise UnimplementedError("a HashTable cannot be changed")
+        self.changes += 1
         return self._filled()
 
     def _keys(self, keys: Array) -> list[Any]:
@@ -85,7 +87,7 @@ class Table:
                 dense = np.zeros(top + 3, values.dtype), np.zeros(top + 3, bool)
                 dense[0][places], dense[1][places] = values, True
                 self.dense = dense
-        self.entries = entries
+        self.entries, self.changes = entries, self.changes + 1
 
     def insert(self, keys: Array, values: Array) -> None:
         self._changeable().update(self._pairs(keys, values))
@@ -123,7 +125,11 @@ def _creating(mutable: bool) -> Factory:
     ) -> Compute:
         kind = key_dtype, value_dtype, tuple(value_shape), mutable
         name = shared_name or (use_node_name_sharing and node_name)
-        table = share(("table", container, name), lambda: Table(*kind)) if name else Table(*kind)
+        table = (
+            share(("table", container, name), lambda: Table(*kind))
+            if name
+            else share(("table", node_name), lambda: Table(*kind))
+        )
         require(
             (table.key_dtype, table.value_dtype, table.value_shape, table.mutable) == kind,
             f"the table {name!r} already exists with other types",

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from mmrt._core import Guard
 from mmrt.dtypes import Array
 from mmrt.errors import Error
 
@@ -177,6 +178,7 @@ class Callable:
         feeds: Iterable[Feed],
         arrange: _Function[[Iterator[Any]], Any] | None,
         path: str,
+        guard: Guard,
     ) -> None: ...
     def __call__(self, *values: Any) -> Any: ...
     def profile(self, *values: Any) -> list[tuple[str, float, float, bool]]: ...

@@ -2,15 +2,10 @@
 # step before, and then takes over what the others have left. A worker that is asleep or descheduled delays nobody.
 
 from libc.stdlib cimport free
-from posix.signal cimport SIG_SETMASK, sigdelset, sigfillset, sigset_t
 from posix.stdlib cimport posix_memalign
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from mmrt._system cimport *
-
-cdef extern from "<signal.h>" nogil:
-    enum: SIGBUS, SIGSEGV
-    int pthread_sigmask(int, const sigset_t*, sigset_t*)
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
@@ -151,19 +146,12 @@ cdef Pool* start_pool(ssize size) noexcept nogil:
     pool.workers, pool.size = <Worker*>(<char*>block + header), 1
     pthread_mutex_init(&pool.mutex, NULL)
     pthread_cond_init(&pool.wake, NULL)
-    # The host's signals must reach the host's threads. Faults stay unblocked, for handlers such as faulthandler.
-    cdef sigset_t blocked, before
-    sigfillset(&blocked)
-    sigdelset(&blocked, SIGSEGV)
-    sigdelset(&blocked, SIGBUS)
-    pthread_sigmask(SIG_SETMASK, &blocked, &before)
     while pool.size < size:
         pool.workers[pool.size].pool = pool
-        if pthread_create(&pool.workers[pool.size].thread, NULL, serve, &pool.workers[pool.size]):
+        if start_thread(&pool.workers[pool.size].thread, serve, &pool.workers[pool.size]):
             break
         move_away(pool.workers[pool.size].thread)
         pool.size += 1
-    pthread_sigmask(SIG_SETMASK, &before, NULL)
     return pool
 
 

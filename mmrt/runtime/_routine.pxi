@@ -75,7 +75,11 @@ cdef class Segment:
         key = self.key(inputs)
         program = self.programs.get(key)
         if program is None:
-            program = self.specialise(inputs)
+            enter_gate()
+            try:
+                program = self.specialise(inputs)
+            finally:
+                leave_gate()
             size = len((<Program>program).steps if type(program) is Program else (<Routine?>program).calls)
             if len(self.programs) >= min(max(KEPT_STEPS // (size + 1), FEWEST_KEPT), MOST_KEPT):
                 # Not the oldest, which a loop over more shapes than that would always want next.
@@ -172,6 +176,7 @@ cdef class Call:
         cdef bint donate = offered and references(offered) == 1 and cnp.PyArray_CheckExact(<object>offered)
         donate = donate and is_unshared(<cnp.ndarray>offered)
         cdef int64_t began = 0 if timings is None else now_ns()
+        enter_gate()
         try:
             if donate:
                 results = as_results(self.kernel(*arguments, donate=True))
@@ -179,6 +184,8 @@ cdef class Call:
                 results = as_results(PyObject_Vectorcall(self.kernel, tuple_items(arguments), len(arguments), NULL))
         except Exception as error:
             raise blame(error, self.label) from error
+        finally:
+            leave_gate()
         if timings is not None:
             timings.append((self.label, (now_ns() - began) / 1e9, 0.0, False))
         return results
@@ -233,9 +240,13 @@ cdef class Loop:
     cdef list run(self, list inputs, list timings, str label):
         cdef list results, steps = None, exits = [None] * self.exits
         cdef dict totals = {}
-        cdef ssize position, passed, onward = len(self.body.results) - self.exits
+        cdef ssize position, passed, rounds = 0, onward = len(self.body.results) - self.exits
         while True:
             PyErr_CheckSignals()
+            rounds += 1
+            if rounds % 1024 == 0:  # a body of scalars alone would never let another thread run
+                with nogil:
+                    sched_yield()
             results = None
             results = self.body.run_calls(inputs, None if timings is None else (steps := []), self.carried)
             if timings is not None:
@@ -298,8 +309,10 @@ cdef class Callable:
     cdef tuple feeds
     cdef object arrange, __weakref__
     cdef str path
+    cdef Guard guard
 
-    def __cinit__(self, Runtime runtime not None, Routine routine not None, feeds, arrange, str path):
+    def __cinit__(self, Runtime runtime not None, Routine routine not None, feeds, arrange, str path, Guard guard not None):
+        self.guard = guard
         self.runtime, self.routine, self.feeds, self.arrange, self.path = runtime, routine, tuple(feeds), arrange, path
 
     def __call__(self, *values):
@@ -314,6 +327,14 @@ cdef class Callable:
     cdef run(self, tuple values, list timings):
         if self.runtime.closed:
             raise FailedPreconditionError(f"the Session of {self.path} is closed")
+        cdef Guard guard = self.guard
+        guard.enter()
+        try:
+            return self.run_guarded(values, timings)
+        finally:
+            guard.leave()
+
+    cdef inline run_guarded(self, tuple values, list timings):
         if len(values) != len(self.feeds):
             raise InvalidArgumentError(f"this callable takes {len(self.feeds)} feeds, but was given {len(values)}")
         cdef list inputs = list(values)

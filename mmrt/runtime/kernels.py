@@ -20,6 +20,7 @@ class Kernels:
 
     def __init__(self, segment: OpSegment, handle: str, runtime: Runtime, assets: Mapping[str, Array]) -> None:
         self.segment, self.handle, self.runtime, self.assets = segment, handle, runtime, dict(assets)
+        self._state: dict[Hashable, Any] = {}
         segment.add_hold(handle)
         self._held = [handle]
 
@@ -36,14 +37,21 @@ class Kernels:
 
     def share(self, key: Hashable, create: Callable[[], Any]) -> Any:
         try:
-            return self.segment.find_or_create(self.handle, key, create)
+            shared = self.segment.find_or_create(self.handle, key, create)
         except NotFoundError:
             if self._held:
                 raise
             raise FailedPreconditionError("the Session was closed") from None
+        if hasattr(shared, "changes"):
+            self._state[key] = shared
+        return shared
+
+    def changes(self) -> int:
+        """Count the writes so far to variables and tables."""
+        return sum(state.changes for state in list(self._state.values()))
 
     def release(self) -> None:
-        self.assets = {}
+        self.assets, self._state = {}, {}
         while self._held:
             self.segment.remove_hold(self._held.pop())
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from mmrt import dtypes
+from mmrt._core import FORK_GATE, Guard
 from mmrt.dtypes import Array
 from mmrt.errors import Error, FailedPreconditionError, InvalidArgumentError
 from mmrt.graph.node import TARGET, Node, Ref, ordered
@@ -45,16 +46,28 @@ class Model:
         self._source: Source | None = None
         self._graph: Graph | None = None
         self._written: set[Key] = set()
-        if isinstance(package, IndexedPackage) and env is None:
-            self._package = IndexedPackage(package.file, package.path, package.index)  # the caller may close theirs
-            self._graph = prepared.read(package) if os.environ.get("MMRT_FOLD") != "0" else None
-        if self._graph is None:
-            self._graph = self._read_source(package, env).prepare_whole(written=self._written)
+        self._guard = package.guard
+        with FORK_GATE, self._guard:
+            if isinstance(package, IndexedPackage) and env is None:
+                # The caller may close theirs.
+                self._package = IndexedPackage(package.file, package.path, package.index, vouch=False)
+                self._graph = prepared.read(package) if os.environ.get("MMRT_FOLD") != "0" else None
+            if self._graph is None:
+                source = self._read_source(package, env)
+                self._graph = source.prepare_whole(written=self._written)
+                self._guard = Guard(
+                    [*package.files, *source.files.regions] if source.is_mapped or self._package is not None else ()
+                )
         self._kernels = Kernels(segment, handle, runtime, self._graph.assets)
         self._lock = RLock()
         self._callables: WeakKeyDictionary[Callable, tuple[list[Ref], list[Ref]]] = WeakKeyDictionary()
         for target in self._graph.startup:
             self.callable([target], {}, None)()
+        self._changes_at_start = self._kernels.changes()
+
+    @property
+    def has_changed(self) -> bool:
+        return self._kernels.changes() != self._changes_at_start
 
     @property
     def graph(self) -> Graph:
@@ -64,17 +77,20 @@ class Model:
 
     def callable(self, fetches: list[Ref], feeds: Mapping[Ref, str], arrange: Arrange | None) -> Callable:
         """`feeds` says what to call each in messages. Without `arrange`, there is one fetch."""
-        with self._lock:
+        with FORK_GATE, self._lock, self._guard:
             routine, placeholders, silent = self._plan(fetches, list(feeds))
             if any(silent):
                 arrange = partial(_with_nones, arrange or next, silent)
-            call = Callable(self._runtime, routine, map(_feed, feeds.values(), placeholders), arrange, self.path)
+            call = Callable(
+                self._runtime, routine, map(_feed, feeds.values(), placeholders), arrange, self.path, self._guard
+            )
             self._callables[call] = fetches, list(feeds)
         return call
 
     def close(self) -> None:
         self._runtime.close()
         self._graph = self._source = self._package = None
+        self._guard = Guard()
         self._kernels.release()
 
     def _plan(self, fetches: list[Ref], feeds: list[Ref]) -> tuple[Routine, list[Node], list[bool]]:

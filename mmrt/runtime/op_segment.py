@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from mmrt._core import FORK_GATE
 from mmrt.errors import NotFoundError
 
 Kernel = TypeVar("Kernel")
@@ -30,12 +31,12 @@ class OpSegment:
     def add_hold(self, handle: Hashable) -> None:
         """Keep the kernels of the session `handle` until a matching `remove_hold`."""
         fresh = _Held()
-        with self._lock:
+        with FORK_GATE, self._lock:
             self._sessions.setdefault(handle, fresh).holds += 1
 
     def remove_hold(self, handle: Hashable) -> None:
         """Drop a hold, and with the last one the session's kernels. An unknown handle is ignored."""
-        with self._lock:
+        with FORK_GATE, self._lock:
             session = self._sessions.get(handle)
             if session is None:
                 return
@@ -58,7 +59,7 @@ class OpSegment:
 
         Racing callers may each create one, and all get the first to be stored. A failure is not remembered.
         """
-        with self._lock:
+        with FORK_GATE, self._lock:
             session = self._sessions.get(handle)
             if session is None:
                 raise NotFoundError(f"session {handle!r} is not held. Call add_hold first.")
@@ -66,7 +67,7 @@ class OpSegment:
                 return session.kernels[node]  # type: ignore[no-any-return]
         # Built outside the lock: a kernel's constructor may be slow, or may look up another kernel.
         kernel = create()
-        with self._lock:
+        with FORK_GATE, self._lock:
             if self._sessions.get(handle) is session:  # and not a new session under the same handle
                 return session.kernels.setdefault(node, kernel)  # type: ignore[no-any-return]
         del kernel  # or the traceback would keep it

@@ -12,7 +12,7 @@ import numpy as np
 
 from mmrt import formats
 from mmrt.dtypes import DType
-from mmrt.errors import InvalidArgumentError
+from mmrt.errors import FailedPreconditionError, InvalidArgumentError
 from mmrt.formats.opened import Opened
 from mmrt.graph.node import Ref, Shape, parse_tensor_name, tensor_name
 from mmrt.runtime._native import Callable, Runtime
@@ -53,6 +53,7 @@ class Session:
         else:
             package = formats.open(model)
         self.path = package.path
+        self._recipe = package.origin if env is None else None, threads
         self.op_segment = OpSegment() if op_segment is None else op_segment
         self.handle = f"session-{next(_handles)}"
         self._runtime = Runtime(threads or default_threads(), os.environ.get("MMRT_ISA"))
@@ -122,6 +123,19 @@ class Session:
         """Stop the threads, and release the kernels, variables and mapping. Runs in progress finish."""
         self._model.close()
         self._plans.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Refer to the model, which is opened again with the same `threads`."""
+        if self._runtime.closed or self._recipe[0] is None or self._model.has_changed:
+            why = (
+                "it is closed"
+                if self._runtime.closed
+                else "it has an env, or no path"
+                if self._recipe[0] is None
+                else "its variables or tables have changed"
+            )
+            raise FailedPreconditionError(f"the Session of {self.path} cannot be pickled as a reference, because {why}")
+        return type(self), self._recipe
 
     def __enter__(self) -> Session:
         return self

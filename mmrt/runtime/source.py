@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mmrt._core import Allocation
+from mmrt._core import Allocation, Guard
 from mmrt.errors import Error, NotFoundError, UnimplementedError
 from mmrt.formats import memmapped
 from mmrt.formats.graphdef import graph_of, serving_of
@@ -33,6 +33,7 @@ class _Regions(FileSystem):
 
     def __init__(self, package: Package, env: Env | None) -> None:
         self.env = env
+        self.regions: set[Allocation] = set()  # the roots of those that `env` gave
         self.own = MemmappedFileSystem()
         if package.format in ("mmrt", memmapped.FORMAT):
             self.own.initialize_from_allocation(package.file, package.path)
@@ -41,7 +42,9 @@ class _Regions(FileSystem):
         is_own = self.own.initialized and self.own.is_memmapped_package_filename(name)
         if self.env is not None:
             try:
-                return self.env.new_read_only_memory_region_from_file(name)
+                region = self.env.new_read_only_memory_region_from_file(name)
+                self.regions.update(Guard((region,)).files)
+                return region
             except UnimplementedError:
                 if not is_own:
                     raise
@@ -67,8 +70,8 @@ class Source:
             self.nodes = inline(self.top_level, self.library)
             if (described := serving_of(package)) is not None:
                 self.serving = Serving(self.nodes, described, package, self.files, keep)
-        is_mapped = self.serving is not None or any(node.op == "ImmutableConst" for node in self.nodes.values())
-        self.keep = keep or (None if is_mapped else np.asarray)
+        self.is_mapped = self.serving is not None or any(node.op == "ImmutableConst" for node in self.nodes.values())
+        self.keep = keep or (None if self.is_mapped else np.asarray)
 
     @contextmanager
     def _blaming(self) -> Iterator[None]:

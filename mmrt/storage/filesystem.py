@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
-from mmrt._core import Allocation, MemoryAllocation, MMapAllocation
+from mmrt._core import Allocation, Guard, MemoryAllocation, MMapAllocation
 from mmrt.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
@@ -40,12 +40,13 @@ class RandomAccessFile:
 
     def __init__(self, name: str, region: Allocation) -> None:
         self.name = name
-        self._view = memoryview(region)
+        self._view, self._guard = memoryview(region), Guard((region,))
 
     def read(self, offset: int, n: int) -> memoryview:
         """Return `n` bytes from `offset`. A short read raises OutOfRangeError, with the bytes in its `data`."""
         if offset < 0 or n < 0:
             raise InvalidArgumentError(f"cannot read {n} bytes at offset {offset} of {self.name}")
+        self._guard.check()
         data = self._view[offset : offset + n]
         if offset >= len(self._view) or len(data) < n:
             message = f"{n} bytes at offset {offset} pass the end of {self.name}, which has {len(self._view)}"
@@ -197,7 +198,9 @@ class MemmappedFileSystem(FileSystem):
 
     def initialize_from_allocation(self, file: Allocation, path: str = "the package") -> None:
         """Serve the package whose bytes are `file`. `path` names it in messages."""
-        self._mounted = _Mounted(path, file, directory.decode(file, path))
+        with Guard((file,)):
+            regions = directory.decode(file, path)
+        self._mounted = _Mounted(path, file, regions)
 
     def stat(self, name: Path) -> FileStatistics:
         if name == PREFIX and PREFIX not in self._package().regions:
@@ -208,6 +211,7 @@ class MemmappedFileSystem(FileSystem):
         path, file, regions = self._package()
         if (place := regions.get(os.fspath(name))) is None:
             raise NotFoundError(f"{path} has no region named {os.fspath(name)!r}")
+        Guard((file,)).check()
         return file.slice(*place)
 
     def get_children(self, name: Path = PREFIX) -> list[str]:

@@ -5,15 +5,19 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
 
-from mmrt._core import MAGIC, Allocation, Index, MMapAllocation, Tensor
+from mmrt._core import MAGIC, Allocation, Guard, Index, MMapAllocation, Tensor, find_index
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, FailedPreconditionError, NotFoundError
+
+if TYPE_CHECKING:
+    from mmrt.memory import Memory
 
 ALIGNMENT = 64
 HEADER = MAGIC.ljust(ALIGNMENT, b"\0")  # tells a truncated package from a file of another kind
@@ -49,9 +53,11 @@ class Package(Mapping[str, Tensor]):
 
     format: str
     path: str
+    origin: Any = None  # what it pickles as, if it was opened by its path
 
     def __init__(self, file: Allocation, path: str, format: str) -> None:
         self._file: Allocation | None = file
+        self._guard = Guard((file,))  # of the main file alone, which is all that a lookup reads
         self.path = path
         self.format = format
 
@@ -70,6 +76,11 @@ class Package(Mapping[str, Tensor]):
     def files(self) -> list[Allocation]:
         """The bytes of every file that the tensors lie in."""
         return [self.file]
+
+    @property
+    def guard(self) -> Guard:
+        """A context inside which a changed file raises DataLossError, and never kills the process."""
+        return Guard(self.files)
 
     @property
     def copied(self) -> str | None:
@@ -93,6 +104,12 @@ class Package(Mapping[str, Tensor]):
     def arrays(self) -> dict[str, Array]:
         """Return a read-only NumPy view of every tensor."""
         return {name: tensor.numpy() for name, tensor in self.items()}
+
+    def memory(self) -> Memory:
+        """Return the bytes that this process has mapped, resident, as its proportional share, and to itself."""
+        from mmrt.memory import memory_of
+
+        return memory_of([*(file.root for file in self.files), *self._copied_tensors()])
 
     def prefetch(self, names: Iterable[str] | None = None) -> None:
         """Read the named tensors, or everything, into memory now."""
@@ -124,7 +141,12 @@ class Package(Mapping[str, Tensor]):
 
     def close(self) -> None:
         """Let go of the file. It is unmapped when the last tensor or view of it is gone."""
-        self._file = None
+        self._file, self._guard = None, Guard()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.origin is None:
+            raise FailedPreconditionError(f"{self.path} was not opened by its path, so no pickle can refer to it")
+        return self.origin.__reduce__()  # type: ignore[no-any-return]
 
     def __enter__(self) -> Package:
         return self
@@ -140,6 +162,9 @@ class Package(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return f"<mmrt.Package {self.path!r}, {'closed' if self.closed else f'{len(self)} tensors'}>"
+
+    def _copied_tensors(self) -> list[Allocation]:
+        return []
 
     def _parts(self, names: Iterable[str] | None) -> list[Allocation]:
         return (
@@ -158,9 +183,14 @@ class Package(Mapping[str, Tensor]):
 class IndexedPackage(Package):
     """A `.mmrt` file."""
 
-    def __init__(self, file: Allocation, path: str, index: Index) -> None:
+    def __init__(self, file: Allocation, path: str, index: Index, *, vouch: bool = True) -> None:
         super().__init__(file, path, "mmrt")
         self._index: Index | None = index
+        if vouch:
+            # Not the package or the file, which would make a cycle.
+            check = partial(_verify_again, file.address - file.root.address, file.nbytes, path, index.content_id)
+            for mapping in self._guard.files:
+                mapping.vouch_with(lambda: check)
 
     @property
     def index(self) -> Index:
@@ -170,7 +200,8 @@ class IndexedPackage(Package):
 
     @property
     def metadata(self) -> dict[str, str]:
-        return self._object(self.index.metadata_bytes(), "its metadata")
+        with self._guard:
+            return self._object(self.index.metadata_bytes(), "its metadata")
 
     @property
     def content_id(self) -> str:
@@ -178,38 +209,51 @@ class IndexedPackage(Package):
 
     def __getitem__(self, name: str) -> Tensor:
         index = self.index
-        position = index.find(name) if isinstance(name, str) else -1
-        if position < 0:
-            raise self._missing(name)
-        return index.tensor(position, self.json_section(QUANTIZATION + name))
+        with self._guard:
+            position = index.find(name) if isinstance(name, str) else -1
+            if position < 0:
+                raise self._missing(name)
+            described = QUANTIZATION + name
+            tensor = index.tensor(position, self.json_section(described) if index.find(described, True) >= 0 else None)
+        tensor.reference = self.origin, name
+        return tensor
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and self.index.find(name) >= 0
+        with self._guard:
+            return isinstance(name, str) and self.index.find(name) >= 0
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.index.names())
+        with self._guard:
+            return iter(self.index.names())
 
     def __len__(self) -> int:
         return len(self.index)
 
     def arrays(self) -> dict[str, Array]:
-        return self.index.arrays()
+        with self._guard:
+            return self.index.arrays()
 
     def section(self, name: str, *, checked: bool = True) -> Tensor | None:
         """Return a section, such as the graph, after checking its checksum; None if the package has none."""
-        position = self.index.find(name, True)
-        if position < 0:
-            return None
-        section = self.index.tensor(position)
-        if checked:
-            self._check(position, section, f"section {name!r}")
-        return section
+        with self._guard:
+            position = self.index.find(name, True)
+            if position < 0:
+                return None
+            section = self.index.tensor(position)
+            if checked:
+                self._check(position, section, f"section {name!r}")
+            return section
 
     def json_section(self, name: str) -> dict[str, Any] | None:
-        section = self.section(name)
-        return None if section is None else self._object(section.raw(), f"section {name!r}")
+        with self._guard:
+            section = self.section(name)
+            return None if section is None else self._object(section.raw(), f"section {name!r}")
 
     def verify(self, *, unmap: bool = False) -> None:
+        with self._guard:
+            self._verify(unmap)
+
+    def _verify(self, unmap: bool) -> None:
         index, view = self.index, memoryview(self.file)
         if xxhash.xxh3_128_digest(index.checked_bytes()) != index.content_id:
             raise self._damaged("its index does not match its checksum")
@@ -231,7 +275,8 @@ class IndexedPackage(Package):
                 raise self._damaged(f"the padding before offset {following} is not zero")
 
     def close(self) -> None:
-        self._file = self._index = None
+        super().close()
+        self._index = None
 
     def _check(self, position: int, tensor: Tensor, what: str) -> None:
         view, checksum = memoryview(tensor.raw()), xxhash.xxh3_64()
@@ -248,6 +293,14 @@ class IndexedPackage(Package):
 
     def _damaged(self, cause: str) -> DataLossError:
         return DataLossError(f"{self.path} is damaged: {cause}")
+
+
+def _verify_again(offset: int, length: int, path: str, content_id: bytes, mapping: Allocation) -> None:
+    """Raise unless a file that was touched still holds the same package."""
+    index = find_index(file := mapping.slice(offset, length), path)
+    if index is None or index.content_id != content_id:
+        raise DataLossError(f"{path} now holds another package")
+    IndexedPackage(file, path, index, vouch=False)._verify(False)
 
 
 def is_mapped(owner: Any) -> bool:

@@ -13,9 +13,9 @@ import numpy as np
 import xxhash
 
 from mmrt import dtypes
-from mmrt._core import FOOTER_SIZE, Allocation, IndexBuilder, MemoryAllocation, Tensor
+from mmrt._core import FOOTER_SIZE, Allocation, Guard, IndexBuilder, MemoryAllocation, Tensor
 from mmrt.dtypes import Array, DType
-from mmrt.errors import FailedPreconditionError, InvalidArgumentError
+from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
 from mmrt.storage import directory
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.filesystem import DEFAULT_GRAPH, PREFIX, Path
@@ -106,6 +106,16 @@ class Writer:
 
     def _add(self, name: str, value: Any, section: bool) -> int | None:
         """Return the number of the region that holds `value`, if it needs one."""
+        if type(value) is np.ndarray and value.base is None:
+            return self._store(name, value, section)
+        try:
+            with Guard((value,)):
+                return self._store(name, value, section)
+        except DataLossError:
+            self.abort()  # what was written may be wrong
+            raise
+
+    def _store(self, name: str, value: Any, section: bool) -> int | None:
         self._open_file()
         if not isinstance(name, str):
             raise InvalidArgumentError(f"a tensor's name must be a str, not {name!r}")
