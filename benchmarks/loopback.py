@@ -65,7 +65,9 @@ def serving(server: str, app: str, arguments: Sequence[str], log: Path, **enviro
     command = [sys.executable, "-m", server, app, *_SERVERS[server].format(port=port).split(), *arguments]
     with log.open("wb") as output:
         root, variables = Path(__file__).parent.parent, os.environ | environment
-        process = subprocess.Popen(command, cwd=root, env=variables, stdout=output, stderr=output, start_new_session=True)
+        process = subprocess.Popen(
+            command, cwd=root, env=variables, stdout=output, stderr=output, start_new_session=True
+        )
 
     def is_ready() -> bool:
         if process.poll() is not None:

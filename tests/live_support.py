@@ -1,0 +1,57 @@
+"""What the tests of Live share: versions whose every weight is their number."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+import mmrt
+from benchmarks.builder import Builder
+
+SIZE = 4096
+
+
+def weights(number):
+    return {"a": np.full(SIZE, number, np.float32), "b": np.full(SIZE, -number, np.float32)}
+
+
+def publish(path, number):
+    mmrt.save(path, weights(number), {"step": str(number)}, fsync=False)
+    return path
+
+
+def content(folder, number):
+    """Return the bytes of a version."""
+    return publish(folder / "spare", number).read_bytes()
+
+
+def publish_graph(path, number):
+    """A graph whose "y" is 64 times `number` everywhere, when its "x" is ones."""
+    g = Builder()
+    g.MatMul(g.input("x", [1, 64]), np.full((64, 64), number, np.float32), name="y")
+    mmrt.convert(g.save(path.with_suffix(".pb")), path)
+    return path
+
+
+def arrays(package):
+    return package.arrays()
+
+
+def number_of(model):
+    if isinstance(model, mmrt.Session):
+        values = model.run("y", {"x": np.ones((1, 64))}) / 64
+    else:
+        values = np.concatenate([model["a"], -model["b"]])
+    (number,) = set(values.flat)
+    return int(number)
+
+
+def served(live):
+    with live.pin() as model:
+        return number_of(model)
+
+
+def descriptors(folder):
+    """Return how many of this process's descriptors are of files in `folder`."""
+    links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    return sum(link.startswith(os.path.realpath(folder)) for link in links)
