@@ -1,6 +1,7 @@
 """What the tests of Live share: versions whose every weight is their number."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,8 @@ def publish_graph(path, number):
     """A graph whose "y" is 64 times `number` everywhere, when its "x" is ones."""
     g = Builder()
     g.MatMul(g.input("x", [1, 64]), np.full((64, 64), number, np.float32), name="y")
-    mmrt.convert(g.save(path.with_suffix(".pb")), path)
+    with tempfile.TemporaryDirectory() as folder:
+        mmrt.convert(g.save(Path(folder, "frozen.pb")), path)
     return path
 
 

@@ -337,7 +337,7 @@ def test_rollback_keeps_the_part_of_a_file_that_was_opened(tmp_path):
         assert live.reload() and live.rollback().number == served(live) == 1
 
 
-@pytest.mark.parametrize("damage", [lambda old, new: new, lambda old, new: old[:99] + b"?" + old[100:], lambda *_: b""])
+@pytest.mark.parametrize("damage", [lambda old, new: new, lambda old, new: old[:99] + b"!" + old[100:], lambda *_: b""])
 def test_rollback_to_bytes_that_have_changed_is_refused(live, path, tmp_path, damage):
     os.link(path, old := tmp_path / "old")
     publish(path, 2)

@@ -94,9 +94,8 @@ def test_the_same_content_over_a_live_file_restores_sharing(path, leases):
 
 def test_without_a_lease_a_pin_on_changed_bytes_raises_until_a_good_file_is_there(path, tmp_path, no_leases):
     with mmrt.Live(path, arrays) as live:
-        with pytest.raises(errors.DataLossError), live.pin() as model:
+        with pytest.raises(errors.DataLossError), live.pin():
             path.write_bytes(b"")
-            model["b"].sum()  # past the end of the file
         assert not live.reload()
         with pytest.raises(errors.DataLossError):
             served(live)
@@ -107,6 +106,17 @@ def test_without_a_lease_a_pin_on_changed_bytes_raises_until_a_good_file_is_ther
         assert live.reload() and served(live) == 2
         with pytest.raises(errors.DataLossError, match="overwritten"):
             live.rollback()
+
+
+def test_without_a_lease_a_truncation_during_a_pin_is_an_error_and_not_a_crash(path, no_leases):
+    code = """
+        import os, sys, mmrt
+        with mmrt.Live(sys.argv[1], lambda package: package.arrays()).pin() as model:
+            os.truncate(sys.argv[1], 0)
+            model["b"].sum()
+    """
+    done = python(code, path, check=False)
+    assert done.returncode == 1 and "DataLossError" in done.stderr
 
 
 @pytest.mark.parametrize("lease", ["1", "0"])

@@ -14,7 +14,7 @@ from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from mmrt import _core, formats
-from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
+from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, NotFoundError
 from mmrt.runtime.session import Session
 from mmrt.serving._pins import Pin, Slot, drop_pins_of_other_threads
 from mmrt.serving.kept import Kept
@@ -240,7 +240,10 @@ class Live(Slot, Generic[Model]):
         if current and current.version.content_id == content[0] and not current.is_off_its_file():
             self._failure, self._declined, self._rolled_back = None, None, False
             return False
-        checked = candidate.package.has_checksums
+        package = candidate.package
+        if current and current.package.has_checksums and not package.has_checksums and self._survey.missing():
+            raise NotFoundError(f"{package.path} has no {self._survey.missing()[0]} yet. Is its upload complete?")
+        checked = package.has_checksums and len(package.files) == 1  # none says that several files belong together
         if not checked:
             self._await_quiet(self._settle)
             self._require_settled(self._settle * (_HOLES if self._survey.has_holes() else 1))

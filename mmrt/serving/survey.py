@@ -70,6 +70,10 @@ class Survey:
             _main_file(self._path) != self._main or any(_stamp(path) != stamp for path, stamp in self._stamps.items())
         )
 
+    def missing(self) -> list[str]:
+        """Return the files that the reader looked for in vain. A SavedModel opens without its checkpoint."""
+        return [path for path, stamp in self._stamps.items() if stamp is None]
+
     def writes(self) -> object:
         """Return what differs between two surveys only if a file was written or replaced."""
         return {path: stamp and stamp[:-1] for path, stamp in self._stamps.items()}

@@ -14,6 +14,7 @@ from benchmarks.loopback import Client, eventually, serving
 from examples.service import models
 from tests.support import assert_close, flip_bit
 
+APP = "examples.service.app:app"
 FILES = {"graph": "graph.mmrt", "torch": "module.mmrt"}
 X = np.linspace(-1, 1, models.INPUTS).tolist()
 WIDE = 4096  # 67 MB of weights in each model
@@ -51,9 +52,8 @@ def service(folder, server, arguments, workers, **environment):
     models.write(folder, width=32)
     arguments = [*arguments, "--workers", str(workers), *["--timeout-worker-healthcheck=120"] * (server == "uvicorn")]
     environment = {"MODELS": str(folder), "WATCH": "0.05"} | environment
-    with serving(server, "examples.service.app:app", arguments, folder / "log", **environment) as running:
-        with ExitStack() as stack:
-            yield Service(running, folder, stack)
+    with serving(server, APP, arguments, folder / "log", **environment) as running, ExitStack() as stack:
+        yield Service(running, folder, stack)
     assert "Traceback" not in (folder / "log").read_text()
 
 
