@@ -1,0 +1,196 @@
+"""The local copies of one source, in a folder of their own.
+
+mmrt-HASH/lock               held by whoever changes anything here
+mmrt-HASH/HASH.json          a Record, for each user and query that the source was asked with
+mmrt-HASH/IDENTITY/files/    a verified copy, which appears by one rename and is never written again
+mmrt-HASH/IDENTITY/manifest  what those files were when they were verified
+mmrt-HASH/partial/           a copy in the making
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from mmrt.storage.atomic import AtomicFile
+
+_KEPT_UNUSED = 30 * 24 * 3600  # seconds
+_HASH = "[0-9a-f]{32}"
+
+_locks: set[int] = set()
+
+
+def _drop_inherited_locks() -> None:
+    """A child would otherwise keep the lock of a parent that is killed."""
+    while _locks:
+        os.close(_locks.pop())
+
+
+os.register_at_fork(after_in_child=_drop_inherited_locks)
+
+
+class Record(NamedTuple):
+    """What the source held when it was last fetched."""
+
+    identity: str
+    previous: str | None  # kept for the handles that still name it
+    main: str  # where the main file lay
+    stamps: dict[str, list[Any] | None]  # by name; None for a file that the model could have had, and has not
+    time: int  # tells one fetch from the next
+
+
+class Copy(NamedTuple):
+    identity: str
+    path: Path  # of its main file
+    footer: range | None  # where a package has its footer
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:32]
+
+
+def _status(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _write(path: Path, content: object) -> None:
+    with AtomicFile(path) as file:
+        file.write(json.dumps(content).encode())
+
+
+def _read_record(path: Path) -> Record | None:
+    try:
+        return Record(**json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+class Shelf:
+    def __init__(self, directory: str | None, source: str, address: str) -> None:
+        """`source` has no secrets. `address` tells apart the users and queries that it is asked with."""
+        cache = os.environ.get("XDG_CACHE_HOME", "")
+        default = os.path.join(cache if os.path.isabs(cache) else os.path.expanduser("~/.cache"), "mmrt")
+        self.root = Path(directory or os.environ.get("MMRT_STAGE") or default).absolute()
+        self._mode = 0o777 if directory else 0o700
+        self._folder = self.root / f"mmrt-{_hashed(source.rstrip('/'))}"
+        self._record = self._folder / f"{_hashed(address.rstrip('/'))}.json"
+
+    def record(self) -> Record | None:
+        return _read_record(self._record)
+
+    def copy(self, identity: str) -> Copy | None:
+        """Return the copy, unless it is absent or damaged. A file that was touched since its check is read again."""
+        home = self._folder / identity
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            manifest = json.loads((home / "manifest").read_bytes()) if re.fullmatch(_HASH, identity) else {}
+            if all(
+                _status(home / "files" / name) == status or _digest(home / "files" / name) == digest
+                for name, (digest, status) in manifest["files"].items()
+            ):
+                footer = manifest["footer"] and range(*manifest["footer"])
+                return Copy(identity, home / "files" / manifest["main"], footer)
+        return None
+
+    def copies(self) -> Iterator[Copy]:
+        return filter(None, (self.copy(home.name) for home in self._folder.glob("*/")))
+
+    def note_use(self) -> None:
+        with suppress(OSError):
+            os.utime(self._record)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Wait until no other thread or process is changing the shelf. It is tidied afterwards."""
+        while True:
+            self.root.mkdir(self._mode, parents=True, exist_ok=True)
+            self._folder.mkdir(self._mode, exist_ok=True)
+            with _lock(self._folder, fcntl.LOCK_EX) as held:
+                if held:
+                    try:
+                        yield
+                    finally:
+                        _tidy(self._folder)
+                    return
+
+    def start(self) -> Path:
+        """Return an empty folder for the files of a new copy."""
+        shutil.rmtree(self._folder / "partial", ignore_errors=True)
+        (files := self._folder / "partial/files").mkdir(parents=True)
+        return files
+
+    def finish(self, identity: str, main: str, digests: dict[str, str], footer: range | None) -> Copy:
+        """Publish what was put in the folder from `start`. An equal copy stays, as others may have it mapped."""
+        partial, home = self._folder / "partial", self._folder / identity
+        if existing := self.copy(identity):
+            return existing
+        for path in (partial / "files" / name for name in digests):
+            path.chmod(path.stat().st_mode & 0o444)
+        files = {name: (digest, _status(partial / "files" / name)) for name, digest in digests.items()}
+        _write(partial / "manifest", {"main": main, "files": files, "footer": footer and (footer.start, footer.stop)})
+        shutil.rmtree(home, ignore_errors=True)
+        partial.rename(home)
+        return Copy(identity, home / "files" / main, footer)
+
+    def remember(self, copy: Copy, main: str, stamps: dict[str, list[Any] | None]) -> None:
+        last = self.record()
+        previous = None if last is None else last.previous if last.identity == copy.identity else last.identity
+        _write(self._record, Record(copy.identity, previous, main, stamps, time.time_ns())._asdict())
+
+    def tidy_others(self) -> None:
+        for folder in self.root.iterdir():
+            if folder != self._folder and re.fullmatch(f"mmrt-{_HASH}", folder.name):
+                with suppress(OSError), _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB) as held:
+                    if held:
+                        _tidy(folder)
+
+
+@contextmanager
+def _lock(folder: Path, operation: int) -> Iterator[bool]:
+    """Give False if the last holder removed the folder."""
+    descriptor, held, owner = None, False, os.getpid()
+    try:
+        with suppress(FileNotFoundError):
+            _locks.add(descriptor := os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o666))
+            fcntl.flock(descriptor, operation)
+            held = os.path.samestat(os.fstat(descriptor), os.stat(folder / "lock"))
+        yield held
+    finally:
+        if descriptor is not None and os.getpid() == owner:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            _locks.remove(descriptor)
+            os.close(descriptor)
+
+
+def _tidy(folder: Path) -> None:
+    """Remove all that no recent record names. Unlinking leaves a mapped file as it is."""
+    kept: set[str | None] = set()
+    for path in folder.glob("*.json"):
+        if (record := _read_record(path)) and time.time() - path.stat().st_mtime < _KEPT_UNUSED:
+            kept |= {path.name, record.identity, record.previous}
+    for path in folder.iterdir():
+        if path.name not in kept and path.name != "lock":
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+    if not kept:
+        with suppress(OSError):  # a newcomer may have made a new lock already
+            (folder / "lock").unlink()
+            folder.rmdir()

@@ -1,0 +1,216 @@
+"""One verified local copy per host of a model that lies at a URL, or on a mount that should not be mapped."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import posixpath
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from mmrt import formats
+from mmrt._core import FOOTER_SIZE
+from mmrt.errors import DataLossError, Error, InvalidArgumentError, NotFoundError, from_os_error
+from mmrt.formats.opened import Opened, open_source
+from mmrt.formats.origins import Changed, Origin, Stamp, Unreachable, origin_of, renamed
+from mmrt.formats.shelf import Copy, Record, Shelf
+from mmrt.storage.atomic import AtomicFile
+from mmrt.storage.package import IndexedPackage
+
+_ATTEMPTS = 3  # at a source that changes while it is read
+
+_log = logging.getLogger("mmrt")
+
+
+class Staged(NamedTuple):
+    path: str  # the local copy of the model's main file
+    identity: str  # the same on every host for the same bytes
+
+
+def stage(source: str, directory: str | None, expected: str | None = None) -> Staged:
+    """Return a copy of what `source` holds now, in `directory` or else the user's cache.
+
+    A copy whose identity is `expected` is returned without asking the source. If the source cannot be reached, the
+    last copy is returned, and a warning is logged.
+    """
+    origin = origin_of(source)
+    shelf = Shelf(directory, origin.shown, origin.address)
+    try:
+        copy = (shelf.copy(expected) if expected else None) or _latest(origin, shelf)
+    except Error:
+        raise
+    except OSError as error:
+        raise from_os_error(error, f"stage {origin.shown} in {shelf.root}") from None
+    shelf.note_use()
+    return Staged(str(copy.path), copy.identity)
+
+
+def _latest(origin: Origin, shelf: Shelf) -> Copy:
+    seen = shelf.record()
+    try:
+        main = origin.locate()
+        if seen and (copy := _unchanged(origin, shelf, main, seen)):
+            return copy
+    except Unreachable as error:
+        if not (seen and (copy := shelf.copy(seen.identity))):
+            raise
+        _log.warning("%s. Using the copy that was staged earlier, %s.", error, copy.identity)
+        return copy
+    with shelf.locked():
+        record = shelf.record()
+        if record and record != seen and (copy := _unchanged(origin, shelf, main, record, awaited=True)):
+            return copy
+        shelf.tidy_others()
+        return _fetch(origin, shelf, main)
+
+
+def _unchanged(origin: Origin, shelf: Shelf, main: str, record: Record, *, awaited: bool = False) -> Copy | None:
+    """Return the record's copy if the source still holds it.
+
+    A source that has no versions is trusted only for a download that ended while the caller was waiting for it.
+    """
+    if record.main != origin.place(main) or not (copy := shelf.copy(record.identity)):
+        return None
+    stamps = {name: _stamp_or_none(origin, name) for name in record.stamps}
+    if not all(_agrees(stamps[name], recorded) for name, recorded in record.stamps.items()):
+        return None
+    if (same := _same_footer(origin, main, stamps[main], copy)) is not None:
+        return copy if same else None
+    return copy if awaited or all(recorded is None or recorded[1] for recorded in record.stamps.values()) else None
+
+
+def _stamp_or_none(origin: Origin, name: str) -> Stamp | None:
+    try:
+        return origin.stamp(name)
+    except NotFoundError:
+        return None
+
+
+def _recorded(stamp: Stamp | None) -> list[Any] | None:
+    return None if stamp is None else [stamp.size, stamp.version]
+
+
+def _agrees(stamp: Stamp | None, recorded: list[Any] | None) -> bool:
+    if stamp is None or recorded is None:
+        return stamp is None and recorded is None
+    return stamp.size == recorded[0] and recorded[1] in (None, stamp.version)
+
+
+def _same_footer(origin: Origin, main: str, stamp: Stamp | None, copy: Copy) -> bool | None:
+    """Compare a package by its footer, which holds its content id. Return None if that cannot be done."""
+    if copy.footer is None or stamp is None or stamp.size != copy.path.stat().st_size:
+        return None
+    if (theirs := origin.read_range(main, copy.footer.start, copy.footer.stop)) is None:
+        return None
+    with copy.path.open("rb") as file:
+        return theirs == os.pread(file.fileno(), len(copy.footer), copy.footer.start)
+
+
+def _fetch(origin: Origin, shelf: Shelf, main: str) -> Copy:
+    for _ in range(_ATTEMPTS):
+        stamp = origin.settled_stamp(main)
+        # A package that was uploaded again, or whose URL was signed again, needs no download.
+        if copy := next((each for each in shelf.copies() if _same_footer(origin, main, stamp, each)), None):
+            shelf.remember(copy, origin.place(main), {main: _recorded(stamp)})
+            return copy
+        download = _Download(origin, shelf.start(), main)
+        try:
+            identity, footer = download.verified(stamp)
+        except Changed:
+            continue
+        copy = shelf.finish(identity, main, download.digests, footer)
+        shelf.remember(copy, origin.place(main), download.stamps)
+        return copy
+    raise DataLossError(
+        f"{origin.shown} changed while it was being fetched, {_ATTEMPTS} times. Is it still being written?"
+    )
+
+
+class _Download:
+    """Fetches the main file, and then each file that its reader asks for."""
+
+    def __init__(self, origin: Origin, folder: Path, main: str) -> None:
+        self.origin, self.folder, self.main = origin, folder, main
+        self.stamps: dict[str, list[Any] | None] = {}
+        self.digests: dict[str, str] = {}
+
+    def verified(self, stamp: Stamp) -> tuple[str, range | None]:
+        """Return the model's identity, and where its footer lies if it has one."""
+        path, title = str(self.folder / self.main), self.origin.title(self.main)
+        try:
+            self._copy(self.main, stamp)
+            with (
+                renamed(f"{self.folder}/", ""),
+                renamed(path, title),
+                formats.read(_Fetching(open_source(path, "auto", 0, None, True), self)) as package,
+            ):
+                if package.has_checksums:
+                    package.verify(unmap=True)
+                end = package.index.directory_offset if isinstance(package, IndexedPackage) else None
+                identity = package.content_id or self._hash()
+        except Error:
+            self._check_unchanged()  # which would explain the damage
+            raise
+        self._check_unchanged()
+        return identity, None if end is None else range(end - FOOTER_SIZE, end)
+
+    def _hash(self) -> str:
+        others = sorted(item for item in self.digests.items() if item[0] != self.main)
+        return xxhash.xxh3_128_hexdigest(json.dumps([self.digests[self.main], others]).encode())
+
+    def _check_unchanged(self) -> None:
+        if not all(_agrees(_stamp_or_none(self.origin, name), recorded) for name, recorded in self.stamps.items()):
+            raise Changed from None
+
+    def want(self, name: str, by: str) -> None:
+        """Fetch the file that the local file `by` names, if the source has it."""
+        asker = os.path.relpath(by, self.folder)
+        wanted = posixpath.join(posixpath.dirname(asker), name)
+        if not self.origin.confines(wanted, asker):
+            raise InvalidArgumentError(f"{by} names {name!r}, which lies outside its folder")
+        if (wanted := posixpath.normpath(wanted)) not in self.stamps:
+            try:
+                stamp = self.origin.settled_stamp(wanted)
+            except NotFoundError:
+                self.stamps[wanted] = None
+            else:
+                self._copy(wanted, stamp)
+
+    def _copy(self, name: str, stamp: Stamp) -> None:
+        self.stamps[name], digest, path = _recorded(stamp), xxhash.xxh3_128(), self.folder / name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:  # a reader would take it for damage
+            raise from_os_error(error, f"create {path.parent}") from None
+        with AtomicFile(path) as file:
+            for chunk in self.origin.chunks(name, stamp):
+                file.write(chunk)
+                digest.update(chunk)
+            if stamp.size not in (None, file.position):
+                raise DataLossError(
+                    f"{self.origin.title(name)} gave {file.position} bytes of the {stamp.size} that it promised"
+                )
+        self.digests[name] = digest.hexdigest()
+
+
+class _Fetching(Opened):
+    """A downloaded file, whose siblings arrive as they are asked for."""
+
+    __slots__ = ("_download",)
+
+    def __init__(self, opened: Opened, download: _Download) -> None:
+        for name in Opened.__slots__:
+            setattr(self, name, getattr(opened, name))
+        self._download = download
+
+    def has_sibling(self, name: str) -> bool:
+        self._download.want(name, self.path)
+        return super().has_sibling(name)
+
+    def sibling(self, name: str, *, may_be_empty: bool = False) -> Opened:
+        if not self.has_sibling(name):
+            raise NotFoundError(f"{self.path} needs {name} beside it, which is missing. Is its upload complete?")
+        return _Fetching(super().sibling(name, may_be_empty=may_be_empty), self._download)

@@ -1,0 +1,247 @@
+"""Staging URLs, against a loopback server that counts what it is asked."""
+
+import base64
+import itertools
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import mmrt
+from mmrt import errors
+from mmrt.formats.staging import stage
+from tests.support import ROOT, assert_same, flip_bit, python
+from tests.test_staging import saved, staged_files, weights, write_served, write_shards
+from tests.web import Server
+
+WORKER = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+import aiohttp, fsspec
+from mmrt.formats.staging import stage
+print("ready", flush=True)
+sys.stdin.read()
+print(*set(ThreadPoolExecutor(3).map(lambda _: stage(*sys.argv[1:]).path, range(3))))
+"""
+
+
+@pytest.fixture
+def server():
+    yield (server := Server())
+    server.stop()
+
+
+@pytest.fixture
+def cache(tmp_path):
+    return tmp_path / "cache"
+
+
+@pytest.fixture(params=["model.mmrt", "model.safetensors"])
+def publish(request, server, tmp_path):
+    """Publishes weights that all have one value, and returns their URL. Every version has the same size."""
+    return lambda value, **options: server.publish(request.param, saved(tmp_path / request.param, value), **options)
+
+
+def value_at(url, cache, expected=None):
+    (value,) = np.unique(mmrt.load(stage(url, cache, expected).path)["w"])
+    return value
+
+
+def start_workers(count, url, cache):
+    command = [sys.executable, "-c", WORKER, url, cache]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    workers = [subprocess.Popen(command, text=True, cwd=ROOT, **pipes) for _ in range(count)]
+    assert [worker.stdout.readline() for worker in workers] == ["ready\n"] * count
+    for worker in workers:
+        worker.stdin.close()
+    return workers
+
+
+def test_processes_and_threads_that_race_download_once(server, publish, cache):
+    server.midway = lambda: time.sleep(0.3)
+    workers = start_workers(4, publish(1), cache)
+    (path,) = {worker.stdout.read().strip() for worker in workers}
+    assert [worker.wait() for worker in workers] == [0] * 4 and len(server.downloads) == 1
+    assert_same(mmrt.load(path), weights(1))
+
+
+def test_a_killed_download_is_taken_over_and_leaves_nothing(server, cache, tmp_path):
+    mmrt.save(tmp_path / "large", tensors := {"w": np.arange(3e6)})
+    url, killed = server.publish("m.mmrt", tmp_path / "large"), threading.Event()
+    server.midway = lambda: killed.wait(60)
+    (victim,) = start_workers(1, url, cache)
+    while not any(path.stat().st_size for path in cache.rglob("*.tmp")):
+        assert victim.poll() is None
+        time.sleep(0.01)
+    (heir,) = start_workers(1, url, cache)
+    assert not list(cache.rglob("m.mmrt"))
+    victim.kill()
+    victim.wait()
+    killed.set()
+    assert_same(mmrt.load(heir.stdout.read().strip()), tensors)
+    left = sorted(path.suffix or path.name for path in cache.rglob("*") if path.is_file())
+    assert heir.wait() == 0 and left == [".json", ".mmrt", "lock", "manifest"] and not list(cache.rglob("partial"))
+
+
+def test_a_child_forked_during_a_download_waits_for_it_and_can_fetch_too(server, publish, cache):
+    server.midway = lambda: time.sleep(0.5)
+    code = """
+        import os, pathlib, sys, threading, time
+        from mmrt.formats.staging import stage
+        url, cache = sys.argv[1:]
+        (thread := threading.Thread(target=stage, args=(url, cache))).start()
+        while not list(pathlib.Path(cache).rglob("*.tmp")): time.sleep(0.01)
+        if not (child := os.fork()):
+            os._exit(stage(url, cache).identity != stage(url, cache + "2").identity)
+        thread.join()
+        print(os.waitpid(child, 0)[1])
+    """
+    assert python(code, publish(1), cache).stdout == "0\n" and len(server.downloads) == 2
+
+
+@pytest.mark.parametrize("gives", ["etag,length", "time,length", "length,ranges", "length,false ranges", "length", ""])
+def test_a_change_is_always_noticed(server, publish, cache, gives):
+    server.gives = set(filter(None, gives.split(",")))
+    for value in (1, 2, 1):
+        url = publish(value, age=100 - len(server.requests) * 2 % 90)
+        first = stage(url, cache)
+        inode, server.downloads = os.stat(first.path).st_ino, []
+        assert value_at(url, cache) == value and os.stat(first.path).st_ino == inode
+        can_tell = server.gives & {"etag", "time"} or ("ranges" in server.gives and url.endswith(".mmrt"))
+        assert bool(server.downloads) != bool(can_tell)
+
+
+@pytest.mark.parametrize("gives", ["time", "clock"])
+def test_times_too_coarse_to_tell_two_versions_apart_do_not_mislead(server, publish, cache, gives):
+    server.gives = {gives, "length"}
+    assert [value_at(publish(value, age=0), cache) for value in (1, 2)] == [1, 2]
+
+
+def test_a_package_signed_again_is_known_by_its_footer(server, cache, tmp_path):
+    server.gives |= {"ranges"}
+    url = server.publish("m.mmrt", saved(tmp_path / "m.mmrt", 1))
+    assert stage(f"{url}?signature=1", cache) == stage(f"{url}?signature=2", cache) and len(server.downloads) == 1
+
+
+def test_an_expected_identity_needs_no_request(server, publish, cache):
+    identity = stage(publish(1), cache).identity
+    url = publish(2)
+    assert value_at(url, cache) == 2
+    server.requests.clear()
+    assert value_at(url, cache, identity) == 1 and not server.requests
+    assert value_at(url, cache / "another host", identity) == 2
+
+
+def test_a_source_that_changes_during_the_download_is_fetched_again(server, publish, cache):
+    later = iter([2])
+    server.midway = lambda: [publish(value) for value in later]
+    url = publish(1)
+    assert value_at(url, cache) == 2
+    restless = itertools.count(3)
+    server.midway = lambda: publish(next(restless))
+    with pytest.raises(errors.DataLossError, match="changed while it was being fetched"):
+        stage(url, cache / "other")
+
+
+@pytest.mark.parametrize("gives", [{"etag", "length"}, set()], ids=["promised", "unpromised"])
+def test_a_download_that_is_cut_short_is_refused(server, publish, cache, gives):
+    server.gives, server.midway = gives, lambda: "hang up"
+    with pytest.raises(errors.Error, match=r"model\.\w+(: the connection| is .*truncated)"):
+        stage(publish(1), cache)
+    assert not list(cache.iterdir())
+
+
+def test_a_bad_version_is_an_error_and_leaves_the_last_copy(server, cache, tmp_path):
+    good = stage(url := server.publish("m.mmrt", saved(tmp_path / "m.mmrt", 1)), cache)
+    flip_bit(saved(tmp_path / "m.mmrt", 2), 5000)
+    for content, cause in ((tmp_path / "m.mmrt", "is damaged: tensor 'w'"), (b"<html>Sign in", "is an HTML")):
+        with pytest.raises(errors.DataLossError, match=f"^{url} {cause}"):
+            stage(server.publish("m.mmrt", content), cache)
+    assert staged_files(cache) == ["m.mmrt"] and value_at(url, cache, good.identity) == 1
+
+
+def test_only_an_unreachable_source_falls_back_on_the_last_copy(server, publish, cache, caplog):
+    url = publish(1)
+    assert value_at(url, cache) == 1
+    for server.status, error in ((404, errors.NotFoundError), (403, errors.PermissionDeniedError)):
+        with pytest.raises(error, match=f"cannot fetch {url}: the server answered {server.status}"):
+            stage(url, cache)
+    server.status = 503
+    assert value_at(url, cache) == 1 and "503" in caplog.text
+    server.stop()
+    assert value_at(url, cache) == 1 and caplog.text.count("Using the copy that was staged earlier") == 2
+    with pytest.raises(errors.UnknownError, match=f"cannot fetch {url}"):
+        stage(url, cache / "empty")
+
+
+def test_secrets_reach_the_server_and_nothing_else(server, publish, cache, caplog):
+    caplog.set_level(logging.DEBUG)
+    url = publish(1).replace("://", "://alice:hunter2@") + "?signature=sesame%2F%3D"
+    told = [repr(stage(url, cache))]
+    for _, path, headers in server.requests:
+        assert path.endswith("?signature=sesame%2F%3D")
+        assert headers["Authorization"] == f"Basic {base64.b64encode(b'alice:hunter2').decode()}"
+
+    def fail(url):
+        with pytest.raises(errors.Error) as caught:
+            stage(url, cache / "other")
+        told.extend(traceback.format_exception(caught.value))
+
+    fail(url.replace("model", "absent"))
+    fail(url.replace("hunter2", "hunter2/x"))
+    fail(url.replace("http", "nonesuch"))
+    server.midway = lambda: "hang up"
+    fail(url)
+    server.stop()
+    fail(url)
+    stage(url, cache)
+    told += [caplog.text, *(f"{path} {path.is_file() and path.read_bytes()}" for path in cache.rglob("*"))]
+    quoted = [line for line in "\n".join(told).splitlines() if "fail(" not in line]
+    assert not [line for line in quoted if any(secret in line for secret in ("alice", "hunter2", "sesame"))]
+
+
+def test_http_gives_the_files_that_a_model_names_but_no_folder(server, cache, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    tensors = {"a": np.arange(500.0), "b": np.ones(300)}
+    write_served(write_shards(tmp_path / "site/a b", tensors), tensors)
+    graph = onnx.helper.make_graph([], "g", [], [], [onnx.numpy_helper.from_array(tensors[n], n) for n in tensors])
+    onnx.save(onnx.helper.make_model(graph), tmp_path / "site/a b/m.onnx", save_as_external_data=True, location="data")
+    server.publish_folder(tmp_path / "site")
+    for name in ("model.safetensors.index.json", "saved_model.pb", "variables/variables.index", "m.onnx"):
+        arrays = mmrt.load(stage(f"{server.url}/a b/{name}?key=1", cache).path)
+        assert_same({name: arrays[name] for name in tensors}, tensors)
+    assert all(path.endswith("?key=1") for path in server.downloads)
+    with pytest.raises(errors.InvalidArgumentError, match="Name the model's main file"):
+        stage(f"{server.url}/a b/", cache)
+
+
+def test_a_store_that_lists_gives_a_folder_or_a_prefix(cache, tmp_path):
+    import fsspec
+
+    store, root = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    for version in (1, 2):
+        store.put(str(write_served(tmp_path / str(version), weights(version))), f"{root}/{version}", recursive=True)
+        assert value_at(root, cache) == value_at(f"{root}/{version}/variables/variables", cache) == version
+    first = stage(root, cache)
+    assert first == stage(root, cache) and first.identity == stage(str(tmp_path / "2"), cache).identity
+    with pytest.raises(errors.NotFoundError, match=f"^{root}/2/assets is a directory with no"):
+        stage(f"{root}/2/assets", cache)
+    with pytest.raises(errors.NotFoundError, match=f"cannot fetch {root}/absent"):
+        stage(f"{root}/absent", cache)
+    store.rm(root, recursive=True)
+
+
+def test_a_member_of_an_archive_is_staged_through_a_chained_url(cache, tmp_path):
+    for value in (1, 2):
+        with zipfile.ZipFile(tmp_path / "models.zip", "w") as archive:
+            archive.write(saved(tmp_path / "m.mmrt", value), "m.mmrt")
+        url = f"zip://m.mmrt::{(tmp_path / 'models.zip').as_uri()}"
+        assert value_at(url, cache) == value and Path(stage(url, cache).path).name == "m.mmrt"
