@@ -81,7 +81,7 @@ def test_a_child_forked_in_the_middle_of_a_run_can_run(model):
     assert python(code, model, MMRT_LEASE="0").stdout == "{0}\n"
 
 
-def test_the_default_respects_affinity_quota_and_omp(tmp_path, monkeypatch):
+def test_field_report_30_the_default_respects_the_least_of_affinity_quota_and_omp(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     (tmp_path / "membership").write_text("0::/pod/app\n")
@@ -92,6 +92,35 @@ def test_the_default_respects_affinity_quota_and_omp(tmp_path, monkeypatch):
     counts.append(default_threads(tmp_path, tmp_path / "membership"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert [*counts, default_threads(tmp_path, tmp_path / "membership")] == [8, 3, 1]
+
+
+@pytest.mark.parametrize(("quota", "threads"), [("150000", 2), ("20000", 1), ("-1", 8)])
+def test_field_report_30_a_quota_of_cgroups_version_1_is_respected(tmp_path, monkeypatch, quota, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    (tmp_path / "cpu").mkdir()
+    (tmp_path / "cpu/cpu.cfs_quota_us").write_text(f"{quota}\n")
+    (tmp_path / "cpu/cpu.cfs_period_us").write_text("100000\n")
+    assert default_threads(tmp_path, tmp_path / "absent") == threads
+
+
+@pytest.mark.parametrize(("cpus", "omp", "threads"), [(1, "", 1), (2, "", 2), (2, "1", 1)])
+def test_field_report_30_a_session_starts_no_more_threads_than_allowed_and_stays_on_its_cpus(model, cpus, omp, threads):
+    if len(os.sched_getaffinity(0)) < cpus or default_threads() < threads:
+        pytest.skip("too few CPUs")
+    code = """
+        import os, sys
+        allowed = set(sorted(os.sched_getaffinity(0))[-int(sys.argv[2]):])
+        os.sched_setaffinity(0, allowed)
+        import mmrt, numpy
+        session = mmrt.Session(sys.argv[1])
+        for _ in range(20):
+            session.run("y", {"x": numpy.ones((2000, 64))})
+        tasks = [int(task) for task in os.listdir("/proc/self/task")]
+        print(session.threads, len(tasks), all(os.sched_getaffinity(task) <= allowed for task in tasks))
+    """
+    done = python(code, model, cpus, OMP_NUM_THREADS=omp, OPENBLAS_NUM_THREADS="1")
+    assert done.stdout == f"{threads} {threads} True\n"
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5, "2", 10**6])
