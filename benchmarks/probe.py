@@ -1,6 +1,6 @@
 """Measure one runtime on one model, in a process that has imported nothing of that runtime.
 
-python -m benchmarks.probe RUNTIME STEM THREADS
+python -m benchmarks.probe RUNTIME STEM THREADS [--serve]
 """
 
 from __future__ import annotations
@@ -79,19 +79,35 @@ def anonymous_mib() -> float:
     return sum(int(status[field].split()[0]) for field in ("RssAnon", "RssShmem")) / 1024
 
 
+def check(runtime: str, stem: str, answer: Any) -> None:
+    expected = np.load(stem + ".y.npy")
+    if not np.abs(answer - expected).max() <= 1e-3 * np.abs(expected).max():
+        raise SystemExit(f"{runtime} does not give TensorFlow's answer")
+
+
 def measure(runtime: str, stem: str, threads: int) -> dict[str, float]:
-    x, expected = np.load(stem + ".x.npy"), np.load(stem + ".y.npy")
+    x = np.load(stem + ".x.npy")
     baseline, clock = anonymous_mib(), [perf_counter()]
     predict = RUNTIMES[runtime](stem, threads, x.shape)
     while len(clock) < 12 or (clock[-1] - clock[1] < 1 and len(clock) < 5000):
         answer = predict(x)
         clock.append(perf_counter())
     grown = anonymous_mib() - baseline
-    if not np.abs(answer - expected).max() <= 1e-3 * np.abs(expected).max():
-        raise SystemExit(f"{runtime} does not give TensorFlow's answer")
+    check(runtime, stem, answer)
     first, *later = np.diff(clock) * 1e3
     return {"first answer ms": first, "latency ms": float(np.median(later)), "private MiB": grown}
 
 
+def serve(runtime: str, stem: str, threads: int) -> None:
+    """Answer some requests, say so, and stay until standard input closes."""
+    x = np.load(stem + ".x.npy")
+    predict = RUNTIMES[runtime](stem, threads, x.shape)
+    for _ in range(10):
+        check(runtime, stem, predict(x))
+    print("ready", flush=True)
+    sys.stdin.read()
+
+
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], sys.argv[2], int(sys.argv[3]))))
+    arguments = sys.argv[1], sys.argv[2], int(sys.argv[3])
+    serve(*arguments) if "--serve" in sys.argv else print(json.dumps(measure(*arguments)))
