@@ -13,8 +13,8 @@ import pytest
 
 import mmrt
 from mmrt import errors
-from mmrt.formats import origins
-from mmrt.formats.origins import without_secrets
+from mmrt.formats import remotes
+from mmrt.formats.remotes import without_secrets
 from mmrt.formats.staging import stage
 from tests.saved_models import write_bundle, write_saved_model
 from tests.support import assert_same, dense_model, flip_bit, mappings, python, write_safetensors
@@ -62,9 +62,9 @@ def source(request, tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """The name of each file that has been copied from a source."""
-    names, chunks = [], origins.Origin.chunks
+    names, chunks = [], remotes.Remote.chunks
     monkeypatch.setattr(
-        origins.Origin, "chunks", lambda self, name, stamp: names.append(name) or chunks(self, name, stamp)
+        remotes.Remote, "chunks", lambda self, name, stamp: names.append(name) or chunks(self, name, stamp)
     )
     return names
 

@@ -15,7 +15,7 @@ from mmrt import formats
 from mmrt._core import FOOTER_SIZE
 from mmrt.errors import DataLossError, Error, InvalidArgumentError, NotFoundError, from_os_error
 from mmrt.formats.opened import Opened, open_source
-from mmrt.formats.origins import Changed, Origin, Stamp, Unreachable, origin_of, renamed
+from mmrt.formats.remotes import Changed, Remote, Stamp, Unreachable, remote_at, renamed
 from mmrt.formats.shelf import Copy, Record, Shelf
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.package import IndexedPackage
@@ -36,23 +36,23 @@ def stage(source: str, directory: str | None, expected: str | None = None) -> St
     A copy whose identity is `expected` is returned without asking the source. If the source cannot be reached, the
     last copy is returned, and a warning is logged.
     """
-    origin = origin_of(source)
-    shelf = Shelf(directory, origin.shown, origin.address)
+    remote = remote_at(source)
+    shelf = Shelf(directory, remote.shown, remote.address)
     try:
-        copy = (shelf.copy(expected) if expected else None) or _latest(origin, shelf)
+        copy = (shelf.copy(expected) if expected else None) or _latest(remote, shelf)
     except Error:
         raise
     except OSError as error:
-        raise from_os_error(error, f"stage {origin.shown} in {shelf.root}") from None
+        raise from_os_error(error, f"stage {remote.shown} in {shelf.root}") from None
     shelf.note_use()
     return Staged(str(copy.path), copy.identity)
 
 
-def _latest(origin: Origin, shelf: Shelf) -> Copy:
+def _latest(remote: Remote, shelf: Shelf) -> Copy:
     seen = shelf.record()
     try:
-        main = origin.locate()
-        if seen and (copy := _unchanged(origin, shelf, main, seen)):
+        main = remote.locate()
+        if seen and (copy := _unchanged(remote, shelf, main, seen)):
             return copy
     except Unreachable as error:
         if not (seen and (copy := shelf.copy(seen.identity))):
@@ -61,30 +61,30 @@ def _latest(origin: Origin, shelf: Shelf) -> Copy:
         return copy
     with shelf.locked():
         record = shelf.record()
-        if record and record != seen and (copy := _unchanged(origin, shelf, main, record, awaited=True)):
+        if record and record != seen and (copy := _unchanged(remote, shelf, main, record, awaited=True)):
             return copy
         shelf.tidy_others()
-        return _fetch(origin, shelf, main)
+        return _fetch(remote, shelf, main)
 
 
-def _unchanged(origin: Origin, shelf: Shelf, main: str, record: Record, *, awaited: bool = False) -> Copy | None:
+def _unchanged(remote: Remote, shelf: Shelf, main: str, record: Record, *, awaited: bool = False) -> Copy | None:
     """Return the record's copy if the source still holds it.
 
     A source that has no versions is trusted only for a download that ended while the caller was waiting for it.
     """
-    if record.main != origin.place(main) or not (copy := shelf.copy(record.identity)):
+    if record.main != remote.place(main) or not (copy := shelf.copy(record.identity)):
         return None
-    stamps = {name: _stamp_or_none(origin, name) for name in record.stamps}
+    stamps = {name: _stamp_or_none(remote, name) for name in record.stamps}
     if not all(_agrees(stamps[name], recorded) for name, recorded in record.stamps.items()):
         return None
-    if (same := _same_footer(origin, main, stamps[main], copy)) is not None:
+    if (same := _same_footer(remote, main, stamps[main], copy)) is not None:
         return copy if same else None
     return copy if awaited or all(recorded is None or recorded[1] for recorded in record.stamps.values()) else None
 
 
-def _stamp_or_none(origin: Origin, name: str) -> Stamp | None:
+def _stamp_or_none(remote: Remote, name: str) -> Stamp | None:
     try:
-        return origin.stamp(name)
+        return remote.stamp(name)
     except NotFoundError:
         return None
 
@@ -99,47 +99,47 @@ def _agrees(stamp: Stamp | None, recorded: list[Any] | None) -> bool:
     return stamp.size == recorded[0] and recorded[1] in (None, stamp.version)
 
 
-def _same_footer(origin: Origin, main: str, stamp: Stamp | None, copy: Copy) -> bool | None:
+def _same_footer(remote: Remote, main: str, stamp: Stamp | None, copy: Copy) -> bool | None:
     """Compare a package by its footer, which holds its content id. Return None if that cannot be done."""
     if copy.footer is None or stamp is None or stamp.size != copy.path.stat().st_size:
         return None
-    if (theirs := origin.read_range(main, copy.footer.start, copy.footer.stop)) is None:
+    if (theirs := remote.read_range(main, copy.footer.start, copy.footer.stop)) is None:
         return None
     with copy.path.open("rb") as file:
         return theirs == os.pread(file.fileno(), len(copy.footer), copy.footer.start)
 
 
-def _fetch(origin: Origin, shelf: Shelf, main: str) -> Copy:
+def _fetch(remote: Remote, shelf: Shelf, main: str) -> Copy:
     for _ in range(_ATTEMPTS):
-        stamp = origin.settled_stamp(main)
+        stamp = remote.settled_stamp(main)
         # A package that was uploaded again, or whose URL was signed again, needs no download.
-        if copy := next((each for each in shelf.copies() if _same_footer(origin, main, stamp, each)), None):
-            shelf.remember(copy, origin.place(main), {main: _recorded(stamp)})
+        if copy := next((each for each in shelf.copies() if _same_footer(remote, main, stamp, each)), None):
+            shelf.remember(copy, remote.place(main), {main: _recorded(stamp)})
             return copy
-        download = _Download(origin, shelf.start(), main)
+        download = _Download(remote, shelf.start(), main)
         try:
             identity, footer = download.verified(stamp)
         except Changed:
             continue
         copy = shelf.finish(identity, main, download.digests, footer)
-        shelf.remember(copy, origin.place(main), download.stamps)
+        shelf.remember(copy, remote.place(main), download.stamps)
         return copy
     raise DataLossError(
-        f"{origin.shown} changed while it was being fetched, {_ATTEMPTS} times. Is it still being written?"
+        f"{remote.shown} changed while it was being fetched, {_ATTEMPTS} times. Is it still being written?"
     )
 
 
 class _Download:
     """Fetches the main file, and then each file that its reader asks for."""
 
-    def __init__(self, origin: Origin, folder: Path, main: str) -> None:
-        self.origin, self.folder, self.main = origin, folder, main
+    def __init__(self, remote: Remote, folder: Path, main: str) -> None:
+        self.remote, self.folder, self.main = remote, folder, main
         self.stamps: dict[str, list[Any] | None] = {}
         self.digests: dict[str, str] = {}
 
     def verified(self, stamp: Stamp) -> tuple[str, range | None]:
         """Return the model's identity, and where its footer lies if it has one."""
-        path, title = str(self.folder / self.main), self.origin.title(self.main)
+        path, title = str(self.folder / self.main), self.remote.title(self.main)
         try:
             self._copy(self.main, stamp)
             with (
@@ -162,18 +162,18 @@ class _Download:
         return xxhash.xxh3_128_hexdigest(json.dumps([self.digests[self.main], others]).encode())
 
     def _check_unchanged(self) -> None:
-        if not all(_agrees(_stamp_or_none(self.origin, name), recorded) for name, recorded in self.stamps.items()):
+        if not all(_agrees(_stamp_or_none(self.remote, name), recorded) for name, recorded in self.stamps.items()):
             raise Changed from None
 
     def want(self, name: str, by: str) -> None:
         """Fetch the file that the local file `by` names, if the source has it."""
         asker = os.path.relpath(by, self.folder)
         wanted = posixpath.join(posixpath.dirname(asker), name)
-        if not self.origin.confines(wanted, asker):
+        if not self.remote.confines(wanted, asker):
             raise InvalidArgumentError(f"{by} names {name!r}, which lies outside its folder")
         if (wanted := posixpath.normpath(wanted)) not in self.stamps:
             try:
-                stamp = self.origin.settled_stamp(wanted)
+                stamp = self.remote.settled_stamp(wanted)
             except NotFoundError:
                 self.stamps[wanted] = None
             else:
@@ -186,12 +186,12 @@ class _Download:
         except OSError as error:  # a reader would take it for damage
             raise from_os_error(error, f"create {path.parent}") from None
         with AtomicFile(path) as file:
-            for chunk in self.origin.chunks(name, stamp):
+            for chunk in self.remote.chunks(name, stamp):
                 file.write(chunk)
                 digest.update(chunk)
             if stamp.size not in (None, file.position):
                 raise DataLossError(
-                    f"{self.origin.title(name)} gave {file.position} bytes of the {stamp.size} that it promised"
+                    f"{self.remote.title(name)} gave {file.position} bytes of the {stamp.size} that it promised"
                 )
         self.digests[name] = digest.hexdigest()
 
@@ -202,8 +202,7 @@ class _Fetching(Opened):
     __slots__ = ("_download",)
 
     def __init__(self, opened: Opened, download: _Download) -> None:
-        for name in Opened.__slots__:
-            setattr(self, name, getattr(opened, name))
+        super().__init__(opened.file, opened.path, opened.has_path, opened.mode, opened.huge_pages)
         self._download = download
 
     def has_sibling(self, name: str) -> bool:

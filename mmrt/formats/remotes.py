@@ -63,7 +63,7 @@ def _is_fresh(modified: object, now: float | None = None) -> bool:
     return isinstance(seconds, int | float) and seconds % _TICK == 0 and 0 <= (now or time.time()) - seconds < _TICK
 
 
-def origin_of(source: str) -> Origin:
+def remote_at(source: str) -> Remote:
     if "\0" in source:
         raise errors.InvalidArgumentError(f"{without_secrets(source)!r} holds a NUL character")
     if "://" not in source:
@@ -73,7 +73,7 @@ def origin_of(source: str) -> Origin:
     return Web(source) if re.match("https?://", source) else Store(source)
 
 
-class Origin:
+class Remote:
     """A model's files, by their names relative to the folder of its main file."""
 
     def __init__(self, source: str) -> None:
@@ -167,7 +167,7 @@ def _translated(error: BaseException, action: str) -> errors.Error:
     )
 
 
-class Mount(Origin):
+class Mount(Remote):
     """A path, which is read and never mapped."""
 
     def __init__(self, source: str) -> None:
@@ -196,7 +196,7 @@ class Mount(Origin):
         return open(self.path(name), "rb")
 
 
-class Store(Origin):
+class Store(Remote):
     """A file system of fsspec's that can list its folders, such as an object store."""
 
     def __init__(self, source: str) -> None:
@@ -243,7 +243,7 @@ class Store(Origin):
         return bytes(self._fs.cat_file(self.path(name), start, end))
 
 
-class Web(Origin):
+class Web(Remote):
     """An HTTP server. It cannot list a folder, but serves the files that a model names, under the same query."""
 
     def __init__(self, source: str) -> None:
