@@ -85,7 +85,7 @@ def test_the_same_content_over_a_live_file_restores_sharing(path, leases):
     with mmrt.Live(path, arrays) as live:
         first, data = live.status(), path.read_bytes()
         with path.open("r+b") as file:
-            assert not live.reload() and live.status()["live"]["guard"] == "preserved"
+            assert eventually(lambda: live.status()["live"]["guard"] == "preserved") and not live.reload()
             file.write(data)
         assert live.reload() and live.status() == first
         with live.pin() as model:
@@ -101,7 +101,8 @@ def test_without_a_lease_a_pin_on_changed_bytes_raises_until_a_good_file_is_ther
             served(live)
         assert (live.status()["live"]["guard"], live.status()["live"]["pins"]) == ("changed", 0)
         path.write_bytes(content(tmp_path, 1))
-        assert live.reload() and served(live) == live.version.number == 1
+        live.reload()
+        assert served(live) == live.version.number == 1 and not failure(live)
         path.write_bytes(content(tmp_path, 2))
         assert live.reload() and served(live) == 2
         with pytest.raises(errors.DataLossError, match="overwritten"):
@@ -110,13 +111,17 @@ def test_without_a_lease_a_pin_on_changed_bytes_raises_until_a_good_file_is_ther
 
 def test_without_a_lease_a_truncation_during_a_pin_is_an_error_and_not_a_crash(path, no_leases):
     code = """
-        import os, sys, mmrt
-        with mmrt.Live(sys.argv[1], lambda package: package.arrays()).pin() as model:
-            os.truncate(sys.argv[1], 0)
+        import sys, pytest
+        from tests.live_support import *
+
+        live, data = mmrt.Live(path := Path(sys.argv[1]), arrays), path.read_bytes()
+        with pytest.raises(mmrt.errors.DataLossError), live.pin() as model:
+            os.truncate(path, 0)
             model["b"].sum()
+        path.write_bytes(data)
+        print(live.status()["live"]["guard"], live.reload(), served(live), live.version.number)
     """
-    done = python(code, path, check=False)
-    assert done.returncode == 1 and "DataLossError" in done.stderr
+    assert python(code, path).stdout == "changed True 1 1\n"
 
 
 @pytest.mark.parametrize("lease", ["1", "0"])

@@ -1,13 +1,16 @@
 from typing import Any, Generic, TypeVar
 
+from mmrt._core import Guard
 from mmrt.serving.versions import Version
 
 _Model = TypeVar("_Model", covariant=True)
 
 class Pinnable:
     model: Any
-    retired: bool
-    def __init__(self, version: Version, guard: Any) -> None: ...
+    def __init__(self, version: Version, guard: Guard) -> None: ...
+    def retire(self) -> bool: ...
+    @property
+    def guard(self) -> Guard: ...
     @property
     def version(self) -> Version: ...
     @property

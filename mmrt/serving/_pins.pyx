@@ -1,26 +1,34 @@
-"""Pins: which version each request holds. The GIL orders all of it, as no step here lets go of it."""
+"""Pins: which version each request holds. The GIL orders all of it, and only the guard ever lets go of that."""
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.ref cimport PyObject
 
-from mmrt.errors import FailedPreconditionError
+from mmrt._core cimport Guard
+
+from mmrt.errors import DataLossError, FailedPreconditionError
 
 cdef PyObject* newest = NULL  # every pin that is held, as a list of borrowed references, for a forked child to walk
 
 
 cdef class Pinnable:
-    """A loaded version. `release` is called when it is retired and its last pin ends."""
+    """A loaded version. `release` is called when its last pin ends, if it was retired while it had any."""
 
     cdef public object model
     cdef readonly object version
     cdef readonly Py_ssize_t pins
-    cdef public bint retired
-    cdef object guard
+    cdef readonly Guard guard
+    cdef bint retired
     cdef object __weakref__
 
-    def __init__(self, version, guard):
+    def __init__(self, version, Guard guard not None):
         self.version, self.guard = version, guard
+
+    def retire(self):
+        """Return whether to release it now: it has no pins, and was not retired before."""
+        cdef bint first = not self.retired
+        self.retired = True
+        return first and not self.pins
 
 
 cdef class Slot:
@@ -48,6 +56,7 @@ cdef class Pin:
     cdef Slot slot
     cdef Pinnable held
     cdef readonly object version
+    cdef bint guarded
     cdef unsigned long thread
     cdef PyObject* older
     cdef PyObject* newer
@@ -69,10 +78,11 @@ cdef class Pin:
             (<Pin>newest).newer = <PyObject*>self
         newest = <PyObject*>self
         try:
-            held.guard.__enter__()
+            held.guard.enter()
         except BaseException:
-            self.let_go()
+            self.end()
             raise
+        self.guarded = True
         return held.model
 
     def __exit__(self, kind, error, traceback):
@@ -85,48 +95,37 @@ cdef class Pin:
         self.end()
 
     def __dealloc__(self):
-        if self.held is not None:
-            held = self.held
-            self.unlink()
-            abandon(held)
+        self.abandon()
 
     cdef int end(self) except -1:
-        if self.held is None:
-            return 0
-        held = self.held
-        self.unlink()
-        try:
-            held.guard.__exit__(None, None, None)
-        finally:
-            count_down(held)
-        return 0
-
-    cdef int let_go(self) except -1:
-        held = self.held
-        self.unlink()
-        return count_down(held)
-
-    cdef void unlink(self) noexcept:
         global newest
+        cdef Pinnable held = self.held
+        if held is None:
+            return 0
         if self.older:
             (<Pin>self.older).newer = self.newer
         if self.newer:
             (<Pin>self.newer).older = self.older
         else:
             newest = self.older
-        self.held = None
+        cdef bint guarded = self.guarded
+        self.held, self.guarded = None, False
+        held.pins -= 1
+        cdef bint last = held.retired and not held.pins
+        try:
+            if guarded:
+                held.guard.leave()
+        finally:
+            if last:
+                held.release()
+        return 0
 
-
-cdef int count_down(Pinnable held) except -1:
-    held.pins -= 1
-    if held.retired and not held.pins:
-        held.release()
-    return 0
-
-
-cdef int abandon(Pinnable held) except -1:
-    held.guard.__exit__(None, None, None)
-    return count_down(held)
+    cdef int abandon(self) except -1:
+        try:
+            self.end()
+        except DataLossError:  # nobody waits for this request's answer
+            pass
+        return 0
 
 
 def drop_pins_of_other_threads():
@@ -139,4 +138,4 @@ def drop_pins_of_other_threads():
             orphans.append(<Pin>each)
         each = (<Pin>each).older
     for pin in orphans:
-        pin.let_go()
+        pin.abandon()

@@ -13,6 +13,13 @@ from mmrt.formats.opened import Opened
 from mmrt.storage.package import Package
 
 
+def _copy_of(descriptor: int) -> int:
+    try:  # a duplicate would share the mapping's lease, and keep it in a child after this process has gone
+        return os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return os.dup(descriptor)
+
+
 class _File:
     """A file that was read into memory has no descriptor, so its bytes are kept."""
 
@@ -20,7 +27,7 @@ class _File:
         self._path, self._copy = path, None
         if isinstance(file, MMapAllocation):
             try:
-                self._descriptor = os.dup(file.fileno())
+                self._descriptor = _copy_of(file.fileno())
             except OSError as error:
                 raise from_os_error(error, f"keep {path} open") from None
             self._span = file.offset, file.nbytes
@@ -57,12 +64,12 @@ class _Reopened(Opened):
 
 class Kept:
     def __init__(self, package: Package) -> None:
-        self._path, self._origin = package.path, getattr(package, "origin", None)
+        self._path, self._origin = package.path, package.origin
         siblings = getattr(package, "_siblings", {}).values()
         files = {package.path: package.file} | {sibling.path: sibling.file for sibling in siblings}
         self._files = {path: _File(file, path) for path, file in files.items()}
 
     def open(self, options: dict[str, Any]) -> Package:
         package = formats.read(_Reopened(self._path, self._files, options))
-        package.origin = self._origin  # type: ignore[attr-defined]
+        package.origin = self._origin
         return package

@@ -9,22 +9,22 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
-from mmrt import _core, formats
+from mmrt import formats
+from mmrt._core import FORK_GATE
 from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, NotFoundError
 from mmrt.runtime.session import Session
 from mmrt.serving._pins import Pin, Slot, drop_pins_of_other_threads
 from mmrt.serving.kept import Kept
-from mmrt.serving.survey import Survey, is_url
+from mmrt.serving.survey import Survey
 from mmrt.serving.versions import Loaded, Version, describe, identify, log
 from mmrt.serving.watcher import Watcher
 from mmrt.storage.package import Package
 from mmrt.text import printable
 
-FORK_GATE = getattr(_core, "FORK_GATE", nullcontext())
 Model = TypeVar("Model")
 
 _DEFAULT_INTERVAL = 1.0
@@ -68,25 +68,25 @@ class Live(Slot, Generic[Model]):
         self._closed = False
         if not isinstance(path, str | os.PathLike):
             raise InvalidArgumentError(f"Live needs a path or URL to load versions from, not a {type(path).__name__}")
-        path = os.fsdecode(path)
-        # Not `abspath`, which would take ".." past a link that may be flipped.
-        super().__init__(path if is_url(path) or os.path.isabs(path) else os.path.join(os.getcwd(), path))
+        self._is_remote = formats._is_url(path)
+        super().__init__(str(path) if self._is_remote else formats._absolute(path))
         self._interval = _DEFAULT_INTERVAL if watch is True else _seconds("watch", watch) if watch else None
-        if self._interval and is_url(path):
+        if self._interval and self._is_remote:
             raise InvalidArgumentError(f"watch needs a local path, and {path} is a URL. Call reload() to fetch it.")
         self._load, self._check, self._settle, self._options = load, check, _seconds("settle", settle), options
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # for a whole swap
+        self._switch = threading.RLock()  # for the moment at which the live version changes
         self._swapper: int | None = None  # the thread that has the lock
         self._candidate: Loaded | None = None
-        self._retired: weakref.WeakSet[Loaded] = weakref.WeakSet()
+        self._retired: list[weakref.ref[Loaded]] = []
         self._previous: _Previous | None = None
         self._failure: dict[str, Any] | None = None
         self._count, self._since, self._rolled_back = 0, "", False
         self._survey = Survey(self.path, options)
         self._judged: bool | None = None  # if the survey's files were judged, whether the model was then off its file
         self._declined: tuple[str, object] | None = None  # the content that failed or was rolled back, and its writes
-        _lives.add(self)
         self._load_first()
+        _lives.add(self)
         self._watch(at_once=False)
 
     if TYPE_CHECKING:
@@ -119,7 +119,7 @@ class Live(Slot, Generic[Model]):
                 self._fail(error, repeat=False)
                 return False
             except (Exception, SystemExit) as error:
-                self._fail(error, repeat=not is_url(self.path))
+                self._fail(error, repeat=not self._is_remote)
             self._judged = off_file and not swapped
             return swapped
 
@@ -136,9 +136,10 @@ class Live(Slot, Generic[Model]):
                     if candidate.version.content_id != version.content_id:
                         raise DataLossError(f"{version} of {self.path} was overwritten")
                     candidate.build(self._load, self._check)
-                    self._survey, self._judged = survey, False
-                    self._declined = current.version.content_id, survey.writes()
-                    self._publish(candidate, rolled_back=True)
+                    with FORK_GATE:
+                        self._publish(candidate, rolled_back=True)
+                        self._survey, self._judged = survey, False
+                        self._declined = current.version.content_id, survey.writes()
             except Exception as error:
                 self._fail(error, action=f"cannot roll back to {version}")
                 raise
@@ -158,11 +159,10 @@ class Live(Slot, Generic[Model]):
         return {
             "path": self.path,
             "live": current
-            and _record(current.version)
-            | {"since": self._since, "pins": current.pins, "guard": getattr(current.guard, "state", None)},
+            and _record(current.version) | {"since": self._since, "pins": current.pins, "guard": current.guard.state},
             "previous": previous and _record(previous.version),
             "rolled_back": self._rolled_back,
-            "old_pins": sum(each.pins for each in self._still_pinned()),
+            "old_pins": sum(each.pins for each in self._lingering()),
             "failure": failure and dict(failure),
             "watch": self._watcher and self._interval,
         }
@@ -284,27 +284,29 @@ class Live(Slot, Generic[Model]):
     def _discard_candidate(self) -> None:
         candidate, self._candidate = self._candidate, None
         if candidate is not None:
-            candidate.retire()
+            candidate.discard()
 
     def _publish(self, candidate: Loaded, *, rolled_back: bool) -> None:
         old, version = self._current, candidate.version
         is_new = old is None or old.version.number != version.number
         previous = _Previous(old.version, Kept(old.package)) if old and is_new else self._previous
         since, forgotten = _now() if is_new else self._since, self._previous
-        with FORK_GATE:
+        with FORK_GATE, self._switch:
             if self._closed:
                 raise self._is_closed()
-            self._current, self._candidate, self._previous, self._failure = candidate, old, previous, None
+            self._candidate, self._previous, self._failure = self._replace(candidate), previous, None
             self._count, self._since, self._rolled_back = max(self._count, version.number), since, rolled_back
-            if old is not None:
-                self._retired.add(old)
         del forgotten  # only now, as closing the last descriptor of a deleted file is slow
         event = "was rolled back to" if rolled_back else "is live" if is_new else "is back on its file"
         log.info("%s: %s %s", printable(self.path), version, event)
 
-    def _still_pinned(self) -> list[Loaded]:
-        with FORK_GATE:
-            return list(self._retired)
+    def _replace(self, new: Loaded | None) -> Loaded | None:
+        old, self._current = self._current, new
+        self._retired = [weakref.ref(each) for each in (*self._lingering(), old) if each is not None]
+        return old
+
+    def _lingering(self) -> list[Loaded]:
+        return [each for reference in self._retired if (each := reference()) is not None]
 
     def _fail(self, error: BaseException, *, action: str = "cannot load a new version", repeat: bool = True) -> None:
         current, reason = self._current, describe(error)
@@ -322,25 +324,22 @@ class Live(Slot, Generic[Model]):
             self._fail(error, repeat=False)
 
     def _close(self, *, wait: bool) -> None:
-        self._closed = True
-        current, watcher, self._current, self._watcher = self._current, self._watcher, None, None
+        with FORK_GATE, self._switch:
+            current, watcher, self._watcher, self._closed = self._replace(None), self._watcher, None, True
         if watcher is not None:
             watcher.stop(wait=wait)
         self._previous = None
         if current is not None:
-            self._retired.add(current)
-            current.retire()
+            current.discard()
 
     def _after_fork(self) -> None:
         self._watcher = None
-        if self._closed or self._swapper == threading.get_ident():
+        if self._swapper == threading.get_ident():
             return  # forked by `load` or `check`, which watching would call again, and so on without end
         self._lock, self._swapper = threading.Lock(), None
-        if self._candidate is not None:
-            self._judged = None
-            self._candidate.retired, candidate, self._candidate = True, self._candidate, None
-            if not candidate.pins:
-                candidate.release()
+        candidate, self._candidate = self._candidate, None
+        if candidate is not None and candidate.retire():
+            candidate.release()
         if self._current is not None:
             self._watch(at_once=True)
 

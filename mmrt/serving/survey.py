@@ -54,7 +54,7 @@ class Survey:
     def __init__(self, path: str, options: dict[str, Any]) -> None:
         self._path, self._taken = path, time.monotonic()
         self._stamps: Stamps = {}
-        if not is_url(path):
+        if not formats._is_url(path):
             self._main = _main_file(path)
             self._stamps[self._main] = _stamp(self._main)
             with suppress(Error):  # the real opening reports it
@@ -105,10 +105,6 @@ class Survey:
                 if stamp and file.seek(0, os.SEEK_HOLE) < stamp.size:
                     return True
         return False
-
-
-def is_url(path: str) -> bool:
-    return "://" in path
 
 
 def _main_file(path: str) -> str:

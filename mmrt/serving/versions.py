@@ -7,7 +7,6 @@ import sys
 import time
 from _thread import start_new_thread
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import xxhash
@@ -33,13 +32,9 @@ class Version(NamedTuple):
         return f"version {self.number} ({self.content_id[:12]})"
 
 
-def guard_of(package: Package) -> Any:
-    return getattr(package, "guard", nullcontext())
-
-
 def identify(package: Package) -> str:
     """Read every byte in, check it if the format has checksums, and return a hash of them all."""
-    with guard_of(package):
+    with package.guard:
         package.prefetch()
         if package.has_checksums:
             package.verify()
@@ -60,8 +55,8 @@ class Loaded(Pinnable):
     """A package, and the model that is built from it."""
 
     def __init__(self, package: Package, number: int, content_id: str) -> None:
-        self.package, self.guard = package, guard_of(package)
-        super().__init__(Version(number, content_id, package.path, package.metadata), self.guard)
+        self.package = package
+        super().__init__(Version(number, content_id, package.path, package.metadata), package.guard)
 
     def build(self, load: Callable[[Package], Any], check: Callable[[Any], Any] | None) -> None:
         with self.guard:
@@ -71,13 +66,11 @@ class Loaded(Pinnable):
 
     def is_off_its_file(self) -> bool:
         """Say whether the file was written to, so that this now runs on a copy or not at all."""
-        return getattr(self.guard, "state", None) in ("preserved", "changed")
+        return self.guard.state in ("preserved", "changed")
 
-    def retire(self) -> None:
+    def discard(self) -> None:
         """Tear down now, or else when the last pin ends."""
-        # With no call between the two steps, no other thread can end a pin there.
-        self.retired, unpinned = True, not self.pins
-        if unpinned:
+        if self.retire():
             self._tear_down()
 
     def release(self) -> None:
