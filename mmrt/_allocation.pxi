@@ -135,6 +135,7 @@ cdef class MMapAllocation(Allocation):
     cdef Stamp refused  # how the file was when it was last found to have changed, or of size 0
     cdef str name
     cdef object verifier
+    cdef readonly bint is_vouched_for
 
     def __cinit__(self, path_or_fd, offset=0, length=None, *, bint map_private=False, bint huge_pages=True, bint guarded=True):
         self.fd, self.huge_pages, self.own_twin = -1, huge_pages, {}
@@ -204,7 +205,7 @@ cdef class MMapAllocation(Allocation):
         `verifier()` gives a function that takes this allocation and raises if not, or else None. It must not hold the
         allocation. Where there is no verifier at all, the kernel is asked to list the file's writes.
         """
-        self.verifier = verifier
+        self.verifier, self.is_vouched_for = verifier, True
         if verifier is None and self.watch:
             with nogil:
                 pthread_mutex_lock(&registry)
@@ -302,6 +303,25 @@ cdef class MemoryAllocation(Allocation):
 
     cdef Allocation scribble(self, dict twins):
         return None if self.view.readonly or self.immutable else self
+
+
+cpdef Allocation root_of(owner):
+    """Return the allocation that owns the bytes of an array, a memoryview, a Tensor or an allocation, if one does."""
+    while True:
+        if cnp.PyArray_Check(owner):
+            if not cnp.PyArray_BASE(<cnp.ndarray>owner):
+                return None
+            owner = <object>cnp.PyArray_BASE(<cnp.ndarray>owner)
+        elif type(owner) is memoryview:
+            owner = owner.obj
+        elif isinstance(owner, Tensor):
+            owner = (<Tensor>owner).allocation
+        elif not isinstance(owner, Allocation):
+            return None
+        elif (<Allocation>owner).parent is None:
+            return owner
+        else:
+            return (<Allocation>owner).parent
 
 
 def aligned_memory(Py_ssize_t nbytes):

@@ -32,9 +32,11 @@ cdef class Tensor:
 @cython.final
 cdef class Guard:
     cdef readonly tuple files
+    cdef dict verifiers
     cdef int enter(self) except -1
     cdef int leave(self) except -1
 
 
+cpdef Allocation root_of(owner)
 cdef void enter_gate() noexcept
 cdef void leave_gate() noexcept

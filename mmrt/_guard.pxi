@@ -11,15 +11,13 @@ cdef class Guard:
     """
 
     def __cinit__(self, owners=()):
-        found = {}
+        cdef dict found = {}
         for owner in owners:
-            while isinstance(owner, cnp.ndarray):
-                owner = (<object>owner).base
-            owner = (<Tensor>owner).allocation if isinstance(owner, Tensor) else owner
-            if isinstance(owner, Allocation) and isinstance(root := owner.root, MMapAllocation):
-                if (<MMapAllocation>root).watch:
-                    found[root] = None
-        self.files = tuple(found)
+            root = root_of(owner)
+            if isinstance(root, MMapAllocation) and (<MMapAllocation>root).watch:
+                verifier = (<MMapAllocation>root).verifier
+                found[root] = verifier and verifier()
+        self.files, self.verifiers = tuple(found), found  # which then outlive a package that is closed
 
     @property
     def state(self):

@@ -34,22 +34,23 @@ cdef void answer_break(Watch* watch) noexcept nogil:
         return
     cdef Stamp before = watch.stamp, seen
     read_stamp(watch.fd, &seen)
-    cdef int copy = find_copy(watch, &seen)
-    if copy < 0 or not move_to(watch, copy):
+    cdef int copy = find_copy(watch, &seen), original = fcntl(watch.fd, F_DUPFD_CLOEXEC, 0)
+    if copy < 0 or original < 0 or not move_to(watch, copy):
         catch_faults(SIGBUS, True)
         atomic_store(&watch.state, WATCHED, ORDERED)
         start_notes(watch)
         release_lease(watch.fd)
-    # A lease that can still be released has kept every writer out. One that timed out, as we were stopped, has not.
-    elif release_lease(watch.fd) and watch.local or read_stamp(watch.fd, &seen) and same_stamp(&seen, &before):
-        watch.stamp = seen
-        replace_descriptor(copy, watch.fd)
-        atomic_store(&watch.state, PRESERVED, RELEASE)
     else:
-        watch.ruined, watch.may_lease = True, False
-        atomic_store(&watch.state, WATCHED, RELEASE)
-    if copy >= 0:
-        close(copy)
+        replace_descriptor(copy, watch.fd)
+        watch.stamp = seen
+        # A lease that can still be released has kept every writer out. One that ran out while we were stopped has not.
+        if release_lease(original) and watch.local or read_stamp(original, &seen) and same_stamp(&seen, &before):
+            atomic_store(&watch.state, PRESERVED, RELEASE)
+        else:
+            watch.ruined, watch.may_lease = True, False
+            atomic_store(&watch.state, WATCHED, RELEASE)
+    close(copy)
+    close(original)
 
 
 cdef int find_copy(Watch* watch, const Stamp* stamp) noexcept nogil:

@@ -169,6 +169,26 @@ def test_after_a_touch_only_a_file_that_can_be_vouched_for_carries_on(model, unc
             packages[1]["w"]
 
 
+def test_another_archive_that_is_valid_in_itself_is_not_taken_for_the_first(tmp_path, monkeypatch):
+    monkeypatch.setenv("MMRT_LEASE", "0")
+    np.savez(path := tmp_path / "w.npz", w=np.ones(3, np.uint8))
+    package = mmrt.open(path)
+    np.savez(path, w=np.zeros(3, np.uint8))
+    with pytest.raises(errors.DataLossError):
+        package["w"]
+
+
+def test_a_feed_that_is_mapped_from_another_file_is_guarded_too(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("MMRT_LEASE", "0")
+    mmrt.save(path := tmp_path / "x.mmrt", {"x": X})
+    predict, x = mmrt.Session(model).make_callable("y", ["x"]), mmrt.open(path)["x"]
+    views = x, x.numpy()[1:], np.asarray(x)
+    os.truncate(path, 50)
+    for view in views:
+        with pytest.raises(errors.DataLossError, match=r"x\.mmrt was cut short"):
+            predict(view)
+
+
 def test_the_same_bytes_put_back_are_taken_but_not_by_a_call_that_saw_them_go(model, other, monkeypatch):
     monkeypatch.setenv("MMRT_LEASE", "0")
     package, original = mmrt.open(model), model.read_bytes()

@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from mmrt.cli import main
 from mmrt.converter import spill
 from mmrt.graph.node import Shape
 from tests.saved_models import write_saved_model
-from tests.support import assert_close, is_mapped_from, python
+from tests.support import assert_close, is_mapped_from, mappings, python
 
 X = np.float32([[1, 2, 3, 4] * 16])
 
@@ -114,6 +115,24 @@ def test_a_variable_aliases_the_mapping_until_it_is_assigned(folder, tmp_path, w
     assign(weights["kernel"] + 1)
     assert not is_mapped_from(variable.read(), path)
     np.testing.assert_array_equal(mmrt.load(path)["kernel"], weights["kernel"])
+
+
+def test_a_closed_session_unmaps_though_its_callables_are_still_held(folder, tmp_path):
+    mmrt.convert(folder, path := tmp_path / "model.mmrt")
+    with mmrt.Session(path) as session:
+        (serve := session.signatures["inner"])(self=X)
+    assert not mappings(path)
+    with pytest.raises(errors.FailedPreconditionError, match="closed"):
+        serve(self=X)
+
+
+@pytest.mark.parametrize("command", ["touch", "chmod u+r"])
+def test_an_unconverted_model_without_a_lease_survives_what_leaves_its_bytes(folder, monkeypatch, command):
+    monkeypatch.setenv("MMRT_LEASE", "0")
+    serve = mmrt.Session(folder).signatures["inner"]
+    before = serve(self=X)["y"]
+    subprocess.run([*command.split(), *(path for path in folder.rglob("*") if path.is_file())], check=True)
+    np.testing.assert_array_equal(serve(self=X)["y"], before)
 
 
 def test_a_converted_signature_runs_without_protobuf(folder, tmp_path):

@@ -44,8 +44,7 @@ def data_offset(file: Allocation, member: zipfile.ZipInfo) -> int | None:
     return int(member.header_offset + 30 + name + extra)
 
 
-def check_crcs(file: Allocation, unmap: bool) -> None:
-    archive = open_archive(file)
+def check_crcs(file: Allocation, archive: zipfile.ZipFile, unmap: bool) -> None:
     for member in archive.infolist():
         if member.CRC:  # torch can be told to write none
             with archive.open(member) as stream:

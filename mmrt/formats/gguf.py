@@ -2,23 +2,40 @@
 
 from __future__ import annotations
 
+import inspect
 import json
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
 from mmrt import dtypes
+from mmrt._core import Allocation
 from mmrt.extras import library
-from mmrt.formats.listed import ListedPackage, as_path, placed, unreadable
+from mmrt.formats.listed import ListedPackage, placed, unreadable
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import Entry, Package
 
 
 def read(opened: Opened) -> Package:
     gguf = library("gguf", "gguf", f"reading {opened.path}")
-    with as_path(opened.file) as path:
-        reader = gguf.GGUFReader(path)
+    reader = _reader_type(gguf.GGUFReader)(opened.file)
     entries = {tensor.name: _entry(opened, tensor, reader.byte_order == "S") for tensor in reader.tensors}
     return ListedPackage(opened, "GGUF", entries, metadata=partial(_metadata, reader))
+
+
+@cache
+def _reader_type(base: Any) -> Any:
+    class Reader(base):  # type: ignore[misc]
+        """The library maps a file for itself, which no guard would cover. So it is given any file, and reads ours."""
+
+        data = property(lambda self: self.ours, lambda self, its_own: None)
+
+        def __init__(self, file: Allocation) -> None:
+            self.ours = np.frombuffer(file, np.uint8)  # type: ignore[call-overload]
+            super().__init__(inspect.getfile(base))
+
+    return Reader
 
 
 def _metadata(reader: Any) -> dict[str, str]:

@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -29,6 +29,7 @@ class ListedPackage(Package):
     """A file in a format without our index. A tensor that must be copied is copied once, when first asked for.
 
     `serving` is what a SavedModel or a .meta says about running its graph, as `formats.meta_graph` describes.
+    `check` compares the tensors with the checksums that they had at opening. It does not cover the files `unchecked`.
     """
 
     def __init__(
@@ -41,14 +42,18 @@ class ListedPackage(Package):
         graph: Any = None,
         serving: dict[str, Any] | None = None,
         check: Callable[[bool], None] | None = None,
+        unchecked: Iterable[Allocation] = (),
         siblings: Mapping[str, Opened] | None = None,
     ) -> None:
         super().__init__(opened.file, opened.path, format)
         self.graph, self.serving = graph, serving
         self._entries, self._metadata, self._check, self._siblings = entries, metadata, check, siblings or {}
         self._copies: dict[str, Tensor] = {}
+        self._recheck = check and partial(_recheck, check, self.path, format)
+        unchecked = Guard(self.files if check is None else unchecked).files
         for mapping in self.guard.files:
-            mapping.vouch_with(check and weakref.WeakMethod(self._verify_again))
+            if not mapping.is_vouched_for:  # as a shard's is, by its own package
+                mapping.vouch_with(None if mapping in unchecked or not self._recheck else weakref.ref(self._recheck))
 
     @property
     def files(self) -> list[Allocation]:
@@ -101,13 +106,7 @@ class ListedPackage(Package):
     def close(self) -> None:
         super().close()
         self._entries, self._copies, self._siblings = {}, {}, {}
-        self._metadata, self._check, self.graph, self.serving = dict, None, None, None
-
-    def _verify_again(self, mapping: Allocation) -> None:
-        if self._check is None:
-            raise self._closed()
-        with reading(self.path, self.format):
-            self._check(False)
+        self._metadata, self._check, self._recheck, self.graph, self.serving = dict, None, None, None, None
 
     def _copied_tensors(self) -> list[Allocation]:
         return [tensor.allocation for tensor in self._copies.values()]
@@ -116,6 +115,11 @@ class ListedPackage(Package):
         if self.closed:
             raise self._closed()
         return self._entries
+
+
+def _recheck(check: Callable[[bool], None], path: str, format: str, mapping: Allocation) -> None:
+    with reading(path, format):
+        check(False)
 
 
 @contextmanager
@@ -135,7 +139,10 @@ def reading(path: str, format: str) -> Iterator[None]:
 def as_path(file: Allocation) -> Iterator[str]:
     """Give a path to the same bytes, for a library that takes nothing else."""
     if isinstance(file, MMapAllocation) and file.offset == 0 and file.nbytes == os.fstat(file.fileno()).st_size:
+        before = os.fstat(file.fileno())
         yield f"/dev/fd/{file.fileno()}"  # the very file that is mapped, even if its name has moved on
+        if not os.path.samestat(before, os.fstat(file.fileno())):  # our mapping was preserved, but not the library's
+            raise ValueError("it was overwritten while it was being read")
         return
     with tempfile.NamedTemporaryFile() as spare:
         spare.write(file)

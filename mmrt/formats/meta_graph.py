@@ -89,7 +89,17 @@ def package_of(
         },
     }
     check = bundle.check if bundle else None
-    return ListedPackage(opened, format, entries, graph=meta.graph_def, serving=serving, check=check, siblings=siblings)
+    unchecked = [siblings[name].file for name in feeds.values()]
+    return ListedPackage(
+        opened,
+        format,
+        entries,
+        graph=meta.graph_def,
+        serving=serving,
+        check=check,
+        unchecked=unchecked,
+        siblings=siblings,
+    )
 
 
 def _described(tensors: Mapping[str, Message]) -> dict[str, dict[str, Any]]:

@@ -37,7 +37,7 @@ def read(opened: Opened) -> Package | None:
         for name, member in members.items()
     }
     metadata = partial(json.loads, archive.comment) if archive.comment.startswith(b'{"') else dict
-    return ListedPackage(opened, "npz", entries, metadata=metadata, check=partial(check_crcs, file))
+    return ListedPackage(opened, "npz", entries, metadata=metadata, check=partial(check_crcs, file, archive))
 
 
 def _entry(opened: Opened, name: str, reopen: Callable[[], Any], offset: int | None, size: int) -> Entry:

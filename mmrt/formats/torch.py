@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
+from zipfile import ZipFile
 
 from mmrt import dtypes
 from mmrt.errors import InvalidArgumentError, ResourceExhaustedError
@@ -22,7 +23,8 @@ _MOST_ITEMS = 10_000_000  # a pickle can nest one list in another many times ove
 
 def read(opened: Opened) -> Package | None:
     is_zip = bytes(memoryview(opened.file)[:2]) == b"PK"
-    records = _records(opened) if is_zip else {}
+    archive = open_archive(opened.file) if is_zip else None
+    records = _records(opened, archive) if archive else {}
     if records is None:
         return None
     torch = library("torch", "torch", f"reading {opened.path}")
@@ -49,14 +51,16 @@ def read(opened: Opened) -> Package | None:
     dense = [t for t in tensors.values() if _is_dense(torch, t)]
     base = _mapping_base({(t.untyped_storage().data_ptr(), t.untyped_storage().nbytes()) for t in dense}, records)
     reason = "the checkpoint is compressed or big-endian" if is_zip else "the checkpoint is in torch's legacy format"
-    entries = {name: _entry(torch, opened, name, tensor, base, reason) for name, tensor in tensors.items()}
-    check = partial(check_crcs, opened.file) if is_zip else None
-    return ListedPackage(opened, "torch", entries, metadata=metadata.copy, check=check)
+    entries = {
+        name: _entry(torch, opened, name, tensor, base, bool(records), reason) for name, tensor in tensors.items()
+    }
+    check = partial(check_crcs, opened.file, archive) if archive else None
+    unchecked = [opened.file] if archive and any(m.file_size and not m.CRC for m in archive.infolist()) else []
+    return ListedPackage(opened, "torch", entries, metadata=metadata.copy, check=check, unchecked=unchecked)
 
 
-def _records(opened: Opened) -> dict[int, int] | None:
+def _records(opened: Opened, archive: ZipFile) -> dict[int, int] | None:
     """Return the size of the storage at each offset: none if they cannot be mapped, and None for another zip."""
-    archive = open_archive(opened.file)
     members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "data.pkl" not in members:
         return None
@@ -100,7 +104,7 @@ def dtype_of(torch: Any, tensor: Any) -> dtypes.DType | None:
     return dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch.")) if _is_dense(torch, tensor) else None
 
 
-def _entry(torch: Any, opened: Opened, name: str, tensor: Any, base: int | None, reason: str) -> Entry:
+def _entry(torch: Any, opened: Opened, name: str, tensor: Any, base: int | None, is_mapped: bool, reason: str) -> Entry:
     dtype, shape = dtype_of(torch, tensor), () if tensor.is_nested else tuple(tensor.shape)
     if dtype is None:
         return unreadable(opened, name, shape, f"a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}")
@@ -108,6 +112,7 @@ def _entry(torch: Any, opened: Opened, name: str, tensor: Any, base: int | None,
         return placed(opened, name, dtype, shape, 0)
     if base is None or tensor.is_conj() or tensor.is_neg():
         reason = reason if base is None else "it is a conjugated or negated view"
+        tensor = tensor.clone() if is_mapped else tensor  # no guard covers torch's own mapping
         return copied(opened, name, dtype, shape, reason, from_array(partial(raw_bytes, torch, tensor)))
     strides = None if tensor.is_contiguous() else tuple(stride * dtype.itemsize for stride in tensor.stride())
     return placed(opened, name, dtype, shape, tensor.data_ptr() - base, strides=strides)

@@ -11,7 +11,7 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memmove
 
 from mmrt._arrays cimport array_over, is_unshared, references
-from mmrt._core cimport Allocation, Guard, Tensor, enter_gate, leave_gate
+from mmrt._core cimport Allocation, Guard, Tensor, enter_gate, leave_gate, root_of
 from mmrt._system cimport ORDERED, atomic_add, move_away, pthread_join, pthread_t, start_thread
 
 from functools import cache
@@ -48,9 +48,8 @@ cdef Storage new_storage(cnp.ndarray array, bint writable):
 
 
 cdef bint is_immutable(array):
-    while isinstance(array, cnp.ndarray):
-        array = array.base
-    return isinstance(array, Allocation) and (<Allocation>array).immutable
+    cdef Allocation root = root_of(array)
+    return root is not None and root.immutable
 
 
 @cython.final
@@ -146,7 +145,7 @@ cdef class Variable:
         try:
             if self.storage is not None and not self.storage.writable:
                 guard = Guard((self.storage.array, value))
-            elif value is not None and cnp.PyArray_BASE(<cnp.ndarray>value):
+            elif value is not None and root_of(value) is not None:
                 guard = Guard((value,))
             if guard is not None:
                 guard.enter()

@@ -8,7 +8,7 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 from libc.string cimport memmove, memset
 
 from mmrt._arrays cimport is_unshared, references
-from mmrt._core cimport Guard, enter_gate, leave_gate
+from mmrt._core cimport Guard, enter_gate, leave_gate, root_of
 from mmrt.runtime._kernels cimport *
 
 import numpy as np

@@ -318,6 +318,10 @@ cdef class Callable:
     def __call__(self, *values):
         return self.run(values, None)
 
+    def close(self):
+        """Let go of the plan, and with it of the mapping. A run in progress has its own hold on both."""
+        self.routine, self.guard = Routine((), [], ()), Guard()
+
     def profile(self, *values):
         """Run once, and return (label, seconds, floating-point operations, is native) for each step."""
         timings = []
@@ -327,14 +331,19 @@ cdef class Callable:
     cdef run(self, tuple values, list timings):
         if self.runtime.closed:
             raise FailedPreconditionError(f"the Session of {self.path} is closed")
+        cdef Routine routine = self.routine  # another thread may replace these
         cdef Guard guard = self.guard
+        for value in values:
+            if root_of(value) is not None:  # a feed that is mapped too
+                guard = Guard((*guard.files, *values))
+                break
         guard.enter()
         try:
-            return self.run_guarded(values, timings)
+            return self.run_guarded(routine, values, timings)
         finally:
             guard.leave()
 
-    cdef inline run_guarded(self, tuple values, list timings):
+    cdef inline run_guarded(self, Routine routine, tuple values, list timings):
         if len(values) != len(self.feeds):
             raise InvalidArgumentError(f"this callable takes {len(self.feeds)} feeds, but was given {len(values)}")
         cdef list inputs = list(values)
@@ -345,7 +354,6 @@ cdef class Callable:
             if not feed.fits(inputs[position]):
                 inputs[position] = feed.convert(inputs[position])
         cdef list results
-        cdef Routine routine = self.routine  # another thread may replace it
         try:
             results = routine.run(inputs, timings)
         except (Error, MemoryError) as error:

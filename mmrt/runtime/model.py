@@ -91,6 +91,9 @@ class Model:
         self._runtime.close()
         self._graph = self._source = self._package = None
         self._guard = Guard()
+        with FORK_GATE, self._lock:
+            for call in list(self._callables):
+                call.close()
         self._kernels.release()
 
     def _plan(self, fetches: list[Ref], feeds: list[Ref]) -> tuple[Routine, list[Node], list[bool]]:

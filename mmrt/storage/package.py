@@ -9,10 +9,9 @@ from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import xxhash
 
-from mmrt._core import MAGIC, Allocation, Guard, Index, MMapAllocation, Tensor, find_index
+from mmrt._core import MAGIC, Allocation, Guard, Index, MMapAllocation, Tensor, find_index, root_of
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, FailedPreconditionError, NotFoundError
 
@@ -305,6 +304,4 @@ def _verify_again(offset: int, length: int, path: str, content_id: bytes, mappin
 
 def is_mapped(owner: Any) -> bool:
     """Say whether an array's memory is a mapped file."""
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    return isinstance(owner, Allocation) and isinstance(owner.root, MMapAllocation)
+    return isinstance(root_of(owner), MMapAllocation)

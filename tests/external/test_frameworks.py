@@ -59,6 +59,21 @@ def test_field_report_10_a_write_from_torch_reaches_nobody_else(path):
     assert python(code, path).stdout == "2 3 4 5 1.0\n"
 
 
+def test_a_bound_module_keeps_its_weights_and_its_written_pages_under_a_cp(torch, tmp_path):
+    import mmrt.torch
+
+    original, x = torch.nn.Linear(512, 512), torch.ones(512)
+    mmrt.torch.save(path := tmp_path / "linear.mmrt", original.state_dict())
+    if mmrt.open(path).guard.state != "leased":
+        pytest.skip("this file system grants no leases")
+    mmrt.torch.bind(bound := torch.nn.Linear(512, 512, device="meta"), path)
+    exported = torch.from_dlpack(mmrt.open(path)["bias"])
+    for tensor in (original.weight.data[7], bound.weight.data[7], exported):
+        tensor.add_(1)
+    path.write_bytes(b"shorter")
+    assert torch.allclose(bound(x), original(x), atol=1e-4) and torch.equal(exported, original.bias + 1)
+
+
 def test_field_report_11_an_upload_reads_from_the_read_only_mapping(torch, path, monkeypatch):
     monkeypatch.setattr(mmrt.torch, "_STAGE", 1000)
     mmrt.torch.save(path, state := {"w": torch.rand(30, 30), "none": torch.ones(0), "odd": torch.arange(3).byte()})
