@@ -26,23 +26,23 @@ def serve(path: str, turn: Any, everyone: Any) -> dict[str, float]:
     everyone.wait()
     with turn:
         before, began = mmrt.memory.process_memory(), time.perf_counter()
-        predict = mmrt.Session(path).make_callable("probabilities:0", ["image:0"])
+        predict = mmrt.Session(package := mmrt.open(path)).make_callable("probabilities:0", ["image:0"])
         answer = int(predict(image).argmax())
         times = [began, time.perf_counter()]
         for _ in range(REQUESTS):
             predict(image)
             times.append(time.perf_counter())
     everyone.wait()
-    memory = mmrt.memory.process_memory(path)
+    after, weights = mmrt.memory.process_memory(), package.memory()
     everyone.wait()  # nobody unmaps until all have counted their share
     first, *later = np.diff(times) * 1e3
     return {
         "class": answer,
         "first answer ms": first,
         "latency ms": statistics.median(later),
-        "private MB": (memory.private - before.private) / 1e6,
-        "shared MB": memory.file_resident / 1e6,
-        "its share MB": memory.file_proportional / 1e6,
+        "private MB": (after.private - before.private) / 1e6,
+        "shared MB": weights.resident / 1e6,
+        "its share MB": weights.proportional / 1e6,
     }
 
 

@@ -26,7 +26,6 @@ class Memory(NamedTuple):
 
 class ProcessMemory(NamedTuple):
     private: int  # anonymous memory, which no other process can share
-    proportional: int  # all of the process, with each page divided among those that map it
     file_resident: int
     file_proportional: int
 
@@ -138,12 +137,7 @@ def _overlap(a: Area, b: Area) -> bool:
 
 
 def process_memory(path: str | os.PathLike[str] | None = None) -> ProcessMemory:
-    """Return what the whole process takes, and its part in the mappings of the file at `path`."""
+    """Return the process's private bytes, and its part in the mappings of the file at `path`."""
     areas, wanted = _own_areas(), None if path is None else os.path.realpath(path)
     file = usage(area for area in areas if area.path == wanted)
-    return ProcessMemory(
-        sum(area.anonymous for area in areas),
-        sum(area.proportional for area in areas),
-        file.resident,
-        file.proportional,
-    )
+    return ProcessMemory(sum(area.anonymous for area in areas), file.resident, file.proportional)

@@ -1,5 +1,6 @@
 """Staging a path, which needs no fsspec. tests/external/test_remote.py has the URLs."""
 
+import errno
 import json
 import os
 import shutil
@@ -195,6 +196,19 @@ def test_shards_are_staged_whole_and_each_is_watched(tmp_path, cache):
     (folder / "part b.safetensors").unlink()
     with pytest.raises(errors.NotFoundError, match=r"needs part b\.safetensors beside it"):
         stage(str(folder), cache)
+
+
+def test_a_mount_that_fails_falls_back_on_the_last_copy(tmp_path, cache, monkeypatch, caplog):
+    folder = write_shards(tmp_path / "mount", {"a": np.ones(3)})
+    staged, stat_of = stage(str(folder), cache), os.stat
+
+    def failing(path, **options):
+        if str(path).startswith(str(folder)):
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        return stat_of(path, **options)
+
+    monkeypatch.setattr(os, "stat", failing)
+    assert stage(str(folder), cache) == staged and os.strerror(errno.ESTALE) in caplog.text
 
 
 def test_a_serving_folder_is_staged_at_its_highest_version(tmp_path, cache):

@@ -18,6 +18,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.requests, self.downloads = {}, [], []
+        self.behind = {}  # what the next GET of a name gives, as from a replica that lags
         self.gives, self.status, self.midway = {"etag", "length"}, None, lambda: None
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -43,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
         server.requests.append((self.command, self.path, self.headers))
         if server.status or name not in server.files:
             return self.send_error(server.status or 404)
-        body, modified = server.files[name]
+        body, modified = (self.command == "GET" and server.behind.pop(name, None)) or server.files[name]
         headers = {
             "etag": ("ETag", f'"{hashlib.sha1(body).hexdigest()}"'),
             "time": ("Last-Modified", formatdate(modified, usegmt=True)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -34,7 +35,11 @@ class File(NamedTuple):
         return True
 
     def has_replaced(self, area: Area) -> bool:
-        return area.path == f"{self.path} (deleted)" and area.file != self.key
+        """It was renamed over the area's file, or was overwritten and the guard moved the area to a copy."""
+        preserved = rf"/\.mmrt-\w+-{self.status.st_dev:x}-{self.status.st_ino:x}-"
+        return area.file != self.key and (
+            area.path == f"{self.path} (deleted)" or bool(re.search(preserved, area.path))
+        )
 
 
 class Process(NamedTuple):

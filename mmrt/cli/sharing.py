@@ -100,11 +100,11 @@ def _report(facts: dict[str, Any]) -> str:
         parts.append(table(["pid", "command", "share", *_SIZES], users, 3))
     notes = [] if found else [f"No process maps {printable(facts['path'])}."]
     if any(each["replaced"] for each in found):
-        notes.append("* still maps an older file of this path, which has been replaced.")
+        notes.append("* still maps an older version, which has been replaced or overwritten.")
     if facts["cached"] is None:
         notes.append("Linux tells what is cached only to a user who owns the file or may write it.")
     if unreadable := facts["unreadable_processes"]:
-        notes.append(f"{_processes(unreadable)} could not be read, and may map it too. Root can read them.")
+        notes.append(f"{_processes(unreadable)} could not be read, and may map it too.")
     return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
 
 

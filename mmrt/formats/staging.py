@@ -72,7 +72,10 @@ def _unchanged(remote: Remote, shelf: Shelf, main: str, record: Record, *, await
 
     A source that has no versions is trusted only for a download that ended while the caller was waiting for it.
     """
-    if record.main != remote.place(main) or not (copy := shelf.copy(record.identity)):
+    if record.main != remote.place(main):
+        remote.stamp(main)  # raises if a folder was taken for a file only because it could not be reached
+        return None
+    if not (copy := shelf.copy(record.identity)):
         return None
     stamps = {name: _stamp_or_none(remote, name) for name in record.stamps}
     if not all(_agrees(stamps[name], recorded) for name, recorded in record.stamps.items()):

@@ -4,6 +4,7 @@ import base64
 import itertools
 import logging
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -18,7 +19,7 @@ import pytest
 import mmrt
 from mmrt import errors
 from mmrt.formats.staging import stage
-from tests.support import ROOT, assert_same, flip_bit, python
+from tests.support import ROOT, assert_same, flip_bit, is_mapped_from, python
 from tests.test_staging import saved, staged_files, weights, write_served, write_shards
 from tests.web import Server
 
@@ -138,6 +139,26 @@ def test_an_expected_identity_needs_no_request(server, publish, cache):
     server.requests.clear()
     assert value_at(url, cache, identity) == 1 and not server.requests
     assert value_at(url, cache / "another host", identity) == 2
+
+
+def test_open_takes_a_url_and_its_pickle_needs_no_request(server, publish, cache, monkeypatch):
+    monkeypatch.setenv("MMRT_STAGE", str(cache))
+    package = mmrt.open(url := publish(1))
+    pickled = pickle.dumps(package["w"])
+    assert Path(package.path).is_relative_to(cache) and is_mapped_from(package["w"], package.path)
+    publish(2)
+    assert set(mmrt.load(url)["w"]) == {2}
+    server.requests.clear()
+    assert set(pickle.loads(pickled).numpy()) == {1} and not server.requests
+    monkeypatch.setenv("MMRT_STAGE", str(cache / "another host"))
+    with pytest.raises(errors.FailedPreconditionError, match="has changed since"):
+        pickle.loads(pickled)
+
+
+def test_an_old_version_from_a_replica_is_not_taken_for_the_new_one(server, publish, cache):
+    publish(1)
+    server.behind = dict(server.files)
+    assert value_at(publish(2), cache) == 2 and not server.behind
 
 
 def test_a_source_that_changes_during_the_download_is_fetched_again(server, publish, cache):
