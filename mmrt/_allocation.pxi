@@ -199,6 +199,14 @@ cdef class MMapAllocation(Allocation):
         """Return the allocation's own descriptor, which closes with it. It follows the bytes to a preserved copy."""
         return self.fd
 
+    def duplicate(self):
+        """Return a descriptor of the caller's own on the same bytes. Unlike `os.dup`'s, it shares no lease."""
+        cdef int fd = fcntl(self.fd, F_DUPFD_CLOEXEC, 0)
+        if fd < 0:
+            raise os_failure(errno, f"keep {self.name} open")
+        reopen(fd)
+        return fd
+
     def vouch_with(self, verifier):
         """Say how to tell whether a file that was touched still has its bytes.
 

@@ -11,8 +11,8 @@ from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.errno cimport EAGAIN, EINTR, errno
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdio cimport SEEK_SET, snprintf
-from libc.stdlib cimport calloc, free, getenv
-from libc.string cimport memcmp, memcpy, memset, strcmp, strrchr
+from libc.stdlib cimport atexit, calloc, free, getenv
+from libc.string cimport memcmp, memcpy, memset, strcmp, strrchr, strstr
 from posix.fcntl cimport O_CREAT, O_NONBLOCK, O_RDONLY, O_RDWR, fcntl, open as c_open
 from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, mprotect,

@@ -7,8 +7,7 @@ cdef extern from *:
     """
     int gate_depth "mmrt_gate_depth"
 
-cdef enum:
-    FORK_PATIENCE_NS = 10_000_000_000  # in case a kernel is itself waiting for the thread that forks
+cdef int64_t FORK_PATIENCE_NS = 10_000_000_000  # in case a kernel is itself waiting for the thread that forks
 
 cdef Py_ssize_t inside_gate = 0, forking = 0  # counts of threads, under the GIL
 

@@ -1,6 +1,10 @@
 # The keeper: a thread that moves a mapping to a copy of its file, while the kernel makes a writer wait.
 # It never takes the GIL, so the writer may be this very process. All but `keep` is called with the registry locked.
 
+cdef enum:
+    COPY_STEP = 16 << 20
+    MEETING_NS = 250_000_000  # how long a copy keeps its name. Without one, nothing is left if we are killed
+
 cdef int keeper = 0  # its thread's id
 
 
@@ -39,18 +43,39 @@ cdef void answer_break(Watch* watch) noexcept nogil:
         catch_faults(SIGBUS, True)
         atomic_store(&watch.state, WATCHED, ORDERED)
         start_notes(watch)
-        release_lease(watch.fd)
+        if not release_lease(watch.fd):
+            reopen(watch.fd)
     else:
         replace_descriptor(copy, watch.fd)
         watch.stamp = seen
-        # A lease that can still be released has kept every writer out. One that ran out while we were stopped has not.
-        if release_lease(original) and watch.local or read_stamp(original, &seen) and same_stamp(&seen, &before):
+        # A lease that is still there has kept every writer out. One that ran out while we were stopped has not.
+        if end_lease(original) and watch.local or read_stamp(original, &seen) and same_stamp(&seen, &before):
             atomic_store(&watch.state, PRESERVED, RELEASE)
         else:
             watch.ruined, watch.may_lease = True, False
             atomic_store(&watch.state, WATCHED, RELEASE)
     close(copy)
     close(original)
+
+
+cdef bint end_lease(int fd) noexcept nogil:
+    """Say whether there was one. A process that has given up its privileges can end it only by closing `fd`."""
+    cdef char text[1024]
+    if release_lease(fd):
+        return True
+    snprintf(text, sizeof(text), "/proc/self/fdinfo/%d", fd)
+    cdef int described = c_open(text, O_RDONLY | O_CLOEXEC)
+    text[max(read(described, text, sizeof(text) - 1), 0)] = 0
+    close(described)
+    return strstr(text, "LEASE") != NULL
+
+
+cdef void finish_copying() noexcept nogil:
+    pthread_mutex_lock(&registry)
+    pthread_mutex_unlock(&registry)
+
+
+atexit(finish_copying)
 
 
 cdef int find_copy(Watch* watch, const Stamp* stamp) noexcept nogil:
@@ -86,6 +111,8 @@ cdef int copy_into(int folder, Watch* watch, const Stamp* stamp) noexcept nogil:
     """Every process that maps the file gets here at once, so they meet at one name, and the first makes the copy."""
     cdef char name[160]
     cdef struct_stat status
+    cdef int64_t began
+    cdef bint named = True
     cdef off_t done = watch.offset, end = watch.offset + watch.span
     snprintf(
         name, sizeof(name), ".mmrt-%x-%llx-%llx-%llx-%llx-%llx", <unsigned>geteuid(), <long long>stamp.device,
@@ -99,9 +126,12 @@ cdef int copy_into(int folder, Watch* watch, const Stamp* stamp) noexcept nogil:
         if not fstat(copy, &status) and status.st_size == end:
             done = end
         elif not ftruncate(copy, 0) and lseek(copy, done, SEEK_SET) == done:
-            while done < end and send_file(copy, watch.fd, &done, end - done) > 0:
-                pass
-        unlinkat(folder, name, 0)
+            began = coarse_ns()
+            while done < end and send_file(copy, watch.fd, &done, min(end - done, <off_t>COPY_STEP)) > 0:
+                if named and coarse_ns() - began > MEETING_NS:
+                    named = unlinkat(folder, name, 0) != 0
+        if named and not fstat(copy, &status) and status.st_nlink:
+            unlinkat(folder, name, 0)
         flock(copy, LOCK_UN)
     if done == end and reopen(copy):
         return copy

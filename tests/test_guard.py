@@ -290,6 +290,23 @@ def test_a_lease_is_taken_late_if_a_writer_had_the_file_open_and_ends_with_the_m
     assert child(code, model, "").stdout == "watched leased\n"
 
 
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@pytest.mark.parametrize("command", ["touch {path}", OVERWRITES["cp"]])
+def test_a_worker_that_drops_its_privileges_keeps_its_lease(model, other, leased, command):
+    code = """
+        (opened, tell), (changed, done) = os.pipe(), os.pipe()
+        package = mmrt.open(path)
+        want = np.array(package["w1"])
+        if not os.fork():
+            os.setuid(65534), os.write(tell, b"."), os.read(changed, 1)
+            while package.guard.state == "leased":
+                time.sleep(0.001)
+            os.write(1, outcome(lambda: package["w1"], want).encode()), os._exit(0)
+        os.read(opened, 1), overwrite(), os.write(done, b"."), os.wait()
+    """
+    assert child(code, model, command, other).stdout == "right"
+
+
 TRUNCATE_INSIDE = """
     view = (package := mmrt.open(path))["w1"].numpy()
 

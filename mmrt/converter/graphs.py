@@ -17,7 +17,7 @@ from mmrt.formats.graphdef import graph_of, named_nodes, rename_constants_output
 from mmrt.graph.node import TARGET, Node, Ref, parse_tensor_name
 from mmrt.ops import registry
 from mmrt.runtime.folding import Keep
-from mmrt.runtime.serving import Serving
+from mmrt.runtime.restoring import Serving
 from mmrt.runtime.source import Source
 from mmrt.runtime.storing import Place, place_of, store
 from mmrt.storage.package import GRAPH, SERVING, Package

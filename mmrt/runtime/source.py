@@ -21,7 +21,7 @@ from mmrt.runtime._native import blame
 from mmrt.runtime.folding import Keep
 from mmrt.runtime.inlining import inline
 from mmrt.runtime.prepared import Graph
-from mmrt.runtime.serving import Serving
+from mmrt.runtime.restoring import Serving
 from mmrt.runtime.variables import Key, restored
 from mmrt.storage.env import Env
 from mmrt.storage.filesystem import FileSystem, MemmappedFileSystem, Path
