@@ -24,6 +24,7 @@ MODULES = (
     "mmrt.ops._hashes",
     "mmrt.ops._variable",
     "mmrt.serving._pins",
+    "mmrt.serving._yielding",
     *PIXEL_LOOPS,
     EXECUTOR,
 )

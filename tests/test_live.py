@@ -8,6 +8,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -215,6 +216,37 @@ def test_reloads_take_turns_and_block_neither_pins_nor_status(path):
         assert gate.reached.wait(60) and served(live) == live.status()["live"]["number"] == 1
         gate.opened.set()
         assert sorted(each.result() for each in reloads) == [False, False, False, True] and len(checked) == 2
+
+
+def test_loading_lets_other_threads_run_and_leaves_the_profiler_as_it_was(path):
+    def check(model):
+        seen, deadline = len(turns), time.monotonic() + 30
+        while turns and len(turns) == seen and time.monotonic() < deadline:
+            pass
+        return not turns or len(turns) > seen
+
+    def request():
+        while not done.wait(0.001):
+            turns.append(1)
+
+    def profiler(*event):
+        pass
+
+    turns, done, interval = [], threading.Event(), sys.getswitchinterval()
+    with mmrt.Live(path, arrays, check) as live, ThreadPoolExecutor() as pool:
+        pool.submit(request)
+        eventually(lambda: turns)
+        try:
+            sys.setswitchinterval(1000)  # so that Python never takes the GIL from the check
+            publish(path, 2)
+            assert live.reload() and sys.getprofile() is None
+            sys.setswitchinterval(interval)
+            sys.setprofile(profiler)
+            assert live.rollback() and sys.getprofile() is profiler
+        finally:
+            sys.setprofile(None)
+            sys.setswitchinterval(interval)
+            done.set()
 
 
 def test_a_swap_from_inside_a_check_is_refused_and_does_not_hang(path):

@@ -276,6 +276,13 @@ def test_a_folder_of_checkpoints_follows_its_latest(tmp_path):
         assert live.reload() and served(live) == 2 and live.rollback().number == served(live) == 1
 
 
+def test_a_staged_path_is_watched_at_its_source_and_served_from_its_copy(path, tmp_path):
+    with mmrt.Live(path, arrays, stage=tmp_path / "stage", **FAST) as live:
+        publish(path, 2)
+        assert eventually(lambda: served(live) == 2) and live.version.path.startswith(str(tmp_path / "stage"))
+        assert live.rollback().number == 1 and not live.reload() and served(live) == 1
+
+
 @pytest.mark.parametrize("closed", [True, False], ids=["closed", "dropped"])
 def test_watching_ends_with_its_live(path, tmp_path, closed):
     lives = [mmrt.Live(path, arrays, **FAST)]

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -18,6 +18,7 @@ from mmrt._core import FORK_GATE
 from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, NotFoundError
 from mmrt.runtime.session import Session
 from mmrt.serving._pins import Pin, Slot, drop_pins_of_other_threads
+from mmrt.serving._yielding import Yielding
 from mmrt.serving.kept import Kept
 from mmrt.serving.survey import Survey
 from mmrt.serving.versions import Loaded, Version, describe, identify, log
@@ -69,10 +70,13 @@ class Live(Slot, Generic[Model]):
         if not isinstance(path, str | os.PathLike):
             raise InvalidArgumentError(f"Live needs a path or URL to load versions from, not a {type(path).__name__}")
         self._is_remote = formats._is_url(path)
-        super().__init__(str(path) if self._is_remote else formats._absolute(path))
+        self._source = str(path) if self._is_remote else formats._absolute(path)
+        super().__init__(_without_secrets(self._source) if self._is_remote else self._source)
         self._interval = _DEFAULT_INTERVAL if watch is True else _seconds("watch", watch) if watch else None
         if self._interval and self._is_remote:
-            raise InvalidArgumentError(f"watch needs a local path, and {path} is a URL. Call reload() to fetch it.")
+            raise InvalidArgumentError(
+                f"watch needs a local path, and {self.path} is a URL. Call reload() to fetch it."
+            )
         self._load, self._check, self._settle, self._options = load, check, _seconds("settle", settle), options
         self._lock = threading.Lock()  # for a whole swap
         self._switch = threading.RLock()  # for the moment at which the live version changes
@@ -82,7 +86,7 @@ class Live(Slot, Generic[Model]):
         self._previous: _Previous | None = None
         self._failure: dict[str, Any] | None = None
         self._count, self._since, self._rolled_back = 0, "", False
-        self._survey = Survey(self.path, options)
+        self._survey = Survey(self._source, options)
         self._judged: bool | None = None  # if the survey's files were judged, whether the model was then off its file
         self._declined: tuple[str, object] | None = None  # the content that failed or was rolled back, and its writes
         self._load_first()
@@ -107,7 +111,7 @@ class Live(Slot, Generic[Model]):
             current = self._live()
             off_file = current.is_off_its_file()
             if not self._survey.holds():
-                self._survey, self._judged = Survey(self.path, self._options), None
+                self._survey, self._judged = Survey(self._source, self._options), None
             if force:
                 self._declined = None
             elif self._judged == off_file:
@@ -130,7 +134,7 @@ class Live(Slot, Generic[Model]):
             if self._previous is None:
                 raise FailedPreconditionError(f"{self.path} has no previous version to roll back to")
             version, kept = self._previous
-            survey = Survey(self.path, self._options)
+            survey = Survey(self._source, self._options)
             try:
                 with self._trying(kept.open(self._options), version.number) as candidate:
                     if candidate.version.content_id != version.content_id:
@@ -217,7 +221,7 @@ class Live(Slot, Generic[Model]):
                         raise FailedPreconditionError(str(error)) from None
                     time.sleep(self._settle / 10)
                     if not self._survey.holds():
-                        self._survey = Survey(self.path, self._options)
+                        self._survey = Survey(self._source, self._options)
             self._judged = False
 
     def _advance(self, current: Loaded | None) -> bool:
@@ -226,7 +230,7 @@ class Live(Slot, Generic[Model]):
         if current is not None:
             self._require_settled()
         try:
-            with self._trying(formats.open(self.path, **self._options), self._count + 1) as candidate:
+            with self._trying(formats.open(self._source, **self._options), self._count + 1) as candidate:
                 return self._consider(candidate, current)
         except (Exception, SystemExit):
             if current is not None or self._survey.is_outdated():
@@ -277,7 +281,8 @@ class Live(Slot, Generic[Model]):
             package.close()
             raise
         try:
-            yield self._candidate
+            with nullcontext() if current is None else Yielding():
+                yield self._candidate
         finally:
             self._discard_candidate()
 
@@ -348,6 +353,12 @@ def _seconds(name: str, value: object) -> float:
     if not isinstance(value, int | float) or not 0 <= value < math.inf:
         raise InvalidArgumentError(f"{name} is a number of seconds, not {value!r}")
     return float(value)
+
+
+def _without_secrets(url: str) -> str:
+    from mmrt.formats.remotes import without_secrets  # slow to import, and needed only for a URL
+
+    return without_secrets(url)
 
 
 def _now() -> str:
