@@ -74,6 +74,7 @@ def op(
 
     def register(factory: F) -> F:
         for name in names:
+            assert name not in _OPS or _OPS[name].family == family, f"{name} is defined twice"
             _OPS[name] = OpDef(factory, pure, returns, moves, takes, family)
         return factory
 
@@ -159,7 +160,7 @@ def _signature(function: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
 
 
 def is_inert(key: str, value: Any) -> bool:
-    if isinstance(value, tuple) and value:
+    if isinstance(value, tuple):  # an empty list asks for nothing
         return all(isinstance(item, DType) for item in value)
     return key in _INERT or isinstance(value, DType)
 

@@ -1,14 +1,21 @@
-"""Sparse tensors, as parsed features and their embeddings use them."""
+"""Sparse tensors, as parsed and crossed features use them."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from itertools import product
+from typing import Any
 
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops.common import check_indices, integers, narrow, widen
+from mmrt.ops._hashes import hashes
+from mmrt.ops._rows import as_sparse, items, rows_of, splits_of, tensor
+from mmrt.ops.common import check_indices, integers
 from mmrt.ops.registry import Compute, op, plain, require
+
+_MULTIPLIER = 0xC6A4A7935BD1E995
 
 
 def _flat(indices: Array, shape: list[int]) -> Array:
@@ -64,27 +71,38 @@ plain(
 )
 
 
-def _define_segment_sum(name: str, power: float) -> None:
-    """Define sums of chosen rows, each divided by its number of rows to some power."""
+def _joined_hash(seed: int, fingerprints: Iterable[int]) -> int:
+    def mixed(x: int) -> int:
+        x = x * _MULTIPLIER % 2**64
+        return x ^ x >> 47
 
-    def compute(data: Array, indices: Array, segments: Array, count: Array | None = None) -> Array:
-        require(indices.ndim == 1 and indices.shape == segments.shape, "it needs a segment for each index")
-        require((segments[1:] >= segments[:-1]).all(), "its segment ids must not fall")
-        total = int(segments.max(initial=-1)) + 1 if count is None else count.item()
-        check_indices(indices, len(data))
-        check_indices(segments, total)
-        used, starts, sizes = np.unique(segments, return_index=True, return_counts=True)
-        sums = np.add.reduceat(widen(data[indices]), starts)
-        result = np.zeros((total, *data.shape[1:]), data.dtype)
-        result[used] = narrow((sums.T / sizes**power).T if power else sums, data)
-        return result
-
-    def factory(*, sparse_gradient: bool = False) -> Compute:
-        return compute
-
-    op(f"SparseSegment{name}", f"SparseSegment{name}WithNumSegments")(factory)
+    for fingerprint in fingerprints:
+        seed = mixed(mixed(seed ^ _MULTIPLIER ^ mixed(fingerprint) * _MULTIPLIER))
+    return seed
 
 
-_define_segment_sum("Sum", 0)
-_define_segment_sum("Mean", 1)
-_define_segment_sum("SqrtN", 0.5)
+@op("SparseCross", returns="output_indices:int64 output_values:out_type output_shape:int64")
+def sparse_cross(*, N: int, hashed_output: bool, num_buckets: int, hash_key: int, out_type: Any) -> Compute:
+    """Its inputs are N indices, N values, N shapes, and then the dense features."""
+
+    def features(values: Array) -> Array:
+        if not hashed_output:
+            return values if values.dtype.hasobject else tensor((b"%d" % n for n in items(values)), values.shape)
+        return hashes(items(values)).reshape(values.shape) if values.dtype.hasobject else values.astype(np.uint64)
+
+    def crossed(parts: tuple[Any, ...]) -> Any:
+        return (
+            _joined_hash(hash_key % 2**64, parts) % (num_buckets or 2**63 - 1) if hashed_output else b"_X_".join(parts)
+        )
+
+    def compute(*inputs: Array) -> tuple[Array, Array, Array]:
+        columns = []
+        for indices, values, shape in zip(inputs[:N], inputs[N : 2 * N], inputs[2 * N : 3 * N], strict=True):
+            check_indices(indices[:, 0], shape.item(0))
+            columns.append(rows_of(features(values), splits_of(np.bincount(indices[:, 0], minlength=shape.item(0)))))
+        require(all(dense.ndim == 2 for dense in inputs[3 * N :]), "a dense feature must be a matrix")
+        columns += [features(dense).tolist() for dense in inputs[3 * N :]]
+        require(len(set(map(len, columns))) <= 1, "its features differ in their batch")
+        return as_sparse([list(map(crossed, product(*row))) for row in zip(*columns, strict=True)], out_type)
+
+    return compute

@@ -349,6 +349,19 @@ def _(d):
     return {"indices": indices, "values": flat, "dense_shape": np.int64(shape), "default_value": default}
 
 
+@case("SparseCross")
+def _(d):
+    hashed, (indices, *_) = d.chance(), sparse(d, [3, 4])
+    kinds = [np.int64(d.rng.integers(-9, 9, shape)) for shape in ([len(indices)], [3, d.size(3)])]
+    values, dense = (each.astype(bytes).astype(object) if d.chance() or not hashed else each for each in kinds)
+    return {
+        **{"indices": [indices], "values": [values], "shapes": [np.int64([3, 4])], "dense_inputs": [dense]},
+        **{"hashed_output": hashed, "num_buckets": d.pick(0, 11), "hash_key": 956888297470},
+        "out_type": "int64" if hashed else "string",
+        "internal_type": "int64" if hashed else "string",
+    }
+
+
 case("SparseReshape")(
     lambda d: {
         "input_indices": sparse(d, [2, 3, 4])[0],
@@ -356,19 +369,3 @@ case("SparseReshape")(
         "new_shape": np.int64(d.pick([-1], [6, 4], [4, -1, 1, 2])),
     }
 )
-
-
-def segments(d, **more):
-    count = d.pick(0, 1, 9)
-    data = d.array(5, *d.shape(0, 2), dtype=d.pick("f4", "f8"))
-    return {
-        "data": data,
-        "indices": d.rng.integers(0, 5, count),
-        "segment_ids": np.sort(d.rng.integers(0, 6, count)),
-        **more,
-    }
-
-
-for reduction in ("Sum", "Mean", "SqrtN"):
-    case(f"SparseSegment{reduction}")(segments)
-    case(f"SparseSegment{reduction}WithNumSegments")(lambda d: segments(d, num_segments=d.pick(6, 8)))
