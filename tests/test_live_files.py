@@ -79,6 +79,10 @@ def test_an_overwrite_is_a_new_version_and_the_old_one_can_be_rolled_back_to(pat
             os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))  # as `cp -p` may
             assert eventually(lambda: served(live) == 2) and number_of(old) == 1
         assert live.rollback().number == 1 and not live.reload() and served(live) == 1
+        publish(path, 1)
+        assert eventually(lambda: not live.status()["rolled_back"]) and live.version.number == 1
+        with live.pin() as model:
+            assert is_mapped_from(model["a"], path)
 
 
 def test_the_same_content_over_a_live_file_restores_sharing(path, leases):

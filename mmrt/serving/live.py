@@ -241,8 +241,12 @@ class Live(Slot, Generic[Model]):
         content = candidate.version.content_id, self._survey.writes()
         if content == self._declined:
             return False
-        if current and current.version.content_id == content[0] and not current.is_off_its_file():
-            self._failure, self._declined, self._rolled_back = None, None, False
+        if (
+            current
+            and current.version.content_id == content[0]
+            and not (self._rolled_back or current.is_off_its_file())
+        ):
+            self._failure = self._declined = None
             return False
         package = candidate.package
         if current and current.package.has_checksums and not package.has_checksums and self._survey.missing():
