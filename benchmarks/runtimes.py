@@ -24,10 +24,16 @@ def call(module: str, *arguments: object) -> str:
     return done.stdout
 
 
-def compare(stem: Path, runtimes: list[str], threads: int, rounds: int) -> list[list[object]]:
+def prepare(stem: Path) -> None:
+    """Export the model for every runtime, unless that was done before, and convert it afresh."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
     if not stem.with_suffix(".y.npy").exists():
         call("export", stem.parent, stem.name)
     mmrt.convert(stem.with_suffix(".pb"), stem.with_suffix(".mmrt"))
+
+
+def compare(stem: Path, runtimes: list[str], threads: int, rounds: int) -> list[list[object]]:
+    prepare(stem)
     samples: dict[str, list[dict[str, float]]] = {runtime: [] for runtime in runtimes}
     for runtime in runtimes * (rounds + 1):
         samples[runtime].append(json.loads(call("probe", runtime, stem, threads).splitlines()[-1]))
@@ -49,7 +55,6 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    args.folder.mkdir(parents=True, exist_ok=True)
     compileall.compile_dir(Path(mmrt.__file__).parent, quiet=1)  # imports are timed, and pip compiled the peers
     rows = [
         row

@@ -8,9 +8,8 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-import mmrt
 from benchmarks.probe import RUNTIMES
-from benchmarks.runtimes import call
+from benchmarks.runtimes import prepare
 from mmrt.memory import areas_of
 from mmrt.text import table
 
@@ -41,11 +40,7 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
-    args.folder.mkdir(parents=True, exist_ok=True)
-    stem = args.folder / args.model
-    if not stem.with_suffix(".y.npy").exists():
-        call("export", stem.parent, stem.name)
-    mmrt.convert(stem.with_suffix(".pb"), stem.with_suffix(".mmrt"))
+    prepare(stem := args.folder / args.model)
     sizes = {runtime: measure(runtime, stem, args.workers, args.threads) for runtime in ["mmrt", *args.peers]}
     rows = [
         [runtime, *(f"{size:.0f}" for size in parts.values()), f"{sizes['mmrt']['total'] / parts['total']:.2f}x"]

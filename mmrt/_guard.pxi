@@ -1,5 +1,11 @@
 # Guard: what every call that reads mapped bytes runs inside.
 
+cdef extern from *:
+    """
+    static __thread Py_ssize_t mmrt_own_calls;
+    """
+    Py_ssize_t own_calls "mmrt_own_calls"
+
 STATES = ("unmapped", "leased", "preserved", "watched", "changed")  # from the safest
 
 
@@ -40,9 +46,10 @@ cdef class Guard:
         self.leave()
 
     cdef int enter(self) except -1:
-        global guarded_calls
+        global guarded_calls, own_calls
         cdef Watch* watch
         guarded_calls += 1
+        own_calls += 1
         try:
             for file in self.files:
                 watch = (<MMapAllocation>file).watch
@@ -64,7 +71,7 @@ cdef class Guard:
                     settle(<MMapAllocation>file)
         finally:
             for file in self.files:
-                (<MMapAllocation>file).watch.calls -= 1
+                (<MMapAllocation>file).watch.calls -= (<MMapAllocation>file).watch.calls > 0
             end_call()
         return 0
 
@@ -74,10 +81,23 @@ cdef int rank_of(Watch* watch) noexcept:
 
 
 cdef inline void end_call() noexcept:
-    global guarded_calls
-    guarded_calls -= 1
+    global guarded_calls, own_calls
+    guarded_calls -= guarded_calls > 0  # a call may have begun in a thread that a fork left behind
+    own_calls -= own_calls > 0
     if not guarded_calls and catches[True].installed:
         stop_catching()
+
+
+cdef void forget_other_threads() noexcept nogil:
+    global guarded_calls
+    guarded_calls = min(guarded_calls, <uint64_t>own_calls)
+    cdef Watch* watch = watches
+    while watch:
+        watch.calls = min(watch.calls, own_calls)
+        watch = watch.next
+
+
+pthread_atfork(NULL, NULL, forget_other_threads)
 
 
 cdef int settle(MMapAllocation file) except -1:

@@ -49,20 +49,19 @@ cdef void answer_break(Watch* watch) noexcept nogil:
         replace_descriptor(copy, watch.fd)
         watch.stamp = seen
         # A lease that is still there has kept every writer out. One that ran out while we were stopped has not.
-        if end_lease(original) and watch.local or read_stamp(original, &seen) and same_stamp(&seen, &before):
+        if watch.local and lease_remains(original) or read_stamp(original, &seen) and same_stamp(&seen, &before):
             atomic_store(&watch.state, PRESERVED, RELEASE)
         else:
             watch.ruined, watch.may_lease = True, False
             atomic_store(&watch.state, WATCHED, RELEASE)
+        release_lease(original)  # a process that has given up its privileges can end it only by closing
     close(copy)
     close(original)
 
 
-cdef bint end_lease(int fd) noexcept nogil:
-    """Say whether there was one. A process that has given up its privileges can end it only by closing `fd`."""
+cdef bint lease_remains(int fd) noexcept nogil:
+    """`holds_lease` cannot tell one that a writer waits for from one that has run out."""
     cdef char text[1024]
-    if release_lease(fd):
-        return True
     snprintf(text, sizeof(text), "/proc/self/fdinfo/%d", fd)
     cdef int described = c_open(text, O_RDONLY | O_CLOEXEC)
     text[max(read(described, text, sizeof(text) - 1), 0)] = 0

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 from google.protobuf import text_format
@@ -6,7 +8,7 @@ import mmrt
 from benchmarks.builder import Builder
 from mmrt import errors
 from mmrt.formats.graphdef import graph_of
-from tests.support import PREFIX, assert_close, dense_model, flip_bit, immutable, write_tensorflow_package
+from tests.support import PREFIX, assert_close, dense_model, flip_bit, immutable, mappings, write_tensorflow_package
 
 G, ANSWER = dense_model()
 X = np.ones((2, 64), np.float32)
@@ -34,6 +36,15 @@ def test_the_threshold_counts_bytes_and_includes_its_own_size(source, out, min_b
     assert report.mapped_bytes + report.inline_bytes == 51_200 + 800 + 38_400
     assert all(np.array_equal(package[name], mmrt.load(source)[name]) for name in mapped)
     package.verify()
+
+
+def test_nothing_stays_mapped_after_a_conversion(source, out):
+    gc.disable()
+    try:
+        mmrt.convert(source, out)
+        assert not mappings(source)
+    finally:
+        gc.enable()
 
 
 def test_field_report_4_a_conversion_that_maps_nothing_says_why(source, out):

@@ -58,7 +58,9 @@ def test_the_docs_table_of_ops_is_the_registrys():
     assert f"\n\n{op_table.table()}\n" in op_table.PAGE.read_text(), "run `python -m docs.op_table`"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/weights.md", "docs/embedding.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/weights.md", "docs/embedding.md", "docs/sharing.md"]
+)
 def test_the_examples_run(page, tmp_path):
     mmrt.convert(mobilenet_v2().save(tmp_path / "frozen.pb"), tmp_path / "model.mmrt")
     signature = {"inputs": {"image": "image:0"}, "outputs": {"logits": "logits:0"}}

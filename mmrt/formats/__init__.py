@@ -37,12 +37,12 @@ def open_expecting(
 ) -> Package:
     """A staged copy that has this `identity` is taken without asking the source."""
     location = staged = None
-    if stage is not None or _is_url(source):
+    if stage is not None or is_url(source):
         from mmrt.formats import staging
 
         if not isinstance(source, str | os.PathLike):
             raise InvalidArgumentError("only a path or a URL can be staged")
-        location, stage = str(source) if _is_url(source) else _absolute(source), stage and _absolute(stage)
+        location, stage = str(source) if is_url(source) else absolute(source), stage and absolute(stage)
         source, staged = staging.stage(location, stage, identity)
     try:
         opened = open_source(source, mode, offset, length, huge_pages)
@@ -55,15 +55,15 @@ def open_expecting(
     package = read(opened)
     if opened.has_path:
         options = mode, offset, length, huge_pages, stage
-        package.origin = Origin(location or _absolute(opened.path), options, staged or identity_of(package))
+        package.origin = Origin(location or absolute(opened.path), options, staged or identity_of(package))
     return package
 
 
-def _is_url(source: Any) -> bool:
+def is_url(source: Any) -> bool:
     return isinstance(source, str) and "://" in source
 
 
-def _absolute(path: str | os.PathLike[str]) -> str:
+def absolute(path: str | os.PathLike[str]) -> str:
     name = os.fsdecode(path)
     return name if name.startswith("/") else os.path.join(os.getcwd(), name)
 

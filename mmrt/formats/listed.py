@@ -56,8 +56,8 @@ class ListedPackage(Package):
                 mapping.vouch_with(None if mapping in unchecked or not self._recheck else weakref.ref(self._recheck))
 
     @property
-    def files(self) -> list[Allocation]:
-        return [self.file, *(sibling.file for sibling in self._siblings.values())]
+    def files_by_path(self) -> dict[str, Allocation]:
+        return super().files_by_path | {sibling.path: sibling.file for sibling in self._siblings.values()}
 
     @property
     def metadata(self) -> dict[str, str]:

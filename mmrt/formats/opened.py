@@ -42,15 +42,23 @@ class Opened:
 
         A link may lead beside this file's own target, as those in a Hugging Face cache do.
         """
-        path, folder = self._beside(name), os.path.dirname(self.path)
-        if "\0" not in name and not os.path.isabs(name) and ".." not in name.split("/"):
-            target, real_folder = os.path.realpath(path), os.path.realpath(folder)
-            beside_target = os.path.dirname(target) == os.path.dirname(os.path.realpath(self.path))
-            if beside_target or os.path.commonpath([target, real_folder]) == real_folder:
-                if may_be_empty and os.path.isfile(path) and not os.path.getsize(path):
-                    return Opened(MemoryAllocation(b""), path, True, self.mode, self.huge_pages)
-                return open_source(path, self.mode, 0, None, self.huge_pages)
-        raise InvalidArgumentError(f"{self.path} names {name!r}, which lies outside its folder")
+        path = self._beside(name)
+        if not (names_below(name) and leads_below(path, os.path.dirname(self.path), self.path)):
+            raise InvalidArgumentError(f"{self.path} names {name!r}, which lies outside its folder")
+        if may_be_empty and os.path.isfile(path) and not os.path.getsize(path):
+            return Opened(MemoryAllocation(b""), path, True, self.mode, self.huge_pages)
+        return open_source(path, self.mode, 0, None, self.huge_pages)
+
+
+def names_below(name: str) -> bool:
+    return "\0" not in name and not os.path.isabs(name) and ".." not in name.split("/")
+
+
+def leads_below(path: str, folder: str, asker: str) -> bool:
+    """Say whether the links in `path` end in or below `folder`, or beside the target of `asker`."""
+    target, folder = os.path.realpath(path), os.path.realpath(folder)
+    beside_target = os.path.dirname(target) == os.path.dirname(os.path.realpath(asker))
+    return beside_target or os.path.commonpath([target, folder]) == folder
 
 
 def _frozen_copy(source: Allocation, reason: str) -> Allocation:

@@ -21,6 +21,7 @@ from urllib.parse import quote, unquote, urlsplit
 from mmrt import errors
 from mmrt.extras import library
 from mmrt.formats.folders import file_behind
+from mmrt.formats.opened import leads_below, names_below
 
 _CHUNK = 4 << 20
 _PATIENCE = 30  # seconds of silence after which a server counts as unreachable
@@ -104,7 +105,7 @@ class Remote:
 
     def confines(self, name: str, main: str) -> bool:
         """Say whether a file that the model names lies in or below its folder."""
-        return "\0" not in name and not os.path.isabs(name) and ".." not in name.split("/")
+        return names_below(name)
 
     def stamp(self, name: str) -> Stamp:
         with self._failures(name):
@@ -180,10 +181,7 @@ class Mount(Remote):
         return name
 
     def confines(self, name: str, main: str) -> bool:
-        if not super().confines(name, main):
-            return False
-        target, beside = Path(self.path(name)).resolve(), Path(self.path(main)).resolve().parent
-        return target.parent == beside or target.is_relative_to(Path(self.folder).resolve())
+        return names_below(name) and leads_below(self.path(name), self.folder, self.path(main))
 
     def _stamp(self, name: str) -> Stamp:
         status = os.stat(self.path(name))

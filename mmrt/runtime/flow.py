@@ -6,7 +6,7 @@ for each variable that changes, and the NextIteration and Exit nodes.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -15,8 +15,6 @@ from mmrt.graph.node import Node, Ref, is_back_edge, origin
 from mmrt.ops import registry
 from mmrt.ops.registry import require
 from mmrt.runtime.draft import NEVER, TOKEN, Draft, Waits
-
-Visit = Callable[[Node, list[Ref], Waits], None]  # takes a node, what its inputs have become, and what it waits for
 
 
 class Flow:
@@ -27,15 +25,12 @@ class Flow:
         self.loops: dict[str, set[str]] = {}  # what each waits for, as a whole
         self.unchanging: set[str] = set()  # NextIteration nodes that return what they were given
         self.ticks: dict[Waits, str] = {}
-        self.visitors: dict[str, Visit] = {"_SwitchN": self.switch, "ControlTrigger": self.trigger}
-        for op, visit in (
-            ("Switch", self.switch),
-            ("Merge", self.merge),
-            ("Enter", self.enter),
-            ("Exit", self.exit),
-            ("NextIteration", self.next_iteration),
-        ):
-            self.visitors[op] = self.visitors[f"Ref{op}"] = visit
+
+    def visit(self, node: Node, inputs: list[Ref], waits: Waits) -> bool:
+        """Take a node, what its inputs have become and what it waits for. Say whether it was one of control flow."""
+        if (visitor := _VISITORS.get(node.op.removeprefix("Ref"))) is not None:
+            visitor(self, node, inputs, waits)
+        return visitor is not None
 
     def switch(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
         from mmrt.ops.control import chosen
@@ -157,3 +152,14 @@ class Flow:
     def finish(self) -> None:
         for name, waits in self.loops.items():
             self.draft.nodes[name] = Node(name, "_Loop", (), {}, tuple(sorted(waits)))
+
+
+_VISITORS = {
+    "Switch": Flow.switch,
+    "_SwitchN": Flow.switch,
+    "Merge": Flow.merge,
+    "Enter": Flow.enter,
+    "Exit": Flow.exit,
+    "NextIteration": Flow.next_iteration,
+    "ControlTrigger": Flow.trigger,
+}

@@ -32,18 +32,23 @@ def nest(nodes: list[Node], constants: Container[Ref]) -> list[Node]:
     members: dict[str | None, list[Node]] = {node.name: [] for node in nodes if node.op == "_Loop"}
     for node in nodes:
         members.setdefault(next((name for name in node.controls if name in members), None), []).append(node)
+    return _gather(members, None, 0, constants)
 
-    def gather(loop: str | None, depth: int) -> list[Node]:
-        if depth > MAX_DEPTH:
-            raise ResourceExhaustedError(f"its loops nest past the limit of {MAX_DEPTH} deep")
-        own: dict[str, Node] = {}
-        for node in members.get(loop, []):
-            for made in _gathered(node, gather(node.name, depth + 1), constants) if node.op == "_Loop" else [node]:
-                own[made.name] = made
-        # Exits go first, so that none is the last reader of a value that the body could otherwise update in place.
-        return ordered(own, [*(name for name, node in own.items() if node.op == "Exit"), *own])
 
-    return gather(None, 0)
+def _gather(
+    members: dict[str | None, list[Node]], loop: str | None, depth: int, constants: Container[Ref]
+) -> list[Node]:
+    if depth > MAX_DEPTH:
+        raise ResourceExhaustedError(f"its loops nest past the limit of {MAX_DEPTH} deep")
+    own: dict[str, Node] = {}
+    for node in members.get(loop, []):
+        if node.op == "_Loop":
+            inside = _gather(members, node.name, depth + 1, constants)
+            own |= {made.name: made for made in _gathered(node, inside, constants)}
+        else:
+            own[node.name] = node
+    # Exits go first, so that none is the last reader of a value that the body could otherwise update in place.
+    return ordered(own, [*(name for name, node in own.items() if node.op == "Exit"), *own])
 
 
 def _gathered(loop: Node, inside: list[Node], constants: Container[Ref]) -> list[Node]:

@@ -114,9 +114,9 @@ class Passes:
         else:
             self.variables.note(node)
             waits = self.variables.with_reads(node, inputs, waits)
-            if node.op in self.flow.visitors:
-                self.flow.visitors[node.op](node, inputs, waits)
-            elif (node.op in PASS_THROUGH or node.op == "LoopCond") and inputs:
+            if self.flow.visit(node, inputs, waits):
+                return
+            if (node.op in PASS_THROUGH or node.op == "LoopCond") and inputs:
                 draft.forward(node.name, inputs, waits)
             elif not (self.take_constant(node, waits) or self.variables.bypass(node, inputs, waits)):
                 self.visit_op(Node(node.name, node.op, tuple(inputs), node.attrs), waits)

@@ -138,4 +138,5 @@ def drop_pins_of_other_threads():
             orphans.append(<Pin>each)
         each = (<Pin>each).older
     for pin in orphans:
+        pin.guarded = False  # the guard has forgotten those threads already
         pin.abandon()

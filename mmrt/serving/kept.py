@@ -8,7 +8,7 @@ from typing import Any
 
 from mmrt import formats
 from mmrt._core import Allocation, MMapAllocation
-from mmrt.errors import DataLossError, NotFoundError, from_os_error
+from mmrt.errors import DataLossError, NotFoundError
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import Package
 
@@ -26,10 +26,7 @@ class _File:
     def __init__(self, file: Allocation, path: str) -> None:
         self._path, self._copy = path, None
         if isinstance(file, MMapAllocation):
-            try:
-                self._descriptor = _copy_of(file.fileno())
-            except OSError as error:
-                raise from_os_error(error, f"keep {path} open") from None
+            self._descriptor = file.duplicate()
             self._span = file.offset, file.nbytes
             weakref.finalize(self, os.close, self._descriptor).atexit = False
         else:
@@ -65,9 +62,7 @@ class _Reopened(Opened):
 class Kept:
     def __init__(self, package: Package) -> None:
         self._path, self._origin = package.path, package.origin
-        siblings = getattr(package, "_siblings", {}).values()
-        files = {package.path: package.file} | {sibling.path: sibling.file for sibling in siblings}
-        self._files = {path: _File(file, path) for path, file in files.items()}
+        self._files = {path: _File(file, path) for path, file in package.files_by_path.items()}
 
     def open(self, options: dict[str, Any]) -> Package:
         package = formats.read(_Reopened(self._path, self._files, options))

@@ -69,8 +69,8 @@ class Live(Slot, Generic[Model]):
         self._closed = False
         if not isinstance(path, str | os.PathLike):
             raise InvalidArgumentError(f"Live needs a path or URL to load versions from, not a {type(path).__name__}")
-        self._is_remote = formats._is_url(path)
-        self._source = str(path) if self._is_remote else formats._absolute(path)
+        self._is_remote = formats.is_url(path)
+        self._source = str(path) if self._is_remote else formats.absolute(path)
         super().__init__(_without_secrets(self._source) if self._is_remote else self._source)
         self._interval = _DEFAULT_INTERVAL if watch is True else _seconds("watch", watch) if watch else None
         if self._interval and self._is_remote:

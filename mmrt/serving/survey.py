@@ -54,7 +54,7 @@ class Survey:
     def __init__(self, path: str, options: dict[str, Any]) -> None:
         self._path, self._taken = path, time.monotonic()
         self._stamps: Stamps = {}
-        if not formats._is_url(path):
+        if not formats.is_url(path):
             self._main = _main_file(path)
             self._stamps[self._main] = _stamp(self._main)
             with suppress(Error):  # the real opening reports it

@@ -100,6 +100,7 @@ class AtomicFile:
             raise from_os_error(error, f"write {self.path}") from None
 
     def discard(self) -> None:
+        self.after_block = []  # which may hold this file's owner
         file, self._file = self._file, None
         if file is not None:
             with suppress(OSError):

@@ -74,7 +74,11 @@ class Package(Mapping[str, Tensor]):
     @property
     def files(self) -> list[Allocation]:
         """The bytes of every file that the tensors lie in."""
-        return [self.file]
+        return list(self.files_by_path.values())
+
+    @property
+    def files_by_path(self) -> dict[str, Allocation]:
+        return {self.path: self.file}
 
     @property
     def guard(self) -> Guard:
