@@ -79,7 +79,7 @@ def test_a_vocabulary_file_gives_the_same_entries_or_the_same_error(tf, tmp_path
 
     def ours():
         table = find("HashTableV2").factory(
-            share=None, node_name="t", key_dtype=np.dtype("O"), value_dtype=np.dtype("i8")
+            share=lambda key, create: create(), node_name="t", key_dtype=np.dtype("O"), value_dtype=np.dtype("i8")
         )()
         create_kernel(Node("init", op, (), attrs), assets={b"words": text}.get)(table, np.array(b"words", object))
         return table.export()
