@@ -63,10 +63,25 @@ cdef extern from * nogil:
         if (here < 0 || sched_getaffinity(0, sizeof allowed, &allowed)) return;
         others = allowed;
         CPU_CLR(here, &others);
-        if (!pthread_setaffinity_np(thread, sizeof others, &others)) pthread_setaffinity_np(thread, sizeof allowed, &allowed);
+        pthread_setaffinity_np(thread, sizeof others, &others);
+        pthread_setaffinity_np(thread, sizeof allowed, &allowed);
+    }
+    static inline void mmrt_move_here(pthread_t thread) {
+        cpu_set_t one;
+        int here = sched_getcpu();
+        CPU_ZERO(&one);
+        if (here >= 0) CPU_SET(here, &one), pthread_setaffinity_np(thread, sizeof one, &one);
+    }
+    static inline int mmrt_is_running(pthread_t thread) {
+        clockid_t clock;
+        struct timespec before, after;
+        if (pthread_getcpuclockid(thread, &clock) || clock_gettime(clock, &before) || clock_gettime(clock, &after)) return 1;
+        return before.tv_nsec != after.tv_nsec;
     }
     #else
     #define mmrt_move_away(thread) ((void)0)
+    #define mmrt_move_here(thread) ((void)0)
+    #define mmrt_is_running(thread) 1
     #define mmrt_populate(start, size) 0
     #define mmrt_drop_cache(fd, offset, size) 0
     #define mmrt_reserve(fd, offset, size) 0
@@ -85,6 +100,8 @@ cdef extern from * nogil:
     void drop_cache "(void)mmrt_drop_cache"(int fd, size_t offset, size_t size)
     void reserve "(void)mmrt_reserve"(int fd, size_t offset, size_t size)
     void move_away "mmrt_move_away"(pthread_t thread)
+    void move_here "mmrt_move_here"(pthread_t thread)
+    bint is_running "mmrt_is_running"(pthread_t thread)
     void spin_pause "mmrt_spin_pause"()
 
 

@@ -12,6 +12,7 @@ cdef extern from "<sched.h>" nogil:
 
 cdef enum:
     YIELD_AFTER_NS = 20_000   # from then on a waiting thread offers its core to other processes
+    STALLED_AFTER_NS = 60_000
     SLEEP_AFTER_NS = 300_000  # long enough to span the Python between two runs
 
 # Each of these fills two cache lines, as CPUs fetch lines in pairs.
@@ -19,7 +20,8 @@ ctypedef struct Worker:
     uint64_t tasks  # the next task in the low half, and the end in the high half
     void* pool
     pthread_t thread
-    char padding[104]
+    uint64_t busy  # it has claimed tasks that it has not yet reported
+    char padding[96]
 
 ctypedef struct Pool:
     uint64_t epoch  # counts steps
@@ -87,10 +89,13 @@ cdef void work(Pool* pool, ssize me) noexcept nogil:
             task = claim(&pool.workers[(me + other) % pool.size], other == 0)
             if task < 0:
                 break
+            if not done:
+                atomic_store(&pool.workers[me].busy, True, RELEASE)
             (<Step>pool.step).run(pool.frame, task, pool.scratch + me * pool.scratch_floats)
             done += 1
     if done:
         atomic_add(&pool.finished, done, RELEASE)
+        atomic_store(&pool.workers[me].busy, False, RELEASE)
 
 
 cdef void* serve(void* argument) noexcept nogil:
@@ -132,7 +137,18 @@ cdef void run_shared(Pool* pool, PyObject* step, ssize tasks) noexcept nogil:
         atomic_store(&pool.workers[worker].tasks, first | end << 32, RELEASE)
     announce(pool)
     work(pool, 0)
-    spin_until(&pool.finished, goal, 0)
+    while not spin_until(&pool.finished, goal, STALLED_AFTER_NS):
+        for worker in range(1, pool.size):
+            if atomic_load(&pool.workers[worker].busy, ACQUIRE) and not is_running(pool.workers[worker].thread):
+                lend_cpu(&pool.workers[worker])
+
+
+cdef void lend_cpu(Worker* worker) noexcept nogil:
+    """A worker that lost its CPU in the middle of a task would wait milliseconds for it, while the caller's is idle."""
+    move_here(worker.thread)
+    while atomic_load(&worker.busy, ACQUIRE):
+        sched_yield()
+    move_away(worker.thread)
 
 
 cdef Pool* start_pool(ssize size) noexcept nogil:
