@@ -209,6 +209,14 @@ def layer_norm(c):
     return [g.AddV2(g.Mul(x, factor), g.Sub(bias, g.Mul(mean, factor)))]
 
 
+def group_norm(c):
+    g, (groups, each) = c.g, (c.size(8), c.size(17))
+    x = c.feed(c.size(2), c.size(17), c.pick(c.size(), 16, 40) + 1, groups, each)
+    centred = g.Sub(x, g.Mean(x, [1, 2, 4], keep_dims=True))
+    factor = g.Rsqrt(g.AddV2(g.Mean(g.Square(centred), [1, 2, 4], keep_dims=True), 1e-3))
+    return [g.AddV2(g.Mul(g.Mul(factor, c.operand(groups, each)), centred), c.operand(1, groups, each))]
+
+
 def _by_numbers(c, x):
     for _ in range(c.pick(2, 3, 5)):
         op = c.pick(c.g.AddV2, c.g.Mul, c.g.Maximum, c.g.Minimum)
@@ -278,5 +286,6 @@ GENERATORS = (
     winograd,
     bottleneck,
     layer_norm,
+    group_norm,
     anything,
 )

@@ -14,6 +14,7 @@ from mmrt.dtypes import Array
 from mmrt.ops.common import SELU_ALPHA, SELU_SCALE, reduction_axes
 from mmrt.ops.registry import Compute, Factory
 from mmrt.runtime import convolutions, products, transposed
+from mmrt.runtime._native import PANEL
 from mmrt.runtime.values import Value, expect
 
 WEIGHTED = products.LOWERINGS | convolutions.LOWERINGS
@@ -182,7 +183,10 @@ def _reduction(name: str, kind: str) -> None:
                 and (size := prod(x.shape[axes[0] : axes[-1] + 1])) <= _SHORT_SUM
             ):
                 x, axes = x.reshape((*x.shape[: axes[0]], size, *x.shape[axes[-1] + 1 :])), axes[:1]
-            for each in reversed(axes):  # innermost first, so that each thread starts on the rows that it wrote
+            order = list(reversed(axes))  # innermost first, so that each thread starts on the rows that it wrote
+            if order[:1] == [x.ndim - 1] and x.shape[-1] < PANEL:  # unless that would leave most of a vector empty
+                order.append(order.pop(0))
+            for each in order:
                 x = _reduce_axis(kind, x, each)
             return x.reshape(shape)
 

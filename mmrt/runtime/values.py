@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from mmrt.dtypes import MAX_RANK, Array
-from mmrt.runtime._native import ARENA, CONSTANT, MAX_LEADING_AXES, Step
+from mmrt.runtime._native import ARENA, CONSTANT, MAX_LEADING_AXES, PANEL, Step
 
 Sizes = tuple[int, ...]
 Lead = tuple[tuple[int, int], ...]  # the (size, stride) of each leading axis, after merging all that can be
@@ -250,6 +250,14 @@ class Padded(Value):
         return self.buffer
 
 
+def _repeats_short_rows(a: Value, b: Value, shape: Sizes) -> bool:
+    """Say whether one operand is a few short rows that repeat, as a group norm's are. They run faster as one row."""
+    if len(shape) < 3 or not 1 < shape[-1] < PANEL or shape[-2] == 1 or shape[-3] < PANEL:
+        return False
+    small, large = (a, b) if a.size < b.size else (b, a)
+    return large.shape == shape and large.is_row_major and (1, 1, 1, *small.shape)[-3:-1] == (1, shape[-2])
+
+
 class Recorder:
     """Makes values, and lists in order the work that computes them."""
 
@@ -279,6 +287,9 @@ class Recorder:
         if b is not None and op in ("mul", "div") and (simpler := self._by_number(op, a, b)) is not None:
             return simpler
         shape = a.shape if b is None else broadcast_shape(a.shape, b.shape)
+        if b is not None and _repeats_short_rows(a, b, shape):
+            a, b = (self._with_joined_rows(each, shape) for each in (a, b))
+            return self.map(op, a, b).reshape(shape)
         first, second = self._readable(a, shape), None if b is None else self._readable(b, shape)
         out = self.new(shape)
         self._record(op, shape, out.operand(shape), first, second)
@@ -332,6 +343,10 @@ class Recorder:
         if b.number == 1:
             return a
         return self.map("mul", a, 1 / b.number) if op == "div" and 1e-30 < abs(b.number) < 1e30 else None
+
+    def _with_joined_rows(self, value: Value, shape: Sizes) -> Value:
+        lead = value.shape[:-2]
+        return value.broadcast_to((*lead, *shape[-2:])).reshape((*lead, shape[-2] * shape[-1]))
 
     def _readable(self, value: Value, shape: Sizes) -> Operand:
         operand = value.operand(shape)
