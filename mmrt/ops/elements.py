@@ -11,6 +11,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.graph.node import Shape
+from mmrt.ops import common
 from mmrt.ops.registry import require
 
 Sizes = tuple[int, ...] | None  # a size of -1 is unknown, and None is a shape of unknown rank
@@ -40,7 +41,7 @@ def zeros(shape: Sizes, dtype: np.dtype[Any], *leading: int) -> Array:
     """Return what stands for elements that were never set."""
     if shape is None or not is_known(shape):
         raise InvalidArgumentError(f"no element is set, and their shape, {show(shape)}, is not fully known")
-    return np.full((*leading, *shape), b"", dtype) if dtype.hasobject else np.zeros((*leading, *shape), dtype)
+    return common.zeros((*leading, *shape), dtype)
 
 
 def check_dtype(given: np.dtype[Any], held: np.dtype[Any]) -> None:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from mmrt.dtypes import Array
+from mmrt.ops.common import padded
 from mmrt.ops.registry import Compute, op
 from mmrt.ops.windows import Sizes, Sliding
 
@@ -17,11 +17,8 @@ def _patches(sliding: Sliding, ksizes: Sizes) -> Compute:
 
     def compute(x: Array) -> Array:
         counts, pads = sliding.fit(sliding.to_channels_last(x).shape[1:-1], window)
-        batch, *sizes, channels = x.shape
-        if any(map(sum, pads)):
-            padded = np.zeros((batch, *(n + sum(pad) for n, pad in zip(sizes, pads, strict=True)), channels), x.dtype)
-            padded[(slice(None), *(slice(pad[0], pad[0] + n) for n, pad in zip(sizes, pads, strict=True)))] = x
-            x = padded
+        x = padded(x, ((0, 0), *pads, (0, 0)))
+        batch, channels = x.shape[0], x.shape[-1]
         steps = [
             step * n for by in (sliding.strides, sliding.dilations) for step, n in zip(x.strides[1:], by, strict=False)
         ]

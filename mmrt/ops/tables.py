@@ -125,11 +125,7 @@ def _creating(mutable: bool) -> Factory:
     ) -> Compute:
         kind = key_dtype, value_dtype, tuple(value_shape), mutable
         name = shared_name or (use_node_name_sharing and node_name)
-        table = (
-            share(("table", container, name), lambda: Table(*kind))
-            if name
-            else share(("table", node_name), lambda: Table(*kind))
-        )
+        table = share(("table", container, name) if name else ("table", node_name), lambda: Table(*kind))
         require(
             (table.key_dtype, table.value_dtype, table.value_shape, table.mutable) == kind,
             f"the table {name!r} already exists with other types",

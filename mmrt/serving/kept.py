@@ -13,13 +13,6 @@ from mmrt.formats.opened import Opened
 from mmrt.storage.package import Package
 
 
-def _copy_of(descriptor: int) -> int:
-    try:  # a duplicate would share the mapping's lease, and keep it in a child after this process has gone
-        return os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY | os.O_NONBLOCK)
-    except OSError:
-        return os.dup(descriptor)
-
-
 class _File:
     """A file that was read into memory has no descriptor, so its bytes are kept."""
 
