@@ -1,0 +1,79 @@
+"""Add packages that this version writes to those that every later one must read. It needs TensorFlow.
+
+python -m tests.stored.write graph saved_model weights
+
+Run it when the format or the prepared graph changes. A file that is here already is never replaced.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import mmrt
+from mmrt.runtime.prepared import TABLE
+
+FOLDER = Path(__file__).parent
+METADATA = {"step": "9", "título": "a\nb", "": ""}
+NUMPY = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"
+FLOAT8 = "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu"
+
+
+def tensors():
+    kinds = [*NUMPY.split(), ml_dtypes.bfloat16, *(getattr(ml_dtypes, f"float8_{kind}") for kind in FLOAT8.split())]
+    typed = {np.dtype(kind).name: np.float32([[1, 2, 4], [8, 2, 1]]).astype(kind) for kind in kinds}
+    odd = {"scalar": np.array(-2.5), "empty": np.ones((0, 3), np.int16), "層/0 é": np.arange(-3, 3).reshape(1, 3, 1, 2)}
+    return typed | odd | {"tied": typed["float32"]}
+
+
+def weights(path, scratch):
+    mmrt.save(path, tensors(), METADATA)
+
+
+def graph(path, scratch):
+    """Its weights get each kind of layout: winograd, abreast, phases and panels, in that order."""
+    import tensorflow as tf
+
+    with tf.Graph().as_default() as built, tf.compat.v1.Session() as session:
+        x = tf.compat.v1.placeholder(tf.float32, [None, 6, 6, 16], "x")
+        y = tf.nn.relu(tf.nn.conv2d(x, _random(3, 3, 16, 16), 1, "SAME") + _random(16), "hidden")
+        y = tf.nn.conv2d(y, _random(3, 3, 16, 2), 1, "SAME")
+        y = tf.nn.conv2d_transpose(y, _random(2, 2, 1, 2), [tf.shape(x)[0], 12, 12, 1], 2)
+        tf.nn.softmax(tf.reshape(y, [-1, 144]) @ _random(144, 5), name="y")
+        image = _random(2, 6, 6, 16) * 8
+        np.savez(path.with_suffix(".npz"), x=image, **session.run({"y": "y:0", "hidden": "hidden:0"}, {x: image}))
+    tf.io.write_graph(built, scratch, "frozen.pb", as_text=False)
+    mmrt.convert(Path(scratch, "frozen.pb"), path, min_bytes=1000)
+
+
+def saved_model(path, scratch):
+    """A signature that loops over a restored matrix, and counts its rounds in a variable."""
+    import tensorflow as tf
+
+    model = tf.Module()
+    model.kernel, model.rounds = tf.Variable(_random(6, 6) * 4), tf.Variable(10)
+
+    def serve(x, steps):
+        _, y = tf.while_loop(lambda i, y: i < steps, lambda i, y: (i + 1, tf.tanh(y @ model.kernel)), (0, x))
+        return {"y": y, "rounds": model.rounds.assign_add(steps)}
+
+    signature = tf.function(serve).get_concrete_function(tf.TensorSpec([None, 6]), tf.TensorSpec([], tf.int32))
+    tf.saved_model.save(model, scratch, signature)
+    x = _random(2, 6) * 8
+    np.savez(path.with_suffix(".npz"), x=x, **signature(tf.constant(x), tf.constant(3)))
+    mmrt.convert(scratch, path)
+
+
+def _random(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32) / 8
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        path = FOLDER / f"{name}-{mmrt.__version__}{'' if name == 'weights' else f'-{TABLE}'}.mmrt"
+        if path.exists():
+            sys.exit(f"{path} exists, and must stay as it was written")
+        with tempfile.TemporaryDirectory() as scratch:
+            {"weights": weights, "graph": graph, "saved_model": saved_model}[name](path, scratch)

@@ -1,0 +1,62 @@
+"""Packages that earlier versions wrote keep opening. The .npz beside a graph has an input and TensorFlow's answers."""
+
+import numpy as np
+import pytest
+
+import mmrt
+from mmrt import errors
+from mmrt.cli import main
+from tests.stored.write import FOLDER, METADATA, tensors
+from tests.support import address, assert_close, assert_same, is_mapped_from
+
+
+@pytest.fixture(params=["as written", "converted again"])
+def path(request, stored, tmp_path):
+    if request.param == "converted again":
+        mmrt.convert(stored, stored := tmp_path / "again.mmrt")
+    mmrt.open(stored).verify()
+    return stored
+
+
+def each(kind):
+    assert (paths := sorted(FOLDER.glob(f"{kind}-*.mmrt")))
+    return pytest.mark.parametrize("stored", paths, ids=[path.stem for path in paths])
+
+
+@each("weights")
+def test_stored_weights_keep_their_names_order_values_and_ties(path):
+    with mmrt.open(path) as package:
+        assert (list(package), package.metadata) == (list(tensors()), METADATA)
+        assert_same({name: package[name].numpy() for name in tensors()}, tensors())
+        assert address(package["tied"]) == address(package["float32"]) and is_mapped_from(package["tied"], path)
+
+
+@each("graph")
+def test_a_stored_graph_gives_tensorflows_answers(path, stored):
+    with mmrt.Session(path) as session, np.load(stored.with_suffix(".npz")) as recorded:
+        assert (list(session.inputs), session.outputs) == (["x:0"], ["y:0"])
+        for name in ("y", "hidden"):
+            assert_close(session.run(name, {"x": recorded["x"]}), recorded[name])
+
+
+@each("saved_model")
+def test_a_stored_signature_loops_and_updates_its_restored_variable(path, stored):
+    with mmrt.Session(path) as session, np.load(stored.with_suffix(".npz")) as recorded:
+        first, second = (session.signatures["serving_default"](x=recorded["x"], steps=steps) for steps in (3, 0))
+        assert_close(first["y"], recorded["y"])
+        assert first["rounds"] == second["rounds"] == recorded["rounds"] == 13
+        np.testing.assert_array_equal(second["y"], recorded["x"])
+
+
+@each("graph")
+def test_an_index_of_a_newer_version_is_refused_whatever_its_footer_holds(stored, tmp_path, capsys):
+    data = bytearray(stored.read_bytes())
+    end = int.from_bytes(data[-8:], "little")
+    data[end - 80 : end - 8] = b"\xff" * 68 + (2).to_bytes(4, "little")
+    (newer := tmp_path / "newer.mmrt").write_bytes(data)
+    message = f"{newer} has format version 2, and this mmrt reads up to 1. Upgrade mmrt."
+    for start in (mmrt.open, mmrt.Session, mmrt.Live):
+        with pytest.raises(errors.UnimplementedError) as refusal:
+            start(newer)
+        assert str(refusal.value) == message
+    assert main(["inspect", str(newer)]) == 1 and message in capsys.readouterr().err
