@@ -18,16 +18,7 @@ KERNEL_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-
 EXECUTOR = "mmrt.runtime._native"
 PIXEL_LOOPS = ("mmrt.ops._jpeg", "mmrt.ops._vision")
 PIXEL_FLAGS = ["-O3", "-fno-trapping-math", "-ffp-contract=off"]  # vectorised, but rounding as TensorFlow does
-MODULES = (
-    "mmrt._core",
-    "mmrt.formats._safetensors",
-    "mmrt.ops._hashes",
-    "mmrt.ops._variable",
-    "mmrt.serving._pins",
-    "mmrt.serving._yielding",
-    *PIXEL_LOOPS,
-    EXECUTOR,
-)
+MODULES = sorted(path.removesuffix(".pyx").replace("/", ".") for path in glob("mmrt/**/*.pyx", recursive=True))
 
 
 class BuildExtensions(build_ext):
