@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find mmrt include -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi' -o -name '*.[ch]')
 
-.PHONY: build demo test test-external lint bench bench-weights bench-corpus bench-applications bench-swaps bench-workers clean
+.PHONY: build demo test test-external test-installs lint bench bench-weights bench-corpus bench-applications bench-swaps bench-workers clean
 
 build: $(VENV)/built
 	@$(BIN)/python -m compileall -q mmrt
@@ -17,6 +17,10 @@ test: build
 
 test-external: build $(VENV)/with-external
 	$(BIN)/python -m pytest -m external $(ARGS)
+
+# Needs python3.10 to python3.13 on the PATH.
+test-installs: build $(VENV)/with-external
+	MMRT_TEST_INSTALLS=all $(BIN)/python -m pytest -m external tests/external/test_install.py $(ARGS)
 
 lint: build $(VENV)/with-lint
 	$(BIN)/ruff check .
@@ -45,7 +49,7 @@ bench-workers: build $(VENV)/with-peers
 	$(BIN)/python -m benchmarks.workers $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist *.egg-info
+	rm -rf $(VENV) build dist wheelhouse *.egg-info
 	find mmrt -name '*.so' -delete
 
 $(BIN)/python:

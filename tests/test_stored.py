@@ -19,7 +19,8 @@ def path(request, stored, tmp_path):
 
 
 def each(kind):
-    assert (paths := sorted(FOLDER.glob(f"{kind}-*.mmrt")))
+    paths = sorted(FOLDER.glob(f"{kind}-*.mmrt"))
+    assert paths
     return pytest.mark.parametrize("stored", paths, ids=[path.stem for path in paths])
 
 
