@@ -11,8 +11,8 @@ import pytest
 import mmrt
 from benchmarks.builder import Builder
 from mmrt import errors
+from mmrt.graph import limits
 from mmrt.graph.node import FunctionName, Shape
-from mmrt.runtime import inlining
 from mmrt.runtime._native import SHORTCUTS, Loop, Segment
 from tests.random_programs import Eager, first_state, program
 from tests.support import assert_close, is_mapped_from
@@ -289,9 +289,9 @@ def nested_calls(depth, calls_each):
 
 
 def test_calls_nest_up_to_the_limit_and_are_refused_past_it(start):
-    assert start(nested_calls(inlining.MAX_DEPTH, 1)).run("y", {"x": 1.0}) == -1
+    assert start(nested_calls(limits.MAX_DEPTH, 1)).run("y", {"x": 1.0}) == -1
     with pytest.raises(errors.ResourceExhaustedError, match="nest past the limit of 100"):
-        start(nested_calls(inlining.MAX_DEPTH + 1, 1))
+        start(nested_calls(limits.MAX_DEPTH + 1, 1))
     with pytest.raises(errors.ResourceExhaustedError, match="expand past the limit"):
         start(nested_calls(60, 2))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -20,40 +19,39 @@ from mmrt.errors import (
     NotFoundError,
     ResourceExhaustedError,
 )
-from mmrt.formats.listed import ListedPackage, copied, from_array
+from mmrt.formats.listed import ListedPackage, copied, from_array, reading
+from mmrt.formats.messages import parse_text
+from mmrt.formats.mistakes import TEXT_REACH, TEXT_START
 from mmrt.formats.opened import Opened
-from mmrt.graph.graphdef import decode_dtype, decode_tensor
+from mmrt.graph.graphdef import check_size, decode_dtype, decode_tensor
 from mmrt.graph.schema import GraphDef
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.package import GRAPH, SERVING, Entry, IndexedPackage, Package
 
 _RENAMED = {"Const": [("tensor", "output")], "ImmutableConst": [("output", "tensor")]}
 _NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")
-_TEXT_GRAPH = re.compile(rb"(\xef\xbb\xbf)?(\s|#[^\r\n]*[\r\n])*(node|library|versions?|debug_info)\s*[:{<]")
+_TEXT_GRAPH = re.compile(TEXT_START + rb"(node|library|versions?|debug_info)\s*[:{<]")
 
 
-def parse(data: Allocation) -> Message | None:
+def parse(data: Allocation, path: str = "the graph") -> Message | None:
     """Return the GraphDef in `data`, or None if it holds none."""
     try:
         graph = GraphDef.FromString(memoryview(data))
     except (DecodeError, UnicodeDecodeError):
         return None
+    check_size(graph, path)
     # Many other messages parse as a GraphDef, but without nodes that have a name and an op.
     return graph if graph.node and all(node.name and node.op for node in graph.node) else None
 
 
 def read(opened: Opened) -> Package | None:
-    if (graph := parse(opened.file)) is not None:
+    if (graph := parse(opened.file, opened.path)) is not None:
         return ListedPackage(opened, "GraphDef", constants(opened, graph), graph=graph)
-    if not _TEXT_GRAPH.match(memoryview(opened.file)[: 1 << 16]):
+    if not _TEXT_GRAPH.match(memoryview(opened.file)[:TEXT_REACH]):
         return None
-    from google.protobuf import text_format
-
-    try:
-        graph = text_format.Parse(io.TextIOWrapper(io.BytesIO(opened.file), "utf-8-sig").read(), GraphDef())
-    except (text_format.ParseError, UnicodeDecodeError, RecursionError) as error:
-        cause = f"{error!s:.300}"
-        raise DataLossError(f"{opened.path} is a text GraphDef that is truncated or has a mistake: {cause}") from None
+    with reading(opened.path, "text GraphDef"):
+        graph = parse_text(opened, GraphDef)
+    check_size(graph, opened.path)
     return ListedPackage(opened, "text GraphDef", constants(opened, graph), graph=graph)
 
 
@@ -68,7 +66,7 @@ def graph_of(package: Package) -> Message:
     if isinstance(package, ListedPackage) and package.file and package.graph is not None:
         return package.graph
     if isinstance(package, IndexedPackage) and (section := package.section(GRAPH)) is not None:
-        if (graph := parse(section.raw())) is None:
+        if (graph := parse(section.raw(), package.path)) is None:
             raise DataLossError(f"{package.path} is damaged: its graph cannot be parsed")
         return graph
     raise FailedPreconditionError(f"{package.path} holds weights but no graph. Read it with mmrt.open or mmrt.load.")
@@ -94,10 +92,8 @@ def constants(opened: Opened, graph: Message) -> dict[str, Entry]:
         if node.op == "Const" and "value" in node.attr:
             stored = node.attr["value"].tensor
             if isinstance(dtype := decode_dtype(stored.dtype), DType) and dtype.itemsize:
-                shape, fill = (
-                    tuple(dim.size for dim in stored.tensor_shape.dim),
-                    from_array(partial(decode_tensor, stored)),
-                )
+                shape = tuple(dim.size for dim in stored.tensor_shape.dim)
+                fill = from_array(partial(decode_tensor, stored))
                 entries[name] = copied(opened, name, dtype, shape, "it is a constant inside a graph", fill)
     return entries
 

@@ -15,9 +15,15 @@ _TEXT = re.compile(TEXT_START + rb"[a-z_]{6}")
 
 def parse(opened: Opened, kind: Any) -> Message:
     """Fields that `kind` does not list are skipped."""
-    if not _TEXT.match(memoryview(opened.file)[:TEXT_REACH]):
-        return kind.FromString(memoryview(opened.file))
+    if _TEXT.match(memoryview(opened.file)[:TEXT_REACH]):
+        return parse_text(opened, kind, allow_unknown_field=True)
+    return kind.FromString(memoryview(opened.file))
+
+
+def parse_text(opened: Opened, kind: Any, allow_unknown_field: bool = False) -> Message:
     from google.protobuf import text_format
 
-    text = io.TextIOWrapper(io.BytesIO(opened.file), "utf-8-sig").read()
-    return text_format.Parse(text, kind(), allow_unknown_field=True, descriptor_pool=kind.DESCRIPTOR.file.pool)
+    text, pool = io.TextIOWrapper(io.BytesIO(opened.file), "utf-8-sig").read(), kind.DESCRIPTOR.file.pool
+    message = text_format.Parse(text, kind(), allow_unknown_field=allow_unknown_field, descriptor_pool=pool)
+    # Text can nest deeper than the binary form may, in which a package keeps its graph.
+    return kind.FromString(message.SerializeToString())

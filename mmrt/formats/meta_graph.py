@@ -21,6 +21,7 @@ from mmrt.formats.bundle import Bundle, index_beside
 from mmrt.formats.listed import ListedPackage, placed
 from mmrt.formats.messages import parse
 from mmrt.formats.opened import Opened
+from mmrt.graph.graphdef import check_size
 from mmrt.graph.node import parse_tensor_name
 from mmrt.graph.schema import REFERENCE, GraphDef
 from mmrt.storage.package import Package
@@ -68,6 +69,7 @@ def package_of(
     init: Iterable[str],
     assets: Sequence[Message] = (),
 ) -> Package:
+    check_size(meta.graph_def, opened.path)
     bundle = None if index is None else Bundle(index)
     entries = dict(bundle.entries) if bundle else {}
     siblings = {index.path: index, **bundle.shards} if index and bundle else {}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mmrt._proto import Message
 from mmrt.errors import InvalidArgumentError
 from mmrt.graph.graphdef import decode_dtype, decode_node
-from mmrt.graph.node import Node, parse_tensor_name
+from mmrt.graph.node import Node, Ref, parse_tensor_name
 
 
 class Function(NamedTuple):
@@ -16,7 +16,8 @@ class Function(NamedTuple):
 
     arguments: tuple[str, ...]
     nodes: dict[str, Node]
-    results: dict[str, tuple[str, int]]
+    results: tuple[Ref, ...]
+    ports: dict[str, int]  # the number of each result, by its name
     result_types: tuple[object, ...]
     effects: tuple[str, ...]  # nodes that must run even if no result needs them
 
@@ -48,12 +49,14 @@ class Library(Mapping[str, Function]):
         if len(nodes.keys() | set(arguments)) < len(message.node_def) + len(arguments):
             raise InvalidArgumentError(f"{where} uses one name twice")
         outputs = message.signature.output_arg
-        results = {output.name: parse_tensor_name(message.ret.get(output.name, "")) for output in outputs}
+        results = tuple(parse_tensor_name(message.ret.get(output.name, "")) for output in outputs)
         effects = tuple(message.control_ret[key] for key in sorted(message.control_ret))
         names = [*effects, *(name for node in nodes.values() for name in node.controls)]
-        tensors = [*results.values(), *(ref for node in nodes.values() for ref in node.inputs)]
+        tensors = [*results, *(ref for node in nodes.values() for ref in node.inputs)]
         known = {*nodes, *arguments}
         for name in (*names, *(tensor.partition(":")[0] for tensor, _ in tensors)):
             if name not in known:
                 raise InvalidArgumentError(f"{where} reads {name!r}, which is not in it")
-        return Function(arguments, nodes, results, tuple(decode_dtype(output.type) for output in outputs), effects)
+        ports = {output.name: port for port, output in enumerate(outputs)}
+        types = tuple(decode_dtype(output.type) for output in outputs)
+        return Function(arguments, nodes, results, ports, types, effects)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ import numpy as np
 from mmrt import dtypes
 from mmrt._proto import Message, varints
 from mmrt.dtypes import Array, DType
-from mmrt.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from mmrt.errors import Error, InvalidArgumentError
+from mmrt.graph.limits import MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES, MAX_NODES, within
 from mmrt.graph.node import FunctionName, Node, Opaque, Shape, parse_tensor_name
 from mmrt.graph.schema import REFERENCE
 
-MAX_CONSTANT_BYTES = 2 << 30  # what a few repeated values may expand to; a GraphDef itself can be no larger
 _FIRST_WITH_SCALAR_PLACEHOLDERS = 22  # before this GraphDef version, a shape of [] meant "unknown"
 
 # Where each dtype keeps its elements when `tensor_content` is empty, and as what. The rest use `int_val`.
@@ -30,6 +31,25 @@ _VALUE_FIELDS = {
     "uint64": ("uint64_val", "u8"),
     "bool": ("bool_val", "?"),
 }
+
+
+def check_size(graph: Message, path: str) -> None:
+    """A tensor may be given as a few values, the last of which repeats. All are added up before any is expanded."""
+    lists = [graph.node, *(function.node_def for function in graph.library.function)]
+    within(sum(map(len, lists)), MAX_NODES, f"{path} has a graph", "nodes")
+    total = 0
+    for node in chain.from_iterable(lists):
+        for attr in node.attr.values():
+            kind = attr.WhichOneof("value")
+            for tensor in (attr.tensor,) if kind == "tensor" else attr.list.tensor if kind == "list" else ():
+                if isinstance(dtype := decode_dtype(tensor.dtype), DType):
+                    total += max(math.prod(_sizes(tensor)) * dtype.numpy.itemsize, 0)
+                    within(total, MAX_CONSTANTS_BYTES, f"{path}: with node {node.name!r}, its constants expand")
+
+
+def _sizes(tensor: Message) -> list[int]:
+    """Return a tensor's shape, or enough of it to show that its rank is too high."""
+    return [dim.size for dim in tensor.tensor_shape.dim[: dtypes.MAX_RANK + 1]]
 
 
 def decode_nodes(graph: Message, path: str) -> dict[str, Node]:
@@ -95,13 +115,14 @@ def decode_tensor(tensor: Message) -> Array | Opaque:
     dtype = decode_dtype(tensor.dtype)
     if isinstance(dtype, Opaque) or not (dtype.itemsize or dtype is dtypes.STRING):
         return Opaque(f"a constant of {dtype}")
-    shape = [dim.size for dim in tensor.tensor_shape.dim]
+    shape = _sizes(tensor)
     if tensor.tensor_shape.unknown_rank or len(shape) > dtypes.MAX_RANK or min(shape, default=0) < 0:
         raise InvalidArgumentError(f"a constant needs a known shape of rank {dtypes.MAX_RANK} or less, not {shape}")
-    if math.prod(filter(None, shape)) * dtype.numpy.itemsize > MAX_CONSTANT_BYTES:
-        raise ResourceExhaustedError(
-            f"a constant of {dtype}{shape} is past the limit of {MAX_CONSTANT_BYTES >> 30} GiB"
-        )
+    within(
+        math.prod(filter(None, shape)) * dtype.numpy.itemsize,
+        MAX_CONSTANT_BYTES,
+        "its constant expands",
+    )
     size, content = math.prod(shape), tensor.tensor_content
     if content and dtype is dtypes.STRING:
         values = _unpack_strings(content, size)
@@ -113,12 +134,18 @@ def decode_tensor(tensor: Message) -> Array | Opaque:
         values = _listed_values(tensor, dtype)
         if len(values) > size > 0:
             raise InvalidArgumentError(f"{dtype}{shape} has {len(values)} values, which is too many")
-        if len(values) == 0:
-            values = np.full(size, b"" if dtype is dtypes.STRING else 0, dtype.numpy)
-        elif len(values) != size:
-            values = np.concatenate([values, np.repeat(values[-1:], max(size - len(values), 0))])[:size]
+        if len(values) != size:
+            values = _repeat_last(values[:size], size)
     values.flags.writeable = False
     return values.reshape(shape)
+
+
+def _repeat_last(values: Array, size: int) -> Array:
+    whole = np.zeros(size, values.dtype)  # pages of zeros, as a training graph has many, take no memory
+    whole[: len(values)] = values
+    if values.dtype.hasobject or any(values[-1:].tobytes()):
+        whole[len(values) :] = values[-1:] if len(values) else b""
+    return whole
 
 
 def _listed_values(tensor: Message, dtype: DType) -> Array:
@@ -127,9 +154,8 @@ def _listed_values(tensor: Message, dtype: DType) -> Array:
     if dtype.name.startswith("float8"):
         return np.frombuffer(tensor.float8_val, dtype.numpy)
     field, stored = _VALUE_FIELDS.get(dtype.name, ("int_val", dtype.numpy))
-    values = np.array(getattr(tensor, field)[:], np.int64 if field in ("int_val", "half_val") else stored).astype(
-        stored
-    )
+    given_as = np.int64 if field in ("int_val", "half_val") else stored
+    values = np.array(getattr(tensor, field)[:], given_as).astype(stored)
     if values.nbytes % dtype.itemsize:
         raise InvalidArgumentError(f"a {dtype} constant has half a value")
     return values.view(dtype.numpy)

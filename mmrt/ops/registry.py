@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from inspect import signature
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -175,8 +176,8 @@ def create_kernel(node: Node, **context: Any) -> Compute:
     kernel = definition.factory(**bind(definition.factory, attrs, context))
     if not read:
         return kernel
-    names = [name for name, _ in outputs(node) or ()] or definition.returns.split()
-    ports = [port_named(node, names or [""], name, int(index)) for name, _, index in read]
+    names = first_ports(node) or {name: port for port, name in enumerate(definition.returns.split())}
+    ports = [port_named(node, names or {"": 0}, name, int(index)) for name, _, index in read]
 
     def reordered(*inputs: Any) -> list[Any]:
         results = kernel(*inputs)
@@ -216,39 +217,49 @@ def _for_kernel(value: Any) -> Any:
     return value.numpy if isinstance(value, DType) else value
 
 
-def outputs(node: Node) -> list[tuple[str, Any]] | None:
-    """Return the name and the declared type of each of a node's outputs, or None for an op that is not built in."""
+def _outputs(node: Node) -> list[tuple[str, Any, int]] | None:
+    """Return the name, declared types and length of each of a node's lists of outputs, if its op is built in."""
     definition, attrs = find(node.op), node.attrs
     if definition is None or not definition.family:
         return None
     if not definition.returns:
-        return [("", next((attrs[key] for key in _RESULT_TYPES if key in attrs), None))]
+        return [("", next((attrs[key] for key in _RESULT_TYPES if key in attrs), None), 1)]
     defaults, found = _signature(definition.factory)[0], []
     for declared in definition.returns.split() if definition.returns != NOTHING else ():
         name, _, kind = declared.rpartition(":")
         kind, _, counter = kind.partition("*")
         types = attrs.get(kind, defaults.get(kind, dtypes.BY_NAME.get(kind)))
         count = attrs.get(counter, defaults.get(counter)) if counter else 1
-        if not (isinstance(count, int) and count <= MAX_OUTPUTS):
+        if not (isinstance(count, int) and 0 <= count <= MAX_OUTPUTS):
             raise InvalidArgumentError(f"{node} needs {counter} to be a count of up to {MAX_OUTPUTS}")
-        found += [(name, each) for each in types] if isinstance(types, tuple) else [(name, types)] * count
+        found.append((name, types, len(types) if isinstance(types, tuple) else count))
     return found
 
 
-def port_named(node: Node, names: list[str], name: str, index: int) -> int:
-    """Return the number of the output that a function calls `name:index`. An only output has no name in `names`."""
-    if names[:1] != [""] and name not in names:
+def first_ports(node: Node) -> dict[str, int] | None:
+    """Return where each of a node's lists of outputs starts, if its op is built in. An only list has no name."""
+    if (found := _outputs(node)) is None:
+        return None
+    return dict(zip((name for name, _, _ in found), accumulate((n for _, _, n in found), initial=0), strict=False))
+
+
+def port_named(node: Node, starts: Mapping[str, int], name: str, index: int) -> int:
+    """Return the number of the output that a function calls `name:index`."""
+    if "" not in starts and name not in starts:
         raise InvalidArgumentError(f"{node} has no output named {name!r}")
-    return index + (names.index(name) if names[0] else 0)
+    return starts.get(name, 0) + index
 
 
 def output_dtype(node: Node, port: int) -> DType | None:
     """Return the dtype of one of a node's outputs, or None if the node does not tell."""
-    found: Any = outputs(node)
-    if found is None:
+    found: Any = None
+    if (lists := _outputs(node)) is None:
         found = next((node.attrs[k] for k in ("Tout", "output_types", "out_type", "dtype") if k in node.attrs), None)
-    else:
-        found = tuple(kind for _, kind in found)
+    for _, types, count in lists or ():
+        if port < count:
+            found = types
+            break
+        port -= count
     if isinstance(found, tuple):
         found = found[port] if port < len(found) else None
     return None if found is None or found is _REQUIRED or isinstance(found, Opaque) else dtypes.lookup(found)
@@ -258,7 +269,7 @@ def output_count(node: Node) -> int | None:
     """Return how many outputs `node` has, or None for an op that is not built in."""
     if node.op in ("IdentityN", "ShapeN", "_Each"):
         return len(node.inputs)
-    return None if (found := outputs(node)) is None else len(found)
+    return None if (found := _outputs(node)) is None else sum([count for _, _, count in found])
 
 
 def require(condition: object, problem: str) -> None:

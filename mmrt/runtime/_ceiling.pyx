@@ -29,7 +29,7 @@ cdef const char* CAPSULE = "mem_handler"
 cdef PyDataMem_Handler* usual = <PyDataMem_Handler*>PyCapsule_GetPointer(<object>PyDataMem_DefaultHandler, CAPSULE)
 
 
-# The context of each of these is the ceiling itself.
+# NumPy passes each of these a context, which here is the ceiling itself.
 cdef void* allocate(void* ceiling, size_t size) noexcept nogil:
     return usual.allocator.malloc(usual.allocator.ctx, size) if size <= <size_t>ceiling else NULL
 

@@ -53,7 +53,7 @@ class Flow:
                 self.siblings[names[-1]] = names
             guards = [{name} for name in names]
         for port, guard in enumerate(guards):
-            draft.waits.setdefault((node.name, port), waits | guard)
+            draft.waits.setdefault((node.name, port), draft.waits[node.name] | guard)
 
     def merge(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
         if NEVER not in waits and any(is_back_edge(self.source[name]) for name, _ in node.inputs):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -15,25 +14,31 @@ from mmrt.errors import Error
 from mmrt.graph.node import Node, Ref
 from mmrt.ops import registry
 from mmrt.ops.nn import batch_norm_terms
+from mmrt.runtime._ceiling import call_under
 from mmrt.runtime._native import as_results
 from mmrt.runtime.draft import Draft, Waits
 
 Keep = Callable[[Array], Array]  # finds a home for a new constant, and returns it there
 
 SMALL_CONSTANT = 64 << 10  # bytes that folding may always add
-_MOST_GENERATED = 1 << 22  # elements that Fill and its like may be folded to
-_GENERATORS = (  # how the names start of ops that can make much from little
-    *("Fill", "Tile", "BroadcastTo", "Range", "LinSpace", "OneHot", "Empty", "Stateless", "ScatterNd", "Resize"),
-    *("UnsortedSegment", "Bincount", "DenseBincount", "MatrixDiagV", "SparseToDense"),
-)
+_GROWTH = 8  # of one op, which covers the widest expansion of a stored weight, from one byte an element to float64
+_ALL_GROWTH = 64  # of all ops together, over the constants that they start from
+_ALL_ADDED = 64 << 20  # bytes that all ops together may add to that
+_TINY = 256  # bytes that cost less than the node that gives them
 
 
 class Folding:
-    """Without `keep`, it never turns a large constant into a copy. What `earlier` has worked out is taken from it."""
+    """Without `keep`, it never turns a large constant into a copy. What `earlier` has worked out is taken from it.
+
+    An op whose result would be too large is stopped before it allocates that, and is left for the run.
+    """
 
     def __init__(self, draft: Draft, keep: Keep | None, earlier: Mapping[Ref, Array]) -> None:
         self.draft, self.keep, self.earlier = draft, keep, earlier
         self.enabled = os.environ.get("MMRT_FOLD") != "0"
+        self.room = _ALL_ADDED
+        self.counted: set[Ref] = set()  # constants that have added to the room, or were made from it
+        self.taken: dict[Hashable, list[Ref]] = {}
 
     def fold(self, node: Node, waits: Waits) -> bool:
         """Replace a node, whose inputs are those of the draft, by its results if they are known."""
@@ -42,32 +47,48 @@ class Folding:
             self.enabled and node.inputs and all(ref in constants for ref in node.inputs) and registry.can_fold(node.op)
         ):
             return False
+        if self.reuse(node, waits):
+            return True
         known = self.earlier.get(constant_ref(node.name, 0, waits)) if registry.output_count(node) == 1 else None
-        results = self._compute(node, [constants[ref] for ref in node.inputs]) if known is None else [known]
+        results = self._compute(node) if known is None else [known]
         if results is not None:
-            self.take(node.name, results, waits)
+            self.counted.update(self.take(node, results, waits))
         return results is not None
 
-    def take(self, name: str, values: list[Array], waits: Waits) -> None:
-        refs = [constant_ref(name, port, waits) for port in range(len(values))]
-        self.draft.constants.update(zip(refs, values, strict=True))
-        self.draft.forward(name, refs, waits)
+    def reuse(self, node: Node, waits: Waits) -> bool:
+        """Give a function's node the constants that it had in an earlier call, so that they are stored once."""
+        if (refs := self.taken.get(_identity(node))) is not None:
+            self.draft.forward(node.name, refs, waits)
+        return refs is not None
 
-    def _compute(self, node: Node, inputs: list[Array]) -> list[Array] | None:
-        given, definition = sum(array.nbytes for array in inputs), registry.find(node.op)
-        if given > SMALL_CONSTANT and not (self.keep or (definition and definition.moves)):
+    def take(self, node: Node, values: list[Array], waits: Waits) -> list[Ref]:
+        refs = self.taken[_identity(node)] = [constant_ref(node.name, port, waits) for port in range(len(values))]
+        self.draft.constants.update(zip(refs, values, strict=True))
+        self.draft.forward(node.name, refs, waits)
+        return refs
+
+    def _compute(self, node: Node) -> list[Array] | None:
+        inputs, definition = [self.draft.constants[ref] for ref in node.inputs], registry.find(node.op)
+        # The memory of strings is Python's, which no ceiling holds.
+        if definition is None or "string" in definition.returns or any(array.dtype.hasobject for array in inputs):
             return None
-        if node.op.startswith(_GENERATORS) and _generated(inputs) > _MOST_GENERATED:
+        given = sum(array.nbytes for array in inputs)
+        if given > SMALL_CONSTANT and not (self.keep or definition.moves):
             return None
+        for ref in set(node.inputs) - self.counted:
+            self.counted.add(ref)
+            self.room += _ALL_GROWTH * self.draft.constants[ref].nbytes
+        largest = max(SMALL_CONSTANT, _GROWTH * given)
+        allowed = min(largest if self.keep else SMALL_CONSTANT, max(self.room, _TINY))
         try:
-            results = as_results(registry.create_kernel(node)(*inputs))
+            results = as_results(call_under(_GROWTH * allowed, lambda: registry.create_kernel(node)(*inputs)))
         except Exception:  # left in the graph, the node reports its error if it is ever run
             return None
-        # 8 covers the widest expansion of a stored weight, from one byte an element to float64.
-        allowed = max(SMALL_CONSTANT, 8 * given) if self.keep else SMALL_CONSTANT
-        copied = [array for array in results if not any(np.may_share_memory(array, other) for other in inputs)]
-        if sum(array.nbytes for array in (results if self.keep else copied)) > allowed:
+        copied = [a for a in results if self.keep or not any(np.may_share_memory(a, other) for other in inputs)]
+        added = sum(array.nbytes for array in copied)
+        if added > allowed or any(array.nbytes > largest or array.ndim > dtypes.MAX_RANK for array in results):
             return None
+        self.room -= added
         return [self._frozen(array) for array in results]
 
     def _frozen(self, array: Array) -> Array:
@@ -106,7 +127,6 @@ def constant_ref(name: str, port: int, waits: Waits) -> Ref:
     return f"{name}#value" if waits else name, port
 
 
-def _generated(inputs: list[Array]) -> float:
-    """Return a rough bound on the elements that an op makes from these sizes, counts or limits."""
-    sizes = (abs(float(n)) for array in inputs if array.size <= 32 and array.dtype.kind in "iu" for n in array.flat)
-    return math.prod(filter(None, sizes)) * max(array.size for array in inputs)
+def _identity(node: Node) -> Hashable:
+    """Every call's copy of a function's node has the same object for its attributes."""
+    return node.op, id(node.attrs), node.inputs

@@ -6,26 +6,36 @@ One flat graph results, so a function's weights are constants like any others an
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmrt import dtypes
-from mmrt.errors import InvalidArgumentError, ResourceExhaustedError, UnimplementedError
+from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.graph.functions import Function
+from mmrt.graph.limits import MAX_DEPTH, MAX_NAME_BYTES, MAX_NODES, within
 from mmrt.graph.node import FunctionName, Node, Ref
 from mmrt.ops import registry
 
 INSIDE = "|"  # joins the name of a call to those of its nodes. No name that TensorFlow allows has one.
-MAX_DEPTH = 100
-MAX_NODES = 2_000_000
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_MENTION_BYTES = 100  # what Python needs to hold a name, beside its text
+
+
+class _Size(NamedTuple):
+    """Of a function with its calls expanded. A call's name is put before every mention of a node inside it."""
+
+    nodes: int
+    mentions: int
+    name_bytes: int
+    depth: int
 
 
 def inline(nodes: Mapping[str, Node], library: Mapping[str, Function]) -> dict[str, Node]:
     """Return `nodes` with every call expanded. A call's own name still gives its results."""
     inliner, flat = _Inliner(library), {}
-    if inliner.added_by(nodes.values(), ()) > MAX_NODES:
-        raise ResourceExhaustedError(f"its calls expand past the limit of {MAX_NODES} nodes")
+    size = inliner.size_of(nodes.values(), ())
+    within(size.nodes, MAX_NODES, "its calls expand", "nodes")
+    within(size.name_bytes, MAX_NAME_BYTES, "its calls expand", "of names and inputs")
     pending = list(reversed(list(nodes.values())))
     while pending:
         node = pending.pop()
@@ -52,7 +62,7 @@ def _results(node: Node, refs: Iterable[Ref], types: Any, controls: Iterable[str
 class _Inliner:
     def __init__(self, library: Mapping[str, Function]) -> None:
         self.library = library
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[str, _Size] = {}
 
     def expander(self, node: Node) -> Callable[[Node], list[Node]] | None:
         if node.op in ("If", "StatelessIf", "Case", "StatelessCase"):
@@ -66,23 +76,37 @@ class _Inliner:
             raise InvalidArgumentError(f"{caller} calls {name!r}, which is not in the graph's library")
         return self.library[name]
 
-    def added_by(self, nodes: Iterable[Node], callers: tuple[str, ...]) -> int:
-        """Count the nodes that the calls among `nodes` expand to, without expanding them."""
-        total = 0
+    def size_of(self, nodes: Iterable[Node], callers: tuple[str, ...]) -> _Size:
+        """Measure what the calls among `nodes` expand to, without expanding them."""
+        count = mentions = name_bytes = depth = 0
         for node in nodes:
             if self.expander(node) is None:
                 continue
             values = [item for value in node.attrs.values() for item in (value if type(value) is tuple else [value])]
             for name in [node.op] if node.op in self.library else [v.name for v in values if type(v) is FunctionName]:
-                if name in callers:
-                    raise UnimplementedError(f"its function {name!r} calls itself, which is not handled")
-                if len(callers) >= MAX_DEPTH:
-                    raise ResourceExhaustedError(f"its calls nest past the limit of {MAX_DEPTH} deep")
-                if name not in self.sizes:
-                    body = self.function(node, name).nodes.values()
-                    self.sizes[name] = len(body) + self.added_by(body, (*callers, name))
-                total += self.sizes[name] + 3 * len(node.inputs) + 3
-        return total
+                size, plumbing = self.function_size(node, name, callers), 3 * len(node.inputs) + 3
+                count += size.nodes + plumbing
+                mentions += size.mentions + plumbing
+                name_bytes += size.name_bytes + (size.mentions + plumbing) * (len(node.name) + 1)
+                depth = max(depth, size.depth)
+        return _Size(count, mentions, name_bytes, depth)
+
+    def function_size(self, caller: Node, name: str, callers: tuple[str, ...]) -> _Size:
+        if name in callers:
+            raise UnimplementedError(f"its function {name!r} calls itself, which is not handled")
+        within(len(callers) + self.sizes.get(name, _Size(0, 0, 0, 1)).depth, MAX_DEPTH, "its calls nest", "deep")
+        if name not in self.sizes:
+            function = self.function(caller, name)
+            body, calls = function.nodes.values(), self.size_of(function.nodes.values(), (*callers, name))
+            names = [*function.nodes, *function.effects, *(name for name, _ in function.results)]
+            names += [name for node in body for name in (*node.controls, *(name for name, _ in node.inputs))]
+            self.sizes[name] = _Size(
+                calls.nodes + len(body),
+                calls.mentions + len(names),
+                calls.name_bytes + sum(map(len, names)) + _MENTION_BYTES * len(names),
+                calls.depth + 1,
+            )
+        return self.sizes[name]
 
     def call(self, node: Node) -> list[Node]:
         name = _called(node, "f").name if node.op in _CALLS else node.op
@@ -100,10 +124,9 @@ class _Inliner:
             if owner in arguments:
                 return entry.name, arguments[owner]
             producer = function.nodes[owner]
-            if producer.op in self.library:
-                port = registry.port_named(producer, list(self.library[producer.op].results), output, ref[1])
-            elif (declared := registry.outputs(producer)) is not None:
-                port = registry.port_named(producer, [name for name, _ in declared], output, ref[1])
+            starts = self.library[producer.op].ports if producer.op in self.library else registry.first_ports(producer)
+            if starts is not None:
+                port = registry.port_named(producer, starts, output, ref[1])
             else:
                 ports = asked.setdefault(owner, {})
                 port = ports.setdefault(f"{output}:{ref[1]}", len(ports))
@@ -113,7 +136,7 @@ class _Inliner:
             return [entry.name if name in arguments else prefix + name for name in names]
 
         inputs = {name: tuple(map(resolve, inner.inputs)) for name, inner in function.nodes.items()}
-        results = list(map(resolve, function.results.values()))
+        results = list(map(resolve, function.results))
         body, effects = [entry], [entry.name, *wait_for(function.effects)]
         for name, inner in function.nodes.items():
             attrs = {**inner.attrs, registry.READ_BY_NAME: tuple(asked[name])} if name in asked else inner.attrs

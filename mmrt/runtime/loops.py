@@ -6,11 +6,10 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from mmrt import dtypes
-from mmrt.errors import InvalidArgumentError, ResourceExhaustedError
+from mmrt.errors import InvalidArgumentError
+from mmrt.graph.limits import MAX_DEPTH, within
 from mmrt.graph.node import Node, Ref, ordered
 from mmrt.ops import registry
-
-MAX_DEPTH = 100
 
 
 class Body(NamedTuple):
@@ -38,8 +37,7 @@ def nest(nodes: list[Node], constants: Container[Ref]) -> list[Node]:
 def _gather(
     members: dict[str | None, list[Node]], loop: str | None, depth: int, constants: Container[Ref]
 ) -> list[Node]:
-    if depth > MAX_DEPTH:
-        raise ResourceExhaustedError(f"its loops nest past the limit of {MAX_DEPTH} deep")
+    within(depth, MAX_DEPTH, "its loops nest", "deep")
     own: dict[str, Node] = {}
     for node in members.get(loop, []):
         if node.op == "_Loop":

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmrt.errors import Error, InvalidArgumentError, NotFoundError
+from mmrt.graph.limits import MAX_BRANCH_DEPTH, MAX_TENSORS, within
 from mmrt.graph.node import PASS_THROUGH, TARGET, Node, Ref, ordered, tensor_name
 from mmrt.ops import registry
 from mmrt.runtime._native import blame
@@ -22,16 +23,18 @@ from mmrt.storage.filesystem import FileSystem
 _SEE_DEAD_INPUTS = frozenset(("Merge", "RefMerge", "NextIteration", "RefNextIteration", "ControlTrigger"))
 
 
+def _output_counts(nodes: Iterable[Node]) -> dict[str, int | None]:
+    counts = {node.name: registry.output_count(node) for node in nodes}
+    within(sum(filter(None, counts.values())), MAX_TENSORS, "its nodes' outputs are", "tensors")
+    return counts
+
+
 def sinks(nodes: Mapping[str, Node]) -> list[Ref]:
     """Return the outputs that no node reads, and the nodes that only have effects."""
-    read = {name for node in nodes.values() for name, _ in node.inputs}
-    awaited = {name for node in nodes.values() for name in node.controls}
-    found: list[Ref] = []
-    for name, node in nodes.items():
-        if name not in read and name not in awaited:
-            count = registry.output_count(node)
-            found += [(name, TARGET)] if count == 0 else [(name, port) for port in range(count or 1)]
-    return found
+    used = {name for node in nodes.values() for name, _ in node.inputs}
+    used.update(name for node in nodes.values() for name in node.controls)
+    counts = _output_counts(node for name, node in nodes.items() if name not in used)
+    return [(name, port) for name, n in counts.items() for port in ([TARGET] if n == 0 else range(n or 1))]
 
 
 def check_port(node: Node, port: int) -> None:
@@ -73,8 +76,10 @@ class Passes:
         ports: dict[str, set[int]] = {}
         for name, port in feedable:
             ports.setdefault(name, set()).add(port)
+        needed = ordered(self.source, [ref[0] for ref in fetches if ref not in feeds], feeds)
+        _output_counts(needed)
         with np.errstate(all="ignore"):
-            for node in ordered(self.source, [ref[0] for ref in fetches if ref not in feeds], feeds):
+            for node in needed:
                 try:
                     self.visit(node)
                 except Error as error:
@@ -105,6 +110,8 @@ class Passes:
         for name, port in node.inputs:
             check_port(self.source[name], port)
         inputs, waits = list(map(draft.resolve, node.inputs)), draft.inherited(node.inputs, node.controls)
+        if len(waits) > MAX_BRANCH_DEPTH and node.op not in _SEE_DEAD_INPUTS:  # each node lists all its branches
+            within(len(waits & draft.guards), MAX_BRANCH_DEPTH, "its branches nest", "deep")
         if NEVER in waits and node.op not in _SEE_DEAD_INPUTS:
             draft.waits[node.name] = waits & draft.guards
         elif node.op == "_Each":
@@ -150,12 +157,16 @@ class Passes:
             self.folding.split_batch_norm(node, waits)
 
     def take_constant(self, node: Node, waits: Waits) -> bool:
-        value: Any = node.attrs.get("value") if node.op == "Const" else None
+        if node.op not in ("Const", "ImmutableConst"):
+            return False
+        if self.folding.reuse(node, waits):
+            return True
+        value: Any = node.attrs.get("value")
         if node.op == "ImmutableConst":
             value = registry.create_kernel(node, env=self.files)()
         if not isinstance(value, np.ndarray):  # perhaps of a dtype that mmrt lacks, which is an error only if it is run
             return False
-        self.folding.take(node.name, [self.earlier.constants.get(constant_ref(node.name, 0, waits), value)], waits)
+        self.folding.take(node, [self.earlier.constants.get(constant_ref(node.name, 0, waits), value)], waits)
         return True
 
     def settled(self, ref: Ref) -> Ref:

@@ -16,10 +16,10 @@ from mmrt.graph.functions import Library
 from mmrt.graph.graphdef import decode_nodes
 from mmrt.graph.node import Node, Ref, ordered
 from mmrt.ops import registry
-from mmrt.runtime import passes
 from mmrt.runtime._native import blame
 from mmrt.runtime.folding import Keep
 from mmrt.runtime.inlining import inline
+from mmrt.runtime.passes import Passes, check_port, sinks
 from mmrt.runtime.prepared import Graph
 from mmrt.runtime.restoring import Serving
 from mmrt.runtime.variables import Key, restored
@@ -62,11 +62,11 @@ class Source:
 
     def __init__(self, package: Package, env: Env | None = None, keep: Keep | None = None) -> None:
         self.path, message = package.path, graph_of(package)
-        self.top_level = decode_nodes(message, self.path)
         self.library = Library(message, self.path)
         self.files = _Regions(package, env)
         self.serving: Serving | None = None
         with self._blaming():
+            self.top_level = decode_nodes(message, self.path)
             self.nodes = inline(self.top_level, self.library)
             if (described := serving_of(package)) is not None:
                 self.serving = Serving(self.nodes, described, package, self.files, keep)
@@ -77,7 +77,7 @@ class Source:
     def _blaming(self) -> Iterator[None]:
         try:
             yield
-        except Error as error:
+        except (Error, MemoryError) as error:
             raise (error if str(error).startswith(self.path) else blame(error, self.path)) from None
 
     def check(self, ref: Ref) -> None:
@@ -89,7 +89,7 @@ class Source:
             hint = f"Did you mean {close[0]!r}?" if close else "`mmrt inspect` lists its inputs and outputs."
             raise NotFoundError(f"{self.path} has no node named {ref[0]!r}. {hint}")
         with self._blaming():
-            passes.check_port(self.nodes[ref[0]], ref[1])
+            check_port(self.nodes[ref[0]], ref[1])
 
     def needed_by(self, outputs: list[Ref] | None) -> list[Node]:
         with self._blaming():
@@ -108,7 +108,8 @@ class Source:
         """Return the graph for `outputs`: by default a SavedModel's signatures, or else all that nothing reads."""
         serving, chosen = self.serving, outputs is not None
         if outputs is None:
-            outputs = serving.outputs() if serving else [r for r in passes.sinks(self.nodes) if r[0] in self.top_level]
+            with self._blaming():
+                outputs = serving.outputs() if serving else [r for r in sinks(self.nodes) if r[0] in self.top_level]
         written = set() if written is None else written
         if serving is None:
             return self._prepare(earlier, written, fetches=outputs, optional=not chosen)
@@ -124,7 +125,7 @@ class Source:
     def _prepare(self, earlier: Graph | None, written: set[Key], **request: Any) -> Graph:
         with self._blaming():
             while True:
-                graph = passes.Passes(self.nodes, self.files, self.keep, earlier, written).prepare(**request)
+                graph = Passes(self.nodes, self.files, self.keep, earlier, written).prepare(**request)
                 if (remaining := self.written_by(graph)) <= written:
                     return graph
                 written |= remaining
