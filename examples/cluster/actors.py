@@ -52,7 +52,9 @@ def handle_of(source: str | Path) -> bytes:
 
 def swap(actors: list[Any], handle: bytes) -> None:
     """Move every actor to a version; or, if any of them cannot load it, none."""
-    ray.get([actor.prepare.remote(handle) for actor in actors])
+    prepared = [actor.prepare.remote(handle) for actor in actors]
+    ray.wait(prepared, num_returns=len(prepared))  # `get` would raise at the first refusal, with others still at work
+    ray.get(prepared)
     ray.get([actor.commit.remote() for actor in actors])
 
 
