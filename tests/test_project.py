@@ -1,16 +1,11 @@
-"""The project's own promises: its layers, its docs and its demo."""
+"""The project's own promises: its layers, its names and its demo."""
 
 import re
 import subprocess
 import sys
 
-import pytest
-
 import mmrt
-from benchmarks.mobilenet import mobilenet_v2
-from docs import op_table
-from tests.saved_models import write_saved_model
-from tests.support import ROOT, python
+from tests.support import ROOT
 
 LAYERS = [
     "errors",
@@ -52,22 +47,6 @@ def test_a_module_imports_only_from_its_own_layer_and_those_before_it():
 
 def test_every_public_name_resolves():
     assert all(getattr(mmrt, name) for name in mmrt.__all__) and not hasattr(mmrt, "absent")
-
-
-def test_the_docs_table_of_ops_is_the_registrys():
-    assert f"\n\n{op_table.table()}\n" in op_table.PAGE.read_text(), "run `python -m docs.op_table`"
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/weights.md", "docs/embedding.md", "docs/sharing.md"]
-)
-def test_the_examples_run(page, tmp_path):
-    mmrt.convert(mobilenet_v2().save(tmp_path / "frozen.pb"), tmp_path / "model.mmrt")
-    signature = {"inputs": {"image": "image:0"}, "outputs": {"logits": "logits:0"}}
-    write_saved_model(tmp_path / "saved_model", mobilenet_v2().graph, {}, {"serving_default": signature})
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    script = "\n".join([f"import mmrt, os; os.chdir({str(tmp_path)!r})", *blocks, "print('ran')"])
-    assert blocks and python(script, PYTHONPATH=str(ROOT)).stdout.endswith("ran\n")
 
 
 def test_the_demo_workers_agree_and_share_one_copy():

@@ -1,6 +1,8 @@
 import os
+import re
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -52,3 +54,15 @@ def oracle(shared, tmp_path_factory):
         return done.stdout
 
     return call
+
+
+@pytest.fixture
+def isolated():
+    """What to put before a command so that it has loopback alone, and none of its processes outlives it."""
+    script = ROOT / "examples/cluster/isolated.sh"
+    trial = subprocess.run(["sh", script, "cat", "/proc/net/dev"], capture_output=True, text=True)
+    if trial.returncode or re.findall(r"(\S+):", trial.stdout) != ["lo"]:
+        pytest.skip(f"no network namespace with loopback alone can be made here: {trial.stderr.strip()}")
+    with tempfile.TemporaryDirectory() as home:  # short, as Ray's sockets lie in it
+        settings = "RAY_USAGE_STATS_ENABLED=0", f"PYTHONPATH={ROOT}", f"HOME={home}", f"RAY_TMPDIR={home}"
+        yield ["env", *settings, "sh", script]

@@ -1,39 +1,18 @@
 """Ray runs only in namespaces of its own, where it has loopback alone and none of its processes can outlive a test."""
 
 import json
-import os
 import re
 import subprocess
 import sys
-import tempfile
 
 import numpy as np
 import pytest
 
 from examples.service import models
+from tests.manual import blocks, follow
 from tests.support import ROOT, assert_close
 
-ISOLATED = ROOT / "examples/cluster/isolated.sh"
 WIDTH = 2048
-
-
-@pytest.fixture(scope="module")
-def isolated():
-    trial = subprocess.run(["sh", ISOLATED, "cat", "/proc/net/dev"], capture_output=True, text=True)
-    if trial.returncode or re.findall(r"(\S+):", trial.stdout) != ["lo"]:
-        pytest.skip(f"no network namespace with loopback alone can be made here: {trial.stderr.strip()}")
-
-    def run(*arguments):
-        command = ["sh", ISOLATED, sys.executable, "-m", *arguments]
-        with tempfile.TemporaryDirectory() as home:  # short, as Ray's sockets lie in it
-            settings = {"RAY_USAGE_STATS_ENABLED": "0", "PYTHONPATH": str(ROOT), "HOME": home, "RAY_TMPDIR": home}
-            done = subprocess.run(
-                command, capture_output=True, text=True, timeout=300, cwd=ROOT, env=os.environ | settings
-            )
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    return run
 
 
 def answer(seed):
@@ -41,17 +20,18 @@ def answer(seed):
     return np.maximum(np.maximum(np.ones((1, models.INPUTS), np.float32) @ first, 0) @ second, 0) @ last
 
 
-def test_the_example_runs(isolated):
-    lines = re.findall(
-        r"answer \[(\S+)\], read (\S+) MB each, and together hold (\S+) MB", isolated("examples.cluster.actors")
-    )
+def test_the_manuals_example_runs(isolated, tmp_path):
+    printed = follow("docs/sharing.md", blocks("docs/sharing.md"), tmp_path, isolated)
+    lines = re.findall(r"answer \[(\S+)\], read (\S+) MB each, and together hold (\S+) MB", printed)
     assert len(lines) == 2
     for seed, (y, each, together) in enumerate(np.array(lines, float), 1):
         assert y == pytest.approx(answer(seed)[0, 0], abs=2e-3) and each > 16 and together < 1.3 * each
 
 
 def test_field_report_27_ray_actors_map_one_copy_per_node_swap_and_refuse_a_stale_handle(isolated, tmp_path):
-    isolated("tests.external.two_nodes", tmp_path)
+    command = [*isolated, sys.executable, "-m", "tests.external.two_nodes", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
     steps = json.loads((tmp_path / "steps.json").read_text())
     assert [step["downloads"] for step in steps.values()] == [2, 2, 0, 2]
     assert [bool(step["refusal"]) for step in steps.values()] == [False, False, False, True]
