@@ -66,7 +66,7 @@ class Environment:
 
     def test(self, *arguments):
         """Run some of the project's tests, from a copy of the checkout that lacks the package."""
-        self("pytest", "-q", *arguments, cwd=self.home / "source")
+        self("pytest", "-q", "--tb=short", *arguments, cwd=self.home / "source")
 
 
 def artefact(way, source, home):
@@ -162,9 +162,10 @@ class TestWheel:
     if EVERY_WAY:
 
         def test_it_works_with_the_oldest_of_each_extra(self, run):
-            run.install("mmrt[gguf,onnx,remote,torch]", "pytest")
+            run.install("mmrt[gguf,onnx,remote,tflite,torch]", "pytest", "safetensors")
+            (run.home / "shared").symlink_to(ROOT.parent / "shared")
             files = [f"tests/external/test_{name}.py" for name in ("formats", "frameworks", "remote")]
-            run.test("-m", "external", *files, "-k", "not (safetensors or sharded or jax or published)")
+            run.test("-m", "external", *files, "-k", "not (sharded or jax or published or float8_through_dlpack)")
 
         def test_it_decodes_images_as_tensorflow_does_with_the_oldest_pillow(self, tmp_path, way):
             (pillow,) = (pin for pin in lower_bounds(PROJECT) if pin.startswith("pillow"))
