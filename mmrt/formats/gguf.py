@@ -35,6 +35,12 @@ def _reader_type(base: Any) -> Any:
             self.ours = np.frombuffer(file, np.uint8)  # type: ignore[call-overload]
             super().__init__(inspect.getfile(base))
 
+        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: str | None = None) -> Any:
+            # Past the end the library reads nothing, for as many items as a damaged count asks for.
+            if len(items := super()._get(offset, dtype, count, override_order)) != count:
+                raise ValueError(f"the data at offset {offset} passes the end of the file")
+            return items
+
     return Reader
 
 
