@@ -1,0 +1,67 @@
+"""GGUF, ONNX and TFLite, which are read with the help of their own libraries."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from fuzz._weights import TENSORS, use
+
+EXTERNAL = True
+
+
+def _gguf(folder: Path) -> bytes:
+    import gguf
+
+    writer = gguf.GGUFWriter(folder / "seed", "llama")
+    writer.add_array("words", ["a", "é"])
+    writer.add_array("numbers", [[1, 2], [3]])
+    writer.add_tensor("w", TENSORS["layer/w"])
+    writer.add_tensor("blocks", np.zeros((1, 34), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    return (folder / "seed").read_bytes()
+
+
+def _onnx() -> bytes:
+    from onnx import TensorProto, helper, numpy_helper
+
+    tensors = [numpy_helper.from_array(array, name) for name, array in TENSORS.items()]
+    tensors.append(helper.make_tensor("listed", TensorProto.FLOAT16, [2], [1, 2]))
+    tensors.append(TensorProto(name="packed", data_type=TensorProto.INT4, dims=[4], raw_data=b"\1\2"))
+    where = [{"key": key, "value": value} for key, value in (("location", "data"), ("offset", "8"), ("length", "8"))]
+    tensors.append(TensorProto(name="far", data_type=1, dims=[2], data_location="EXTERNAL", external_data=where))
+    branch = helper.make_graph([], "branch", [], [], tensors[:1])
+    graph = helper.make_graph([helper.make_node("If", [], [], then_branch=branch)], "g", [], [], tensors)
+    helper.set_model_props(model := helper.make_model(graph), {"step": "9"})
+    return model.SerializeToString()
+
+
+def _tflite() -> bytes:
+    import flatbuffers
+    from ai_edge_litert import schema_py_generated as schema
+
+    def made(kind: type, **fields: object) -> object:
+        vars(table := kind()).update(fields)
+        return table
+
+    scaled = made(schema.QuantizationParametersT, scale=[0.5], zeroPoint=[1])
+    tensors = [
+        made(schema.TensorT, name="w", shape=[2], type=schema.TensorType.FLOAT32, buffer=1),
+        made(schema.TensorT, name="w", shape=[2, 4], type=schema.TensorType.INT8, buffer=1, quantization=scaled),
+        made(schema.TensorT, name="far", shape=[4], type=schema.TensorType.INT4, buffer=2),
+    ]
+    buffers = [schema.BufferT(), made(schema.BufferT, data=list(range(8))), made(schema.BufferT, offset=8, size=2)]
+    model = made(schema.ModelT, version=3, subgraphs=[made(schema.SubGraphT, tensors=tensors)], buffers=buffers)
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def seeds(folder: Path) -> Iterator[bytes]:
+    yield from (_gguf(folder), _onnx(), _tflite())
+
+
+def run(data: bytes, folder: Path) -> None:
+    (folder / "data").write_bytes(bytes(16))
+    (folder / "model").write_bytes(data)
+    use(folder / "model")

@@ -1,0 +1,26 @@
+"""torch's checkpoints, as zip archives and in the legacy format."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path
+
+from fuzz._weights import SEPARATOR, as_archive, members_of, use
+
+EXTERNAL = True
+
+
+def seeds(folder: Path) -> Iterator[bytes]:
+    import torch
+
+    base = torch.arange(6.0).reshape(2, 3)
+    views = {"turned": base.T, "row": base[1], "spread": base[0].expand(2, 3), "none": base[:0]}
+    for state in ({"model": views, "epoch": [3, "x"]}, {"half": base.bfloat16(), "conj": (base * 1j).conj()}, base):
+        for as_zip in (False, True):
+            torch.save(state, stream := io.BytesIO(), _use_new_zipfile_serialization=as_zip)
+            yield stream.getvalue()
+        yield from (members_of(stream.getvalue()), members_of(stream.getvalue()) + SEPARATOR)
+
+
+def run(data: bytes, folder: Path) -> None:
+    with as_archive(data) as file:
+        use(file)
