@@ -29,9 +29,8 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v5
+      - run: pipx run --spec 'cibuildwheel~=4.4' cibuildwheel --output-dir dist
       - run: pipx run build --sdist
-      - name: Build each wheel from the sdist, and test it
-        run: pipx run 'cibuildwheel~=4.4' --output-dir dist dist/*.tar.gz
       - uses: actions/upload-artifact@v5
         with:
           name: dist-${{ matrix.runner }}
