@@ -23,7 +23,7 @@ COMPILER = {
     "CC": "clang",
     "LDSHARED": "clang -shared",
     "CFLAGS": f"{SANITIZERS} -fwrapv -w",
-    "CCC_OVERRIDE_OPTIONS": "#O0 +-gline-tables-only",  # over setup.py's flags: optimised, the kernels take many minutes
+    "CCC_OVERRIDE_OPTIONS": "#O0 +-gline-tables-only",  # optimised, the kernels take many minutes to compile
 }
 RUNTIME = {
     "LD_PRELOAD": f"{atheris.path()}/asan_with_fuzzer.so libstdc++.so.6",
@@ -38,8 +38,8 @@ RUNTIME = {
 
 
 def build() -> None:
-    native = [path for pattern in ("mmrt/**/*.p[xy][dix]", "include/**/*.[ch]") for path in ROOT.glob(pattern)]
-    stamp, sources = HOME / "sources", b"".join(path.read_bytes() for path in sorted(native) if path.suffix != ".pyi")
+    native = [path for pattern in ("mmrt/**/*.pyx", "mmrt/**/*.px[di]", "include/*/*") for path in ROOT.glob(pattern)]
+    stamp, sources = HOME / "sources", b"".join(path.read_bytes() for path in sorted(native))
     command = [sys.executable, "setup.py", "-q", "build_py", "--build-lib", HOME / "lib"]
     if not stamp.exists() or stamp.read_bytes() != sources:
         command += ["build_ext", "--build-lib", HOME / "lib", "--build-temp", HOME / "objects"]

@@ -37,8 +37,8 @@ def seeds(folder: Path) -> Iterator[bytes]:
 
 def run(data: bytes, folder: Path) -> None:
     index, *others = data.split(SEPARATOR)
-    if len(others) < 3:  # one block, whose size can then change
-        index, others = saved_models.table([(b"z", index)]), [*others, b"", b""][:2] + [STATE]
+    if len(others) == 2:  # one block, whose size can then change
+        index, others = saved_models.table([(b"z", index)]), [*others, STATE]
     write_files(joined(index, *others), folder, *FILES)
     with mock.patch.object(table, "masked", lambda crc: mock.ANY):
         use(folder / "checkpoint")

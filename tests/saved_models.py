@@ -49,7 +49,8 @@ def table(blocks, compress=False):
 def _serialise(array, order):
     """Return a tensor's bytes, and those that its checksum covers."""
     if not array.dtype.hasobject:
-        return ((array.byteswap() if order == "big" else array).tobytes(),) * 2
+        plain = array.view("u2") if array.dtype.name == "bfloat16" else array  # which an old ml_dtypes does not swap
+        return ((plain.byteswap() if order == "big" else plain).tobytes(),) * 2
     strings = array.reshape(-1).tolist()
     lengths = b"".join(len(string).to_bytes(4, order) for string in strings)
     rest = checksum(lengths).to_bytes(4, order) + b"".join(strings)
