@@ -1,8 +1,9 @@
 """Freeze a benchmark model with TensorFlow, and export it for each peer.
 
-python -m benchmarks.export FOLDER NAME
+python -m benchmarks.export FOLDER NAME [SIZES]...
 
-NAME is mlp, minilm or a class of keras.applications. Every graph reads "x:0" and gives "Identity:0".
+NAME is mlp, minilm or a class of keras.applications. Every graph reads "x:0" and gives "Identity:0". Each of SIZES,
+such as 8 or 1x256, adds the case NAME@SIZES, whose input has those leading sizes.
 """
 
 from __future__ import annotations
@@ -81,29 +82,36 @@ def application(name: str) -> Model:
     return model, images[:1], 1
 
 
-def export(folder: Path, name: str) -> None:
+def export(folder: Path, name: str, variants: list[str]) -> None:
     keras.utils.set_random_seed(7)
     if name == "minilm":
         model, x, open_axes = MiniLM(), RNG.integers(1000, 20_000, (1, 64), np.int32), 2
     else:
         model, x, open_axes = mlp() if name == "mlp" else application(name)
-    function = tf.function(lambda x: model(x))
-    fixed, flexible = (
-        function.get_concrete_function(tf.TensorSpec([None] * count + list(x.shape[count:]), x.dtype, "x"))
-        for count in (0, open_axes)
-    )
-    stem, graph = folder / name, convert_variables_to_constants_v2(flexible).graph.as_graph_def()
+
+    def traced(shape: list[int | None]) -> Any:
+        # A new function each time, as one that was traced with open sizes would be used again for fixed ones.
+        return tf.function(lambda x: model(x)).get_concrete_function(tf.TensorSpec(shape, x.dtype, "x"))
+
+    stem = folder / name
+    graph = convert_variables_to_constants_v2(traced([None] * open_axes + [*x.shape[open_axes:]])).graph.as_graph_def()
     stem.with_suffix(".pb").write_bytes(graph.SerializeToString())
-    stem.with_suffix(".tflite").write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([fixed]).convert())
-    onnx_path = str(stem.with_suffix(".onnx"))
     import tf2onnx
 
+    onnx_path = str(stem.with_suffix(".onnx"))
     tf2onnx.convert.from_graph_def(
         graph, input_names=["x:0"], output_names=["Identity:0"], opset=17, output_path=onnx_path
     )
-    np.save(stem.with_suffix(".x.npy"), x)
-    np.save(stem.with_suffix(".y.npy"), fixed(tf.constant(x)))  # last, so it marks a whole export
+    cases = {name: x}
+    for variant in variants:
+        sizes = [int(size) for size in variant.split("x")]
+        cases[f"{name}@{variant}"] = RNG.choice(x.ravel(), (*sizes, *x.shape[len(sizes) :]))
+    for case, feed in cases.items():  # LiteRT is given a model of each fixed shape, on which it is fastest
+        fixed, stem = traced(list(feed.shape)), folder / case
+        stem.with_suffix(".tflite").write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([fixed]).convert())
+        np.save(stem.with_suffix(".x.npy"), feed)
+        np.save(stem.with_suffix(".y.npy"), fixed(tf.constant(feed)))  # last, so it marks a whole export
 
 
 if __name__ == "__main__":
-    export(Path(sys.argv[1]), sys.argv[2])
+    export(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])

@@ -18,10 +18,15 @@ Predict = Callable[[np.ndarray], Any]
 FEED, FETCH = "x:0", "Identity:0"
 
 
+def model_of(stem: str) -> str:
+    """A case such as minilm@1x256 has its own input and answer, but shares its model."""
+    return stem.rsplit("@", 1)[0] if "@" in Path(stem).name else stem
+
+
 def start_mmrt(stem: str, threads: int, shape: tuple[int, ...]) -> Predict:
     from mmrt import Session
 
-    return Session(stem + ".mmrt", threads).make_callable(FETCH, [FEED])
+    return Session(model_of(stem) + ".mmrt", threads).make_callable(FETCH, [FEED])
 
 
 def start_litert(stem: str, threads: int, shape: tuple[int, ...]) -> Predict:
@@ -45,7 +50,7 @@ def start_onnxruntime(stem: str, threads: int, shape: tuple[int, ...]) -> Predic
     ort.disable_telemetry_events()
     settings = ort.SessionOptions()
     settings.intra_op_num_threads = threads
-    engine = ort.InferenceSession(stem + ".onnx", settings)
+    engine = ort.InferenceSession(model_of(stem) + ".onnx", settings)
     return lambda x: engine.run([FETCH], {FEED: x})[0]
 
 
@@ -54,7 +59,7 @@ def start_openvino(stem: str, threads: int, shape: tuple[int, ...]) -> Predict:
     from openvino import Core
 
     core = Core()
-    graph = core.read_model(stem + ".pb")
+    graph = core.read_model(model_of(stem) + ".pb")
     graph.reshape(shape)
     compiled = core.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads})
     request = compiled.create_infer_request()
@@ -67,7 +72,7 @@ def start_tensorflow(stem: str, threads: int, shape: tuple[int, ...]) -> Predict
     limits = v1.ConfigProto(inter_op_parallelism_threads=1, intra_op_parallelism_threads=threads)
     session = v1.Session(graph=v1.Graph(), config=limits)
     with session.graph.as_default():
-        v1.import_graph_def(v1.GraphDef.FromString(Path(stem + ".pb").read_bytes()), name="")
+        v1.import_graph_def(v1.GraphDef.FromString(Path(model_of(stem) + ".pb").read_bytes()), name="")
     return session.make_callable(FETCH, [FEED])  # type: ignore[no-any-return]
 
 

@@ -6,21 +6,38 @@ cdef enum:
     BAND_PIXELS = 96  # at least, so that a band is worth a pass over each GEMM's weights
 
 
+cdef int check_link(GemmStep gemm, ssize pixels, bint channels_match) except -1:
+    return require(gemm.batches == gemm.groups == 1 and gemm.m == pixels and channels_match, "a chain's steps differ")
+
+
 @cython.final
 @cython.no_gc
 cdef class ChainStep(Step):
     """The window's input has the base INPUT_BAND if there is a `producer`, and its output has OUTPUT_BAND if there
-    is a `consumer`. Tasks take `parts` ranges of rows or, `by_columns`, of channels."""
+    is a `consumer`. Tasks take ranges of rows or, `by_columns`, of channels."""
 
     cdef GemmStep producer, consumer
     cdef WindowStep window
     cdef ssize band_rows, input_floats, output_floats
     cdef bint by_columns
 
-    def __cinit__(
-        self, Runtime runtime not None, GemmStep producer, WindowStep window not None, GemmStep consumer,
-        ssize parts, bint by_columns,
-    ):
+    def __cinit__(self, Runtime runtime not None, Tape tape not None):
+        cdef bint produces = tape.flag(), consumes = tape.flag(), by_columns = tape.between(0, not consumes)
+        cdef ssize parts = runtime.threads * tape.between(1, 8)
+        tape.ending_band = INPUT_BAND
+        cdef GemmStep producer = GemmStep(runtime, tape) if produces else None
+        tape.source_band, tape.ending_band = INPUT_BAND if produces else -1, OUTPUT_BAND if consumes else -1
+        cdef WindowStep window = WindowStep(runtime, tape)
+        tape.source_band, tape.ending_band = OUTPUT_BAND, -1
+        cdef GemmStep consumer = GemmStep(runtime, tape) if consumes else None
+        tape.source_band = -1
+        cdef Images* images = &window.images
+        if produces:
+            check_link(producer, images.count * images.height * images.width, producer.n == images.channels)
+            require(images.x.base == INPUT_BAND, "a band is misused")
+        if consumes:
+            check_link(consumer, window.rows * images.out_width, consumer.k == images.channels)
+
         cdef Step step
         cdef double cost = 0
         self.producer, self.window, self.consumer, self.by_columns = producer, window, consumer, by_columns
@@ -29,16 +46,20 @@ cdef class ChainStep(Step):
                 cost += step.cost
                 self.flops += step.flops
                 self.scratch = max(self.scratch, step.scratch)
+        parts = min(parts, ceil_div(images.channels, MMRT_PANEL) if by_columns else window.rows)
         self.tasks = parts if self.start(runtime, cost) > 1 else 1
         cdef WindowRow* row = &window.template
-        cdef ssize row_floats = row.width * row.channels  # not x_row, which is 0 or negative for some views
+        cdef ssize row_floats = row.width * row.channels  # not the row's stride, which is 0 or negative for some views
         self.band_rows = max(BAND_FLOATS // (row_floats * window.stride), ceil_div(BAND_PIXELS, row.out_width))
-        self.band_rows = window.out_height if by_columns else min(self.band_rows, window.out_height)
+        self.band_rows = window.images.out_height if by_columns else min(self.band_rows, window.images.out_height)
         if producer is not None:
-            self.input_floats = ceil_div(window.input_rows(self.band_rows) * window.x_row, 16) * 16
+            self.input_floats = ceil_div(min(window.input_rows(self.band_rows), images.height) * images.row, 16) * 16
         if consumer is not None:
             self.output_floats = ceil_div(self.band_rows * row.out_width * row.channels, 16) * 16
         self.scratch += self.input_floats + self.output_floats
+
+    cdef str label(self):
+        return " > ".join([(<Step>step).label() for step in (self.producer, self.window, self.consumer) if step is not None])
 
     cdef void run(self, const Frame* given, ssize task, float* scratch) noexcept nogil:
         cdef Frame frame = given[0]
@@ -50,19 +71,19 @@ cdef class ChainStep(Step):
             number, stop = share(stop, self.tasks, task), share(stop, self.tasks, task + 1)
         cdef float* output = scratch + self.input_floats
         cdef float* spare = output + self.output_floats
-        cdef ssize rows, left, low, high, held_low = 0, held_high = 0, pixel, pitch = self.window.x_row
+        cdef ssize rows, left, low, high, held_low = 0, held_high = 0, pixel, pitch = self.window.images.row
         while number < stop:
-            left = min(stop - number, self.window.out_height - number % self.window.out_height)
+            left = min(stop - number, self.window.images.out_height - number % self.window.images.out_height)
             rows = ceil_div(left, ceil_div(left, self.band_rows))
             if self.input_floats:
                 self.window.rows_read(number, rows, &low, &high)
                 if low < held_high:  # the rows that this band shares with the last are kept
                     memmove(scratch, scratch + (low - held_low) * pitch, (held_high - low) * pitch * sizeof(float))
-                frame.own[INPUT_BAND_BASE] = <char*>(scratch - low * pitch)
+                frame.own[INPUT_BAND] = <char*>(scratch - low * pitch)
                 self.producer.compute(&frame, spare, max(low, held_high) * shape.width, high * shape.width, first, end)
                 held_low, held_high = low, high
             pixel = number * shape.out_width
-            frame.own[OUTPUT_BAND_BASE] = <char*>(output - pixel * shape.channels)
+            frame.own[OUTPUT_BAND] = <char*>(output - pixel * shape.channels)
             self.window.compute(&frame, spare, number, number + rows, first, end)
             if self.output_floats:
                 self.consumer.compute(&frame, spare, pixel, pixel + rows * shape.out_width, 0, self.consumer.n)

@@ -11,6 +11,7 @@ MAP_OPS = {
 cdef enum:
     TILE_FLOATS = 2048
     ELEMENT_COST = 4
+    RAMP_TERMS = 5
 
 ctypedef struct Argument:
     ssize temporary  # its number, or -1 for one in memory
@@ -25,35 +26,48 @@ ctypedef struct Instruction:
 @cython.final
 @cython.no_gc
 cdef class Formula:
-    """Each instruction is (op, narrow, result, a, b). An argument is an operand, or (temporary, column stride)."""
-
     cdef Instruction* instructions
     cdef ssize count, temporaries, columns, tile_columns, tile_floats
     cdef bint whole_rows
 
-    def __cinit__(self, list instructions, ssize columns):
-        self.instructions = <Instruction*>allocate(len(instructions), sizeof(Instruction))
-        self.count, self.columns, self.tile_columns = len(instructions), columns, TILE_FLOATS
-        cdef Instruction* instruction = self.instructions
-        cdef Argument* argument
-        cdef tuple described, given
-        for described in instructions:
-            instruction.op, instruction.narrow = <MapOp><int>MAP_OPS[described[0]], described[1]
-            self.whole_rows |= instruction.op >= MAP_ROW_SUM or instruction.narrow and columns > 1
-            for position in range(3):
-                argument, given = &instruction.arguments[position], described[2 + position]
-                if len(given) == 2:
-                    argument.temporary, argument.memory.column = given
-                    self.temporaries = max(self.temporaries, argument.temporary + 1)
-                else:
-                    argument.temporary = -1
-                    set_operand(&argument.memory, given)
-                    if argument.memory.column not in (0, 1):  # a transposition, which wants square tiles
-                        self.tile_columns = 64
-            instruction += 1
+    def __cinit__(self, Tape tape not None, ssize count, ssize rows, ssize columns):
+        self.instructions = <Instruction*>allocate(count, sizeof(Instruction))
+        self.count, self.columns, self.tile_columns = count, columns, TILE_FLOATS
+        for number in range(count):
+            self.read(tape, &self.instructions[number], rows)
         if self.whole_rows:
             self.tile_columns = columns
         self.tile_floats = ceil_div(max(TILE_FLOATS, self.tile_columns), 16) * 16 + 16
+
+    cdef int read(self, Tape tape, Instruction* instruction, ssize rows) except -1:
+        instruction.op = <MapOp>tape.between(0, MAP_ROW_MAX)
+        instruction.narrow = tape.flag()
+        cdef bint reduces = instruction.op >= MAP_ROW_SUM, wide = self.columns > 1 and not instruction.narrow
+        self.whole_rows |= reduces or instruction.narrow and self.columns > 1
+        cdef Argument* argument
+        cdef Reach reach
+        cdef ssize steps[3]
+        for position in range(3):
+            argument = &instruction.arguments[position]
+            argument.temporary = tape.between(-1, MAX_MAPS)
+            self.temporaries = max(self.temporaries, argument.temporary + 1)
+            if argument.temporary >= 0:
+                argument.memory.column = tape.flag()
+            else:
+                tape.operand(&argument.memory)
+                reach = floats(RAMP_TERMS if position == 2 and instruction.op == MAP_RAMP else 1)
+                reach = repeated(reach, self.columns, argument.memory.column)
+                tape.check_ending(&argument.memory, rows, self.columns, reach, position == 0)
+            steps[position] = argument.memory.column
+        if steps[1] not in (0, 1):  # a transposition, which wants square tiles
+            self.tile_columns = 64
+        else:
+            require(steps[2] in (0, 1), "a map has a stride")
+        return require(not wide or steps[<int>reduces] == 1, "a map's rows are not contiguous")
+
+    cdef str label(self):
+        names = {op: name for name, op in MAP_OPS.items()}
+        return " ".join([names[self.instructions[number].op] for number in range(self.count)])
 
     def __dealloc__(self):
         PyMem_Free(self.instructions)
@@ -108,11 +122,16 @@ cdef class FormulaStep(Step):
     cdef Formula formula
     cdef ssize rows, column_parts
 
-    def __cinit__(self, Runtime runtime not None, ssize rows, Formula formula not None):
+    def __cinit__(self, Runtime runtime not None, Tape tape not None):
+        cdef ssize rows = tape.size(), columns = tape.size()
+        cdef Formula formula = Formula(tape, tape.between(1, MAX_MAPS), rows, columns)
         self.formula, self.rows, self.scratch = formula, rows, formula.scratch()
         cdef ssize wanted = self.start(runtime, <double>rows * formula.columns * (formula.count + 2) * ELEMENT_COST)
         self.column_parts = 1 if formula.whole_rows else min(ceil_div(wanted, rows), ceil_div(formula.columns, 64))
         self.tasks = min(wanted, rows) * self.column_parts
+
+    cdef str label(self):
+        return f"{self.formula.label()} {self.rows}x{self.formula.columns}"
 
     cdef void run(self, const Frame* frame, ssize task, float* scratch) noexcept nogil:
         cdef ssize row_parts = self.tasks // self.column_parts, part = task // self.column_parts
@@ -131,29 +150,38 @@ cdef inline ssize column_share(ssize columns, ssize parts, ssize part) noexcept 
 @cython.final
 @cython.no_gc
 cdef class Ending:
-    """Where a step's sums go: through the epilogue into `out`, and then through `formula` while they are in cache.
-
-    `terms` is (bias, scale, shift, residual), each an operand or None, and `bounds` is (low, high) or None.
-    """
+    """Where a step's sums go: through the epilogue into `out`, and then through `formula` while they are in cache."""
 
     cdef Operand out
-    cdef Operand terms[4]
+    cdef Operand terms[LOW]
     cdef Epilogue constants
     cdef Formula formula
     cdef bint whole_rows
     cdef ssize scratch, length
 
-    def __cinit__(self, tuple out, tuple terms, tuple bounds, Formula formula):
-        set_operand(&self.out, out)
-        for position in range(4):
-            if terms[position] is not None:
-                set_operand(&self.terms[position], terms[position])
-        if bounds is not None:
-            self.constants.low, self.constants.high = bounds
-            self.constants.clamps = True
-        self.formula = formula
-        if formula is not None:
-            self.whole_rows, self.scratch, self.length = formula.whole_rows, formula.scratch(), formula.count
+    def __cinit__(self, Tape tape not None, ssize rows, ssize columns, ssize evenly):
+        """The step finds its rows in runs of `evenly`, within which they must lie one stride apart."""
+        cdef Operand* out = &self.out
+        tape.operand(out)
+        require(out.rank == 1 or out.sizes[out.rank - 1] % evenly == 0, "a result's rows are uneven")
+        tape.check_ending(out, rows, columns, floats(columns), True)
+        for position in range(LOW):
+            tape.operand(&self.terms[position], True)
+            require(self.terms[position].rank <= 1, "a term's rows are uneven")
+            if self.terms[position].rank and position == RESIDUAL:
+                tape.check_ending(&self.terms[position], rows, columns, floats(columns), False)
+            elif self.terms[position].rank:
+                tape.check(&self.terms[position], 1, floats(columns))
+        self.constants.clamps = tape.flag()
+        self.constants.low = tape.number()
+        self.constants.high = tape.number()
+        self.length = tape.between(0, MAX_MAPS)
+        if self.length:
+            self.formula = Formula(tape, self.length, rows, columns)
+            self.whole_rows, self.scratch = self.formula.whole_rows, self.formula.scratch()
+
+    cdef str label(self):
+        return f" {self.formula.label()}" if self.length else ""
 
     cdef inline const float* term(self, int position, const Frame* frame, ssize row, ssize column) noexcept nogil:
         return row_address(&self.terms[position], frame, row) + column if self.terms[position].rank else NULL
@@ -161,9 +189,9 @@ cdef class Ending:
     cdef inline float* locate(self, Epilogue* epilogue, const Frame* frame, ssize row, ssize column) noexcept nogil:
         """Fill `epilogue` for the block at `row` and `column`, and return where that block goes."""
         epilogue[0] = self.constants
-        epilogue.bias, epilogue.scale = self.term(0, frame, 0, column), self.term(1, frame, 0, column)
-        epilogue.shift, epilogue.residual = self.term(2, frame, 0, column), self.term(3, frame, row, column)
-        epilogue.residual_row = self.terms[3].strides[0]
+        epilogue.bias, epilogue.scale = self.term(BIAS, frame, 0, column), self.term(SCALE, frame, 0, column)
+        epilogue.shift, epilogue.residual = self.term(SHIFT, frame, 0, column), self.term(RESIDUAL, frame, row, column)
+        epilogue.residual_row = self.terms[RESIDUAL].strides[0]
         return row_address(&self.out, frame, row) + column
 
     cdef inline void complete(

@@ -3,13 +3,10 @@
 cdef enum:
     BLOCK_ROWS = 384
     BLOCK_FLOATS = 48 * 1024  # of a task's A and C together
-    PACKED_DEPTH = 768        # rows of B in one pass: two strips of them, one in use and one arriving, stay in L2
-    COPIED_DEPTH = 256
+    COPIED_DEPTH = 256        # rows of B in one pass
     STREAMED_DEPTH = 16       # few enough rows of an unpacked B for the CPU to prefetch each
     FEW_ROWS = 8              # up to here B is used once, and so is not worth copying
     SMALL_B_FLOATS = 8 * 1024
-
-PANEL, PACKED_PASS = MMRT_PANEL, PACKED_DEPTH
 
 cdef enum Access:
     PACKED, IN_PLACE, STREAMED, COPIED
@@ -27,7 +24,7 @@ cdef class GemmStep(Step):
     """For each of `batches`, C[m, n] = A[m, k] B[k, n].
 
     `a` has a row for each row of C, made of the (offset, length) `spans`. `b` has a row for each batch, saying where
-    its matrix starts; `b_row` is that matrix's row stride, or None if it is packed in panels. With `groups`, each
+    its matrix starts; it is packed in panels, or else `b_row` is its row stride. With `groups`, each
     group of columns reads the next `group_stride` floats of A.
     """
 
@@ -36,18 +33,25 @@ cdef class GemmStep(Step):
     cdef Span* spans
     cdef ssize* passes  # for each pass over part of k, its first span and its first row of B
     cdef Access access
-    cdef ssize m, n, k, b_row, groups, group_stride, pass_count, block_rows, row_parts, column_parts
+    cdef ssize batches, m, n, k, b_row, groups, group_stride, pass_count, block_rows, row_parts, column_parts
 
-    def __cinit__(
-        self, Runtime runtime not None, Ending ending not None, ssize batches, ssize m, ssize n,
-        tuple a, list spans, tuple b, b_row, ssize groups, ssize group_stride,
-    ):
-        set_operand(&self.a, a)
-        set_operand(&self.b, b)
-        self.ending, self.m, self.n, self.groups, self.group_stride = ending, m, n // groups, groups, group_stride
-        self.k = sum([length for _, length in spans])
-        self.b_row, self.flops = b_row or 0, 2.0 * batches * m * n * self.k
-        if b_row is None:
+    def __cinit__(self, Runtime runtime not None, Tape tape not None):
+        cdef ssize batches = tape.size(), m = tape.size(), n = tape.size(), groups = tape.size()
+        cdef ssize rows = product(<double>batches * m)
+        cdef bint packed = tape.flag()
+        self.batches, self.m, self.n, self.groups = batches, m, n // groups, groups
+        require(n % groups == 0 and (groups == 1 or not packed or self.n % MMRT_PANEL == 0), "its groups are uneven")
+        self.group_stride = tape.stride()
+        self.b_row = tape.stride()
+        spans = self.read_a(tape, rows)
+        tape.operand(&self.b)
+        if packed:
+            tape.check(&self.b, batches, floats(<double>ceil_div(n, MMRT_PANEL) * MMRT_PANEL * self.k))
+        else:
+            tape.check(&self.b, batches, repeated(repeated(floats(1), n, self.b.column), self.k, self.b_row))
+        cdef Ending ending = Ending(tape, rows, n, m)
+        self.ending, self.flops = ending, 2.0 * rows * n * self.k
+        if packed:
             self.access = PACKED
         elif self.b.column != 1:
             self.access = COPIED
@@ -61,6 +65,28 @@ cdef class GemmStep(Step):
         cdef double width = ceil_div(self.n, MMRT_PANEL) * MMRT_PANEL * groups
         cdef double cost = width * batches * max(m, 6) * (self.k + (ending.length + 2) * ELEMENT_COST)
         self.plan_tasks(batches, ceil_div(self.start(runtime, cost), batches * groups), runtime.threads)
+
+    cdef list read_a(self, Tape tape, ssize rows):
+        cdef list spans = []
+        cdef ssize offset, length
+        cdef Reach reach = Reach(MAX_SIZE, -MAX_SIZE)
+        for _ in range(tape.count()):
+            offset = tape.stride()
+            length = tape.between(1, INT32_MAX - self.k)
+            spans.append((offset, length))
+            self.k, reach = self.k + length, Reach(min(reach.low, offset), max(reach.high, offset + length))
+        require(self.k > 0, "a product has no terms")
+        reach = repeated(reach, self.groups, self.group_stride)
+        tape.operand(&self.a)
+        if self.a.base == tape.source_band:
+            require(is_dense(&self.a, rows, self.k) and 0 <= reach.low and reach.high <= self.k, "a band is misused")
+        else:
+            tape.check(&self.a, rows, reach)
+        return spans
+
+    cdef str label(self):
+        batches = f"{self.batches} x " if self.batches > 1 else ""
+        return f"gemm {batches}{self.m}x{self.k}x{self.n * self.groups}{self.ending.label()}"
 
     def __dealloc__(self):
         PyMem_Free(self.spans)

@@ -4,22 +4,28 @@ from typing import Any
 
 import numpy as np
 
-from mmrt._core import Guard
+from mmrt._core import Allocation, Guard
 from mmrt.dtypes import Array
 from mmrt.errors import Error
+from mmrt.graph.node import Ref
 
-MAX_LEADING_AXES: int
-PANEL: int
-PACKED_PASS: int
-CONSTANT: int
-ARENA: int
-INPUT_BAND: int
-OUTPUT_BAND: int
-FIRST_ARRAY: int
+MAP_OPS: dict[str, int]
+WINDOW_KINDS: dict[str, int]
+PROGRAMS: str
+SMALL_CONSTANTS: str
 
-_Operand = tuple[Any, int, tuple[tuple[int, int], ...], int]
 _Sizes = tuple[int, ...]
 
+def thread_class(threads: int) -> int: ...
+def stored_name(threads: int, feeds: Iterable[Ref], fetches: Iterable[Ref]) -> str: ...
+def stored_routine(
+    runtime: Runtime,
+    words: bytes,
+    file: Allocation,
+    feeds: list[Ref],
+    fetches: list[Ref],
+    plan: _Function[[list[Ref], list[Ref]], Routine],
+) -> tuple[Routine, list[_Sizes]]: ...
 def instruction_sets() -> list[str]: ...
 def blame(error: BaseException, culprit: str) -> Error: ...
 def as_results(returned: Any) -> list[Any]: ...
@@ -34,93 +40,17 @@ class Runtime:
     def instruction_set(self) -> str: ...
     def close(self) -> None: ...
 
-class Formula:
-    def __init__(self, instructions: list[tuple[Any, ...]], columns: int) -> None: ...
-
-class Ending:
-    def __init__(
-        self,
-        out: _Operand,
-        terms: tuple[_Operand | None, ...],
-        bounds: tuple[float, float] | None,
-        formula: Formula | None,
-    ) -> None: ...
-
-class Step:
-    label: str
-    @property
-    def flops(self) -> float: ...
-
-class FormulaStep(Step):
-    def __init__(self, runtime: Runtime, rows: int, formula: Formula) -> None: ...
-
-class GemmStep(Step):
-    def __init__(
-        self,
-        runtime: Runtime,
-        ending: Ending,
-        batches: int,
-        m: int,
-        n: int,
-        a: _Operand,
-        spans: list[tuple[int, int]],
-        b: _Operand,
-        b_row: int | None,
-        groups: int,
-        group_stride: int,
-    ) -> None: ...
-
-class WindowStep(Step):
-    def __init__(
-        self,
-        runtime: Runtime,
-        ending: Ending,
-        kind: str,
-        x: _Operand,
-        shape: _Sizes,
-        pitch: _Sizes,
-        weights: _Operand | None,
-        window: _Sizes,
-        strides: _Sizes,
-        dilations: _Sizes,
-        before: _Sizes,
-        outputs: _Sizes,
-        zero_padded: bool,
-    ) -> None: ...
-
-class WinogradStep(Step):
-    def __init__(
-        self,
-        runtime: Runtime,
-        ending: Ending,
-        size: int,
-        x: _Operand,
-        shape: _Sizes,
-        pitch: _Sizes,
-        filters: _Operand,
-        count: int,
-        before: _Sizes,
-        outputs: _Sizes,
-    ) -> None: ...
-
-class ChainStep(Step):
-    def __init__(
-        self, runtime: Runtime, producer: Step | None, window: Step, consumer: Step | None, parts: int, by_columns: bool
-    ) -> None: ...
-
 class Program:
     def __init__(
         self,
         runtime: Runtime,
-        steps: Iterable[Step],
-        arena_bytes: int,
+        words: bytes,
         reads: Iterable[int],
+        sizes: Iterable[int],
         results: Iterable[Array | _Sizes],
-        constants: list[Array],
+        constants: Allocation | list[Array],
         in_loop: bool,
     ) -> None: ...
-    @property
-    def steps(self) -> tuple[Step, ...]: ...
     @property
     def arena_bytes(self) -> int: ...
 

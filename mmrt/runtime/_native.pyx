@@ -2,25 +2,32 @@
 
 cimport cython
 cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport PyObject
-from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+from libc.math cimport ceil
+from libc.stdint cimport INT32_MAX, UINT32_MAX, int32_t, int64_t, uint32_t, uint64_t
 from libc.string cimport memmove, memset
 
 from mmrt._arrays cimport is_unshared, references
-from mmrt._core cimport Guard, enter_gate, leave_gate, root_of
+from mmrt._core cimport Allocation, Guard, enter_gate, leave_gate, root_of
 from mmrt.runtime._kernels cimport *
+from mmrt.runtime._tape cimport *
+
+import os
+from math import prod
 
 import numpy as np
 
 from mmrt.errors import (
-    Error, FailedPreconditionError, InvalidArgumentError, NotFoundError, ResourceExhaustedError,
+    DataLossError, Error, FailedPreconditionError, InvalidArgumentError, NotFoundError, ResourceExhaustedError,
 )
 
 cnp.import_array()
 
 ctypedef Py_ssize_t ssize
 
+include "_tape.pxi"
 include "_step.pxi"
 include "_pool.pxi"
 include "_formula.pxi"
@@ -31,3 +38,4 @@ include "_chain.pxi"
 include "_program.pxi"
 include "_scalars.pxi"
 include "_routine.pxi"
+include "_stored.pxi"

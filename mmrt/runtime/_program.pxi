@@ -10,6 +10,9 @@ cdef enum:
     HUGE_PAGE = 2 << 20
     OVERSIZED_RUNS = 256             # after this many runs that used under a quarter of it, an arena is given back
 
+cdef tuple STEPS = (FormulaStep, GemmStep, WindowStep, WinogradStep, ChainStep)  # in the order of their numbers
+cdef object MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+
 
 def instruction_sets():
     """Return the names of the kernel builds that this CPU can run, fastest first."""
@@ -115,25 +118,41 @@ cdef class Runtime:
 @cython.final
 @cython.no_gc
 cdef class Program:
-    """Runs `steps` on the inputs at the positions `reads`.
+    """Runs the steps of a `tape` on the inputs at the positions `reads`, which have `sizes` floats.
 
-    Each of `results` is an array that is known already, or the shape of one that the steps fill.
+    Each of `results` is an array that is known already, or the shape of one that the steps fill. The tape's constants
+    lie in `constants`: a file, or a list of the arrays whose addresses it holds. `numbers` has those that it made.
     """
 
     cdef Runtime runtime
-    cdef readonly tuple steps
+    cdef tuple steps
     cdef readonly size_t arena_bytes
     cdef tuple reads, results
-    cdef list constants  # the steps hold only their addresses
+    cdef object constants
+    cdef bytes numbers
+    cdef char* origin
     cdef ssize scratch
     cdef bint shared
 
-    def __cinit__(self, Runtime runtime not None, steps, size_t arena_bytes, reads, results, list constants, bint in_loop):
-        self.runtime, self.steps, self.arena_bytes = runtime, tuple(steps), arena_bytes
-        self.reads, self.results, self.constants = tuple(reads), tuple(results), constants
+    def __cinit__(self, Runtime runtime not None, bytes words not None, reads, sizes, results, constants, bint in_loop):
+        self.runtime, self.reads, self.results, self.constants = runtime, tuple(reads), tuple(results), constants
+        cdef Tape tape = Tape(words)
+        self.arena_bytes = tape.between(0, MAX_SIZE) * 64
+        cdef ssize count = tape.count()
+        self.numbers, tape.next = (<char*>tape.next)[: count * sizeof(int64_t)], tape.next + count
+        filled = [prod(result) * sizeof(float) for result in self.results if type(result) is tuple]
+        if (needed := self.arena_bytes + sum(filled)) > MEMORY:  # the system might grant it, and then kill the process
+            raise ResourceExhaustedError(f"this run needs {needed} bytes, but the machine has {MEMORY}")
+        if type(constants) is not list:
+            self.origin = (<Allocation?>constants).data
+        tape.sizes = [len(constants) if self.origin else 1 << 62, len(self.numbers), self.arena_bytes, 0, 0]
+        tape.sizes += [size * sizeof(float) for size in sizes] + filled
+        tape.first_result = FIRST_ARRAY + len(self.reads)
+        self.steps = tuple([STEPS[tape.between(0, CHAIN_STEP)](runtime, tape) for _ in range(tape.count())])
         cdef Step step
         cdef double cost = 0
         for step in self.steps:
+            require(0 < step.tasks <= INT32_MAX and 0 <= step.scratch <= MAX_SIZE, "a step is too large")
             self.scratch = max(self.scratch, ceil_div(step.scratch, 32) * 32)
             cost += step.cost if step.tasks > 1 else 0
         self.shared = runtime.threads > 1 and cost >= (SHARED_LOOP_COST if in_loop else SHARED_PROGRAM_COST)
@@ -164,6 +183,8 @@ cdef class Program:
                 for axis in range(len(<tuple>shape)):
                     dims[axis] = (<tuple>shape)[axis]
                 array = results[position] = cnp.PyArray_EMPTY(len(<tuple>shape), dims, cnp.NPY_FLOAT32, False)
+                if self.origin:  # a stored program could leave part of it unwritten, and so show freed memory
+                    memset(array.data, 0, cnp.PyArray_NBYTES(array))
                 bases[used] = array.data
                 used += 1
         if not self.steps:
@@ -176,14 +197,16 @@ cdef class Program:
         cdef PyObject** steps = tuple_items(self.steps)
         cdef ssize count = len(self.steps)
         cdef Frame frame
-        frame.own[CONSTANT_BASE], frame.own[ARENA_BASE], frame.arrays = NULL, arena.data, bases
+        frame.own[CONSTANT], frame.own[NUMBERS] = self.origin, PyBytes_AS_STRING(self.numbers)
+        frame.own[ARENA], frame.arrays = arena.data, bases
         cdef int64_t* clock = NULL if clocks is None else <int64_t*>clocks.data
         with nogil:
             run_steps(steps, count, &frame, <float*>(arena.data + self.arena_bytes), self.scratch, pool, clock)
         if pool:
             self.runtime.return_pool()
         if clock:
-            timings += [(step.label, spent, step.flops, True) for step, spent in zip(self.steps, np.diff(clocks) / 1e9)]
+            for step, spent in zip(self.steps, np.diff(clocks) / 1e9):
+                timings.append(((<Step>step).label(), spent, (<Step>step).flops, True))
         if not self.runtime.closed:
             self.runtime.arenas.append(arena)
         return results

@@ -1,6 +1,5 @@
 # Routine: a plan's calls in order. A branch is calls that may be skipped, and a loop is a call that repeats a routine.
 
-from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals
 
 cdef extern from "Python.h":

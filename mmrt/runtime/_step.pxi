@@ -1,45 +1,17 @@
 # Step: one parallel loop of a program, and how it finds its operands.
 
 cdef enum:
-    MAX_LEAD = 8
     # Costs are in multiply-adds, of which a core does about 100,000 in a microsecond.
     SHARED_STEP_COST = 300_000  # below this, a step is not worth splitting
     TASK_COST = 1_500_000       # the size of task that leaves a late thread something to take over
 
-MAX_LEADING_AXES = MAX_LEAD
-
-# What a buffer's offset counts from. Each input and output of a run has its own base, from FIRST_ARRAY up.
-cdef enum:
-    CONSTANT_BASE, ARENA_BASE, INPUT_BAND_BASE, OUTPUT_BAND_BASE, FIRST_ARRAY_BASE
-
-CONSTANT, ARENA, INPUT_BAND, OUTPUT_BAND, FIRST_ARRAY = range(FIRST_ARRAY_BASE + 1)
-
 ctypedef struct Frame:
-    char* own[FIRST_ARRAY_BASE]
+    char* own[FIRST_ARRAY]
     char** arrays
-
-# Rows of floats. A row's number is split over the `rank` leading axes, outermost first.
-ctypedef struct Operand:
-    ssize base, offset, column, rank
-    ssize sizes[MAX_LEAD]
-    ssize strides[MAX_LEAD]
-
-
-cdef set_operand(Operand* operand, tuple described):
-    """Fill `operand` from (buffer, offset, ((size, stride), ...), column stride)."""
-    buffer, offset, lead, column = described
-    operand.base, operand.column, operand.rank = buffer.base, column, len(<tuple>lead)
-    operand.offset = <ssize>offset * sizeof(float) + <ssize>buffer.offset
-    if operand.base == CONSTANT_BASE:
-        operand.offset += <ssize>(<cnp.ndarray?>buffer.array).data
-    if not 0 < operand.rank <= MAX_LEAD:
-        raise ValueError(f"an operand has {operand.rank} leading axes")
-    for axis in range(operand.rank):
-        operand.sizes[axis], operand.strides[axis] = (<tuple>lead)[axis]
 
 
 cdef inline float* row_address(const Operand* operand, const Frame* frame, ssize row) noexcept nogil:
-    cdef char* base = frame.own[operand.base] if operand.base < FIRST_ARRAY_BASE else frame.arrays[operand.base - FIRST_ARRAY_BASE]
+    cdef char* base = frame.own[operand.base] if operand.base < FIRST_ARRAY else frame.arrays[operand.base - FIRST_ARRAY]
     cdef float* address = <float*>(<size_t>base + operand.offset)
     cdef ssize axis
     for axis in range(operand.rank - 1, 0, -1):
@@ -56,10 +28,6 @@ cdef inline ssize even_rows(const Operand* operand, ssize row, ssize limit) noex
     """Return how many rows from `row`, up to `limit`, lie `row_stride` apart."""
     cdef ssize size = operand.sizes[operand.rank - 1]
     return limit if operand.rank == 1 else min(limit, size - row % size)
-
-
-cdef inline ssize ceil_div(ssize a, ssize b) noexcept nogil:
-    return (a + b - 1) // b
 
 
 cdef inline ssize share(ssize total, ssize parts, ssize part) noexcept nogil:
@@ -83,8 +51,7 @@ cdef class Step:
     cdef ssize tasks
     cdef ssize scratch  # floats that each thread needs to itself
     cdef double cost
-    cdef readonly double flops
-    cdef public str label
+    cdef double flops
 
     cdef ssize start(self, Runtime runtime, double cost) noexcept:
         """Record the step's cost, and return how many tasks would suit it."""
@@ -96,3 +63,6 @@ cdef class Step:
 
     cdef void run(self, const Frame* frame, ssize task, float* scratch) noexcept nogil:
         pass
+
+    cdef str label(self):
+        return ""

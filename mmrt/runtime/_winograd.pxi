@@ -10,32 +10,26 @@ cdef enum:
 @cython.final
 @cython.no_gc
 cdef class WinogradStep(Step):
-    """`x`, `shape`, `pitch`, `before` and `outputs` are as for a WindowStep. `filters` holds, for each point, a
-    matrix of `count` columns packed in panels. Each patch gives `size` x `size` outputs."""
+    """`filters` holds, for each point, a matrix of `count` columns in panels. A patch gives `size` x `size` outputs."""
 
-    cdef Operand x, filters
+    cdef Images images
+    cdef Operand filters
     cdef Ending ending
-    cdef ssize size, height, width, channels, count, x_row, x_pixel, top, left, out_height, out_width
-    cdef ssize down, across, patches, blocks, column_parts, depth, input_point, product_point
+    cdef ssize size, count, down, across, patches, depth, blocks, column_parts, input_point, product_point
 
-    def __cinit__(
-        self, Runtime runtime not None, Ending ending not None, ssize size, tuple x, tuple shape, tuple pitch,
-        tuple filters, ssize count, tuple before, tuple outputs,
-    ):
-        cdef ssize images, threads = runtime.threads
-        set_operand(&self.x, x)
-        set_operand(&self.filters, filters)
-        images, self.height, self.width, self.channels = shape
-        self.x_row, self.x_pixel = pitch
-        self.top, self.left = before
-        self.out_height, self.out_width = outputs
+    def __cinit__(self, Runtime runtime not None, Tape tape not None):
+        cdef Images* images = &self.images
+        cdef ssize pixels = read_images(tape, images), size = 2 * tape.between(1, 2), count = tape.size()
+        cdef ssize threads = runtime.threads, points = (size + 2) * (size + 2)
+        tape.operand(&self.filters)
+        tape.check(&self.filters, 1, floats(<double>points * ceil_div(count, MMRT_PANEL) * MMRT_PANEL * images.channels))
+        cdef Ending ending = Ending(tape, pixels, count, images.out_height * images.out_width)
         self.ending, self.size, self.count = ending, size, count
-        self.down, self.across = ceil_div(self.out_height, size), ceil_div(self.out_width, size)
-        self.patches, self.depth = images * self.down * self.across, ceil_div(self.channels, MMRT_PANEL) * MMRT_PANEL
-        self.flops = 18.0 * images * self.out_height * self.out_width * self.channels * count
+        self.down, self.across = ceil_div(images.out_height, size), ceil_div(images.out_width, size)
+        self.patches, self.depth = images.count * self.down * self.across, ceil_div(images.channels, MMRT_PANEL) * MMRT_PANEL
+        self.flops = 18.0 * pixels * images.channels * count
 
-        cdef ssize points = (size + 2) * (size + 2)
-        if self.start(runtime, <double>points * self.patches * self.channels * count) == 1:
+        if self.start(runtime, <double>points * self.patches * self.images.channels * count) == 1:
             threads = 1
         self.blocks = ceil_div(self.patches, min(max(PATCH_FLOATS // (points * self.depth), FEWEST_PATCHES + 1), MOST_PATCHES))
         self.column_parts = 1
@@ -49,6 +43,10 @@ cdef class WinogradStep(Step):
         self.product_point = ceil_div(self.patches, self.blocks) * max(runtime.kernels.strip_columns, MMRT_PANEL) | MMRT_PANEL
         self.scratch = max(points * (self.input_point + self.product_point), ending.scratch)
 
+    cdef str label(self):
+        sizes = f"{self.size}x{self.size} of {self.images.channels} to {output_label(&self.images, self.count)}"
+        return f"winograd {sizes}{self.ending.label()}"
+
     cdef void run(self, const Frame* frame, ssize task, float* scratch) noexcept nogil:
         cdef ssize begin = share(self.patches, self.blocks, task % self.blocks)
         cdef ssize patches = share(self.patches, self.blocks, task % self.blocks + 1) - begin
@@ -61,12 +59,12 @@ cdef class WinogradStep(Step):
             self.read_patch(frame, begin + number, scratch + number * self.depth)
 
         cdef const float* starts[MOST_PATCHES]
-        cdef Span span = Span(0, self.channels)
+        cdef Span span = Span(0, self.images.channels)
         cdef Strip strip
-        cdef ssize matrix = ceil_div(self.count, MMRT_PANEL) * self.channels * MMRT_PANEL
+        cdef ssize matrix = ceil_div(self.count, MMRT_PANEL) * self.images.channels * MMRT_PANEL
         cdef const float* filters
         strip.a, strip.spans, strip.span_count, strip.m, strip.c_row = starts, &span, 1, patches, widest
-        strip.b_row, strip.b_panel, strip.accumulate, strip.epilogue = MMRT_PANEL, self.channels * MMRT_PANEL, False, NULL
+        strip.b_row, strip.b_panel, strip.accumulate, strip.epilogue = MMRT_PANEL, self.images.channels * MMRT_PANEL, False, NULL
         for number in range(patches):
             starts[number] = scratch + number * self.depth
         for part in range(strips):
@@ -84,23 +82,23 @@ cdef class WinogradStep(Step):
             self.complete(frame, scratch, begin, begin + patches, first, end)
 
     cdef inline void read_patch(self, const Frame* frame, ssize number, float* points) noexcept nogil:
-        cdef ssize y = number // self.across % self.down * self.size - self.top
-        cdef ssize x = number % self.across * self.size - self.left, i
-        cdef float* image = row_address(&self.x, frame, number // self.across // self.down)
+        cdef ssize y = number // self.across % self.down * self.size - self.images.top
+        cdef ssize x = number % self.across * self.size - self.images.left, i
+        cdef float* image = row_address(&self.images.x, frame, number // self.across // self.down)
         cdef Patch patch = Patch(
-            self.size, image + y * self.x_row + x * self.x_pixel, self.x_row, self.x_pixel, 0, 0,
-            points, self.input_point, self.channels,
+            self.size, image + y * self.images.row + x * self.images.pixel, self.images.row, self.images.pixel, 0, 0,
+            points, self.input_point, self.images.channels,
         )
         for i in range(self.size + 2):
-            patch.rows |= (0 <= y + i < self.height) << i
-            patch.columns |= (0 <= x + i < self.width) << i
+            patch.rows |= (0 <= y + i < self.images.height) << i
+            patch.columns |= (0 <= x + i < self.images.width) << i
         self.kernels.winograd_input(&patch)
 
     cdef inline ssize locate(self, ssize number, ssize* rows, ssize* columns) noexcept nogil:
         """Return a patch's first output pixel, and fill in how many rows and columns remain from there."""
         cdef ssize y = number // self.across % self.down * self.size, x = number % self.across * self.size
-        rows[0], columns[0] = self.out_height - y, self.out_width - x
-        return (number // self.across // self.down * self.out_height + y) * self.out_width + x
+        rows[0], columns[0] = self.images.out_height - y, self.images.out_width - x
+        return (number // self.across // self.down * self.images.out_height + y) * self.images.out_width + x
 
     cdef inline void write_patch(
         self, const Frame* frame, ssize number, float* points, ssize column, ssize channels
@@ -108,7 +106,7 @@ cdef class WinogradStep(Step):
         cdef Epilogue epilogue
         cdef ssize rows, columns, pixel = self.locate(number, &rows, &columns)
         cdef Patch patch = Patch(
-            self.size, self.ending.locate(&epilogue, frame, pixel, column), self.out_width, row_stride(&self.ending.out),
+            self.size, self.ending.locate(&epilogue, frame, pixel, column), self.images.out_width, row_stride(&self.ending.out),
             rows, columns, points, self.product_point, channels,
         )
         self.kernels.winograd_output(&patch, &epilogue)
@@ -122,5 +120,5 @@ cdef class WinogradStep(Step):
             run = min(stop - number, self.across - number % self.across)
             for y in range(min(rows, self.size)):
                 self.ending.complete(self.kernels, frame, scratch, pixel, pixel + min(columns, run * self.size), first, end)
-                pixel += self.out_width
+                pixel += self.images.out_width
             number += run

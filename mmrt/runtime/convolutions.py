@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from itertools import product
-
 from mmrt.ops.registry import Compute, Factory
 from mmrt.ops.windows import Pads, Sizes, Sliding, three_dimensional, two_dimensional
-from mmrt.runtime._native import PANEL, WindowStep, WinogradStep
-from mmrt.runtime.products import gemm, stored_filters, stored_layout
-from mmrt.runtime.values import Head, Padded, Value, expect, merge_axes
+from mmrt.runtime._compiler import PANEL, Value, convolve, expect, stored_filters, window, winograd
 
 
 def winograd_key(size: int) -> str:
@@ -28,25 +24,9 @@ def abreast_shape(filters: Sizes, stride: int) -> Sizes:
 
 def _zero_border(x: Value, pads: Pads) -> tuple[Value, Pads]:
     """Take a spatial border of zeros off `x`, and add it to `pads`."""
-    if isinstance(x, Padded) and x.fill == 0 and not any((*x.widths[0], *x.widths[-1])):
+    if x.source is not None and x.fill == 0 and not any((*x.widths[0], *x.widths[-1])):
         return x.source, tuple([(a + c, b + d) for (a, b), (c, d) in zip(pads, x.widths[1:-1], strict=True)])
     return x, pads
-
-
-def _winograd(x: Value, w: Value, pads: Pads, outputs: Sizes) -> Value | None:
-    """Convolve through the transformed filters that the package has for `w`, if it has any."""
-    depth, count = w.shape[2:]
-    for size in (4, 2):
-        stored = stored_layout(w, winograd_key(size), ((size + 2) ** 2, -(-count // PANEL), depth, PANEL))
-        if stored is not None and w.is_row_major:
-            x, out = x.with_unit_columns(), x.recorder.new((x.shape[0], *outputs, count))
-            image, row, pixel, _ = x.steps
-            images, filters = (x.buffer, x.offset, ((x.shape[0], image),), 1), (stored.buffer, 0, ((1, 0),), 1)
-            arguments = size, images, x.shape, (row, pixel), filters, count, (pads[0][0], pads[1][0]), outputs
-            label = f"winograd {size}x{size} of {depth} to {'x'.join(map(str, out.shape))}"
-            x.recorder.head(Head(label, WinogradStep, arguments, [x.buffer], out))
-            return out
-    return None
 
 
 def _abreast(x: Value, w: Value, strides: Sizes, pads: Pads, outputs: Sizes) -> Value | None:
@@ -63,18 +43,7 @@ def _abreast(x: Value, w: Value, strides: Sizes, pads: Pads, outputs: Sizes) -> 
 
 
 def _direct(x: Value, w: Value, strides: Sizes, dilations: Sizes, pads: Pads, outputs: Sizes) -> Value:
-    *taps, depth, count = w.shape
-    groups = x.shape[-1] // depth
-    x = Padded(x, ((0, 0), *pads, (0, 0)), 0) if any(map(any, pads)) else x.with_unit_columns()
-    image, *pitch, _ = x.steps
-    run = depth
-    if groups == 1 and pitch[-1] * dilations[-1] == depth:  # a row of the window is one run in memory
-        run, taps[-1] = depth * taps[-1], 1
-    offsets = [range(0, n * p * d, p * d) if p else [0] * n for n, p, d in zip(taps, pitch, dilations, strict=True)]
-    moves = [p * stride for p, stride in zip(pitch, strides, strict=True)]
-    rows = x.buffer, x.offset, merge_axes((x.shape[0], *outputs), (image, *moves)), 1
-    spans = [(sum(tap), run) for tap in product(*offsets)]
-    return gemm(rows, spans, w.reshape((w.size // count, count)), (x.shape[0], *outputs, count), groups, depth)
+    return convolve(x.padded(((0, 0), *pads, (0, 0))) if any(map(any, pads)) else x, w, strides, dilations, outputs)
 
 
 def convolution(sliding: Sliding) -> Compute:
@@ -88,39 +57,14 @@ def convolution(sliding: Sliding) -> Compute:
         outputs, pads = sliding.fit(x.shape[1:-1], tuple(taps))
         x, pads = _zero_border(x, pads)
         out = None
-        if w.buffer.layouts and groups == max(dilations) == 1:
+        if groups == max(dilations) == 1:
             if count < PANEL:
                 out = _abreast(x, w, strides, pads, outputs)
             elif (*taps, *strides) == (3, 3, 1, 1):
-                out = _winograd(x, w, pads, outputs)
+                out = winograd(x, w, winograd_key(4), 4, pads, outputs) or winograd(x, w, winograd_key(2), 2, pads, outputs)
         return sliding.from_channels_last(out or _direct(x, w, strides, dilations, pads, outputs))  # type: ignore[no-any-return]
 
     return lower
-
-
-def window(
-    kind: str, x: Value, w: Value | None, taps: Sizes, strides: Sizes, dilations: Sizes, pads: Pads, outputs: Sizes
-) -> Value:
-    """Slide a window over `x`, which is channels last."""
-    source = x
-    if kind == "depthwise" or (kind == "max" and not any(map(any, pads))):
-        source, pads = _zero_border(x, pads)
-    zero_padded, x = source is not x, source.with_unit_columns()
-    image, row, pixel, _ = x.steps
-    weights = None if w is None else w.contiguous().reshape((w.size,)).operand((w.size,))
-    images = x.buffer, x.offset, ((x.shape[0], image),), 1
-    out = x.recorder.new((x.shape[0], *outputs, x.shape[3]))
-    before = pads[0][0], pads[1][0]
-    expect(max(*taps, *strides, *dilations, *before) < 1 << 20)
-    arguments = kind, images, x.shape, (row, pixel), weights, taps, strides, dilations, before, outputs, zero_padded
-    reads = [x.buffer] if weights is None else [x.buffer, weights[0]]
-    head = Head(f"{kind} {taps[0]}x{taps[1]} to {'x'.join(map(str, out.shape))}", WindowStep, arguments, reads, out)
-    head.has_whole_rows = x.shape[0] * outputs[0] > 1
-    head.window = x.shape[0] * outputs[0], max((taps[0] - 1) * dilations[0] + 1 - strides[0], 0) / strides[0]
-    if x.offset == 0 and (row, pixel) == (x.shape[2] * x.shape[3], x.shape[3]) and x.is_row_major:
-        head.pixels = x.buffer, x.size // x.shape[3], x.shape[3]
-    x.recorder.head(head)
-    return out
 
 
 def _depthwise(sliding: Sliding) -> Compute:
@@ -135,6 +79,7 @@ def _depthwise(sliding: Sliding) -> Compute:
                 .reshape((*x.shape[:3], channels * multiplier))
             )
         outputs, pads = sliding.fit(x.shape[1:3], (height, width))
+        x, pads = _zero_border(x, pads)
         out = window("depthwise", x, w, (height, width), sliding.strides, sliding.dilations, pads, outputs)
         return sliding.from_channels_last(out)  # type: ignore[no-any-return]
 
@@ -152,7 +97,8 @@ def _pooling(kind: str) -> Factory:
         def lower(given: Value) -> Value:
             x = sliding.to_channels_last(given)
             outputs, pads = sliding.fit(x.shape[1:3], taps)
-            out = window(kind, x, None, taps, sliding.strides, sliding.dilations, pads, outputs)
+            source, pads = _zero_border(x, pads) if kind == "max" and not any(map(any, pads)) else (x, pads)
+            out = window(kind, source, None, taps, sliding.strides, sliding.dilations, pads, outputs, source is not x)
             return sliding.from_channels_last(out)  # type: ignore[no-any-return]
 
         return lower

@@ -11,10 +11,9 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.graph.node import Node, Ref, Shape
 from mmrt.runtime import transposed
-from mmrt.runtime._native import PANEL
+from mmrt.runtime._compiler import PANEL, panels_key
 from mmrt.runtime.convolutions import abreast_key, abreast_shape, winograd_key
 from mmrt.runtime.prepared import Graph
-from mmrt.runtime.products import panels_key
 
 _FITS_L1 = 8 << 10  # floats
 _USUAL_IMAGE = 224  # the side assumed for an input whose size is open

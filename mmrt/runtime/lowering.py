@@ -7,15 +7,14 @@ function records work instead of doing it. It need not explain a mistake: if it 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from math import prod
 
 from mmrt.dtypes import Array
 from mmrt.ops.common import SELU_ALPHA, SELU_SCALE, reduction_axes
 from mmrt.ops.registry import Compute, Factory
 from mmrt.runtime import convolutions, products, transposed
-from mmrt.runtime._native import PANEL
-from mmrt.runtime.values import Value, expect
+from mmrt.runtime._compiler import PANEL, Value, apply, expect, window
 
 WEIGHTED = products.LOWERINGS | convolutions.LOWERINGS
 
@@ -36,45 +35,41 @@ def _lower(names: str, values: slice = slice(None)) -> Callable[[Factory], Facto
     return register
 
 
-def _map(op: str, a: Value, b: Value | float | None = None) -> Value:
-    return a.recorder.map(op, a, b)
-
-
 def _reciprocal(x: Value) -> Value:
-    return _map("div", x.recorder.scalar(1), x)
+    return apply("div", x.recorder.scalar(1), x)
 
 
 def _square(x: Value) -> Value:
-    return _map("mul", x, x)
+    return apply("mul", x, x)
 
 
 def _power(x: Value, exponent: Value) -> Value:
     if exponent.number in (2, 3):
-        return _square(x) if exponent.number == 2 else _map("mul", _square(x), x)
-    return _map("pow", x, exponent)
+        return _square(x) if exponent.number == 2 else apply("mul", _square(x), x)
+    return apply("pow", x, exponent)
 
 
 def _add_n(*xs: Value) -> Value:
     expect(len({x.shape for x in xs}) == 1)
-    return reduce(lambda a, b: _map("add", a, b), xs)
+    return reduce(partial(apply, "add"), xs)
 
 
 def _below_maximum(x: Value) -> Value:
-    return _map("sub", x, x.recorder.reduce_rows("row_max", x))
+    return apply("sub", x, apply("row_max", x))
 
 
 def _softmax(x: Value) -> Value:
-    powers = _map("exp", _below_maximum(x))
-    return _map("mul", powers, _reciprocal(x.recorder.reduce_rows("row_sum", powers)))
+    powers = apply("exp", _below_maximum(x))
+    return apply("mul", powers, _reciprocal(apply("row_sum", powers)))
 
 
 def _log_softmax(x: Value) -> Value:
     shifted = _below_maximum(x)
-    return _map("sub", shifted, _map("log", x.recorder.reduce_rows("row_sum", _map("exp", shifted))))
+    return apply("sub", shifted, apply("log", apply("row_sum", apply("exp", shifted))))
 
 
 def _choose(mask: Value, a: Value, b: Value) -> Value:
-    return _map("add", _map("when", a, mask), _map("unless", b, mask))
+    return apply("add", apply("when", a, mask), apply("unless", b, mask))
 
 
 def _select(mask: Value, a: Value, b: Value) -> Value:
@@ -83,43 +78,43 @@ def _select(mask: Value, a: Value, b: Value) -> Value:
 
 
 _TESTS: dict[str, Compute] = {
-    "Less": lambda a, b: _map("less", a, b),
-    "LessEqual": lambda a, b: _map("at_most", a, b),
-    "Greater": lambda a, b: _map("less", b, a),
-    "GreaterEqual": lambda a, b: _map("at_most", b, a),
-    "Equal": lambda a, b: _map("equal", a, b),
-    "NotEqual": lambda a, b: _map("equal", _map("equal", a, b), 0.0),
+    "Less": partial(apply, "less"),
+    "LessEqual": partial(apply, "at_most"),
+    "Greater": lambda a, b: apply("less", b, a),
+    "GreaterEqual": lambda a, b: apply("at_most", b, a),
+    "Equal": partial(apply, "equal"),
+    "NotEqual": lambda a, b: apply("equal", apply("equal", a, b), 0.0),
 }
 
 _PLAIN: dict[str, Compute] = {
-    "Add AddV2": lambda a, b: _map("add", a, b),
+    "Add AddV2": partial(apply, "add"),
     "AddN": _add_n,
-    "Sub": lambda a, b: _map("sub", a, b),
-    "Mul": lambda a, b: _map("mul", a, b),
-    "Div RealDiv": lambda a, b: _map("div", a, b),
-    "Maximum": lambda a, b: _map("max", a, b),
-    "Minimum": lambda a, b: _map("min", a, b),
-    "ClipByValue": lambda x, low, high: _map("max", _map("min", x, high), low),
+    "Sub": partial(apply, "sub"),
+    "Mul": partial(apply, "mul"),
+    "Div RealDiv": partial(apply, "div"),
+    "Maximum": partial(apply, "max"),
+    "Minimum": partial(apply, "min"),
+    "ClipByValue": lambda x, low, high: apply("max", apply("min", x, high), low),
     "Pow": _power,
-    "SquaredDifference": lambda a, b: _square(_map("sub", a, b)),
+    "SquaredDifference": lambda a, b: _square(apply("sub", a, b)),
     "Square": _square,
-    "Neg": lambda x: _map("mul", x, -1.0),
-    "Abs": lambda x: _map("abs", x),
-    "Sqrt": lambda x: _map("sqrt", x),
-    "Rsqrt": lambda x: _reciprocal(_map("sqrt", x)),
+    "Neg": lambda x: apply("mul", x, -1.0),
+    "Abs": partial(apply, "abs"),
+    "Sqrt": partial(apply, "sqrt"),
+    "Rsqrt": lambda x: _reciprocal(apply("sqrt", x)),
     "Reciprocal Inv": _reciprocal,
-    "Exp": lambda x: _map("exp", x),
-    "Log": lambda x: _map("log", x),
-    "Tanh": lambda x: _map("tanh", x),
-    "Sigmoid": lambda x: _map("sigmoid", x),
-    "Erf": lambda x: _map("erf", x),
-    "Erfc": lambda x: _map("erfc", x),
-    "Relu": lambda x: _map("max", x, 0.0),
-    "Relu6": lambda x: _map("min", _map("max", x, 0.0), 6.0),
-    "Elu": lambda x: _map("elu", x, 1.0),
-    "Selu": lambda x: _map("mul", _map("elu", x, SELU_ALPHA), SELU_SCALE),
-    "Softplus": lambda x: _map("softplus", x),
-    "Softsign": lambda x: _map("div", x, _map("add", _map("abs", x), 1.0)),
+    "Exp": partial(apply, "exp"),
+    "Log": partial(apply, "log"),
+    "Tanh": partial(apply, "tanh"),
+    "Sigmoid": partial(apply, "sigmoid"),
+    "Erf": partial(apply, "erf"),
+    "Erfc": partial(apply, "erfc"),
+    "Relu": lambda x: apply("max", x, 0.0),
+    "Relu6": lambda x: apply("min", apply("max", x, 0.0), 6.0),
+    "Elu": lambda x: apply("elu", x, 1.0),
+    "Selu": lambda x: apply("mul", apply("elu", x, SELU_ALPHA), SELU_SCALE),
+    "Softplus": partial(apply, "softplus"),
+    "Softsign": lambda x: apply("div", x, apply("add", apply("abs", x), 1.0)),
     "Select": _select,
     "SelectV2": _choose,
     "Softmax": _softmax,
@@ -142,7 +137,7 @@ def _mask(*, test: str) -> Compute:
 
 @_lower("LeakyRelu")
 def _leaky_relu(*, alpha: float = 0.2) -> Compute:
-    return lambda x: _map("leaky", x, float(alpha))
+    return lambda x: apply("leaky", x, float(alpha))
 
 
 @_lower("BiasAdd BiasAddV1")
@@ -150,7 +145,7 @@ def _bias_add(*, data_format: str = "NHWC") -> Compute:
     def lower(x: Value, bias: Value) -> Value:
         axis = 1 if data_format.startswith("NC") else len(x.shape) - 1
         expect(len(x.shape) >= 2 and bias.shape == (x.shape[axis],))
-        return _map("add", x, bias if axis == len(x.shape) - 1 else bias.reshape((bias.size, *[1] * (x.ndim - 2))))
+        return apply("add", x, bias if axis == len(x.shape) - 1 else bias.reshape((bias.size, *[1] * (x.ndim - 2))))
 
     return lower
 
@@ -163,12 +158,12 @@ def _reduce_axis(kind: str, x: Value, axis: int) -> Value:
     if inner > 1:
         expect(size <= _LONGEST_SUM or kind == "max")
         column = x.reshape((prod(x.shape[:axis]), size, 1, inner))
-        return convolutions.window(kind, column, None, (size, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1)).reshape(
+        return window(kind, column, None, (size, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1)).reshape(
             shape
         )
     expect(size <= 16 * _LONGEST_SUM or kind == "max")
-    total = x.recorder.reduce_rows("row_max" if kind == "max" else "row_sum", x.reshape(x.shape[: axis + 1]))
-    return (_map("div", total, float(size)) if kind == "mean" else total).reshape(shape)
+    total = apply("row_max" if kind == "max" else "row_sum", x.reshape(x.shape[: axis + 1]))
+    return (apply("div", total, float(size)) if kind == "mean" else total).reshape(shape)
 
 
 def _reduction(name: str, kind: str) -> None:

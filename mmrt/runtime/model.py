@@ -1,69 +1,51 @@
-"""Model: a Session's graph, and the callables that are planned from it."""
+"""Model: makes a Session's callables, from the programs that its package stores or else from its graph."""
 
 from __future__ import annotations
 
 import os
 from _thread import RLock
-from collections.abc import Callable as Function
-from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from mmrt import dtypes
 from mmrt._core import FORK_GATE, Guard
-from mmrt.dtypes import Array
-from mmrt.errors import Error, FailedPreconditionError, InvalidArgumentError
-from mmrt.graph.node import TARGET, Node, Ref, ordered
-from mmrt.ops import registry
-from mmrt.runtime import prepared
-from mmrt.runtime._native import Callable, Feed, Routine, Runtime, blame
-from mmrt.runtime.kernels import Kernels
-from mmrt.runtime.lowering import LOWERINGS
-from mmrt.runtime.op_segment import OpSegment
-from mmrt.runtime.plan import plan
-from mmrt.runtime.prepared import PLACEHOLDERS, Graph, declared
-from mmrt.storage.package import IndexedPackage, Package
+from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
+from mmrt.graph.node import Shape
+from mmrt.runtime._native import PROGRAMS, SMALL_CONSTANTS, Callable, Feed, blame, stored_name, stored_routine
+from mmrt.storage.package import IndexedPackage
 
 if TYPE_CHECKING:
-    from mmrt.runtime.source import Source
-    from mmrt.runtime.variables import Key
-    from mmrt.storage.env import Env
+    from collections.abc import Callable as Function
+    from collections.abc import Iterator, Mapping
 
-Arrange = Function[[Iterator[Any]], Any]
+    from mmrt.graph.node import Ref
+    from mmrt.runtime._native import Routine
+    from mmrt.runtime.kernels import Kernels
+    from mmrt.runtime.planner import Planner
+    from mmrt.runtime.prepared import Declared, Graph
+    from mmrt.storage.env import Env
+    from mmrt.storage.package import Package
+
+    Arrange = Function[[Iterator[Any]], Any]
 
 
 class Model:
-    """Plans from the prepared graph, and goes back to the source for a tensor that the passes removed.
+    """While stored programs answer every call, the graph is not read, and the code that plans is not imported."""
 
-    That graph takes for constants the variables that it never writes. When a fetch turns out to write one, every
-    callable is planned again before that fetch can run.
-    """
-
-    def __init__(self, package: Package, env: Env | None, runtime: Runtime, segment: OpSegment, handle: str) -> None:
-        self.path, self._runtime = package.path, runtime
-        self._package: Package | None = None
-        self._source: Source | None = None
-        self._graph: Graph | None = None
-        self._written: set[Key] = set()
-        self._guard = package.guard
-        with FORK_GATE, self._guard:
-            if isinstance(package, IndexedPackage) and env is None:
-                # The caller may close theirs.
-                self._package = IndexedPackage(package.file, package.path, package.index, vouch=False)
-                self._graph = prepared.read(package) if os.environ.get("MMRT_FOLD") != "0" else None
-            if self._graph is None:
-                source = self._read_source(package, env)
-                self._graph = source.prepare_whole(written=self._written)
-                self._guard = Guard(
-                    [*package.files, *source.files.regions] if source.is_mapped or self._package is not None else ()
-                )
-        self._kernels = Kernels(segment, handle, runtime, self._graph.assets)
+    def __init__(self, package: Package, env: Env | None, kernels: Kernels) -> None:
+        self.path, self._runtime, self._kernels = package.path, kernels.runtime, kernels
         self._lock = RLock()
         self._callables: WeakKeyDictionary[Callable, tuple[list[Ref], list[Ref]]] = WeakKeyDictionary()
-        for target in self._graph.startup:
-            self.callable([target], {}, None)()
-        self._changes_at_start = self._kernels.changes()
+        self._planner: Planner | None = None
+        self._stored: IndexedPackage | None = None  # the package, for as long as its programs hold
+        self._guard, self._changes_at_start = package.guard, 0
+        if isinstance(package, IndexedPackage) and env is None:
+            package = IndexedPackage(package.file, package.path, package.index, vouch=False)  # the caller may close theirs
+            if os.environ.get("MMRT_FOLD") != "0" and package.section(PROGRAMS) is not None:
+                self._stored = package
+                return
+        self._start_planner(package, env)
 
     @property
     def has_changed(self) -> bool:
@@ -71,84 +53,84 @@ class Model:
 
     @property
     def graph(self) -> Graph:
-        if (graph := self._graph) is None:
-            raise FailedPreconditionError(f"the Session of {self.path} is closed")
-        return graph
+        with FORK_GATE, self._lock:
+            return self._open_planner().graph
+
+    def signatures(self) -> dict[str, Any]:
+        stored = self._stored
+        return self.graph.signatures if stored is None else stored.json_section(PROGRAMS) or {}
 
     def callable(self, fetches: list[Ref], feeds: Mapping[Ref, str], arrange: Arrange | None) -> Callable:
         """`feeds` says what to call each in messages. Without `arrange`, there is one fetch."""
         with FORK_GATE, self._lock, self._guard:
-            routine, placeholders, silent = self._plan(fetches, list(feeds))
+            routine, declared, silent = self._load(fetches, list(feeds)) or self._plan(fetches, list(feeds))
             if any(silent):
                 arrange = partial(_with_nones, arrange or next, silent)
-            call = Callable(
-                self._runtime, routine, map(_feed, feeds.values(), placeholders), arrange, self.path, self._guard
-            )
+            call = Callable(self._runtime, routine, map(_feed, feeds.values(), declared), arrange, self.path, self._guard)
             self._callables[call] = fetches, list(feeds)
         return call
 
     def close(self) -> None:
         self._runtime.close()
-        self._graph = self._source = self._package = None
-        self._guard = Guard()
         with FORK_GATE, self._lock:
+            self._planner = self._stored = None
+            self._guard = Guard()
             for call in list(self._callables):
                 call.close()
         self._kernels.release()
 
-    def _plan(self, fetches: list[Ref], feeds: list[Ref]) -> tuple[Routine, list[Node], list[bool]]:
-        """Return a routine, the placeholder of each feed, and which of the fetches have no value."""
-        graph = self._graph_for(fetches, feeds)
-        inputs, results = ([graph.aliases.get(ref, ref) for ref in refs] for refs in (feeds, fetches))
-        silent = [
-            ref not in graph.constants and (ref[1] == TARGET or _gives_nothing(graph.nodes[ref[0]])) for ref in results
-        ]
-        outputs, given = [ref for ref, nothing in zip(results, silent, strict=True) if not nothing], set(inputs)
+    def _load(self, fetches: list[Ref], feeds: list[Ref]) -> tuple[Routine, list[Declared], list[bool]] | None:
+        package = self._stored
+        if package is None or (section := package.section(stored_name(self._runtime.threads, feeds, fetches))) is None:
+            return None
+        package.section(SMALL_CONSTANTS)
         try:
-            nodes = ordered(graph.nodes, [ref[0] for ref in results if ref not in given], given)
-            return plan(graph, nodes, inputs, outputs, self._kernels), [graph.nodes[n] for n, _ in inputs], silent
-        except Error as error:
-            raise blame(error, self.path) from error.__cause__
+            routine, shapes = stored_routine(self._runtime, bytes(section.raw()), package.file, feeds, fetches, self._routine)
+        except DataLossError as error:
+            raise blame(error, self.path) from None
+        return routine, [(dtypes.FLOAT32, Shape(shape)) for shape in shapes], []
 
-    def _graph_for(self, fetches: list[Ref], feeds: list[Ref]) -> Graph:
-        whole = self.graph
-        if all(map(whole.takes, feeds)) and all(map(whole.gives, fetches)):
-            return whole
-        source = self._source or self._read_source(self._package, None)
-        for ref in (*feeds, *fetches):
-            source.check(ref)
-        self._written |= source.written_by(whole)
-        written = set(self._written)
-        graph = source.prepare(fetches, feeds, whole, written)
-        if written != self._written:
-            outputs = [ref for ref in whole.outputs if ref not in whole.startup]
-            self._graph, self._written = source.prepare_whole(outputs, whole, written), written
+    def _routine(self, fetches: list[Ref], feeds: list[Ref]) -> Routine:
+        with FORK_GATE, self._lock:
+            return self._plan(fetches, feeds)[0]
+
+    def _plan(self, fetches: list[Ref], feeds: list[Ref]) -> tuple[Routine, list[Declared], list[bool]]:
+        planner = self._open_planner()
+        before, planned = planner.graph, planner.plan(fetches, feeds)
+        if planner.graph is not before:
+            self._stored = None
             for call, request in list(self._callables.items()):
-                call.routine = self._plan(*request)[0]
-        return graph
+                call.routine = planner.plan(*request)[0]
+        return planned
 
-    def _read_source(self, package: Package | None, env: Env | None) -> Source:
-        from mmrt.runtime.source import Source  # imports protobuf, which a prepared graph never needs
-
-        if package is None:
+    def _open_planner(self) -> Planner:
+        if self._planner is not None:
+            return self._planner
+        if self._stored is None:
             raise FailedPreconditionError(f"the Session of {self.path} is closed")
-        source = self._source = Source(package, env)
-        return source
+        return self._start_planner(self._stored, None)
 
+    def _start_planner(self, package: Package, env: Env | None) -> Planner:
+        with FORK_GATE, self._guard:
+            from mmrt.runtime.planner import Planner
 
-def _gives_nothing(node: Node) -> bool:
-    return node.op not in LOWERINGS and node.op not in PLACEHOLDERS and registry.output_count(node) == 0
+            planner = self._planner = Planner(package, env, self._kernels)
+        self._guard = planner.guard
+        for target in planner.graph.startup:
+            self.callable([target], {}, None)()
+        self._changes_at_start = self._kernels.changes()
+        return planner
 
 
 def _with_nones(arrange: Arrange, silent: list[bool], results: Iterator[Any]) -> Any:
     return arrange(None if nothing else next(results) for nothing in silent)
 
 
-def _feed(name: str, placeholder: Node) -> Feed:
-    kind, shape = declared(placeholder)
+def _feed(name: str, declared: Declared) -> Feed:
+    kind, shape = declared
     dtype = kind.numpy if kind and (kind.itemsize or kind is dtypes.STRING) else None
 
-    def convert(value: Any) -> Array:
+    def convert(value: Any) -> dtypes.Array:
         array = dtypes.coerce(value, dtype, f"the feed {name!r}")
         if shape is not None and not shape.admits(array.shape):
             hint = ". Add a batch axis with x[None]." if shape.admits((1, *array.shape)) else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from mmrt.errors import NotFoundError, UnimplementedError
@@ -39,7 +40,7 @@ class _Planner:
         graph = self.graph
         stages = [
             (
-                work if isinstance(work, Node) else Native(graph, work, self.kernels, self.again, self.in_loop),
+                work if isinstance(work, Node) else Native(graph, work, self.kernels),
                 [(name, 0) for name in guards],
             )
             for work, guards in schedule(graph, nodes, set(inputs), self.in_numpy, set(growing))
@@ -65,9 +66,9 @@ class _Planner:
                 kernel, takes = self.kernel(stage, writes), getattr(registry.find(stage.op), "takes", None)
                 calls.append(Call(kernel, str(stage), reads, writes, frees, tests, takes, _shortcut(stage)))
             else:
-                stage.outputs = [ref for node, _ in stage.nodes for ref in ports.pop(node.name, ())]
+                stage.outputs = [ref for node in stage.nodes for ref in ports.pop(node.name, ())]
                 writes = [(position, slots[ref]) for position, ref in enumerate(stage.outputs)]
-                segment = Segment(stage.specialise, stage.by_value)
+                segment = Segment(partial(stage.specialise, self.again, self.in_loop), stage.by_value)
                 calls.append(Call(segment, "native steps", reads, writes, frees, tests))
         for refs in ports.values():
             raise NotFoundError(f"nothing gives the tensor {tensor_name(refs[0])}")

@@ -16,14 +16,17 @@ from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError
 from mmrt.graph.node import TARGET, Node, Opaque, Ref, Shape, tensor_name
 from mmrt.ops import registry
+from mmrt.runtime._native import SMALL_CONSTANTS
 from mmrt.storage.package import IndexedPackage
+
+Declared = tuple[DType | None, Shape | None]
 
 PLACEHOLDERS = frozenset(("Placeholder", "PlaceholderV2", "PlaceholderWithDefault"))
 
 _FED = "#fed"  # no name that TensorFlow allows has a #
 
 # The number changes whenever the table, the passes or a layout changes meaning.
-TABLE, SMALL_CONSTANTS = "plan.2", "plan.2.constants"
+TABLE = "plan.2"
 
 
 class Graph:
@@ -53,7 +56,7 @@ class Graph:
         self.assets: dict[str, Array] = {}
         self.startup: list[Ref] = []
 
-    def inputs(self) -> dict[str, tuple[DType | None, Shape | None]]:
+    def inputs(self) -> dict[str, Declared]:
         placeholders = [node for node in self.nodes.values() if node.op in PLACEHOLDERS]
         return {
             node.name.removesuffix(_FED) if _FED in node.name else f"{node.name}:0": declared(node)
@@ -85,7 +88,7 @@ def fed_name(ref: Ref) -> str:
     return tensor_name(ref) + _FED
 
 
-def declared(placeholder: Node) -> tuple[DType | None, Shape | None]:
+def declared(placeholder: Node) -> Declared:
     dtype, shape = placeholder.attrs.get("dtype"), placeholder.attrs.get("shape")
     return dtype if isinstance(dtype, DType) else None, shape if isinstance(shape, Shape) else None
 

@@ -20,7 +20,7 @@ Guards = tuple[str, ...]
 SHAPE_OPS = frozenset(("Shape", "ShapeN", "Size", "Rank"))
 MOVES = frozenset(("_Pass", "NextIteration", "Exit"))  # the executor passes their input on
 NO_VALUES = slice(0)
-_SMALL = 1024  # elements of a constant that arithmetic on shapes may read
+SHAPE_CONSTANT = 1024  # elements of a constant that arithmetic on shapes may read
 
 
 def schedule(
@@ -89,6 +89,6 @@ def _follows_from_shapes(graph: Graph, node: Node, from_shapes: set[str], given:
     for ref in node.inputs:
         if ref[0] in from_shapes and ref not in given:
             derived = True
-        elif ref not in graph.constants or graph.constants[ref].size > _SMALL:
+        elif ref not in graph.constants or graph.constants[ref].size > SHAPE_CONSTANT:
             return False
     return derived and registry.can_fold(node.op)

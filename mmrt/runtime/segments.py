@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,102 +12,102 @@ from mmrt.errors import ResourceExhaustedError
 from mmrt.graph.node import Node, Ref
 from mmrt.ops import registry
 from mmrt.ops.registry import Compute
-from mmrt.runtime._native import ARENA, FIRST_ARRAY, Program, Routine, as_results
-from mmrt.runtime.fusion import fuse
+from mmrt.runtime._compiler import Recorder, UnsupportedError, Value, expect, fuse
+from mmrt.runtime._native import Program, Routine, as_results, thread_class
 from mmrt.runtime.kernels import Kernels
 from mmrt.runtime.lowering import LOWERINGS
 from mmrt.runtime.prepared import Graph
 from mmrt.runtime.scheduling import NO_VALUES, SHAPE_OPS, Run
-from mmrt.runtime.values import FLOAT32, Recorder, Value, expect
 
 Replan = Callable[[list[Node], list[Ref], list[Ref], set[str]], Routine]  # plans again, with some more ops in NumPy
-
-_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
+Result = Array | tuple[int, ...]  # known from shapes alone, or the shape of one that the steps fill
 
 
 class Native:
     """A segment: its nodes, what it reads from outside, and how to specialise it."""
 
-    def __init__(self, graph: Graph, nodes: Run, kernels: Kernels, replan: Replan, in_loop: bool) -> None:
-        self.graph, self.nodes, self.kernels, self.replan, self.in_loop = graph, nodes, kernels, replan, in_loop
-        self.lowerings: dict[tuple[str, int], Compute] = {}
+    def __init__(self, graph: Graph, nodes: Run, kernels: Kernels) -> None:
+        self.graph, self.kernels = graph, kernels
+        self.nodes = [node for node, _ in nodes]
         self.outputs: list[Ref] = []
-        own = {node.name for node, _ in nodes}
+        self._symbolic = [None if part is NO_VALUES else range(len(node.inputs))[part] for node, part in nodes]
+        self._lowerings: list[Compute | None] = [None] * len(nodes)
+        self._by_attrs: dict[tuple[str, int], Compute] = {}
+        self._constants: dict[Ref, Any] = {}
+        own = {node.name for node in self.nodes}
         outside: dict[Ref, bool] = {}
-        for node, values in nodes:
+        for node, symbolic in zip(self.nodes, self._symbolic, strict=True):
             for position, ref in enumerate(node.inputs):
-                if ref[0] not in own and ref not in graph.constants:
-                    symbolic = node.op in SHAPE_OPS or position in range(len(node.inputs))[values]
-                    outside[ref] = outside.get(ref, False) or not symbolic
+                if ref[0] in own:
+                    continue
+                if ref in graph.constants:
+                    self._constants[ref] = graph.constants[ref]
+                else:
+                    outside[ref] = outside.get(ref) or not (node.op in SHAPE_OPS or position in (symbolic or ()))
         self.inputs, self.by_value = list(outside), list(outside.values())
 
-    def specialise(self, arrays: list[Array]) -> Program | Routine:
-        recorder = Recorder()
-        known: dict[Ref, Any] = {}
-        reads: list[int] = []
+    def specialise(self, replan: Replan, in_loop: bool, arrays: list[Array]) -> Program | Routine:
+        runtime, recorder = self.kernels.runtime, Recorder()
+        try:
+            reads, results = self.record(arrays, recorder)
+            tape, sizes = fuse(recorder, thread_class(runtime.threads)), [arrays[each].size for each in reads]
+            return Program(runtime, tape, reads, sizes, results, recorder.arrays, in_loop)
+        except ResourceExhaustedError:
+            raise
+        except Exception as error:
+            # The definition takes over, for every node of that op, and raises the right error if there is one.
+            blamed = isinstance(error, UnsupportedError) and all(array.size for array in arrays)
+            failed = set(error.args if blamed else ()) or {node.op for node in self.nodes}
+        return replan(self.nodes, self.inputs, self.outputs, failed)
+
+    def record(self, arrays: list[Array], recorder: Recorder) -> tuple[list[int], list[Result]]:
+        """Record the work for inputs like `arrays`. Return the positions of those that it reads, and its results."""
+        known, reads = dict(self._constants), list[int]()
         for position, (ref, array, by_value) in enumerate(zip(self.inputs, arrays, self.by_value, strict=True)):
             if by_value:
                 known[ref] = array.copy()
-            elif array.dtype == FLOAT32 and array.size:
-                known[ref] = recorder.new(array.shape, FIRST_ARRAY + len(reads))
+            elif array.dtype == np.float32 and array.size:
+                known[ref] = recorder.input(array.shape)
                 reads.append(position)
             else:  # only its shape can be used
                 known[ref] = np.broadcast_to(False, array.shape)
-        nodes = [node for node, _ in self.nodes]
-        failed = {node.op for node in nodes}
-        current: Node | None = None
-        try:
-            with np.errstate(all="ignore"):
-                for node, values in self.nodes:
-                    current = node
-                    self._lower(node, values, known, recorder)
-            current = None
-            results = self._results([known[ref] for ref in self.outputs], recorder, FIRST_ARRAY + len(reads))
-        except Exception:
-            # The definition takes over, for every node of that op, and raises the right error if there is one.
-            if current is not None and all(array.size for array in arrays):
-                failed = {current.op}
-            return self.replan(nodes, self.inputs, self.outputs, failed)
-        steps, arena_bytes = fuse(recorder, self.kernels.runtime)
-        needed = arena_bytes + 4 * sum(prod(result) for result in results if isinstance(result, tuple))
-        if needed > _MEMORY:  # the system might grant it, and then kill the process
-            raise ResourceExhaustedError(f"this run needs {needed} bytes, but the machine has {_MEMORY}")
-        return Program(self.kernels.runtime, steps, arena_bytes, reads, results, recorder.arrays, self.in_loop)
+        with np.errstate(all="ignore"):
+            self._lower(known, recorder)
+        return reads, [_result(known[ref], recorder) for ref in self.outputs]
 
-    def _lower(self, node: Node, values: slice, known: dict[Ref, Any], recorder: Recorder) -> None:
-        constants = self.graph.constants
-        arguments = [known[ref] if ref in known else constants[ref] for ref in node.inputs]
-        for position in range(len(arguments))[values]:
-            if not isinstance(arguments[position], Value):
-                value = arguments[position] = recorder.constant(arguments[position])
-                if value.strides is None:
-                    value.buffer.layouts = self.graph.layouts.get(node.inputs[position])
-        if values is NO_VALUES or node.op not in LOWERINGS:
-            lower = self.kernels.get(node)
-        elif (found := self.lowerings.get((node.op, id(node.attrs)))) is not None:
-            lower = found
-        else:
-            factory = LOWERINGS[node.op][0]
-            lower = self.lowerings[node.op, id(node.attrs)] = factory(**registry.bind(factory, node.attrs, {}))
-        returned = lower(*arguments)
-        if isinstance(returned, Value):
-            known[node.name, 0] = returned
-        else:
-            for port, result in enumerate(as_results(returned)):
-                known[node.name, port] = result
-
-    @staticmethod
-    def _results(outputs: list[Any], recorder: Recorder, base: int) -> list[Array | tuple[int, ...]]:
-        """Make each symbolic output a whole array of its own, numbered from `base`."""
-        results: list[Array | tuple[int, ...]] = []
-        for output in outputs:
-            if isinstance(output, Value):
-                whole = output.buffer.base == ARENA and output.size == output.buffer.size and output.is_row_major
-                buffer = (output if whole else recorder.copy(output)).buffer
-                buffer.base, buffer.readers, base = base, buffer.readers + 1, base + 1
-                results.append(output.shape)
+    def _lower(self, known: dict[Ref, Any], recorder: Recorder) -> None:
+        layouts, lowerings, value_of = self.graph.layouts, self._lowerings, known.__getitem__
+        for number, (node, symbolic) in enumerate(zip(self.nodes, self._symbolic, strict=True)):
+            try:
+                arguments = [*map(value_of, node.inputs)]
+                for position in symbolic or ():
+                    if type(arguments[position]) is not Value:
+                        arguments[position] = recorder.constant(arguments[position], layouts.get(node.inputs[position]))
+                if (lower := lowerings[number]) is None:
+                    lower = lowerings[number] = self._lowering(node, symbolic is not None)
+                returned = lower(*arguments)
+            except Exception:
+                raise UnsupportedError(node.op) from None
+            if type(returned) is Value:
+                known[node.name, 0] = returned
             else:
-                expect(isinstance(output, np.ndarray))
-                results.append(output.view())
-                results[-1].flags.writeable = False  # type: ignore[union-attr]
-        return results
+                for port, result in enumerate(as_results(returned)):
+                    known[node.name, port] = result
+
+    def _lowering(self, node: Node, on_values: bool) -> Compute:
+        if not on_values or node.op not in LOWERINGS:
+            return self.kernels.get(node)
+        if (lower := self._by_attrs.get(key := (node.op, id(node.attrs)))) is None:
+            factory = LOWERINGS[node.op][0]
+            lower = self._by_attrs[key] = factory(**registry.bind(factory, node.attrs, {}))
+        return lower
+
+
+def _result(output: Any, recorder: Recorder) -> Result:
+    if type(output) is Value:
+        recorder.output(output)
+        return output.shape
+    expect(isinstance(output, np.ndarray))
+    known: Array = output.view()
+    known.flags.writeable = False
+    return known

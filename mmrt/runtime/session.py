@@ -16,6 +16,7 @@ from mmrt.errors import FailedPreconditionError, InvalidArgumentError
 from mmrt.formats.opened import Opened
 from mmrt.graph.node import Ref, Shape, parse_tensor_name, tensor_name
 from mmrt.runtime._native import Callable, Runtime
+from mmrt.runtime.kernels import Kernels
 from mmrt.runtime.model import Model
 from mmrt.runtime.op_segment import OpSegment
 from mmrt.storage.package import Package, is_mapped
@@ -57,7 +58,7 @@ class Session:
         self.op_segment = OpSegment() if op_segment is None else op_segment
         self.handle = f"session-{next(_handles)}"
         self._runtime = Runtime(threads or default_threads(), os.environ.get("MMRT_ISA"))
-        self._model = Model(package, env, self._runtime, self.op_segment, self.handle)
+        self._model = Model(package, env, Kernels(self.op_segment, self.handle, self._runtime))
         self._plans: dict[Hashable, Callable] = {}
 
     @property

@@ -66,7 +66,7 @@ class Signature:
 class Signatures(Mapping[str, Signature]):
     def __init__(self, model: Model) -> None:
         self._path = model.path
-        self._by_name = {name: Signature(model, name, sides) for name, sides in model.graph.signatures.items()}
+        self._by_name = {name: Signature(model, name, sides) for name, sides in model.signatures().items()}
 
     def __getitem__(self, name: str) -> Signature:
         if (found := self._by_name.get(name)) is None:

@@ -12,8 +12,10 @@ from mmrt import dtypes
 from mmrt.dtypes import Array, DType
 from mmrt.graph.node import Opaque, Ref, Shape
 from mmrt.ops import registry
+from mmrt.runtime._native import SMALL_CONSTANTS
+from mmrt.runtime.foreseen import store_programs
 from mmrt.runtime.layouts import layouts_of
-from mmrt.runtime.prepared import SMALL_CONSTANTS, TABLE, Graph
+from mmrt.runtime.prepared import TABLE, Graph
 from mmrt.storage.package import ALIGNMENT
 from mmrt.storage.writer import Writer
 
@@ -42,12 +44,13 @@ def store(graph: Graph, writer: Writer, written: Mapping[Place, int], with_layou
         described = [op, {key: _attr(value, arrays) for key, value in attrs.items()}]
         return kinds.setdefault(repr(described), (len(kinds), described))[0]
 
+    constants: dict[Ref, list[Any]] = {}
     table: dict[str, Any] = {
         "nodes": [
             [node.name, kind(node.op, node.attrs), [number(ref) for ref in node.inputs], node.controls]
             for node in graph.nodes.values()
         ],
-        "constants": [[number(ref), arrays.add(array)] for ref, array in graph.constants.items()],
+        "constants": [[number(ref), constants.setdefault(ref, arrays.add(array))] for ref, array in graph.constants.items()],
         "aliases": [[number(ref), number(to)] for ref, to in graph.aliases.items()],
         "outputs": [number(ref) for ref in graph.outputs],
         "families": {node.op: known.family for node in graph.nodes.values() if (known := registry.find(node.op))},
@@ -67,7 +70,8 @@ def store(graph: Graph, writer: Writer, written: Mapping[Place, int], with_layou
         "tensors": list(numbers),
     }
     text = writer.add_section(TABLE, json.dumps(table, separators=(",", ":")).encode())
-    return arrays.added - packed + text.length, packed
+    programs = store_programs(graph, writer, constants, layouts)
+    return arrays.added - packed + text.length + programs, packed
 
 
 class _Arrays:

@@ -5,15 +5,12 @@ from __future__ import annotations
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from mmrt.dtypes import Array
-from mmrt.ops.common import integers
+from mmrt.ops.common import integers, padded
 from mmrt.ops.registry import Compute, Factory
 from mmrt.ops.windows import Sizes, Sliding, three_dimensional, two_dimensional
+from mmrt.runtime._compiler import Value, expect, stored_filters
 from mmrt.runtime.convolutions import convolution
-from mmrt.runtime.products import stored_filters
-from mmrt.runtime.values import Value, expect
 
 
 def phases_key(strides: Sizes) -> str:
@@ -29,8 +26,7 @@ def by_phase(filters: Any, strides: Sizes) -> Any:
     """Return the ordinary convolution's filters, from an array or a Value."""
     rank, shape = len(strides), phases_shape(filters.shape, strides)
     widths = [[0, -n % stride] for n, stride in zip(filters.shape, (*strides, 1, 1), strict=True)]
-    whole = np.pad(filters, widths, constant_values=0) if any(map(any, widths)) else filters
-    split = whole.reshape((*(n for pair in zip(shape, strides, strict=False) for n in pair), *filters.shape[-2:]))
+    split = padded(filters, widths).reshape((*(n for pair in zip(shape, strides, strict=False) for n in pair), *filters.shape[-2:]))
     flipped = split[(slice(None, None, -1), slice(None)) * rank]
     return flipped.transpose((*range(0, 2 * rank, 2), 2 * rank + 1, *range(1, 2 * rank, 2), 2 * rank)).reshape(shape)
 
@@ -53,8 +49,8 @@ def _transposed(sliding: Sliding) -> Compute:
         reach = [n * stride for n, stride in zip(y.shape[1:], strides, strict=False)]
         y = y.reshape((*y.shape[:-1], *strides, count)).transpose(order).reshape((batch, *reach, count))
         kept = [slice(before, before + size) for (before, _), size in zip(pads, spatial, strict=True)]
-        if any(short := [max(part.stop - n, 0) for part, n in zip(kept, reach, strict=True)]):
-            y = np.pad(y, [[0, n] for n in (0, *short, 0)], constant_values=0)
+        short = [max(part.stop - n, 0) for part, n in zip(kept, reach, strict=True)]
+        y = padded(y, [[0, n] for n in (0, *short, 0)])
         return sliding.from_channels_last(y[(slice(None), *kept)])  # type: ignore[no-any-return]
 
     return lower

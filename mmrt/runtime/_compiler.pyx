@@ -1,0 +1,32 @@
+"""From recorded work on symbolic values to a tape of native steps. It runs for every new input shape."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
+from libc.math cimport INFINITY, fabs
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcmp, memcpy, memset
+
+from mmrt.runtime._kernels cimport *
+from mmrt.runtime._tape cimport *
+
+from bisect import bisect
+
+import numpy as np
+
+from mmrt.runtime._native import MAP_OPS, WINDOW_KINDS
+
+cnp.import_array()
+
+ctypedef Py_ssize_t ssize
+
+PANEL = MMRT_PANEL
+
+include "_words.pxi"
+include "_values.pxi"
+include "_recorder.pxi"
+include "_heads.pxi"
+include "_groups.pxi"
+include "_peepholes.pxi"
+include "_chains.pxi"
+include "_fusion.pxi"

@@ -1,0 +1,236 @@
+# Recorder: makes values, and lists in order the work that computes them.
+
+cdef enum:
+    MOST_KEPT = 1 << 16  # numbers of one constant on a stored tape
+
+
+@cython.no_gc
+cdef class Work:
+    cdef ssize rows, columns
+    cdef Rows out
+
+
+@cython.final
+@cython.no_gc
+cdef class Map(Work):
+    """`out = op(a, b)` over rows x columns, or a reduction of each row of `a`."""
+
+    cdef MapOp op
+    cdef Rows a, b
+
+    cdef inline bint needs_whole_rows(self, ssize columns) noexcept:
+        return self.columns != columns or self.op >= MAP_ROW_SUM
+
+    cdef inline Rows other_than(self, Rows one):
+        """Return the second input, if `one` is either of two."""
+        return self.b if one.equals(self.a) else self.a if one.equals(self.b) else None
+
+
+def apply(str op, Value a not None, b=None):
+    """Return `op(a, b)`, broadcast as NumPy would. `b` may be a float. A row's reduction keeps its axis, of size 1."""
+    cdef MapOp code = <MapOp><int>MAP_OPS[op]
+    if code >= MAP_ROW_SUM:
+        return a.recorder.reduce_rows(code, a)
+    return a.recorder.map(code, a, a.recorder.scalar(b) if type(b) is float else b)
+
+
+cdef bint repeats_short_rows(Value a, Value b, const Axes* shape) except -1:
+    """Say whether one operand is a few short rows that repeat, as a group norm's are. They run faster as one row."""
+    cdef ssize rows = size_from_end(shape, 2)
+    if not 1 < size_from_end(shape, 1) < MMRT_PANEL or rows == 1 or size_from_end(shape, 3) < MMRT_PANEL:
+        return False
+    cdef Value small = a if a.size < b.size else b, large = b if a.size < b.size else a
+    return (
+        large.size == count_elements(shape, shape.rank) and large.is_row_major()
+        and size_from_end(&small.axes, 3) == 1 and size_from_end(&small.axes, 2) == rows
+    )
+
+
+cdef bint join_last_axes(Axes* axes) noexcept:
+    """Make one axis of the last two, if a single stride walks both."""
+    cdef ssize outer = axes.rank - 2, inner = axes.rank - 1
+    if axes.sizes[inner] > 1:
+        if axes.sizes[outer] > 1 and axes.strides[outer] != axes.strides[inner] * axes.sizes[inner]:
+            return False
+        axes.strides[outer] = axes.strides[inner]
+    axes.sizes[outer] *= axes.sizes[inner]
+    axes.rank -= 1
+    return True
+
+
+cdef void follow_source(Axes* source, Axes* target) noexcept:
+    """Order the leading axes of a copy as its source lies, which lets the head that wrote the source do the copy."""
+    cdef ssize axis, at
+    for axis in range(source.rank - 1):
+        if source.strides[axis] <= 0 and source.sizes[axis] > 1:
+            return
+    for axis in range(1, source.rank - 1):
+        for at in range(axis, 0, -1):
+            if source.strides[at] > source.strides[at - 1]:
+                swap_axes(source, at)
+                swap_axes(target, at)
+
+
+cdef inline void swap_axes(Axes* axes, ssize at) noexcept:
+    axes.sizes[at - 1], axes.sizes[at] = axes.sizes[at], axes.sizes[at - 1]
+    axes.strides[at - 1], axes.strides[at] = axes.strides[at], axes.strides[at - 1]
+
+
+@cython.final
+cdef class Recorder:
+    """For a tape that will be stored, `places` has the offset in the file of each constant, by its `id`."""
+
+    cdef dict places
+    cdef list work
+    cdef readonly list arrays  # the constants, which a tape holds only by their addresses
+    cdef bytearray numbers
+    cdef ssize next_base
+
+    def __cinit__(self, dict places=None):
+        self.places = places
+        self.work, self.arrays, self.numbers, self.next_base = [], [], bytearray(), FIRST_ARRAY
+
+    cdef Value new(self, const Axes* shape):
+        cdef Axes axes = shape[0]
+        return new_value(self, new_buffer(make_row_major(&axes), ARENA), 0, &axes)
+
+    cdef Value new_of(self, shape):
+        cdef Axes axes
+        read_shape(&axes, shape)
+        return self.new(&axes)
+
+    def input(self, shape):
+        """Return the next of the program's inputs."""
+        cdef Value value = self.new_of(shape)
+        value.buffer.base = self.next_base
+        self.next_base += 1
+        return value
+
+    def output(self, Value value not None):
+        """Make `value` the next of the program's results, which is a whole array of its own."""
+        cdef Buffer buffer = value.memory()
+        if not (buffer.base == ARENA and value.size == buffer.size and value.is_row_major()):
+            buffer = self.copy(value, None).buffer
+        buffer.base = self.next_base
+        buffer.readers += 1
+        self.next_base += 1
+
+    cpdef Value constant(self, cnp.ndarray array, dict layouts=None):
+        expect(cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT32 and cnp.PyArray_ISBEHAVED_RO(array))
+        cdef bint is_derived = self.places is not None and id(array) not in self.places
+        if is_derived:  # from shapes, so the file does not have it
+            expect(array.size <= MOST_KEPT)
+            array = array.copy()
+        cdef Axes axes
+        axes.rank = 0
+        for axis in range(array.ndim):
+            add_axis(&axes, array.shape[axis], array.strides[axis] // <ssize>sizeof(float))
+        cdef Buffer buffer = new_buffer(count_elements(&axes, axes.rank), CONSTANT)
+        if is_derived:
+            buffer = self.keep(<float*>array.data, buffer.size, 1)
+        else:
+            buffer.offset = <size_t>array.data if self.places is None else self.places[id(array)]
+        if cnp.PyArray_IS_C_CONTIGUOUS(array):
+            make_row_major(&axes)
+            buffer.layouts = layouts
+        if buffer.size == 1:
+            buffer.is_number, buffer.number = True, (<float*>array.data)[0]
+        buffer.array = array
+        self.arrays.append(array)
+        return new_value(self, buffer, 0, &axes)
+
+    cdef Buffer keep(self, const float* numbers, ssize count, ssize times):
+        """Put `numbers` on the tape, `times` over."""
+        cdef Buffer buffer = new_buffer(count * times, NUMBERS)
+        buffer.offset = len(self.numbers)
+        self.numbers += (<char*>numbers)[: count * sizeof(float)] * times
+        return buffer
+
+    cpdef Value scalar(self, float number):
+        cdef Axes axes
+        axes.rank = 0
+        cdef Buffer buffer = self.keep(&number, 1, 1)
+        buffer.is_number, buffer.number = True, number
+        return new_value(self, buffer, 0, &axes)
+
+    cdef Value map(self, MapOp op, Value a, Value b):
+        # A factor of 1 is skipped, and a constant divisor becomes a factor, as by TensorFlow's optimiser.
+        if op in (MAP_MUL, MAP_DIV) and b.is_number():
+            if b.buffer.number == 1:
+                return a
+            if op == MAP_DIV and 1e-30 < fabs(b.buffer.number) < 1e30:
+                op, b = MAP_MUL, self.scalar(1.0 / b.buffer.number)
+        elif op == MAP_MUL and a.is_number() and a.buffer.number == 1:
+            return b
+        cdef Axes shape = a.axes
+        if b is not None:
+            broadcast_shapes(&shape, &a.axes, &b.axes)
+            if repeats_short_rows(a, b, &shape):
+                return self.map(op, self.with_joined_rows(a, &shape), self.with_joined_rows(b, &shape)).reshaped(&shape)
+        cdef Rows first = self.readable(a, &shape), second = None if b is None else self.readable(b, &shape)
+        cdef Value out = self.new(&shape)
+        self.record(op, &shape, out.rows(&shape), first, second)
+        return out
+
+    cdef Value reduce_rows(self, MapOp op, Value a):
+        expect(a.axes.rank > 0)
+        cdef Axes shape = a.axes
+        if shape.sizes[shape.rank - 1] == 1:
+            return a
+        shape.sizes[shape.rank - 1] = 1
+        cdef Rows rows = a.with_unit_columns().rows(&a.axes)
+        cdef Value out = self.new(&shape)
+        self.record(op, &a.axes, out.rows(&shape), rows, None)
+        return out
+
+    cdef Value copy(self, Value source, Value target):
+        """Copy into `target`, which has contiguous rows, or else into a new row-major value."""
+        source.memory()
+        if target is None:
+            target = self.new(&source.axes)
+        cdef Axes a = target.axes, out = target.axes, longer_a, longer_out
+        source.spread(&a)
+        while out.rank > 1:  # long rows copy faster
+            longer_a, longer_out = a, out
+            if not (join_last_axes(&longer_a) and join_last_axes(&longer_out)):
+                break
+            if longer_out.strides[out.rank - 2] != 1 and longer_out.sizes[out.rank - 2] > 1:
+                break
+            a, out = longer_a, longer_out
+        cdef Head head = self.work[-1] if self.work and type(self.work[-1]) is Head else None
+        if head is not None and head.out.buffer is source.buffer and out.rank and a.strides[a.rank - 1] == 1:
+            follow_source(&a, &out)
+        self.record(MAP_COPY, &out, target.view(0, &out).rows(&out), source.view(0, &a).rows(&a), None)
+        return target
+
+    cdef Value concatenate(self, parts, ssize axis):
+        cdef Value part, target
+        cdef Axes shape = (<Value?>parts[0]).axes
+        cdef ssize start = 0
+        axis = range(shape.rank)[axis]
+        shape.sizes[axis] = sum([part.shape[axis] for part in parts])
+        cdef Value out = self.new(&shape)
+        for part in parts:
+            target = out.part(axis, start, part.axes.sizes[axis])
+            expect(part.shape == target.shape)
+            self.copy(part, target)
+            start += part.axes.sizes[axis]
+        return out
+
+    cdef Value with_joined_rows(self, Value value, const Axes* shape):
+        lead, rows, columns = value.shape[:-2], size_from_end(shape, 2), size_from_end(shape, 1)
+        return value.broadcast_to((*lead, rows, columns)).reshape((*lead, rows * columns))
+
+    cdef Rows readable(self, Value value, const Axes* shape):
+        cdef Rows rows = value.rows(shape)
+        return rows if rows.column in (0, 1) else self.copy(value, None).rows(shape)
+
+    cdef int record(self, MapOp op, const Axes* shape, Rows out, Rows a, Rows b) except -1:
+        cdef Map item = Map.__new__(Map)
+        item.op, item.out, item.a, item.b = op, out, a, b
+        item.rows, item.columns = count_elements(shape, shape.rank - 1), size_from_end(shape, 1)
+        a.buffer.readers += 1
+        if b is not None:
+            b.buffer.readers += 1
+        self.work.append(item)
+        return 0

@@ -1,0 +1,86 @@
+"""Planner: a Session's graph, and the routines that are planned from it."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from mmrt._core import Guard
+from mmrt.errors import Error
+from mmrt.graph.node import TARGET, Node, Ref, ordered
+from mmrt.ops import registry
+from mmrt.runtime import prepared
+from mmrt.runtime._native import Routine, blame
+from mmrt.runtime.kernels import Kernels
+from mmrt.runtime.lowering import LOWERINGS
+from mmrt.runtime.plan import plan
+from mmrt.runtime.prepared import PLACEHOLDERS, Declared, Graph, declared
+from mmrt.storage.package import IndexedPackage, Package
+
+if TYPE_CHECKING:
+    from mmrt.runtime.source import Source
+    from mmrt.runtime.variables import Key
+    from mmrt.storage.env import Env
+
+
+class Planner:
+    """Plans from the prepared graph, and goes back to the source for a tensor that the passes removed.
+
+    That graph takes for constants the variables that it never writes. When a fetch turns out to write one, `graph` is
+    replaced, and whatever was planned before must be planned again. `guard` covers the files that runs read.
+    """
+
+    def __init__(self, package: Package, env: Env | None, kernels: Kernels) -> None:
+        self.path, self._kernels, self.guard = package.path, kernels, package.guard
+        self._written: set[Key] = set()
+        self._origin: Package | Source = package
+        graph, is_package = None, isinstance(package, IndexedPackage) and env is None
+        if isinstance(package, IndexedPackage) and is_package and os.environ.get("MMRT_FOLD") != "0":
+            graph = prepared.read(package)
+        if graph is None:
+            source = self._source(env)
+            graph = source.prepare_whole(written=self._written)
+            self.guard = Guard([*package.files, *source.files.regions] if source.is_mapped or is_package else ())
+        self.graph = graph
+        kernels.assets.update(graph.assets)
+
+    def plan(self, fetches: list[Ref], feeds: list[Ref]) -> tuple[Routine, list[Declared], list[bool]]:
+        """Return a routine, the dtype and shape of each feed, and which of the fetches have no value."""
+        graph = self._graph_for(fetches, feeds)
+        inputs, results = ([graph.aliases.get(ref, ref) for ref in refs] for refs in (feeds, fetches))
+        silent = [
+            ref not in graph.constants and (ref[1] == TARGET or _gives_nothing(graph.nodes[ref[0]])) for ref in results
+        ]
+        outputs, given = [ref for ref, nothing in zip(results, silent, strict=True) if not nothing], set(inputs)
+        try:
+            nodes = ordered(graph.nodes, [ref[0] for ref in results if ref not in given], given)
+            routine = plan(graph, nodes, inputs, outputs, self._kernels)
+        except Error as error:
+            raise blame(error, self.path) from error.__cause__
+        return routine, [declared(graph.nodes[name]) for name, _ in inputs], silent
+
+    def _graph_for(self, fetches: list[Ref], feeds: list[Ref]) -> Graph:
+        whole = self.graph
+        if all(map(whole.takes, feeds)) and all(map(whole.gives, fetches)):
+            return whole
+        source = self._source(None)
+        for ref in (*feeds, *fetches):
+            source.check(ref)
+        self._written |= source.written_by(whole)
+        written = set(self._written)
+        graph = source.prepare(fetches, feeds, whole, written)
+        if written != self._written:
+            outputs = [ref for ref in whole.outputs if ref not in whole.startup]
+            self.graph, self._written = source.prepare_whole(outputs, whole, written), written
+        return graph
+
+    def _source(self, env: Env | None) -> Source:
+        from mmrt.runtime.source import Source  # imports protobuf, which a prepared graph never needs
+
+        if not isinstance(self._origin, Source):
+            self._origin = Source(self._origin, env)
+        return self._origin
+
+
+def _gives_nothing(node: Node) -> bool:
+    return node.op not in LOWERINGS and node.op not in PLACEHOLDERS and registry.output_count(node) == 0
