@@ -48,6 +48,8 @@ cdef class ChainStep(Step):
                 self.scratch = max(self.scratch, step.scratch)
         parts = min(parts, ceil_div(images.channels, MMRT_PANEL) if by_columns else window.rows)
         self.tasks = parts if self.start(runtime, cost) > 1 else 1
+        if not by_columns:
+            self.tasks = min(self.tasks * <ssize>max(1.0, cost / self.tasks / SLICE_COST), window.rows)
         cdef WindowRow* row = &window.template
         cdef ssize row_floats = row.width * row.channels  # not the row's stride, which is 0 or negative for some views
         self.band_rows = max(BAND_FLOATS // (row_floats * window.stride), ceil_div(BAND_PIXELS, row.out_width))

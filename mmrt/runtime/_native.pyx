@@ -3,6 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport PyObject
 from libc.math cimport ceil
@@ -35,6 +36,7 @@ include "_gemm.pxi"
 include "_window.pxi"
 include "_winograd.pxi"
 include "_chain.pxi"
+include "_slices.pxi"
 include "_program.pxi"
 include "_scalars.pxi"
 include "_routine.pxi"

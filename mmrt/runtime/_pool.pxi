@@ -128,12 +128,24 @@ cdef void announce(Pool* pool) noexcept nogil:
             move_away(pool.workers[worker].thread)
 
 
-cdef void run_shared(Pool* pool, PyObject* step, ssize tasks) noexcept nogil:
+cdef inline void run_tasks(
+    PyObject* step, ssize first, ssize end, const Frame* frame, float* scratch, ssize floats, Pool* pool
+) noexcept nogil:
+    """`scratch` has `floats` for each thread. Without a pool, the caller runs them all."""
+    cdef ssize task
+    if pool and end - first > 1:
+        pool.step, pool.frame, pool.scratch, pool.scratch_floats = step, frame, scratch, floats
+        run_shared(pool, first, end - first)
+    else:
+        for task in range(first, end):
+            (<Step>step).run(frame, task, scratch)
+
+
+cdef void run_shared(Pool* pool, ssize start, ssize tasks) noexcept nogil:
     cdef uint64_t goal = atomic_load(&pool.finished, ACQUIRE) + tasks, first, end
     cdef ssize worker
-    pool.step = step
     for worker in range(pool.size):
-        first, end = share(tasks, pool.size, worker), share(tasks, pool.size, worker + 1)
+        first, end = start + share(tasks, pool.size, worker), start + share(tasks, pool.size, worker + 1)
         atomic_store(&pool.workers[worker].tasks, first | end << 32, RELEASE)
     announce(pool)
     work(pool, 0)

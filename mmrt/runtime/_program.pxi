@@ -132,7 +132,7 @@ cdef class Program:
     cdef bytes numbers
     cdef char* origin
     cdef ssize scratch
-    cdef bint shared
+    cdef bint shared, is_long
 
     def __cinit__(self, Runtime runtime not None, bytes words not None, reads, sizes, results, constants, bint in_loop):
         self.runtime, self.reads, self.results, self.constants = runtime, tuple(reads), tuple(results), constants
@@ -150,11 +150,13 @@ cdef class Program:
         tape.first_result = FIRST_ARRAY + len(self.reads)
         self.steps = tuple([STEPS[tape.between(0, CHAIN_STEP)](runtime, tape) for _ in range(tape.count())])
         cdef Step step
-        cdef double cost = 0
+        cdef double cost = 0, total = 0
         for step in self.steps:
             require(0 < step.tasks <= INT32_MAX and 0 <= step.scratch <= MAX_SIZE, "a step is too large")
             self.scratch = max(self.scratch, ceil_div(step.scratch, 32) * 32)
             cost += step.cost if step.tasks > 1 else 0
+            total += step.cost
+        self.is_long = total > runtime.threads * SLICE_COST
         self.shared = runtime.threads > 1 and cost >= (SHARED_LOOP_COST if in_loop else SHARED_PROGRAM_COST)
 
     cdef list run(self, list inputs, list timings):
@@ -192,6 +194,7 @@ cdef class Program:
 
         cdef cnp.ndarray clocks = None if timings is None else np.zeros(len(self.steps) + 1, np.int64)
         cdef size_t scratch_bytes = self.scratch * sizeof(float) * (self.runtime.threads if self.shared else 1)
+        cdef bint sliced = self.is_long and timings is None and handles_signals()
         cdef Arena arena = self.runtime.take_arena(self.arena_bytes + scratch_bytes)
         cdef Pool* pool = self.runtime.take_pool() if self.shared else NULL
         cdef PyObject** steps = tuple_items(self.steps)
@@ -200,10 +203,17 @@ cdef class Program:
         frame.own[CONSTANT], frame.own[NUMBERS] = self.origin, PyBytes_AS_STRING(self.numbers)
         frame.own[ARENA], frame.arrays = arena.data, bases
         cdef int64_t* clock = NULL if clocks is None else <int64_t*>clocks.data
-        with nogil:
-            run_steps(steps, count, &frame, <float*>(arena.data + self.arena_bytes), self.scratch, pool, clock)
-        if pool:
-            self.runtime.return_pool()
+        cdef float* scratch = <float*>(arena.data + self.arena_bytes)
+        cdef uint64_t forks_before = forks
+        try:
+            if sliced:
+                run_in_slices(steps, count, &frame, scratch, self.scratch, pool)
+            else:
+                with nogil:
+                    run_steps(steps, count, &frame, scratch, self.scratch, pool, clock)
+        finally:
+            if pool and forks == forks_before:
+                self.runtime.return_pool()
         if clock:
             for step, spent in zip(self.steps, np.diff(clocks) / 1e9):
                 timings.append(((<Step>step).label(), spent, (<Step>step).flops, True))
@@ -220,18 +230,11 @@ cdef void run_steps(
     PyObject** steps, ssize count, const Frame* frame, float* scratch, ssize floats, Pool* pool, int64_t* clock
 ) noexcept nogil:
     cdef unsigned before = mmrt_flush_subnormals()
-    cdef ssize number, task, tasks
-    if pool:
-        pool.frame, pool.scratch, pool.scratch_floats = frame, scratch, floats
+    cdef ssize number
     if clock:
         clock[0] = now_ns()
     for number in range(count):
-        tasks = (<Step>steps[number]).tasks
-        if pool and tasks > 1:
-            run_shared(pool, steps[number], tasks)
-        else:
-            for task in range(tasks):
-                (<Step>steps[number]).run(frame, task, scratch)
+        run_tasks(steps[number], 0, (<Step>steps[number]).tasks, frame, scratch, floats, pool)
         if clock:
             clock[number + 1] = now_ns()
     mmrt_restore_subnormals(before)

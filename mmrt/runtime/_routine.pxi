@@ -1,7 +1,5 @@
 # Routine: a plan's calls in order. A branch is calls that may be skipped, and a loop is a call that repeats a routine.
 
-from cpython.exc cimport PyErr_CheckSignals
-
 cdef extern from "Python.h":
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
 
@@ -174,6 +172,7 @@ cdef class Call:
         cdef PyObject* offered = tuple_items(arguments)[self.takes] if self.takes >= 0 else NULL
         cdef bint donate = offered and references(offered) == 1 and cnp.PyArray_CheckExact(<object>offered)
         donate = donate and is_unshared(<cnp.ndarray>offered)
+        PyErr_CheckSignals()  # a kernel that is a ufunc never looks
         cdef int64_t began = 0 if timings is None else now_ns()
         enter_gate()
         try:

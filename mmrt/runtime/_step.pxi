@@ -5,6 +5,8 @@ cdef enum:
     SHARED_STEP_COST = 300_000  # below this, a step is not worth splitting
     TASK_COST = 1_500_000       # the size of task that leaves a late thread something to take over
 
+cdef double SLICE_COST = 1e10  # what a thread does between two looks for Ctrl-C, and so the most that a task should be
+
 ctypedef struct Frame:
     char* own[FIRST_ARRAY]
     char** arrays
@@ -56,6 +58,8 @@ cdef class Step:
     cdef ssize start(self, Runtime runtime, double cost) noexcept:
         """Record the step's cost, and return how many tasks would suit it."""
         self.runtime, self.kernels, self.cost = runtime, runtime.kernels, cost
+        if cost > (8 * runtime.threads if runtime.threads > 1 else 2) * SLICE_COST:
+            return runtime.threads * <ssize>min(cost / runtime.threads / SLICE_COST, 1e6)
         if runtime.threads == 1 or cost < SHARED_STEP_COST:
             return 1
         cdef ssize threads = min(runtime.threads, <ssize>(2 * cost / SHARED_STEP_COST))
