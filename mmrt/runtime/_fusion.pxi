@@ -14,7 +14,10 @@ def fuse(Recorder recorder not None, ssize threads):
         else:
             groups.append(group := Group(item))
     for group in groups:
-        group.widen(recorder) if group.head is None else group.take_epilogue(recorder)
+        if group.head is None:
+            group.widen(recorder)
+        else:
+            group.take_epilogue(recorder)
         if group.maps:
             group.find_temporaries()
             group.maps = merge_maps(group.maps, recorder)

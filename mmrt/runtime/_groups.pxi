@@ -208,8 +208,12 @@ cdef class Group(Stage):
             words.add(item.op)
             words.add(item.columns != self.columns)
             for rows in (item.out, item.a, item.a if item.b is None else item.b):
-                words.add(rows.buffer.offset if rows.buffer.is_temporary else -1)
-                words.add(rows.column) if rows.buffer.is_temporary else words.add_rows(rows)
+                if rows.buffer.is_temporary:
+                    words.add(rows.buffer.offset)
+                    words.add(rows.column)
+                else:
+                    words.add(-1)
+                    words.add_rows(rows)
             for rows in (item.a, item.b):
                 if rows is not None and rows.buffer.is_temporary:
                     rows.buffer.readers -= 1

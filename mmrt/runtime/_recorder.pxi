@@ -223,7 +223,9 @@ cdef class Recorder:
 
     cdef Rows readable(self, Value value, const Axes* shape):
         cdef Rows rows = value.rows(shape)
-        return rows if rows.column in (0, 1) else self.copy(value, None).rows(shape)
+        if rows.column not in (0, 1):
+            rows = self.copy(value, None).rows(shape)
+        return rows
 
     cdef int record(self, MapOp op, const Axes* shape, Rows out, Rows a, Rows b) except -1:
         cdef Map item = Map.__new__(Map)

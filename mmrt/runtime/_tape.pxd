@@ -1,8 +1,10 @@
 # The tape: a program as 64-bit words. `_compiler` writes it, `_native` reads it, and a package may store it.
 
+cdef extern from *:  # far above any memory, and far below where the steps' arithmetic would overflow
+    const Py_ssize_t MAX_SIZE "((Py_ssize_t)1 << 40)"
+
 cdef enum:
     MAX_LEAD = 8        # axes that the number of an operand's row may be split over
-    MAX_SIZE = 1 << 40  # far above any memory, and far below where the steps' arithmetic would overflow
     MAX_WINDOW = 1 << 20
     MAX_MAPS = 64       # in one formula, which bounds its scratch memory
     PACKED_DEPTH = 768  # rows of packed weights in one pass: two strips, one in use and one arriving, stay in L2

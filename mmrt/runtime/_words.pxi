@@ -124,7 +124,10 @@ cdef class Words:
 
     cdef int extend(self, items) except -1:
         for item in items:
-            self.add_rows(item) if type(item) is Rows else self.add(item)
+            if type(item) is Rows:
+                self.add_rows(item)
+            else:
+                self.add(item)
         return 0
 
     cdef bytes written(self):

@@ -61,7 +61,9 @@ def convolution(sliding: Sliding) -> Compute:
             if count < PANEL:
                 out = _abreast(x, w, strides, pads, outputs)
             elif (*taps, *strides) == (3, 3, 1, 1):
-                out = winograd(x, w, winograd_key(4), 4, pads, outputs) or winograd(x, w, winograd_key(2), 2, pads, outputs)
+                out = winograd(x, w, winograd_key(4), 4, pads, outputs) or winograd(
+                    x, w, winograd_key(2), 2, pads, outputs
+                )
         return sliding.from_channels_last(out or _direct(x, w, strides, dilations, pads, outputs))  # type: ignore[no-any-return]
 
     return lower

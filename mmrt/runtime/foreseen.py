@@ -127,7 +127,7 @@ def _shape_of(placeholder: Node) -> Shape:
     dtype, shape = declared(placeholder)
     if dtype is not dtypes.FLOAT32 or shape is None or 0 in shape or min(shape[1:], default=1) < 0:
         raise UnsupportedError
-    expect(len(shape) <= 16 and -1 <= min(shape, default=1) and abs(prod(shape)) < 1 << 40)
+    expect(len(shape) <= 16 and min(shape, default=1) >= -1 and abs(prod(shape)) < 1 << 40)
     return shape
 
 

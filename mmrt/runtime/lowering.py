@@ -158,9 +158,7 @@ def _reduce_axis(kind: str, x: Value, axis: int) -> Value:
     if inner > 1:
         expect(size <= _LONGEST_SUM or kind == "max")
         column = x.reshape((prod(x.shape[:axis]), size, 1, inner))
-        return window(kind, column, None, (size, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1)).reshape(
-            shape
-        )
+        return window(kind, column, None, (size, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1)).reshape(shape)
     expect(size <= 16 * _LONGEST_SUM or kind == "max")
     total = apply("row_max" if kind == "max" else "row_sum", x.reshape(x.shape[: axis + 1]))
     return (apply("div", total, float(size)) if kind == "mean" else total).reshape(shape)

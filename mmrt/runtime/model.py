@@ -41,7 +41,9 @@ class Model:
         self._stored: IndexedPackage | None = None  # the package, for as long as its programs hold
         self._guard, self._changes_at_start = package.guard, 0
         if isinstance(package, IndexedPackage) and env is None:
-            package = IndexedPackage(package.file, package.path, package.index, vouch=False)  # the caller may close theirs
+            package = IndexedPackage(
+                package.file, package.path, package.index, vouch=False
+            )  # the caller may close theirs
             if os.environ.get("MMRT_FOLD") != "0" and package.section(PROGRAMS) is not None:
                 self._stored = package
                 return
@@ -66,7 +68,9 @@ class Model:
             routine, declared, silent = self._load(fetches, list(feeds)) or self._plan(fetches, list(feeds))
             if any(silent):
                 arrange = partial(_with_nones, arrange or next, silent)
-            call = Callable(self._runtime, routine, map(_feed, feeds.values(), declared), arrange, self.path, self._guard)
+            call = Callable(
+                self._runtime, routine, map(_feed, feeds.values(), declared), arrange, self.path, self._guard
+            )
             self._callables[call] = fetches, list(feeds)
         return call
 
@@ -85,7 +89,9 @@ class Model:
             return None
         package.section(SMALL_CONSTANTS)
         try:
-            routine, shapes = stored_routine(self._runtime, bytes(section.raw()), package.file, feeds, fetches, self._routine)
+            routine, shapes = stored_routine(
+                self._runtime, bytes(section.raw()), package.file, feeds, fetches, self._routine
+            )
         except DataLossError as error:
             raise blame(error, self.path) from None
         return routine, [(dtypes.FLOAT32, Shape(shape)) for shape in shapes], []

@@ -50,7 +50,9 @@ def store(graph: Graph, writer: Writer, written: Mapping[Place, int], with_layou
             [node.name, kind(node.op, node.attrs), [number(ref) for ref in node.inputs], node.controls]
             for node in graph.nodes.values()
         ],
-        "constants": [[number(ref), constants.setdefault(ref, arrays.add(array))] for ref, array in graph.constants.items()],
+        "constants": [
+            [number(ref), constants.setdefault(ref, arrays.add(array))] for ref, array in graph.constants.items()
+        ],
         "aliases": [[number(ref), number(to)] for ref, to in graph.aliases.items()],
         "outputs": [number(ref) for ref in graph.outputs],
         "families": {node.op: known.family for node in graph.nodes.values() if (known := registry.find(node.op))},

@@ -26,7 +26,9 @@ def by_phase(filters: Any, strides: Sizes) -> Any:
     """Return the ordinary convolution's filters, from an array or a Value."""
     rank, shape = len(strides), phases_shape(filters.shape, strides)
     widths = [[0, -n % stride] for n, stride in zip(filters.shape, (*strides, 1, 1), strict=True)]
-    split = padded(filters, widths).reshape((*(n for pair in zip(shape, strides, strict=False) for n in pair), *filters.shape[-2:]))
+    split = padded(filters, widths).reshape(
+        (*(n for pair in zip(shape, strides, strict=False) for n in pair), *filters.shape[-2:])
+    )
     flipped = split[(slice(None, None, -1), slice(None)) * rank]
     return flipped.transpose((*range(0, 2 * rank, 2), 2 * rank + 1, *range(1, 2 * rank, 2), 2 * rank)).reshape(shape)
 
