@@ -75,7 +75,13 @@ def get_include() -> str:
 def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names.split():
-            globals()[name] = value = getattr(import_module(f"mmrt.{module}"), name)
+            try:
+                globals()[name] = value = getattr(import_module(f"mmrt.{module}"), name)
+            except ModuleNotFoundError as error:
+                if error.name != "mmrt._core":
+                    raise
+                hint = "Run `make` there, or start Python in another folder."
+                raise ImportError(f"{os.path.dirname(__file__)} is not built for this Python. {hint}") from error
             return value
     raise AttributeError(f"module 'mmrt' has no attribute {name!r}")
 

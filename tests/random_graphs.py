@@ -9,8 +9,8 @@ SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 9, 13, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 
 
 
 class Case:
-    def __init__(self, seed):
-        self.rng, self.g, self.feeds = np.random.default_rng(seed), Builder(), {}
+    def __init__(self, seed, declared=False):
+        self.rng, self.g, self.feeds, self.declared = np.random.default_rng(seed), Builder(), {}, declared
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -22,7 +22,7 @@ class Case:
         return self.pick(*(size for size in SIZES if size <= most))
 
     def feed(self, *shape, declared=False):
-        name = self.g.input(f"in{len(self.feeds)}", shape if declared else None)
+        name = self.g.input(f"in{len(self.feeds)}", shape if declared or self.declared else None)
         self.feeds[name] = np.asarray(self.rng.standard_normal(shape, np.float32))
         return name
 

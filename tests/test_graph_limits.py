@@ -196,7 +196,7 @@ def test_a_functions_weights_are_stored_once_however_often_it_is_called(tmp_path
         call_tree(g, g.input("x", [1, 200]), leaf, depth, "y")
         sizes.append(mmrt.convert(g.save(tmp_path / "g.pb"), tmp_path / "g.mmrt").file_bytes)
     got = mmrt.Session(tmp_path / "g.mmrt").run("y", {"x": 0 * x})
-    assert sizes[1] < 1.05 * sizes[0] and not got.any()
+    assert sizes[1] - sizes[0] < weights.nbytes and not got.any()
 
 
 def chain(g, x, count):

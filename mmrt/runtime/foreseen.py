@@ -1,6 +1,7 @@
 """Writing the programs for the calls that `convert` can foresee. `_stored.pxi` reads them.
 
-Those are the signatures, or else all the outputs at once, where every op is native and only the batch size is open.
+Those are the signatures, or else the outputs, together and, if they are few, one by one. Every op must be native, and
+only the batch size may be open.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ Described = list[Any]  # an array's dtype, shape and offset in the file
 
 _THREADS = (1, 2, 4, 8, 16)
 _MOST_SIGNATURES = 64
+_FEW_OUTPUTS = 4
 
 
 def store_programs(
@@ -61,9 +63,10 @@ def _foreseen_calls(graph: Graph) -> Iterator[tuple[list[Ref], list[Ref]]]:
         if all(feeds) and all(fetches):
             yield [*map(parse_tensor_name, feeds)], [*map(parse_tensor_name, fetches)]
     if not graph.signatures:
-        fetches = [*map(parse_tensor_name, graph.results())]
-        needed = ordered(graph.nodes, [graph.aliases.get(ref, ref)[0] for ref in fetches])
-        yield [(node.name, 0) for node in needed if node.op in ("Placeholder", "PlaceholderV2")], fetches
+        outputs = [*map(parse_tensor_name, graph.results())]
+        for fetches in [outputs, *([output] for output in outputs if 1 < len(outputs) <= _FEW_OUTPUTS)]:
+            needed = ordered(graph.nodes, [graph.aliases.get(ref, ref)[0] for ref in fetches])
+            yield [(node.name, 0) for node in needed if node.op in ("Placeholder", "PlaceholderV2")], fetches
 
 
 class _Placed:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -289,6 +288,8 @@ class IndexedPackage(Package):
             raise self._damaged(f"{what} does not match its checksum")
 
     def _object(self, stored: bytes | Allocation, what: str) -> dict[str, Any]:
+        import json  # a millisecond that a first answer does without
+
         try:
             return dict(json.loads(bytes(stored)).items())
         except (ValueError, AttributeError, RecursionError):
