@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find mmrt include -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi' -o -name '*.[ch]')
 
-.PHONY: build demo test test-external test-installs lint bench bench-weights bench-corpus bench-applications bench-swaps bench-workers clean
+.PHONY: build demo test test-external test-installs fuzz lint bench bench-weights bench-corpus bench-applications bench-swaps bench-workers clean
 
 build: $(VENV)/built
 	@$(BIN)/python -m compileall -q mmrt
@@ -21,6 +21,10 @@ test-external: build $(VENV)/with-external
 # Needs python3.10 to python3.13 on the PATH.
 test-installs: build $(VENV)/with-external
 	MMRT_TEST_INSTALLS=all $(BIN)/python -m pytest -m external tests/external/test_install.py $(ARGS)
+
+# Needs clang.
+fuzz: build $(VENV)/with-fuzz
+	$(BIN)/python -m fuzz $(ARGS)
 
 lint: build $(VENV)/with-lint
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from tests.support import ROOT
 
 LAYERS = [
     "errors",
+    "limits",
     "dtypes",
     "extras",
     "text",
