@@ -13,6 +13,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops.common import limits
+from mmrt.ops.registry import require
 
 Stream = Callable[[Array], Array]  # from the uint64 positions of blocks to a row of uint32 words for each
 
@@ -70,6 +71,7 @@ def _blocks_for(count: int, dtype: np.dtype[Any]) -> Array:
 
 def _fractions(words: Array, dtype: np.dtype[Any]) -> Array:
     """Return numbers in [0, 1) that `dtype` holds exactly, as float32 or float64."""
+    require(dtype.kind in "fV", f"it draws floats, not {dtype}")
     words, steps = words.reshape(-1), 1 << int(limits(dtype).nmant)
     if dtype.itemsize == 8:
         return ((words[::2] & 2**20 - 1) * 2.0**32 + words[1::2]) / steps  # type: ignore[no-any-return]

@@ -9,15 +9,12 @@ from typing import Any
 import numpy as np
 
 from mmrt.dtypes import Array
+from mmrt.ops.common import items
 from mmrt.ops.registry import Compute, require
 
 
 def as_bytes(attribute: str) -> bytes:
     return attribute.encode("utf-8", "surrogateescape")
-
-
-def items(x: Array) -> list[Any]:
-    return x.ravel().tolist()
 
 
 def tensor(values: Iterable[Any], shape: Sequence[int] = (-1,), dtype: Any = object) -> Array:

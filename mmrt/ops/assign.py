@@ -97,11 +97,11 @@ def _updating(update: Callable[[Variable, Array], None]) -> Compute:
 
 @op("AssignAdd", pure=False)
 @op("AssignAddVariableOp", pure=False, returns=NOTHING)
-def assign_add(*, use_locking: bool = False) -> Compute:
+def assign_add() -> Compute:
     return _updating(Variable.assign_add)
 
 
 @op("AssignSub", pure=False)
 @op("AssignSubVariableOp", pure=False, returns=NOTHING)
-def assign_sub(*, use_locking: bool = False) -> Compute:
+def assign_sub() -> Compute:
     return _updating(Variable.assign_sub)

@@ -9,6 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from mmrt.dtypes import Array
+from mmrt.ops.common import round_half_away
 from mmrt.ops.registry import Compute, op, require
 
 _CHUNK = struct.Struct("<4sI")
@@ -68,8 +69,7 @@ def encode_wav() -> Compute:
         require(audio.ndim == 2 and 0 < audio.shape[1] < 1 << 15, f"{list(audio.shape)} is not [samples, channels]")
         rate, channels = sample_rate.item(), audio.shape[1]
         require(0 < 2 * channels * rate < 1 << 32 and audio.size < (1 << 31) - 22, "the audio does not fit a WAV file")
-        scaled = (audio.astype(np.float64) * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1)
-        samples: bytes = (scaled + np.copysign(0.5, scaled)).astype("<i2").tobytes()
+        samples = round_half_away((audio * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1)).astype("<i2").tobytes()
         layout = _FORMAT.pack(_PCM, channels, rate, 2 * channels * rate, 2 * channels, 16)
         head = b"WAVE" + _CHUNK.pack(b"fmt ", len(layout)) + layout + _CHUNK.pack(b"data", len(samples))
         return _CHUNK.pack(b"RIFF", len(head) + len(samples)) + head + samples

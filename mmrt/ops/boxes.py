@@ -8,7 +8,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops._vision import suppress
-from mmrt.ops.common import widen
+from mmrt.ops.common import padded, widen
 from mmrt.ops.registry import Compute, op, plain, require
 
 
@@ -16,12 +16,6 @@ def _choose(boxes: Array, scores: Array, limit: Array, *thresholds: Array) -> tu
     require(boxes.ndim == 2 and scores.ndim == 1, "it needs a matrix of boxes and a vector of scores")
     overlap, least, sigma = [each.item() for each in thresholds] + [-math.inf, 0.0][len(thresholds) - 1 :]
     return suppress(widen(boxes), widen(scores), limit.item(), overlap, least, sigma)
-
-
-def _padded(x: Array, size: int) -> Array:
-    padded = np.zeros(size, x.dtype)
-    padded[: len(x)] = x
-    return padded
 
 
 @op("NonMaxSuppression", returns="int32")
@@ -39,7 +33,7 @@ def soft_non_max_suppression(*, pad_to_max_output_size: bool = False, T: object 
         indices, final = _choose(boxes, scores, limit, *thresholds)
         count = np.array(len(indices), np.int32)
         if pad_to_max_output_size:
-            indices, final = _padded(indices, limit.item()), _padded(final, limit.item())
+            indices, final = (padded(each, [[0, limit.item() - len(each)]]) for each in (indices, final))
         return indices, final.astype(scores.dtype, copy=False), count
 
     return compute

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from mmrt.dtypes import Array
+from mmrt.dtypes import MAX_RANK, Array
 from mmrt.errors import InvalidArgumentError
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
@@ -27,8 +27,15 @@ def along(axis: int, key: slice | int | Array) -> tuple[Any, ...]:
     return (slice(None),) * axis + (key, ...)
 
 
+def items(x: Array) -> list[Any]:
+    return (x if x.ndim == 1 else x.reshape(-1)).tolist()
+
+
 def integers(tensor: Array) -> list[int]:
-    return (tensor if tensor.ndim == 1 else tensor.reshape(-1)).tolist()
+    """Return a shape, or another list of integers that has an element or two for each axis."""
+    if tensor.size > 2 * MAX_RANK or (tensor.dtype.kind not in "iu" and tensor.size):
+        raise InvalidArgumentError(f"{tensor.dtype}{list(tensor.shape)} was given for a few sizes or axes")
+    return items(tensor)
 
 
 def count_of(tensor: Array, name: str) -> int:
@@ -44,7 +51,7 @@ def check_indices(indices: Array, size: int) -> None:
         flat = indices.ravel()
         low, high = flat.item(flat.argmin()), flat.item(flat.argmax())
     elif indices.size > 1:
-        low, *_, high = sorted(integers(indices))
+        low, *_, high = sorted(items(indices))
     elif indices.size:
         low = high = indices.item()
     else:
@@ -107,6 +114,11 @@ def padded(x: Array, widths: Sequence[Sequence[int]], value: Any = None) -> Arra
     result = zeros(shape, x.dtype) if value is None else filled(shape, value, x.dtype)
     result[tuple([slice(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True)])] = x
     return result
+
+
+def round_half_away(x: Array) -> Array:
+    almost_half = np.nextafter(x.dtype.type(0.5), x.dtype.type(0))  # a whole half would round the sum itself up
+    return np.trunc(x + np.copysign(almost_half, x))  # type: ignore[no-any-return]
 
 
 def truncating_divide(a: Array, b: Array) -> Array:

@@ -11,7 +11,8 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops._options import handled
-from mmrt.ops._rows import items, mapping, rows_of, splits_of, tensor
+from mmrt.ops._rows import mapping, rows_of, splits_of, tensor
+from mmrt.ops.common import items
 from mmrt.ops.registry import Compute, op, plain, require
 
 _BASE64 = re.compile(rb"[\w-]*={0,2}")

@@ -12,7 +12,8 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.graph.node import Shape
-from mmrt.ops._rows import as_bytes, as_ragged, as_sparse, items
+from mmrt.ops._rows import as_bytes, as_ragged, as_sparse
+from mmrt.ops.common import items
 from mmrt.ops.registry import Compute, op, require
 
 Types = tuple[Any, ...]

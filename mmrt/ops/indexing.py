@@ -30,14 +30,15 @@ def take(params: Array, indices: Array, axis: int, batch_dims: int = 0) -> Array
 
 @op("Gather")
 def gather(*, validate_indices: bool = True) -> Compute:  # TensorFlow validates whatever this says
-    return lambda params, indices: take(params, indices, axis_of(0, params.ndim))
+    return gather_v2()
 
 
 @op("GatherV2")
 def gather_v2(*, batch_dims: int = 0) -> Compute:
-    def compute(params: Array, indices: Array, axis: Array) -> Array:
+    def compute(params: Array, indices: Array, axis: Array | None = None) -> Array:
+        """Without an axis, it takes from the first after the batch."""
         batch = batch_dims + indices.ndim if batch_dims < 0 else batch_dims
-        return take(params, indices, axis_of(axis, params.ndim), batch)
+        return take(params, indices, axis_of(batch if axis is None else axis, params.ndim), batch)
 
     return compute
 

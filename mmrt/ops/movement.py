@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.errors import InvalidArgumentError, UnimplementedError
-from mmrt.ops.common import along, axis_of, conjugate, filled, integers, padded, reduction_axes
+from mmrt.errors import InvalidArgumentError
+from mmrt.ops.common import along, axis_of, conjugate, filled, integers, items, padded, reduction_axes
 from mmrt.ops.registry import MAX_OUTPUTS, Compute, Factory, op, plain, require
 
 Slicer = Callable[[Array, Array, Array], tuple[Any, ...]]  # from begin, end and strides to a NumPy index
@@ -177,7 +177,7 @@ def slicing(kernel: Callable[[Slicer], Compute]) -> Factory:
         shrink_axis_mask: int = 0,
     ) -> Compute:
         def slicer(begin: Array, end: Array, strides: Array) -> tuple[Any, ...]:
-            starts, stops, steps = begin.tolist(), end.tolist(), strides.tolist()
+            starts, stops, steps = integers(begin), integers(end), integers(strides)
             if not len(starts) == len(stops) == len(steps):
                 raise InvalidArgumentError(f"begin {starts}, end {stops} and strides {steps} differ in length")
             key: list[Any] = []
@@ -231,7 +231,7 @@ def reverse_v2() -> Compute:
 def roll() -> Compute:
     def compute(x: Array, shift: Array, axis: Array) -> Array:
         require(shift.shape == axis.shape, "shift and axis differ in shape")
-        for steps, each in zip(integers(shift), integers(axis), strict=True):
+        for steps, each in zip(items(shift), items(axis), strict=True):
             at = axis_of(each, x.ndim)
             if x.size and (cut := -steps % x.shape[at]):
                 x = np.concatenate([x[along(at, slice(cut, None))], x[along(at, slice(cut))]], at)
@@ -295,7 +295,7 @@ def split(*, num_split: int) -> Compute:
 @op("SplitV", returns="T*num_split", moves=FIRST)
 def split_v(*, num_split: int) -> Compute:
     def compute(x: Array, size_splits: Array, axis: Array) -> tuple[Array, ...]:
-        at, sizes = axis_of(axis, x.ndim), integers(size_splits)
+        at, sizes = axis_of(axis, x.ndim), items(size_splits)
         require(len(sizes) == num_split, f"{len(sizes)} sizes were given for {num_split} parts")
         if -1 in sizes:
             sizes[sizes.index(-1)] = x.shape[at] - sum(sizes) - 1
@@ -305,10 +305,9 @@ def split_v(*, num_split: int) -> Compute:
 
 
 def _paddings(x: Array, paddings: Array) -> list[list[int]]:
-    widths: list[list[int]] = paddings.tolist()
-    if paddings.shape != (x.ndim, 2) or (widths and min(map(min, widths)) < 0):
+    if min(widths := integers(paddings), default=0) < 0 or paddings.shape != (x.ndim, 2):
         raise InvalidArgumentError(f"the paddings {widths} do not suit rank {x.ndim}, or are negative")
-    return widths
+    return paddings.tolist()  # type: ignore[no-any-return]
 
 
 @op("Pad", "PadV2", moves=FIRST)
@@ -333,82 +332,3 @@ def mirror_pad(*, mode: str) -> Compute:
         return x
 
     return compute
-
-
-def _in_nhwc(data_format: str, compute: Compute) -> Compute:
-    if data_format not in ("NHWC", "NCHW"):
-        raise UnimplementedError(f"its data_format {data_format!r} is not handled")
-    if data_format == "NHWC":
-        return compute
-    return lambda x: compute(x.transpose((0, 2, 3, 1))).transpose((0, 3, 1, 2))
-
-
-@op("DepthToSpace", moves=FIRST)
-def depth_to_space(*, block_size: int, data_format: str = "NHWC") -> Compute:
-    def compute(x: Array) -> Array:
-        (n, h, w, c), b = x.shape, block_size
-        blocks = x.reshape((n, h, w, b, b, c // b**2))
-        return blocks.transpose((0, 1, 3, 2, 4, 5)).reshape((n, h * b, w * b, c // b**2))
-
-    require(block_size > 1, f"block_size {block_size} is not above 1")
-    return _in_nhwc(data_format, compute)
-
-
-@op("SpaceToDepth", moves=FIRST)
-def space_to_depth(*, block_size: int, data_format: str = "NHWC") -> Compute:
-    def compute(x: Array) -> Array:
-        (n, h, w, c), b = x.shape, block_size
-        blocks = x.reshape((n, h // b, b, w // b, b, c))
-        return blocks.transpose((0, 1, 3, 2, 4, 5)).reshape((n, h // b, w // b, c * b**2))
-
-    require(block_size > 1, f"block_size {block_size} is not above 1")
-    return _in_nhwc(data_format, compute)
-
-
-def _blocks(x: Array, block_shape: Array, margins: Array) -> list[int]:
-    blocks = integers(block_shape)
-    require(len(blocks) < x.ndim and min(blocks, default=1) > 0, f"blocks of {blocks} do not suit {list(x.shape)}")
-    require(margins.shape == (len(blocks), 2) and margins.min(initial=0) >= 0, f"{margins.tolist()} are not margins")
-    return blocks
-
-
-@op("SpaceToBatchND", moves=FIRST)
-def space_to_batch_nd() -> Compute:
-    def compute(x: Array, block_shape: Array, paddings: Array) -> Array:
-        blocks = _blocks(x, block_shape, paddings)
-        m, rest = len(blocks), x.shape[len(blocks) + 1 :]
-        x = padded(x, [[0, 0], *paddings.tolist(), *[[0, 0]] * len(rest)])
-        outer = [size // block for size, block in zip(x.shape[1:], blocks, strict=False)]
-        split = x.reshape((x.shape[0], *(n for pair in zip(outer, blocks, strict=True) for n in pair), *rest))
-        order = (*range(2, 2 * m + 1, 2), 0, *range(1, 2 * m, 2), *range(2 * m + 1, split.ndim))
-        return split.transpose(order).reshape((x.shape[0] * math.prod(blocks), *outer, *rest))
-
-    return compute
-
-
-@op("BatchToSpaceND", moves=FIRST)
-def batch_to_space_nd() -> Compute:
-    def compute(x: Array, block_shape: Array, crops: Array) -> Array:
-        blocks = _blocks(x, block_shape, crops)
-        m, batch = len(blocks), x.shape[0] // math.prod(blocks)
-        split = x.reshape((*blocks, batch, *x.shape[1:]))
-        order = (m, *(axis for i in range(m) for axis in (m + 1 + i, i)), *range(2 * m + 1, split.ndim))
-        sizes = [size * block for size, block in zip(x.shape[1:], blocks, strict=False)]
-        kept = [slice(start, size - end) for size, (start, end) in zip(sizes, crops.tolist(), strict=True)]
-        require(all(part.start <= part.stop for part in kept), f"crops {crops.tolist()} exceed {sizes}")
-        return split.transpose(order).reshape((batch, *sizes, *x.shape[m + 1 :]))[(slice(None), *kept)]
-
-    return compute
-
-
-def _in_squares(compute: Compute) -> Factory:
-    def build(*, block_size: int) -> Compute:
-        require(block_size > 1, f"block_size {block_size} is not above 1")
-        blocks = np.array([block_size] * 2)
-        return lambda x, margins: compute(x, blocks, margins)
-
-    return build
-
-
-op("SpaceToBatch", moves=FIRST)(_in_squares(space_to_batch_nd()))
-op("BatchToSpace", moves=FIRST)(_in_squares(batch_to_space_nd()))

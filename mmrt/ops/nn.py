@@ -18,7 +18,7 @@ from mmrt.ops.windows import Pads, Sizes, Sliding, three_dimensional, two_dimens
 
 def _taps(sliding: Sliding, x: Array, window: Sizes, outputs: Sizes) -> Iterator[tuple[Sizes, Array]]:
     """Yield each position in the window, with a view of the input elements that it meets."""
-    for tap in np.ndindex(window):
+    for tap in np.ndindex(window) if x.size and 0 not in outputs else ():  # or the window may be of any size
         steps = zip(tap, sliding.dilations, sliding.strides, outputs, strict=True)
         yield tap, x[(slice(None), *(slice(t * d, t * d + n * s, s) for t, d, s, n in steps))]
 

@@ -13,8 +13,8 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.ops._options import handled
-from mmrt.ops._rows import as_bytes, items, mapping, tensor
-from mmrt.ops.common import widen
+from mmrt.ops._rows import as_bytes, mapping, tensor
+from mmrt.ops.common import items, widen
 from mmrt.ops.registry import NOTHING, Compute, op, require
 
 _INTEGER = re.compile(rb"\s*[+-]?\d+\s*")

@@ -11,15 +11,10 @@ from typing import Any
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops.common import axis_of, limits, narrow
+from mmrt.ops.common import axis_of, limits, narrow, round_half_away
 from mmrt.ops.registry import Compute, op, require
 
 _MODES = ("MIN_COMBINED", "MIN_FIRST", "SCALED")
-
-
-def _half_away(x: Array) -> Array:
-    whole = np.trunc(x)
-    return whole + np.trunc((x - whole) * 2)  # type: ignore[no-any-return]
 
 
 def _half_up(x: Array) -> Array:
@@ -27,7 +22,7 @@ def _half_up(x: Array) -> Array:
 
 
 def _rounding(round_mode: str) -> Compute:
-    known: dict[str, Compute] = {"HALF_TO_EVEN": np.rint, "HALF_AWAY_FROM_ZERO": _half_away, "HALF_UP": _half_up}
+    known: dict[str, Compute] = {"HALF_TO_EVEN": np.rint, "HALF_AWAY_FROM_ZERO": round_half_away, "HALF_UP": _half_up}
     require(round_mode in known, f"there is no round_mode {round_mode!r}")
     return known[round_mode]
 
@@ -61,7 +56,7 @@ def dequantize(
         if mode == "SCALED":
             values = codes * (np.maximum(low / (lowest + narrow_range), high / highest) if lowest else high / highest)
         elif mode == "MIN_FIRST":  # the range moves so that zero falls on a code
-            values = np.where(step == 0, low, _half_away(low / step) * step + (codes - lowest) * step)
+            values = np.where(step == 0, low, round_half_away(low / step) * step + (codes - lowest) * step)
         else:
             values = low + (codes - lowest) * step
         return np.asarray(values, dtype)
@@ -159,7 +154,7 @@ def _fake_quant(low: Array, high: Array, num_bits: int, narrow_range: bool, divi
     is_blank = (low == 0) & (high == 0)
     span = np.where(is_blank, np.float32(1), high - low)
     step, scale = span / (highest - lowest), (highest - lowest) / span
-    zero = _half_away(_clamp(lowest - low / step, lowest, highest))
+    zero = round_half_away(_clamp(lowest - low / step, lowest, highest))
     low, high = (lowest - zero) * step, np.where(is_blank, np.float32(0), (highest - zero) * step)
     offset = _half_up(-low * scale)
 

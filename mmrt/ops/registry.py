@@ -28,7 +28,9 @@ HINTS: dict[str, str] = {}
 _MOST_USED = ("movement", "indexing", "elementwise", "basic", "creation", "reductions", "linalg", "nn")
 
 # Attributes that no result depends on. Those that only state the dtypes of the inputs are ignored as well.
-_INERT = frozenset(("N", "use_cudnn_on_gpu", "grad_a", "grad_b", "grad_x", "grad_y", "debug_name", "allowed_devices"))
+_INERT = frozenset(
+    ("N", "use_cudnn_on_gpu", "use_locking", "grad_a", "grad_b", "grad_x", "grad_y", "debug_name", "allowed_devices")
+)
 OWN_OPS = frozenset(("_Branch", "_Carried", "_Each", "_Loop", "_Mask", "_Pass"))  # which only mmrt's passes make
 _RESULT_TYPES = ("dtype", "Tparams", "T")
 MAX_OUTPUTS = 1 << 20  # in one list of outputs
@@ -65,7 +67,7 @@ def op(
     returns: its outputs as TensorFlow declares them, each `name:type` or `name:type*count`, or else NOTHING. A type
         is a dtype, or the attribute that holds one or a list of them, and a count is an attribute. An only output
         needs no name, and its type defaults to `dtype` or `T`.
-    moves: it only moves the elements of these inputs, through calls that `runtime.values.Value` has as well.
+    moves: it only moves the elements of these inputs, through calls that `runtime._compiler.Value` has as well.
     takes: it can use this input's memory. The executor passes `donate=True` when nobody else can see that.
     """
     caller = sys._getframe()
@@ -203,6 +205,8 @@ def bind(function: Callable[..., Any], attrs: Mapping[str, Any], context: Mappin
         if isinstance(value, Opaque):
             raise UnimplementedError(f"its attribute {key} is {value}, which mmrt does not handle")
         if key in named or takes_all:
+            if type(named.get(key)) is bool and not isinstance(value, int):  # anything would pass for true
+                raise InvalidArgumentError(f"its attribute {key}={value!r} must be true or false")
             arguments.setdefault(key, _for_kernel(value))
         elif not is_inert(key, value):
             raise UnimplementedError(f"its attribute {key}={value!r} is not handled")

@@ -11,7 +11,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops import _vision
 from mmrt.ops._options import handled
-from mmrt.ops.common import integers
+from mmrt.ops.common import integers, round_half_away
 from mmrt.ops.registry import Compute, op, require
 
 Taps = tuple[Array, Array]  # for each new pixel, the old ones that it sums and their weights; -1 is no pixel
@@ -41,10 +41,6 @@ def _sources(old: int, new: int, align_corners: bool, half_pixel_centers: bool) 
     """Return where each new pixel falls among the old."""
     require(not (align_corners and half_pixel_centers), "align_corners and half_pixel_centers exclude each other")
     return (np.arange(new, dtype=np.float32) + _HALF * half_pixel_centers) * _scale(old, new, align_corners)
-
-
-def round_half_away(x: Array) -> Array:
-    return np.trunc(x + np.copysign(0.5, x, dtype=np.float64))  # type: ignore[no-any-return]
 
 
 @_per_axis

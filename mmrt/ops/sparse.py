@@ -11,8 +11,8 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops._hashes import hashes
-from mmrt.ops._rows import as_sparse, items, rows_of, splits_of, tensor
-from mmrt.ops.common import check_indices, integers
+from mmrt.ops._rows import as_sparse, rows_of, splits_of, tensor
+from mmrt.ops.common import check_indices, integers, items
 from mmrt.ops.registry import Compute, op, plain, require
 
 _MULTIPLIER = 0xC6A4A7935BD1E995

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -12,8 +13,8 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops._hashes import hashes
 from mmrt.ops._options import handled
-from mmrt.ops._rows import as_bytes, as_ragged, as_sparse, items, mapping, rows_of, tensor
-from mmrt.ops.common import axis_of, check_indices, integers, reduction_axes
+from mmrt.ops._rows import as_bytes, as_ragged, as_sparse, mapping, rows_of, tensor
+from mmrt.ops.common import axis_of, check_indices, integers, items, reduction_axes, zeros
 from mmrt.ops.registry import Compute, op, plain, require
 
 _SPARSE = "indices:int64 values:string shape:int64"
@@ -83,13 +84,14 @@ def unsorted_segment_join(*, separator: str = "") -> Compute:
     def compute(x: Array, segments: Array, count: Array) -> Array:
         require(x.shape[: segments.ndim] == segments.shape, "the shape of its input must start with that of its ids")
         check_indices(segments, count.item())
-        shape = count.item(), *x.shape[segments.ndim :]
-        inner = math.prod(shape[1:])
-        groups: list[list[bytes]] = [[] for _ in range(math.prod(shape))]
+        joined = zeros((count.item(), *x.shape[segments.ndim :]), x.dtype)
+        inner = math.prod(joined.shape[1:])
+        groups: defaultdict[int, list[bytes]] = defaultdict(list)
         for at, text in zip(items(segments.reshape(-1, 1) * np.int64(inner) + np.arange(inner)), items(x), strict=True):
             if text or groups[at]:  # TensorFlow puts no separator after leading empty strings
                 groups[at].append(text)
-        return tensor(map(join, groups), shape)
+        joined.reshape(-1)[list(groups)] = tensor(map(join, groups.values()))
+        return joined
 
     return compute
 

@@ -12,7 +12,8 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError, UnimplementedError
 from mmrt.graph.node import Shape
-from mmrt.ops._rows import as_bytes, items, tensor
+from mmrt.ops._rows import as_bytes, tensor
+from mmrt.ops.common import items
 from mmrt.ops.printing import parse_number
 from mmrt.ops.registry import NOTHING, Compute, Factory, op, require
 
@@ -28,9 +29,8 @@ class Table:
         self.key_dtype, self.value_dtype, self.value_shape, self.mutable = key_dtype, value_dtype, value_shape, mutable
         self.entries: dict[Any, Any] | None = {} if mutable else None
         self.changes = 0
-        self.dense: tuple[Array, Array] | None = (
-            None  # for fixed, small integer keys: each one's value, and if it has one
-        )
+        # For fixed, small integer keys: each one's value, and whether it has one.
+        self.dense: tuple[Array, Array] | None = None
 
     def _filled(self) -> dict[Any, Any]:
         if self.entries is None:

@@ -13,7 +13,6 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.graph.node import Shape
-from mmrt.ops.common import integers
 from mmrt.ops.elements import (
     ElementType,
     check_dtype,
@@ -152,7 +151,7 @@ def gather(*, dtype: np.dtype[Any], element_shape: Shape | None = None) -> Compu
         require(indices.ndim == 1, f"the indices have shape {list(indices.shape)}, but must be a vector")
         check_dtype(dtype, array.type.dtype)
         array.narrow(element_shape)
-        return stacked([array.read(index, dtype) for index in integers(indices)], array.type.shape, dtype)
+        return stacked([array.read(index, dtype) for index in indices.tolist()], array.type.shape, dtype)
 
     return compute
 

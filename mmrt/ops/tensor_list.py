@@ -9,6 +9,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import UnimplementedError
 from mmrt.graph.node import Shape
+from mmrt.ops import common
 from mmrt.ops.common import check_indices, integers
 from mmrt.ops.elements import (
     ElementType,
@@ -173,7 +174,7 @@ def stack(*, element_dtype: np.dtype[Any], num_elements: int = -1) -> Compute:
 def gather(*, element_dtype: np.dtype[Any]) -> Compute:
     def compute(source: TensorList, indices: Array, shape: Array) -> Array:
         sizes = _element_shape(source, element_dtype, shape)
-        return _stack([source.get(index) for index in integers(indices)], sizes, element_dtype)
+        return _stack([source.get(index) for index in common.items(indices)], sizes, element_dtype)
 
     return compute
 
@@ -188,7 +189,7 @@ def _concat(source: TensorList, shape: Sizes, leading: Array) -> tuple[Array, Ar
     if shape and shape[0] >= 0:
         require(lengths <= {shape[0]}, f"the elements have lengths {sorted(lengths)}, but their shape is {show(shape)}")
         lengths = {shape[0]}
-    given = integers(leading)
+    given = common.items(leading)
 
     def blank(index: int) -> Array:
         require(index < len(given) or len(lengths) == 1, f"element {index} is not set, and its length is not known")

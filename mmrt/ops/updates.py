@@ -14,8 +14,8 @@ from mmrt.errors import OutOfRangeError
 from mmrt.ops._philox import RESERVED, halves
 from mmrt.ops._variable import edit
 from mmrt.ops.assign import as_variable, value_of
-from mmrt.ops.common import axis_of, is_integer, truncating_divide
-from mmrt.ops.indexing import gather_nd, take
+from mmrt.ops.common import is_integer, truncating_divide
+from mmrt.ops.indexing import gather_nd, gather_v2
 from mmrt.ops.movement import slicing
 from mmrt.ops.random import require_philox
 from mmrt.ops.registry import NOTHING, Compute, Factory, op, require
@@ -24,12 +24,8 @@ from mmrt.ops.scatter import COMBINERS, Writer, nd_writer, row_writer, slice_wri
 
 @op("ResourceGather", pure=False)
 def resource_gather(*, batch_dims: int = 0, validate_indices: bool = True) -> Compute:
-    def compute(handle: object, indices: Array) -> Array:
-        params = value_of(handle)
-        batch = batch_dims + indices.ndim if batch_dims < 0 else batch_dims
-        return take(params, indices, axis_of(batch, params.ndim), batch)
-
-    return compute
+    gather = gather_v2(batch_dims=batch_dims)
+    return lambda handle, indices: gather(value_of(handle), indices)
 
 
 @op("ResourceGatherNd", pure=False)
@@ -52,21 +48,14 @@ def _for_both_kinds(name: str, factory: Factory) -> None:
 
 
 def _scatter(name: str, write: Writer) -> None:
-    def build(*, use_locking: bool = name == "Update") -> Compute:
-        return _in_place(write)
-
-    _for_both_kinds(f"Scatter{name}", build)
+    _for_both_kinds(f"Scatter{name}", lambda: _in_place(write))
 
 
 def _scatter_nd(name: str, combine: np.ufunc | None) -> None:
-    def factory(locks: bool) -> Factory:
-        def build(*, use_locking: bool = locks, bad_indices_policy: str = "") -> Compute:
-            return _in_place(nd_writer(combine, bad_indices_policy))
+    def build(*, bad_indices_policy: str = "") -> Compute:
+        return _in_place(nd_writer(combine, bad_indices_policy))
 
-        return build
-
-    op(f"ScatterNd{name}", pure=False)(factory(name == "Update"))
-    op(f"ResourceScatterNd{name}", pure=False, returns=NOTHING)(factory(True))
+    _for_both_kinds(f"ScatterNd{name}", build)
 
 
 def _divide_rows(target: Array, indices: Array, divisors: Array) -> None:

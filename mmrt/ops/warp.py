@@ -8,8 +8,9 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops._options import handled
+from mmrt.ops.common import round_half_away
 from mmrt.ops.registry import Compute, op, require
-from mmrt.ops.resize import new_size, round_half_away
+from mmrt.ops.resize import new_size
 
 
 def _reflected(at: Array, size: int) -> Array:

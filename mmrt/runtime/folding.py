@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
@@ -69,8 +70,7 @@ class Folding:
 
     def _compute(self, node: Node) -> list[Array] | None:
         inputs, definition = [self.draft.constants[ref] for ref in node.inputs], registry.find(node.op)
-        # The memory of strings is Python's, which no ceiling holds.
-        if definition is None or "string" in definition.returns or any(array.dtype.hasobject for array in inputs):
+        if definition is None or "string" in definition.returns or not all(map(_is_plain, inputs)):
             return None
         given = sum(array.nbytes for array in inputs)
         if given > SMALL_CONSTANT and not (self.keep or definition.moves):
@@ -84,9 +84,11 @@ class Folding:
             results = as_results(call_under(_GROWTH * allowed, lambda: registry.create_kernel(node)(*inputs)))
         except Exception:  # left in the graph, the node reports its error if it is ever run
             return None
+        if not all(_is_plain(array) and array.nbytes <= largest for array in results):
+            return None
         copied = [a for a in results if self.keep or not any(np.may_share_memory(a, other) for other in inputs)]
         added = sum(array.nbytes for array in copied)
-        if added > allowed or any(array.nbytes > largest or array.ndim > dtypes.MAX_RANK for array in results):
+        if added > allowed:
             return None
         self.room -= added
         return [self._frozen(array) for array in results]
@@ -125,6 +127,13 @@ class Folding:
 def constant_ref(name: str, port: int, waits: Waits) -> Ref:
     """A constant keeps its node's name only if fetching it has nothing to wait for."""
     return f"{name}#value" if waits else name, port
+
+
+def _is_plain(value: object) -> bool:
+    """No ceiling holds the memory of strings, or the time that loops over the long axes of an empty array take."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufcV" or value.ndim > dtypes.MAX_RANK:
+        return False
+    return value.size > 0 or math.prod(filter(None, value.shape)) <= SMALL_CONSTANT
 
 
 def _identity(node: Node) -> Hashable:

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmrt.errors import Error, InvalidArgumentError, NotFoundError
 from mmrt.graph.limits import MAX_BRANCH_DEPTH, MAX_TENSORS, within
-from mmrt.graph.node import PASS_THROUGH, TARGET, Node, Ref, ordered, tensor_name
+from mmrt.graph.node import PASS_THROUGH, TARGET, Node, Ref, is_back_edge, ordered, tensor_name
 from mmrt.ops import registry
 from mmrt.runtime._native import blame
 from mmrt.runtime.draft import NEVER, NOTHING, Draft, Waits
@@ -108,7 +108,9 @@ class Passes:
         if node.op in registry.OWN_OPS and node.op != "_Each":
             raise InvalidArgumentError("its op is not one of TensorFlow's")
         for name, port in node.inputs:
-            check_port(self.source[name], port)
+            check_port(producer := self.source[name], port)
+            if is_back_edge(producer) and node.op not in ("Merge", "RefMerge"):
+                raise InvalidArgumentError(f"it reads {producer}, which only a loop's Merge may read")
         inputs, waits = list(map(draft.resolve, node.inputs)), draft.inherited(node.inputs, node.controls)
         if len(waits) > MAX_BRANCH_DEPTH and node.op not in _SEE_DEAD_INPUTS:  # each node lists all its branches
             within(len(waits & draft.guards), MAX_BRANCH_DEPTH, "its branches nest", "deep")

@@ -105,7 +105,7 @@ def test_every_attribute_has_tensorflows_default_and_none_is_left_out(tf):
                 own = named[attr.name].default
                 own = (1,) * len(default) if (attr.name, own) == ("dilations", ()) and given else own
                 handled = not given or own == (pytest.approx(default) if isinstance(default, float) else default)
-            if not handled and attr.name != "use_locking":  # every update is atomic
+            if not handled:
                 wrong.append((op, attr.name, default))
     assert not wrong, str(wrong)
 
