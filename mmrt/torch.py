@@ -35,6 +35,8 @@ def save(
     """Write a state dict as a package. Tied tensors are stored once."""
     from mmrt.storage.writer import Writer
 
+    if not isinstance(state, Mapping):
+        raise InvalidArgumentError(f"save takes a path and then a state dict, not a {type(state).__name__}")
     held = []  # the writer knows tied memory only while it is alive
     with Writer(path, metadata, fsync=fsync) as writer:
         for name, value in state.items():
@@ -53,6 +55,8 @@ def bind(module: Any, source: Any, device: Any = "cpu", *, strict: bool = True, 
     They keep the file's dtypes. Weights that are tied in the module stay tied, and the file needs only one of their
     names. If `strict`, a missing weight is an error. After an error the module is unchanged.
     """
+    if not isinstance(module, torch.nn.Module):
+        raise InvalidArgumentError(f"bind takes a module and then a model, not a {type(module).__name__} first")
     own = module.state_dict(keep_vars=True)
     ties: dict[int, list[str]] = {}
     for name, value in own.items():
@@ -104,7 +108,7 @@ def _load(package: Package, names: list[str], device: Any) -> dict[str, Any]:
         if not hasattr(torch, tensor.element_type.name):
             raise UnimplementedError(f"{package.path}: torch has no dtype for {name!r}, which is {tensor.element_type}")
         if uploader is None and not package.copied:
-            loaded[name] = torch.from_dlpack(tensor.private_capsule(twins))
+            loaded[name] = _private(tensor, twins)
             continue
         # Here each tensor is copied, so tied ones have to be recognised.
         key = (
@@ -113,13 +117,18 @@ def _load(package: Package, names: list[str], device: Any) -> dict[str, Any]:
             else (name,)
         )
         if key not in placed:
-            placed[key] = (
-                torch.from_dlpack(tensor.private_capsule(twins)) if uploader is None else uploader.upload(tensor)
-            )
+            placed[key] = _private(tensor, twins) if uploader is None else uploader.upload(tensor)
         loaded[name] = placed[key]
     if uploader is not None:
         uploader.finish()
     return loaded
+
+
+def _private(tensor: Tensor, twins: dict[Allocation, Allocation]) -> Any:
+    if not (name := tensor.element_type.name).startswith("float8"):
+        return torch.from_dlpack(tensor.private_capsule(twins))
+    as_bytes = Tensor(tensor.raw(), "uint8", tensor.shape)  # older versions of torch take no float8 through DLPack
+    return _private(as_bytes, twins).view(getattr(torch, name))
 
 
 class _Uploader:

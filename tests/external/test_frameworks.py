@@ -37,11 +37,26 @@ def test_every_torch_dtype_is_saved_and_mapped(torch, path):
     state = {kind: torch.arange(6).reshape(2, 3).to(getattr(torch, kind)).T for kind in kinds}
     state |= {"scalar": torch.tensor(2.5, requires_grad=True), "none": torch.ones(0, 3)}
     mmrt.torch.save(path, state)
-    for loaded in (mmrt.torch.load(path), {name: torch.from_dlpack(t) for name, t in mmrt.open(path).items()}):
-        for name, want in state.items():
-            got = loaded[name]
-            assert (got.dtype, got.tolist(), got.shape) == (want.dtype, want.tolist(), want.shape)
-            assert name == "none" or lies_in(got.data_ptr(), path)
+    exported = {name: torch.from_dlpack(t) for name, t in mmrt.open(path).items() if not name.startswith("float8")}
+    loaded = mmrt.torch.load(path)
+    assert list(loaded) == list(state)
+    for name, got in (*loaded.items(), *exported.items()):
+        assert (got.dtype, got.tolist(), got.shape) == (state[name].dtype, state[name].tolist(), state[name].shape)
+        assert name == "none" or lies_in(got.data_ptr(), path)
+
+
+def test_torch_takes_float8_through_dlpack(torch, path):
+    mmrt.torch.save(path, {"w": torch.arange(6).to(torch.float8_e4m3fn)})
+    got = torch.from_dlpack(mmrt.open(path)["w"])
+    assert (got.dtype, got.tolist()) == (torch.float8_e4m3fn, [*range(6)]) and lies_in(got.data_ptr(), path)
+
+
+def test_a_module_in_the_wrong_place_is_named(torch, path):
+    module = torch.nn.Linear(1, 1)
+    with pytest.raises(errors.InvalidArgumentError, match="state dict, not a Linear"):
+        mmrt.torch.save(path, module)
+    with pytest.raises(errors.InvalidArgumentError, match="takes a module and then a model"):
+        mmrt.torch.bind(path, module)
 
 
 def test_field_report_10_a_write_from_torch_reaches_nobody_else(path):
