@@ -20,7 +20,7 @@ def seeds(folder: Path) -> Iterator[bytes]:
     turned = TENSORS["layer/w"].astype(">c8").T
     yield from (_npy(TENSORS["step"]), _npy(turned, (2, 0)))
     members = {"w.npy": _npy(turned), "none.npy": _npy(TENSORS["none"]), "b.npy": _npy(np.ones(2, bool))}
-    for compression in (zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_STORED):
+    for compression in (zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED):
         yield zipped(members, compression)
     yield from (members_of(zipped(members)), members_of(zipped(members)) + SEPARATOR)
     mmrt.save(folder / "seed", {"w": TENSORS["é"]}, {"step": "9"}, fsync=False)

@@ -2,6 +2,9 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int64_t
 
+cpdef enum:
+    MAX_RANK = 32
+
 
 @cython.no_gc
 cdef class Allocation:

@@ -8,6 +8,7 @@ from mmrt.dtypes import Array, DType
 
 FORMAT_VERSION: int
 MAGIC: bytes
+MAX_RANK: int
 FOOTER_SIZE: int
 
 _Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]

@@ -10,6 +10,9 @@ FOOTER_SIZE = sizeof(Footer)
 # Section names start with a byte that UTF-8 never uses, so no tensor's name can be taken for one.
 cdef bytes SECTION = b"\xff"
 
+cdef enum:
+    MAX_PROBES = 1024  # in a table that is half full, only names that were chosen to collide come near this
+
 ctypedef struct Entry:
     uint64_t offset
     uint64_t nbytes
@@ -139,8 +142,12 @@ cdef class Index:
             raise self.damaged(position)
         return dtype
 
-    cdef str read_name(self, uint64_t position, Entry* entry):
+    cdef str read_name(self, uint64_t position, Entry* entry, uint64_t* room):
+        """Take the name out of `room`, so that a small index cannot list one long name many times over."""
         cdef const char* name = self.read_entry(position, entry)
+        if entry.name_size > room[0]:
+            raise self.damaged(position)
+        room[0] -= entry.name_size
         cdef bint skip = position >= self.footer.tensors and entry.name_size > 0
         try:
             return PyUnicode_DecodeUTF8(name + skip, entry.name_size - skip, "surrogatepass")
@@ -155,7 +162,7 @@ cdef class Index:
         cdef uint64_t first = hash_bytes(key, len(key)), probe
         cdef uint32_t slot
         cdef Entry entry
-        for probe in range(self.footer.slots):
+        for probe in range(min(self.footer.slots, <uint64_t>MAX_PROBES)):
             memcpy(&slot, table + 4 * ((first + probe) & (self.footer.slots - 1)), 4)
             if not slot:
                 break
@@ -180,17 +187,17 @@ cdef class Index:
     def names(self, bint sections=False):
         """Return the tensors' names in the order written, followed on request by the sections'."""
         cdef Entry entry
-        cdef uint64_t position, count = self.footer.entries if sections else self.footer.tensors
-        return [self.read_name(position, &entry) for position in range(count)]
+        cdef uint64_t position, count = self.footer.entries if sections else self.footer.tensors, room = self.footer.body_size
+        return [self.read_name(position, &entry, &room) for position in range(count)]
 
     def arrays(self):
         """Return a NumPy view of every tensor, by name."""
         cdef Entry entry
         cdef int64_t dims[MAX_RANK]
-        cdef uint64_t position
+        cdef uint64_t position, room = self.footer.body_size
         cdef dict arrays = {}
         for position in range(self.footer.tensors):
-            name = self.read_name(position, &entry)
+            name = self.read_name(position, &entry, &room)
             dtype = self.read_shape(position, &entry, dims)
             arrays[name] = array_over(self.file, self.file.data + entry.offset, dtype.numpy, entry.rank, dims)
         return arrays

@@ -27,7 +27,7 @@ cdef class IndexBuilder:
 
     def body(self, bytes metadata not None):
         """Return the index up to its footer."""
-        cdef uint64_t count = len(self.keys), slots = slots_for(count), position, slot
+        cdef uint64_t count = len(self.keys), slots = slots_for(count), position, first, slot
         cdef uint64_t records = count * sizeof(Entry) + slots * 4 + len(metadata)
         cdef bytearray body = bytearray().join([*self.tables, bytes(slots * 4), metadata, self.records])
         body += bytes(-len(body) & 7)
@@ -36,10 +36,12 @@ cdef class IndexBuilder:
         cdef uint32_t* table = <uint32_t*>(entry + count)
         for position in range(count):
             entry.record += records
-            slot = hash_bytes(start + entry.record + 8 * entry.rank, entry.name_size) & (slots - 1)
-            while table[slot]:
-                slot = (slot + 1) & (slots - 1)
-            table[slot] = position + 1
+            first = slot = hash_bytes(start + entry.record + 8 * entry.rank, entry.name_size)
+            while table[slot & (slots - 1)]:
+                slot += 1
+            if slot - first >= MAX_PROBES:
+                raise ResourceExhaustedError(f"more than {MAX_PROBES} of the tensors' names have hashes that collide")
+            table[slot & (slots - 1)] = position + 1
             entry += 1
         return body
 

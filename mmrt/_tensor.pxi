@@ -1,8 +1,5 @@
 # Tensor: a dtype and a shape over part of an allocation.
 
-cdef enum:
-    MAX_RANK = 32
-
 @cython.no_gc
 cdef class Tensor:
     """A read-only, row-major array over an allocation, which it keeps alive.

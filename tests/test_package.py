@@ -1,10 +1,13 @@
+import contextlib
 import gc
+import itertools
 import os
 
 import numpy as np
 import pytest
 
 import mmrt
+from benchmarks.builder import Builder
 from mmrt import dtypes, errors
 from tests.support import address, flip_bit, is_mapped_from, mappings
 
@@ -84,6 +87,26 @@ def test_no_flipped_bit_escapes_verify_or_crashes_a_lookup(path):
             assert package.metadata is not None and package.get("b") is not package
             package.verify()
         flip_bit(path, offset)
+
+
+@pytest.mark.parametrize("with_graph", [False, True])
+def test_every_single_flipped_bit_is_refused_by_opening_or_verify(path, with_graph):
+    if with_graph:
+        g = Builder()
+        g.Relu(g.BiasAdd(g.MatMul(g.input("x", [1, 4]), np.ones((4, 3), "f")), np.ones(3, "f")))
+        mmrt.convert(g.graph.SerializeToString(), path, min_bytes=16)
+    else:
+        blocks = mmrt.Tensor(mmrt.MemoryAllocation(b"\1\2"), np.uint8, [2], 0, {"type": "F4", "shape": [4]})
+        mmrt.save(path, {"a": (tied := np.eye(2)), "b": tied, "none": np.zeros(0), "blocks": blocks}, {"k": "v"})
+    data, missed = bytearray(path.read_bytes()), []
+    mmrt.open(data).verify()
+    for offset, bit in itertools.product(range(len(data)), range(8)):
+        data[offset] ^= 1 << bit
+        with contextlib.suppress(errors.DataLossError, errors.UnimplementedError):  # the latter for the version
+            mmrt.open(data).verify()
+            missed.append((offset, bit))
+        data[offset] ^= 1 << bit
+    assert not missed
 
 
 def test_a_newer_format_is_refused_clearly(path):

@@ -16,6 +16,7 @@ from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.formats.folders import file_behind
 from mmrt.formats.listed import reading
 from mmrt.formats.opened import open_source
+from mmrt.formats.sharded import open_shards
 from mmrt.storage.filesystem import os_errors
 from mmrt.text import printable, size_of, table
 
@@ -36,10 +37,9 @@ def _examine(model: str) -> list[census.File]:
 
 def _named_by(path: str) -> list[str]:
     if path.endswith(".index.json"):  # `open` would read the start of every shard
-        index = open_source(path, "copy", 0, None, False)
         with reading(path, "sharded"):
-            names = sorted(set(json.loads(bytes(index.file))["weight_map"].values()))
-            return [os.path.join(os.path.dirname(path), name) for name in names]
+            _, shards = open_shards(open_source(path, "auto", 0, None, False))
+        return sorted(shard.path for shard in shards.values())
     if not re.search(_NAMES_OTHER_FILES, path):
         return []
     with formats.open(path, huge_pages=False) as package:

@@ -5,7 +5,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t, uintptr_t
 
 from mmrt._arrays cimport array_over, byte_size
-from mmrt._core cimport Allocation
+from mmrt._core cimport MAX_RANK, Allocation
 
 import json
 
@@ -16,9 +16,6 @@ cnp.import_array()
 cdef extern from "Python.h":
     bint PyGC_Disable()
     bint PyGC_Enable()
-
-cdef enum:
-    MAX_RANK = 32
 
 ctypedef struct Row:  # followed by `rank` sizes
     int64_t kind, start, end, rank

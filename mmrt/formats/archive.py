@@ -7,13 +7,18 @@ import struct
 import zipfile
 
 from mmrt._core import Allocation
+from mmrt.errors import UnimplementedError
+from mmrt.formats.opened import Opened
+from mmrt.limits import MAX_GROWTH, check_header
+
+_GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: MAX_GROWTH}
 
 
-class Stream(io.RawIOBase):
+class _Stream(io.RawIOBase):
     """A file object over an allocation, which `io.BytesIO` would copy."""
 
-    def __init__(self, file: Allocation) -> None:
-        self._view, self._position = memoryview(file), 0
+    def __init__(self, opened: Opened) -> None:
+        self._view, self._path, self._position = memoryview(opened.file), opened.path, 0
 
     def readable(self) -> bool:
         return True
@@ -25,13 +30,25 @@ class Stream(io.RawIOBase):
         return self._position
 
     def read(self, size: int = -1) -> bytes:
-        data = bytes(self._view[self._position :][: None if size < 0 else size])
+        data = self._view[self._position :][: None if size < 0 else size]
+        check_header(len(data), self._path)  # only the list of members is read in one piece
         self._position += len(data)
-        return data
+        return bytes(data)
 
 
-def open_archive(file: Allocation) -> zipfile.ZipFile:
-    return zipfile.ZipFile(Stream(file))
+def open_archive(opened: Opened) -> zipfile.ZipFile:
+    """Refuses an archive that could unpack to more than `MAX_GROWTH` times its size."""
+    archive = zipfile.ZipFile(_Stream(opened))
+    for member in archive.infolist():
+        if member.compress_type not in _GROWTH:  # of the others, zipfile unpacks gigabytes to read one byte
+            raise UnimplementedError(
+                f"{opened.path}: {member.filename!r} is compressed, but not with deflate. Unpack it, and zip it again."
+            )
+        if member.file_size > _GROWTH[member.compress_type] * member.compress_size:
+            raise ValueError(f"{member.filename!r} cannot unpack to {member.file_size} bytes")
+    if sum(member.compress_size for member in archive.infolist()) > opened.file.nbytes:
+        raise ValueError("its members overlap, or pass the end of the file")
+    return archive
 
 
 def data_offset(file: Allocation, member: zipfile.ZipInfo) -> int | None:

@@ -18,7 +18,7 @@ from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, NotFoundError, UnimplementedError
 from mmrt.formats import slices, table
 from mmrt.formats.folders import names_in
-from mmrt.formats.listed import ListedPackage, chunks, copied, placed, reading, unreadable
+from mmrt.formats.listed import ListedPackage, checked_shape, chunks, copied, placed, reading, unreadable
 from mmrt.formats.mistakes import LFS_POINTER, TABLE_MAGIC, mistake
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import Entry, Package
@@ -76,7 +76,7 @@ def array_of(tensor: Tensor) -> Array:
         return tensor.numpy()
     with reading("a tensor of strings", "checkpoint"):
         data = bytes(tensor.raw())
-        lengths, start = _string_lengths(data, math.prod(described["shape"]))
+        lengths, start = _string_lengths(data, np.broadcast_to(0, described["shape"]).size)
         ends = list(accumulate(lengths, initial=start + 4))
         strings = [data[end : end + length] for end, length in zip(ends, lengths, strict=False)]
         return np.array(strings, object).reshape(described["shape"])
@@ -109,7 +109,7 @@ class Bundle:
         self._homes: dict[int, Opened] = {}
         self._parts: list[tuple[str, Message]] = []  # all that has bytes and a checksum, under its tensor's name
         with reading(index.path, "checkpoint"):
-            records = table.records(memoryview(index.file))
+            records = table.records(memoryview(index.file), index.path)
             self._header = self._read_header(*next(records))
             parse = messages()["Stored"].FromString
             stored = {key: parse(value) for key, value in records}
@@ -167,17 +167,18 @@ class Bundle:
 
     def _whole(self, name: str, stored: Message) -> Entry:
         self._parts.append((name, stored))
-        (home, offset), dtype, shape = self._place(stored), dtypes.BY_CODE.get(stored.dtype), _shape(stored)
+        (home, offset), dtype = self._place(stored), dtypes.BY_CODE.get(stored.dtype)
+        shape = checked_shape(self._index, name, _shape(stored))
         if dtype is None or not dtype.itemsize:
             described = {"type": dtype.name if dtype else f"dtype {stored.dtype}", "shape": list(shape)}
             return placed(home, name, dtypes.UINT8, (stored.size,), offset, quantization=described)
-        if len(shape) > dtypes.MAX_RANK or math.prod(shape) * dtype.itemsize != stored.size:
+        if math.prod(shape) * dtype.itemsize != stored.size:
             raise ValueError(f"tensor {name!r} has {stored.size} bytes, which do not fit its shape")
         return placed(home, name, dtype, shape, offset, swapped=self._header.big_endian, unmap=True)
 
     def _assembled(self, key: bytes, whole: Message, stored: dict[bytes, Message]) -> Entry:
-        name, dtype, shape = _name(key), dtypes.BY_CODE.get(whole.dtype), _shape(whole)
-        pieces = []
+        name, dtype, pieces = _name(key), dtypes.BY_CODE.get(whole.dtype), []
+        shape = checked_shape(self._index, name, _shape(whole))
         for each in whole.slices:
             box, piece = slices.box_of(each.extent, shape), stored.pop(slices.key_of(key, each.extent), None)
             if piece is None or piece.dtype != whole.dtype or _shape(piece) != slices.sizes_of(box):

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import math
-import os
-import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from mmrt import dtypes
-from mmrt._core import Allocation, Guard, MemoryAllocation, MMapAllocation, Tensor, aligned_memory
+from mmrt._core import MAX_RANK, Allocation, Guard, MemoryAllocation, Tensor, aligned_memory
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, Error, ResourceExhaustedError, UnimplementedError
 from mmrt.formats.opened import Opened, check_copy_allowed
@@ -135,19 +135,17 @@ def reading(path: str, format: str) -> Iterator[None]:
         raise DataLossError(f"{path} is a {format} file that is truncated or damaged: {error!s:.300}") from error
 
 
-@contextmanager
-def as_path(file: Allocation) -> Iterator[str]:
-    """Give a path to the same bytes, for a library that takes nothing else."""
-    if isinstance(file, MMapAllocation) and file.offset == 0 and file.nbytes == os.fstat(file.fileno()).st_size:
-        before = os.fstat(file.fileno())
-        yield f"/dev/fd/{file.fileno()}"  # the very file that is mapped, even if its name has moved on
-        if not os.path.samestat(before, os.fstat(file.fileno())):  # our mapping was preserved, but not the library's
-            raise ValueError("it was overwritten while it was being read")
-        return
-    with tempfile.NamedTemporaryFile() as spare:
-        spare.write(file)
-        spare.flush()
-        yield spare.name
+def checked_shape(opened: Opened, name: str, sizes: Iterable[int]) -> tuple[int, ...]:
+    shape = tuple(islice(sizes, MAX_RANK + 1))
+    if len(shape) > MAX_RANK:
+        raise ResourceExhaustedError(f"{opened.path}: tensor {name!r} has a rank past the limit of {MAX_RANK}")
+    if min(shape, default=0) < 0:
+        raise DataLossError(f"{opened.path} is damaged: tensor {name!r} has shape {list(shape)}")
+    return shape
+
+
+def as_metadata(values: Mapping[str, Any]) -> dict[str, str]:
+    return {key: value if isinstance(value, str) else json.dumps(value) for key, value in values.items()}
 
 
 def placed(
@@ -166,9 +164,7 @@ def placed(
 
     With `unmap`, the pages that a copy is made from leave this process as it goes.
     """
-    if len(shape) > dtypes.MAX_RANK or min(shape, default=0) < 0:
-        raise DataLossError(f"{opened.path} is damaged: tensor {name!r} has shape {list(shape)}")
-    nbytes = math.prod(shape) * dtype.itemsize
+    nbytes = math.prod(checked_shape(opened, name, shape)) * dtype.itemsize
     if strides is None and not 0 <= offset <= opened.file.nbytes - nbytes:
         raise DataLossError(f"{opened.path} is truncated or damaged: tensor {name!r} passes the end of the file")
     if nbytes and swapped and dtype.itemsize > 1:

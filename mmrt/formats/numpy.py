@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import re
@@ -16,19 +17,22 @@ from numpy.lib import format as npy
 from mmrt import dtypes
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
-from mmrt.formats.archive import Stream, check_crcs, data_offset, open_archive
-from mmrt.formats.listed import ListedPackage, copied, placed, swap_bytes, unreadable
+from mmrt.formats.archive import check_crcs, data_offset, open_archive
+from mmrt.formats.listed import ListedPackage, as_metadata, checked_shape, copied, placed, swap_bytes, unreadable
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import ALIGNMENT, Entry, Package
 
 _PIECE = 1 << 20
+_HEADER = 10_012  # NumPy refuses a longer one, but only once it has read it all
+_BAD_NAME = r"[\0\ud800-\udfff]|(^|[/\\])\.\.[/\\]"  # a name is a path to whoever unpacks the archive
 
 
 def read(opened: Opened) -> Package | None:
     file = opened.file
     if bytes(memoryview(file)[:2]) != b"PK":
-        return ListedPackage(opened, "npy", {"arr_0": _entry(opened, "arr_0", lambda: Stream(file), 0, file.nbytes)})
-    archive = open_archive(file)
+        head = partial(io.BytesIO, bytes(memoryview(file)[:_HEADER]))
+        return ListedPackage(opened, "npy", {"arr_0": _entry(opened, "arr_0", head, 0, file.nbytes)})
+    archive = open_archive(opened)
     members = {info.filename[:-4]: info for info in archive.infolist() if info.filename.endswith(".npy")}
     if archive.infolist() and not members:
         return None
@@ -36,15 +40,20 @@ def read(opened: Opened) -> Package | None:
         name: _entry(opened, name, partial(archive.open, member), data_offset(file, member), member.file_size)
         for name, member in members.items()
     }
-    metadata = partial(json.loads, archive.comment) if archive.comment.startswith(b'{"') else dict
+    metadata = partial(_metadata, archive.comment)
     return ListedPackage(opened, "npz", entries, metadata=metadata, check=partial(check_crcs, file, archive))
+
+
+def _metadata(comment: bytes) -> dict[str, str]:
+    return as_metadata(json.loads(comment)) if comment.startswith(b'{"') else {}
 
 
 def _entry(opened: Opened, name: str, reopen: Callable[[], Any], offset: int | None, size: int) -> Entry:
     with reopen() as stream:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
-        shape, column_major, stored = read_header(stream)
-        start = stream.tell()
+        head = io.BytesIO(stream.read(_HEADER))
+    read_header = npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
+    sizes, column_major, stored = read_header(head)
+    shape, start = checked_shape(opened, name, map(int, sizes)), head.tell()
     if stored.kind not in "biufc":
         return unreadable(opened, name, shape, f"an array of {stored}")
     dtype, swapped = dtypes.lookup(stored), not stored.isnative
@@ -76,7 +85,7 @@ def write(file: Any, entries: Mapping[str, Entry], metadata: dict[str, str]) -> 
     for name, entry in entries.items():
         if (not entry.dtype.format and entry.dtype.itemsize < 16) or entry.quantization is not None:
             raise InvalidArgumentError(f"a .npz cannot hold {name!r}, which is quantised or of dtype {entry.dtype}")
-        if "\0" in name or len(name.encode(errors="replace")) > 60_000 or re.search("[\ud800-\udfff]", name):
+        if len(name.encode(errors="replace")) > 60_000 or re.search(_BAD_NAME, name):
             raise InvalidArgumentError(f"a .npz cannot hold the name {name!r:.100}")
     comment = json.dumps(metadata).encode() if metadata else b""
     if len(comment) > 0xFFFF:

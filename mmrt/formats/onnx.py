@@ -16,8 +16,9 @@ import numpy as np
 from mmrt import dtypes
 from mmrt._proto import varint
 from mmrt.extras import library
-from mmrt.formats.listed import ListedPackage, copied, from_array, placed, unreadable, unused_name
+from mmrt.formats.listed import ListedPackage, checked_shape, copied, from_array, placed, unreadable, unused_name
 from mmrt.formats.opened import Opened
+from mmrt.limits import check_expansion
 from mmrt.storage.package import Entry, Package
 
 # Field numbers in onnx.proto.
@@ -64,10 +65,13 @@ def read(opened: Opened) -> Package | None:
                 entries[unused_name(name, entries)] = entry
             elif number == _GRAPH_SPARSE_INITIALIZER:
                 sparse = onnx.SparseTensorProto.FromString(view[value])
-                entries[sparse.values.name] = unreadable(opened, sparse.values.name, tuple(sparse.dims), "sparse")
+                name = unused_name(sparse.values.name, entries)
+                entries[name] = unreadable(opened, name, checked_shape(opened, name, sparse.dims), "sparse")
             elif number == _GRAPH_NODE:
                 for attribute in _within(view, value, _NODE_ATTRIBUTE):
                     graphs += _within(view, attribute, *_ATTRIBUTE_GRAPHS)
+    stored = sum(each.file.nbytes for each in (opened, *siblings.values()))
+    check_expansion(sum(entry.nbytes for entry in entries.values()), stored, opened.path)
     pairs = [onnx.StringStringEntryProto.FromString(view[span]) for span in _within(view, whole, _MODEL_METADATA)]
     metadata = {pair.key: pair.value for pair in pairs}
     return ListedPackage(opened, "ONNX", entries, metadata=metadata.copy, siblings=siblings)
@@ -80,7 +84,8 @@ def _initializer(onnx: Any, opened: Opened, span: slice, siblings: dict[str, Ope
     tensor = onnx.TensorProto.FromString(
         b"".join(view[all_] for number, all_, _ in fields if number != _TENSOR_RAW_DATA)
     )
-    name, shape, kind = tensor.name, tuple(tensor.dims), onnx.TensorProto.DataType.Name(tensor.data_type)
+    name, kind = tensor.name, onnx.TensorProto.DataType.Name(tensor.data_type)
+    shape = checked_shape(opened, name, tensor.dims)
     dtype = dtypes.BY_NAME.get(np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)).name)
     home = opened
     if tensor.data_location == onnx.TensorProto.EXTERNAL:

@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from mmrt import dtypes
 from mmrt.dtypes import BY_SAFETENSORS, Array
-from mmrt.errors import InvalidArgumentError, ResourceExhaustedError
+from mmrt.errors import InvalidArgumentError
 from mmrt.formats._safetensors import Header
 from mmrt.formats.listed import ListedPackage, placed
 from mmrt.formats.opened import Opened
+from mmrt.limits import check_header
 from mmrt.storage.package import ALIGNMENT, Entry, Package
 
 if TYPE_CHECKING:
     from mmrt.storage.atomic import AtomicFile
-
-MAX_HEADER = 100_000_000  # bytes, as in its library
 
 _BITS = {name: 8 * dtype.itemsize for name, dtype in BY_SAFETENSORS.items()} | {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _METADATA = "__metadata__"
@@ -65,8 +64,7 @@ def read(opened: Opened) -> Package:
     start = 8 + int.from_bytes(view[:8], "little")
     if start > len(view):
         raise ValueError(f"its header needs {start} bytes, but the file has {len(view)}")
-    if start > MAX_HEADER:
-        raise ResourceExhaustedError(f"{opened.path} has a header of {start} bytes, past the limit of {MAX_HEADER}")
+    check_header(start, opened.path)
     header = Header(str(view[8:start], "utf-8"), _BITS, len(view) - start)
     if not all(isinstance(value, str) for value in header.metadata.values()):
         raise ValueError("its metadata holds something other than strings")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 
 from mmrt import formats
-from mmrt.errors import DataLossError, ResourceExhaustedError
+from mmrt.errors import DataLossError
 from mmrt.formats.listed import ListedPackage
 from mmrt.formats.opened import Opened
-from mmrt.formats.safetensors import MAX_HEADER
+from mmrt.limits import check_header
 from mmrt.storage.package import Package
 
 
@@ -17,13 +17,17 @@ def _is_index(opened: Opened) -> bool:
     return b'"weight_map"' in head and b"\0" not in head
 
 
+def open_shards(index: Opened) -> tuple[dict[str, str], dict[str, Opened]]:
+    """Return the name of each tensor's shard, and the shards by name, of which nothing has been read."""
+    check_header(index.file.nbytes, index.path)
+    homes = json.loads(str(memoryview(index.file), "utf-8-sig"))["weight_map"]
+    return homes, {name: index.sibling(name) for name in dict.fromkeys(homes.values())}
+
+
 def read(opened: Opened) -> Package | None:
     if not _is_index(opened):
         return None
-    if opened.file.nbytes > MAX_HEADER:
-        raise ResourceExhaustedError(f"{opened.path} is past the limit of {MAX_HEADER} bytes for an index")
-    homes: dict[str, str] = json.loads(str(memoryview(opened.file), "utf-8-sig"))["weight_map"]
-    siblings = {name: opened.sibling(name) for name in dict.fromkeys(homes.values())}
+    homes, siblings = open_shards(opened)
     if nested := [name for name, sibling in siblings.items() if _is_index(sibling)]:
         raise DataLossError(f"{opened.path} names {nested[0]} as a shard, but that is an index itself")
     shards = {name: formats.read(sibling) for name, sibling in siblings.items()}

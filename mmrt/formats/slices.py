@@ -12,6 +12,8 @@ from mmrt._proto import Message
 
 Box = tuple[slice, ...]
 
+_CELLS_PER_BOX = 1024  # TensorFlow's partitioners make one
+
 
 def key_of(name: bytes, extents: Sequence[Message]) -> bytes:
     """Return the key of one slice, in TensorFlow's order-preserving code. A whole axis has the length -1."""
@@ -42,8 +44,6 @@ def sizes_of(box: Box) -> tuple[int, ...]:
 
 def tile(boxes: Sequence[Box], shape: tuple[int, ...]) -> bool:
     """Say whether `boxes` hold each element once."""
-    if sum(math.prod(sizes_of(box)) for box in boxes) != math.prod(shape):
-        return False
     if not math.prod(shape):
         return True
     # On the grid that their edges draw, which has few cells however large the tensor is.
@@ -51,7 +51,13 @@ def tile(boxes: Sequence[Box], shape: tuple[int, ...]) -> bool:
         {edge: n for n, edge in enumerate(sorted({0, size, *(e for b in boxes for e in (b[a].start, b[a].stop))}))}
         for a, size in enumerate(shape)
     ]
-    covered = np.zeros([len(cells) - 1 for cells in edges], bool)
-    for box in boxes:
-        covered[tuple(slice(cells[s.start], cells[s.stop]) for s, cells in zip(box, edges, strict=True))] = True
+    grid = [len(cells) - 1 for cells in edges]
+    on_grid = [tuple(slice(cells[s.start], cells[s.stop]) for s, cells in zip(b, edges, strict=True)) for b in boxes]
+    if math.prod(grid) > _CELLS_PER_BOX * len(boxes):
+        raise ValueError("the slices of a tensor lie on no grid")
+    if sum(math.prod(sizes_of(box)) for box in on_grid) != math.prod(grid):
+        return False
+    covered = np.zeros(grid, bool)
+    for box in on_grid:
+        covered[box] = True
     return bool(covered.all())

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import google_crc32c
 
 from mmrt._proto import varints
+from mmrt.limits import MAX_HEADER, check_header
 
 _FOOTER, _TRAILER = 48, 5
 _PLAIN, _SNAPPY = 0, 1
@@ -21,16 +22,20 @@ def masked(crc: int) -> int:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-def records(table: memoryview) -> Iterator[tuple[bytes, bytes]]:
+def records(table: memoryview, path: str) -> Iterator[tuple[bytes, bytes]]:
     """Yield each key and value, in order, checking each block as it is reached."""
     (_, _, *root), _ = varints(table[-_FOOTER:], 0, 4)
-    reached = 0
+    reached = unpacked = 0
+    check_header(len(table), path)
     for _, handle in _block_records(_block(table, *root)):
         (offset, size), _ = varints(handle, 0, 2)
         if offset != reached:
             raise ValueError(f"a block starts at offset {offset}, not at {reached}")
         reached = offset + size + _TRAILER
-        yield from _block_records(_block(table, offset, size))
+        for key, value in _block_records(_block(table, offset, size)):
+            if (unpacked := unpacked + len(key) + len(value)) > MAX_HEADER:
+                check_header(unpacked, path)
+            yield key, value
 
 
 def _block(table: memoryview, offset: int, size: int) -> bytes:

@@ -3,33 +3,43 @@
 from __future__ import annotations
 
 import mmap
+import os
 import pickle
+import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import ZipFile
 
 from mmrt import dtypes
-from mmrt.errors import InvalidArgumentError, ResourceExhaustedError
+from mmrt._core import Allocation, MMapAllocation
+from mmrt.errors import InvalidArgumentError
 from mmrt.extras import library
 from mmrt.formats.archive import check_crcs, data_offset, open_archive
-from mmrt.formats.listed import ListedPackage, as_path, copied, from_array, placed, unreadable, unused_name
+from mmrt.formats.listed import ListedPackage, checked_shape, copied, from_array, placed, unreadable, unused_name
 from mmrt.formats.opened import Opened
+from mmrt.limits import MAX_NESTING, check_expansion, check_header, check_items, within
 from mmrt.storage.package import Entry, Package
 
-_MOST_ITEMS = 10_000_000  # a pickle can nest one list in another many times over
+_DESCRIPTIONS = "data.pkl", "byteorder"
+
+
+class _Size(NamedTuple):
+    items: int
+    nbytes: int  # of their names and values
 
 
 def read(opened: Opened) -> Package | None:
     is_zip = bytes(memoryview(opened.file)[:2]) == b"PK"
-    archive = open_archive(opened.file) if is_zip else None
+    archive = open_archive(opened) if is_zip else None
     records = _records(opened, archive) if archive else {}
     if records is None:
         return None
     torch = library("torch", "torch", f"reading {opened.path}")
     try:
-        with as_path(opened.file) as path, warnings.catch_warnings():
+        with _as_path(opened.file) as path, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they advise on calling torch.load, which the user did not do
             loaded = torch.load(path, "cpu", weights_only=True, mmap=bool(records))
     except pickle.UnpicklingError as error:
@@ -39,11 +49,12 @@ def read(opened: Opened) -> Package | None:
             f"Save a state_dict instead. {cause:.150}"
         ) from None
 
+    size = _measure(torch, opened.path, loaded, 0, {})
+    check_items(size.items, opened.path)
+    check_expansion(size.nbytes, opened.file.nbytes, opened.path)
     tensors: dict[str, Any] = {}
     metadata: dict[str, str] = {}
-    for count, (name, item) in enumerate(_flatten(loaded, "")):
-        if count > _MOST_ITEMS:
-            raise ResourceExhaustedError(f"{opened.path} holds more than {_MOST_ITEMS} items")
+    for name, item in _flatten(loaded, ""):
         if isinstance(item, torch.Tensor):
             tensors[unused_name(name or "tensor", tensors)] = item.detach()
         else:
@@ -59,11 +70,27 @@ def read(opened: Opened) -> Package | None:
     return ListedPackage(opened, "torch", entries, metadata=metadata.copy, check=check, unchecked=unchecked)
 
 
+@contextmanager
+def _as_path(file: Allocation) -> Iterator[str]:
+    """Give a path to the same bytes, as torch maps nothing else."""
+    if isinstance(file, MMapAllocation) and file.offset == 0 and file.nbytes == os.fstat(file.fileno()).st_size:
+        before = os.fstat(file.fileno())
+        yield f"/dev/fd/{file.fileno()}"  # the very file that is mapped, even if its name has moved on
+        if not os.path.samestat(before, os.fstat(file.fileno())):  # our mapping was preserved, but not torch's
+            raise ValueError("it was overwritten while it was being read")
+        return
+    with tempfile.NamedTemporaryFile() as spare:
+        spare.write(file)
+        spare.flush()
+        yield spare.name
+
+
 def _records(opened: Opened, archive: ZipFile) -> dict[int, int] | None:
     """Return the size of the storage at each offset: none if they cannot be mapped, and None for another zip."""
     members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "data.pkl" not in members:
         return None
+    check_header(sum(info.file_size for key, info in members.items() if key in _DESCRIPTIONS), opened.path)
     if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
         return {}
     stored = [
@@ -82,11 +109,31 @@ def _mapping_base(storages: set[tuple[int, int]], records: dict[int, int]) -> in
     return None
 
 
+def _children(item: Any) -> Iterable[tuple[Any, Any]] | None:
+    return item.items() if isinstance(item, Mapping) else enumerate(item) if isinstance(item, list | tuple) else None
+
+
+def _measure(torch: Any, path: str, item: Any, depth: int, known: dict[int, _Size]) -> _Size:
+    """Say what `_flatten` would give, in one visit to each object: a pickle can hold one list many times over."""
+    if id(item) in known:
+        return known[id(item)]
+    if (children := _children(item)) is not None:
+        within(depth + 1, MAX_NESTING, f"{path} nests lists and dicts")
+        items, nbytes = 1, 0
+        for key, child in children:
+            size = _measure(torch, path, child, depth + 1, known)
+            items, nbytes = items + size.items, nbytes + size.nbytes + size.items * (len(str(key)) + 1)
+    elif isinstance(item, torch.Tensor):
+        items, nbytes = 1, item.numel() * item.element_size() if _is_dense(torch, item) else 0
+    else:
+        items, nbytes = 1, len(str(item))
+    return known.setdefault(id(item), _Size(items, nbytes))
+
+
 def _flatten(item: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(item, Mapping | list | tuple):
+    if (children := _children(item)) is None:
         yield name, item
-        return
-    for key, child in item.items() if isinstance(item, Mapping) else enumerate(item):
+    for key, child in children or ():
         yield from _flatten(child, f"{name}.{key}" if name else str(key))
 
 
@@ -105,7 +152,7 @@ def dtype_of(torch: Any, tensor: Any) -> dtypes.DType | None:
 
 
 def _entry(torch: Any, opened: Opened, name: str, tensor: Any, base: int | None, is_mapped: bool, reason: str) -> Entry:
-    dtype, shape = dtype_of(torch, tensor), () if tensor.is_nested else tuple(tensor.shape)
+    dtype, shape = dtype_of(torch, tensor), checked_shape(opened, name, () if tensor.is_nested else tensor.shape)
     if dtype is None:
         return unreadable(opened, name, shape, f"a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}")
     if not tensor.numel():

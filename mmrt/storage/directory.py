@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from mmrt._core import Allocation
 from mmrt._proto import message_classes
 from mmrt.errors import DataLossError
+from mmrt.limits import MAX_HEADER
 
 _Directory = message_classes(
     {"Element": "1:offset:uint64 2:name:string 3:length:uint64", "Directory": "1:element:Element*"}
@@ -39,6 +40,8 @@ def decode(file: Allocation, path: str) -> dict[str, tuple[int, int]]:
     end = int.from_bytes(view[-8:], "little")
     if end > len(view) - 8:
         raise damaged("its last 8 bytes do not give the offset of a directory")
+    if len(view) - end > MAX_HEADER:  # the end of a file of any other kind may read so too
+        raise damaged(f"its directory would be past the limit of {MAX_HEADER:,} bytes")
     try:
         elements = _Directory.FromString(view[end:-8]).element
     except (DecodeError, UnicodeDecodeError):
