@@ -6,6 +6,7 @@ from cpython.buffer cimport (
     PyBUF_F_CONTIGUOUS, PyBUF_FORMAT, PyBUF_ND, PyBUF_SIMPLE, PyBUF_STRIDES, PyBUF_WRITABLE,
     PyBuffer_FillInfo, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer,
 )
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.ref cimport Py_DECREF, Py_INCREF
 from libc.errno cimport EAGAIN, EINTR, errno
@@ -15,16 +16,14 @@ from libc.stdlib cimport atexit, calloc, free, getenv
 from libc.string cimport memcmp, memcpy, memset, strcmp, strrchr, strstr
 from posix.fcntl cimport O_CREAT, O_NONBLOCK, O_RDONLY, O_RDWR, fcntl, open as c_open
 from posix.mman cimport (
-    MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, mprotect,
-    munlock, munmap,
+    MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, mprotect, munlock, munmap,
 )
 from posix.signal cimport sigaddset, sigemptyset, sigset_t
 from posix.stat cimport S_ISDIR, S_ISREG, fstat, struct_stat
 from posix.types cimport off_t
-from posix.unistd cimport _SC_PAGESIZE, close, ftruncate, geteuid, lseek, pread, read, readlink, sysconf, usleep
+from posix.unistd cimport _SC_PAGESIZE, close, ftruncate, geteuid, lseek, pread, read, sysconf, usleep
 
 from mmrt._arrays cimport array_over, byte_size
-from mmrt._leases cimport *
 from mmrt._system cimport *
 
 import os
@@ -42,9 +41,11 @@ include "_watch.pxi"
 include "_faults.pxi"
 include "_preserve.pxi"
 include "_allocation.pxi"
+include "_file_allocation.pxi"
 include "_guard.pxi"
 include "_fork_gate.pxi"
 include "_residency.pxi"
+include "_disk.pxi"
 include "_tensor.pxi"
 include "_dlpack.pxi"
 include "_index.pxi"

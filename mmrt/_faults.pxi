@@ -1,6 +1,21 @@
 # Surviving a truncated file. The handler is in place only during a call on a file that has no lease, and passes on
 # every fault that is not ours.
 
+cdef extern from "<signal.h>" nogil:
+    enum: SA_NODEFER, SA_ONSTACK, SA_RESTART, SA_SIGINFO
+    ctypedef struct siginfo_t:
+        int si_code
+        void* si_addr
+    ctypedef void (*Handler)(int) noexcept nogil
+    Handler SIG_DFL, SIG_IGN
+    ctypedef struct sigaction_t "struct sigaction":
+        Handler sa_handler
+        void (*sa_sigaction)(int, siginfo_t*, void*) noexcept nogil
+        int sa_flags
+    int sigaction(int, const sigaction_t*, sigaction_t*)
+    Handler set_handler "signal"(int, Handler)
+    int raise_signal "raise"(int)
+
 cdef enum:
     LATE_FAULT_NS = 2_000_000_000  # how long after a mapping has moved a writer's fault may still arrive
 
@@ -73,7 +88,7 @@ cdef bint fill_with_zeros(Watch* watch, char* address) noexcept nogil:
         other = other.next
     address -= <uintptr_t>address % sysconf(_SC_PAGESIZE)
     cdef int access = PROT_READ | PROT_WRITE if watch.private else PROT_READ
-    cdef int kind = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED
+    cdef int kind = MAP_PRIVATE | MAP_ANONYMOUS | UNRESERVED | MAP_FIXED
     return mmap(address, watch.start + watch.span - address, access, kind, -1, 0) != MAP_FAILED
 
 

@@ -1,6 +1,17 @@
 # The keeper: a thread that moves a mapping to a copy of its file, while the kernel makes a writer wait.
 # It never takes the GIL, so the writer may be this very process. All but `keep` is called with the registry locked.
 
+cdef extern from "<fcntl.h>" nogil:
+    enum: O_DIRECTORY, O_NOFOLLOW
+    int openat(int, const char*, int, ...)
+
+cdef extern from "<sys/file.h>" nogil:
+    enum: LOCK_EX, LOCK_UN
+    int flock(int, int)
+
+cdef extern from "<unistd.h>" nogil:
+    int unlinkat(int, const char*, int)
+
 cdef enum:
     COPY_STEP = 16 << 20
     MEETING_NS = 250_000_000  # how long a copy keeps its name. Without one, nothing is left if we are killed
@@ -62,8 +73,7 @@ cdef void answer_break(Watch* watch) noexcept nogil:
 cdef bint lease_remains(int fd) noexcept nogil:
     """`holds_lease` cannot tell one that a writer waits for from one that has run out."""
     cdef char text[1024]
-    snprintf(text, sizeof(text), "/proc/self/fdinfo/%d", fd)
-    cdef int described = c_open(text, O_RDONLY | O_CLOEXEC)
+    cdef int described = open_facts(fd)
     text[max(read(described, text, sizeof(text) - 1), 0)] = 0
     close(described)
     return strstr(text, "LEASE") != NULL
@@ -86,10 +96,8 @@ cdef int find_copy(Watch* watch, const Stamp* stamp) noexcept nogil:
                 return fcntl(other.fd, F_DUPFD_CLOEXEC, 0)
         other = other.next
 
-    cdef char link[32]
     cdef char beside[4096]
-    snprintf(link, sizeof(link), "/proc/self/fd/%d", watch.fd)
-    beside[max(readlink(link, beside, sizeof(beside) - 1), 0)] = 0
+    beside[max(path_of(watch.fd, beside, sizeof(beside) - 1), 0)] = 0
     if strrchr(beside, b"/"):
         strrchr(beside, b"/")[0] = 0
     cdef const char* folders[5]
@@ -145,7 +153,7 @@ cdef bint move_to(Watch* watch, int copy) noexcept nogil:
             return False
         return True
     # Truncation discards even the pages that were written, so they are carried over while their writers wait.
-    cdef char* fresh = <char*>mmap(NULL, watch.span, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, copy, watch.offset)
+    cdef char* fresh = <char*>mmap(NULL, watch.span, PROT_READ | PROT_WRITE, MAP_PRIVATE | UNRESERVED, copy, watch.offset)
     if fresh == <char*>MAP_FAILED:
         return False
     cdef size_t page = sysconf(_SC_PAGESIZE), at = 0, size

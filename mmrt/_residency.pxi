@@ -56,9 +56,3 @@ cdef evict_pages(Allocation part, bint from_cache):
             madvise(start, size, MADV_DONTNEED)
             if from_cache:
                 drop_cache(mapping.fd, mapping.offset + (start - mapping.data), size)
-
-
-def reserve_disk(int fd, size_t offset, size_t size):
-    """Allocate blocks ahead of a write, where the file system can. Unlike `os.posix_fallocate`, it never writes."""
-    with nogil:
-        reserve(fd, offset, size)

@@ -1,7 +1,10 @@
-# System calls that Cython does not declare. Those that differ between systems do nothing where they have no meaning.
+# System calls that Cython does not declare. No other native code knows which system it is built for: each call that
+# only Linux has is here, and elsewhere does nothing or fails. -DMMRT_POSIX_ONLY builds that side on Linux too.
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 from posix.signal cimport SIG_SETMASK, sigdelset, sigfillset, sigset_t
+from posix.stat cimport struct_stat
+from posix.types cimport off_t
 
 cdef extern from "<fcntl.h>" nogil:
     enum: O_CLOEXEC, F_DUPFD_CLOEXEC
@@ -39,24 +42,102 @@ cdef extern from * nogil:
     uint64_t atomic_add "__atomic_add_fetch"(uint64_t*, uint64_t, int)
     bint atomic_replace "__atomic_compare_exchange_n"(uint64_t*, uint64_t*, uint64_t, bint, int, int)
 
+# What every system has, under one name or another.
 cdef extern from * nogil:
     """
+    #include <errno.h>
+    #include <fcntl.h>
+    #include <pthread.h>
+    #include <sched.h>
+    #include <signal.h>
+    #include <stdio.h>
     #include <sys/mman.h>
-    #ifdef MADV_HUGEPAGE
-    #define mmrt_prefer_huge_pages(start, size) ((size) >= (2u << 20) ? madvise(start, size, MADV_HUGEPAGE) : 0)
-    #else
-    #define mmrt_prefer_huge_pages(start, size) 0
+    #include <time.h>
+    #include <unistd.h>
+
+    #if defined(__linux__) && !defined(MMRT_POSIX_ONLY)
+    #define MMRT_LINUX
     #endif
 
-    #ifdef __linux__
-    #include <fcntl.h>
+    #define MMRT_NS(time) ((time).tv_sec * 1000000000LL + (time).tv_nsec)
+    #define mmrt_set_errno(code) (errno = (code))
+    static inline long long mmrt_clock(clockid_t clock) {
+        struct timespec now;
+        clock_gettime(clock, &now);
+        return MMRT_NS(now);
+    }
+
+    #ifdef __APPLE__
+    #define mmrt_modified_ns(status) MMRT_NS((status)->st_mtimespec)
+    #define mmrt_changed_ns(status) MMRT_NS((status)->st_ctimespec)
+    #else
+    #define mmrt_modified_ns(status) MMRT_NS((status)->st_mtim)
+    #define mmrt_changed_ns(status) MMRT_NS((status)->st_ctim)
+    #endif
+
+    #ifdef MMRT_LINUX
+    #define mmrt_coarse_ns() mmrt_clock(CLOCK_MONOTONIC_COARSE)
+    #define mmrt_coarse_wall_ns() mmrt_clock(CLOCK_REALTIME_COARSE)
+    #else
+    #define mmrt_coarse_ns() mmrt_clock(CLOCK_MONOTONIC)
+    #define mmrt_coarse_wall_ns() mmrt_clock(CLOCK_REALTIME)
+    #endif
+
+    #if defined(__x86_64__)
+    #define mmrt_spin_pause() __builtin_ia32_pause()
+    #elif defined(__aarch64__)
+    #define mmrt_spin_pause() __asm__ volatile("yield")
+    #else
+    #define mmrt_spin_pause() ((void)0)
+    #endif
+    """
+    void set_errno "mmrt_set_errno"(int code)
+    int64_t modified_ns "mmrt_modified_ns"(struct_stat* status)
+    int64_t changed_ns "mmrt_changed_ns"(struct_stat* status)
+    int64_t coarse_ns "mmrt_coarse_ns"()
+    int64_t coarse_wall_ns "mmrt_coarse_wall_ns"()
+    void spin_pause "mmrt_spin_pause"()
+
+# Advice on pages and disks.
+cdef extern from * nogil:
+    """
+    #ifdef MMRT_LINUX
+    #define MMRT_UNRESERVED MAP_NORESERVE
+    #define mmrt_prefer_huge_pages(start, size) ((size) >= (2u << 20) ? madvise(start, size, MADV_HUGEPAGE) : 0)
     #define mmrt_populate(start, size) (madvise(start, size, 22) == 0) /* MADV_POPULATE_READ, from Linux 5.14 */
     #define mmrt_drop_cache(fd, offset, size) posix_fadvise(fd, offset, size, POSIX_FADV_DONTNEED)
     #define mmrt_reserve(fd, offset, size) fallocate(fd, FALLOC_FL_KEEP_SIZE, offset, size)
+    #define mmrt_start_write_back(fd, offset, size) sync_file_range(fd, offset, size, SYNC_FILE_RANGE_WRITE)
+    #define mmrt_await_write_back(fd, offset, size) sync_file_range(fd, offset, size, SYNC_FILE_RANGE_WAIT_AFTER)
+    #else
+    #define MMRT_UNRESERVED 0
+    #define mmrt_prefer_huge_pages(start, size) 0
+    #define mmrt_populate(start, size) 0
+    #define mmrt_drop_cache(fd, offset, size) 0
+    #define mmrt_reserve(fd, offset, size) 0
+    #define mmrt_start_write_back(fd, offset, size) -1
+    #define mmrt_await_write_back(fd, offset, size) 0
+    #endif
 
-    /* Linux often queues a new or woken thread behind the caller for milliseconds, though another CPU is idle. */
-    #include <pthread.h>
-    #include <sched.h>
+    #ifdef SEEK_HOLE
+    #define mmrt_first_hole(fd) lseek(fd, 0, SEEK_HOLE)
+    #else
+    #define mmrt_first_hole(fd) -1
+    #endif
+    """
+    enum: UNRESERVED "MMRT_UNRESERVED"  # a flag for mmap: set no swap aside
+    void prefer_huge_pages "(void)mmrt_prefer_huge_pages"(void* start, size_t size)
+    bint populate "mmrt_populate"(void* start, size_t size)
+    void drop_cache "(void)mmrt_drop_cache"(int fd, size_t offset, size_t size)
+    void reserve "(void)mmrt_reserve"(int fd, size_t offset, size_t size)
+    int start_write_back "mmrt_start_write_back"(int fd, size_t offset, size_t size)
+    int await_write_back "mmrt_await_write_back"(int fd, size_t offset, size_t size)
+    off_t first_hole "mmrt_first_hole"(int fd)
+
+# Where threads run. Linux often queues a new or woken one behind the caller for milliseconds, though a CPU is idle.
+cdef extern from * nogil:
+    """
+    #ifdef MMRT_LINUX
     static inline void mmrt_move_away(pthread_t thread) {
         cpu_set_t allowed, others;
         int here = sched_getcpu();
@@ -82,27 +163,128 @@ cdef extern from * nogil:
     #define mmrt_move_away(thread) ((void)0)
     #define mmrt_move_here(thread) ((void)0)
     #define mmrt_is_running(thread) 1
-    #define mmrt_populate(start, size) 0
-    #define mmrt_drop_cache(fd, offset, size) 0
-    #define mmrt_reserve(fd, offset, size) 0
-    #endif
-
-    #if defined(__x86_64__)
-    #define mmrt_spin_pause() __builtin_ia32_pause()
-    #elif defined(__aarch64__)
-    #define mmrt_spin_pause() __asm__ volatile("yield")
-    #else
-    #define mmrt_spin_pause() ((void)0)
     #endif
     """
-    void prefer_huge_pages "(void)mmrt_prefer_huge_pages"(void* start, size_t size)
-    bint populate "mmrt_populate"(void* start, size_t size)
-    void drop_cache "(void)mmrt_drop_cache"(int fd, size_t offset, size_t size)
-    void reserve "(void)mmrt_reserve"(int fd, size_t offset, size_t size)
     void move_away "mmrt_move_away"(pthread_t thread)
     void move_here "mmrt_move_here"(pthread_t thread)
     bint is_running "mmrt_is_running"(pthread_t thread)
-    void spin_pause "mmrt_spin_pause"()
+
+# The guard's calls. Without leases and notes, a change to a file is only noticed.
+cdef extern from * nogil:
+    """
+    #ifdef MMRT_LINUX
+    #include <sys/inotify.h>
+    #include <sys/sendfile.h>
+    #include <sys/vfs.h>
+
+    static inline const char *mmrt_describing(char *path, const char *table, int fd) {
+        snprintf(path, 40, "/proc/self/%s/%d", table, fd);
+        return path;
+    }
+    static inline int mmrt_open_again(int fd) {
+        char path[40];
+        return open(mmrt_describing(path, "fd", fd), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    }
+    static inline int mmrt_open_facts(int fd) {
+        char path[40];
+        return open(mmrt_describing(path, "fdinfo", fd), O_RDONLY | O_CLOEXEC);
+    }
+    static inline ssize_t mmrt_path_of(int fd, char *found, size_t size) {
+        char path[40];
+        return readlink(mmrt_describing(path, "fd", fd), found, size);
+    }
+    #define mmrt_replace_descriptor(from, to) dup3(from, to, O_CLOEXEC)
+    #define mmrt_send_file sendfile
+    #define mmrt_move_mapping(from, size, to) (mremap(from, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, to) != MAP_FAILED)
+
+    #define mmrt_holds_lease(fd) (fcntl(fd, F_GETLEASE) == F_RDLCK)
+    #define mmrt_release_lease(fd) (fcntl(fd, F_SETLEASE, F_UNLCK) == 0)
+    #define mmrt_could_lease(fd) (mmrt_release_lease(fd) || errno == EAGAIN)
+    static inline int mmrt_take_lease(int fd, int thread) {
+        struct f_owner_ex owner = {F_OWNER_TID, thread};
+        if (fcntl(fd, F_SETSIG, SIGURG) || (thread && fcntl(fd, F_SETOWN_EX, &owner))) return 0;
+        return !fcntl(fd, F_SETLEASE, F_RDLCK);
+    }
+    /* The id of a thread's CPU clock is made from its own, which spares waiting for the thread to start and tell it. */
+    static inline int mmrt_adopt_thread(pthread_t thread, const char *name) {
+        clockid_t clock;
+        int id = pthread_getcpuclockid(thread, &clock) ? 0 : ~(clock >> 3);
+        pthread_setname_np(thread, name);
+        pthread_detach(thread);
+        return id;
+    }
+
+    static inline unsigned mmrt_file_system(int fd) {
+        struct statfs status;
+        return fstatfs(fd, &status) ? 0 : (unsigned)status.f_type;
+    }
+
+    typedef struct { int wd; uint32_t mask, cookie, len; } mmrt_note;
+    #define MMRT_NOTED_WRITE (IN_MODIFY | IN_CLOSE_WRITE)
+    #define mmrt_open_notes() inotify_init1(IN_NONBLOCK | IN_CLOEXEC)
+    static inline int mmrt_add_note(int notes, int fd) {
+        char path[40];
+        return inotify_add_watch(notes, mmrt_describing(path, "fd", fd), MMRT_NOTED_WRITE | IN_ATTRIB | IN_MOVE_SELF);
+    }
+    #define mmrt_remove_note inotify_rm_watch
+    #else
+    #define mmrt_open_again(fd) -1
+    #define mmrt_open_facts(fd) -1
+    #define mmrt_path_of(fd, found, size) -1
+    #define mmrt_replace_descriptor(from, to) 0
+    #define mmrt_send_file(...) -1
+    #define mmrt_move_mapping(...) 0
+    #define mmrt_holds_lease(fd) 0
+    #define mmrt_release_lease(fd) 0
+    #define mmrt_could_lease(fd) (errno = ENOSYS, 0)
+    #define mmrt_take_lease(fd, thread) (errno = ENOSYS, 0)
+    #define mmrt_adopt_thread(thread, name) 0
+    #define mmrt_file_system(fd) 0
+    typedef struct { int wd; uint32_t mask; } mmrt_note;
+    #define MMRT_NOTED_WRITE 2
+    #define mmrt_open_notes() -1
+    #define mmrt_add_note(notes, fd) -1
+    #define mmrt_remove_note(notes, note) 0
+    #endif
+    """
+    enum:
+        LEASE_SIGNAL "SIGURG"  # harmless, should it ever reach another thread
+        NOTED_WRITE "MMRT_NOTED_WRITE"
+    ctypedef struct Note "mmrt_note":
+        int wd
+        uint32_t mask
+    int open_again "mmrt_open_again"(int fd)
+    int open_facts "mmrt_open_facts"(int fd)  # a text that lists the descriptor's locks
+    Py_ssize_t path_of "mmrt_path_of"(int fd, char* found, size_t size)
+    void replace_descriptor "(void)mmrt_replace_descriptor"(int source, int target)
+    Py_ssize_t send_file "mmrt_send_file"(int target, int source, off_t* offset, size_t size)
+    bint move_mapping "mmrt_move_mapping"(void* source, size_t size, void* target)
+    bint holds_lease "mmrt_holds_lease"(int fd)
+    bint release_lease "mmrt_release_lease"(int fd)
+    bint could_lease "mmrt_could_lease"(int fd)
+    bint take_lease "mmrt_take_lease"(int fd, int thread)  # 0 for any thread
+    int adopt_thread "mmrt_adopt_thread"(pthread_t thread, const char* name)
+    uint32_t file_system "mmrt_file_system"(int fd)
+    int open_notes "mmrt_open_notes"()
+    int add_note "mmrt_add_note"(int notes, int fd)
+    void remove_note "(void)mmrt_remove_note"(int notes, int note)
+
+
+cdef inline bint is_in_memory(int fd) noexcept nogil:
+    return file_system(fd) == 0x01021994u
+
+
+cdef inline bint is_local(int fd) noexcept nogil:
+    cdef uint32_t kind = file_system(fd)
+    return kind in (  # ext, XFS, Btrfs, tmpfs, overlay, F2FS, ZFS, bcachefs, SquashFS and EROFS
+        0xEF53u, 0x58465342u, 0x9123683Eu, 0x01021994u, 0x794C7630u,
+        0xF2F52010u, 0x2FC12FC1u, 0xCA451A4Eu, 0x73717368u, 0xE0F5E1E2u,
+    )
+
+
+cdef inline bint is_networked(int fd) noexcept nogil:
+    cdef uint32_t kind = file_system(fd)
+    return kind in (0x6969u, 0xFF534D42u, 0xFE534D42u)  # NFS, CIFS and SMB 2
 
 
 cdef inline int start_thread(pthread_t* thread, void* (*run)(void*) noexcept nogil, void* argument) noexcept nogil:

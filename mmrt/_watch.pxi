@@ -60,9 +60,7 @@ cdef inline bint same_stamp(const Stamp* a, const Stamp* b) noexcept nogil:
 
 cdef bint reopen(int fd) noexcept nogil:
     """Make `fd` a fresh, read-only opening of its file, which no mapping and no other process shares."""
-    cdef char path[32]
-    snprintf(path, sizeof(path), "/proc/self/fd/%d", fd)
-    cdef int fresh = c_open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)
+    cdef int fresh = open_again(fd)
     if fresh < 0:
         return False
     replace_descriptor(fresh, fd)
@@ -120,6 +118,11 @@ cdef void end_watch(Watch* watch) noexcept nogil:
     pthread_mutex_unlock(&registry)
 
 
+cdef bint leases_are_allowed() noexcept:
+    cdef const char* setting = getenv("MMRT_LEASE")
+    return not setting or strcmp(setting, "0") != 0
+
+
 cdef void try_lease(Watch* watch) noexcept nogil:
     cdef Stamp seen
     watch.confirmed = coarse_ns()
@@ -142,14 +145,12 @@ cdef inline bint is_shielded(Watch* watch) noexcept nogil:
 cdef void start_notes(Watch* watch) noexcept nogil:
     """Have the kernel list the file's writes, which tells a chmod from a `cp -p` where no checksum can."""
     global notes
-    cdef char path[32]
     cdef Stamp seen
     if not watch.wants_notes or watch.note >= 0 or is_shielded(watch):
         return
     if notes < 0:
         notes = open_notes()
-    snprintf(path, sizeof(path), "/proc/self/fd/%d", watch.fd)
-    watch.note = add_note(notes, path)
+    watch.note = add_note(notes, watch.fd)
     if not (read_stamp(watch.fd, &seen) and same_stamp(&seen, &watch.stamp)):
         watch.events |= NOTED_WRITE
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
-import signal
-import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from mmrt import formats
+from mmrt._core import has_holes, has_writer
 from mmrt.errors import Error
 from mmrt.formats.folders import file_behind
 from mmrt.formats.opened import Opened, open_source
@@ -84,25 +83,15 @@ class Survey:
         return max(time.time() - latest / 1e9, time.monotonic() - self._taken)
 
     def has_writer(self) -> bool:
-        """Say whether a process has a file open for writing. Only a lease can tell, so without one this is False."""
-        if sys.platform != "linux" or os.environ.get("MMRT_LEASE") == "0":
-            return False
-        for path in self._stamps:
-            with suppress(OSError), _reader(path) as file:
-                fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, where SIGIO would kill
-                try:
-                    fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-                    fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)  # a child forked just now would keep it
-                except BlockingIOError:
-                    if not _is_networked(file.fileno()):
-                        return True
-        return False
+        return self._any(has_writer)
 
     def has_holes(self) -> bool:
-        """Say whether a file has parts that were set aside, but never written."""
-        for path, stamp in self._stamps.items():
-            with suppress(OSError), _reader(path) as file:
-                if stamp and file.seek(0, os.SEEK_HOLE) < stamp.size:
+        return self._any(has_holes)
+
+    def _any(self, test: Callable[[str], bool]) -> bool:
+        for path in self._stamps:
+            with suppress(Error):
+                if test(path):
                     return True
         return False
 
@@ -119,16 +108,3 @@ def _stamp(path: str) -> Stamp | None:
     except (OSError, ValueError):
         return None
     return Stamp(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
-def _reader(path: str) -> Any:
-    return open(path, "rb", 0, opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK))
-
-
-def _is_networked(descriptor: int) -> bool:
-    """NFS and SMB refuse a lease with the same error when their server has not delegated the file."""
-    device = os.fstat(descriptor).st_dev
-    with open("/proc/self/mountinfo", "rb") as mounts:
-        number = f"{os.major(device)}:{os.minor(device)}".encode()
-        kinds = [line.split(b" - ")[1] for line in mounts if line.split()[2] == number]
-    return any(kind.startswith((b"nfs", b"cifs", b"smb")) for kind in kinds)
