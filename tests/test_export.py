@@ -71,7 +71,8 @@ def test_what_a_format_cannot_hold_is_refused_and_the_old_file_stays(tmp_path, t
 
 @pytest.mark.parametrize("save", [np.savez_compressed, lambda path, **tensors: mmrt.save(path, tensors)])
 def test_converting_holds_a_tensor_or_two_at_a_time(tmp_path, save):
-    save(tmp_path / "source.npz", **{str(number): np.zeros(1 << 19) for number in range(40)})  # 168 MB
+    source = tmp_path / ("source.npz" if save is np.savez_compressed else "source.mmrt")
+    save(source, **{str(number): np.zeros(1 << 19) for number in range(40)})  # 168 MB
     code = """
         import mmrt.converter, re, sys
         peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
@@ -79,4 +80,4 @@ def test_converting_holds_a_tensor_or_two_at_a_time(tmp_path, save):
         for suffix in (".mmrt", ".safetensors"): mmrt.convert(sys.argv[1], sys.argv[1] + suffix)
         print(peak() - before)
     """
-    assert int(python(code, tmp_path / "source.npz").stdout) < 50
+    assert int(python(code, source).stdout) < 50

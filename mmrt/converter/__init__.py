@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -22,12 +22,11 @@ from mmrt.formats.opened import Opened
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.filesystem import Path
 from mmrt.storage.package import Entry, Package
-from mmrt.storage.writer import Writer
+from mmrt.storage.writer import Writer, check_suffix
 
 DEFAULT_MIN_BYTES = 10_000  # as in TensorFlow's converter
 
 _EXPORTS = (".safetensors", ".npz", ".pb")
-_ONLY_READ = (".gguf", ".json", ".npy", ".onnx", ".pbtxt", ".pt", ".pth", ".tflite")
 
 
 def convert(
@@ -49,8 +48,8 @@ def convert(
         raise InvalidArgumentError(f"the size threshold must be a positive number of bytes, not {min_bytes!r}")
     report = Report(os.fsdecode(destination), min_bytes)
     suffix = os.path.splitext(report.path)[1].lower()
-    if suffix in _ONLY_READ:
-        raise InvalidArgumentError(f"cannot write {report.path}: mmrt writes .mmrt, {', '.join(_EXPORTS)}")
+    if suffix not in _EXPORTS:
+        check_suffix(report.path)
     if suffix in _EXPORTS and outputs is not None:
         raise InvalidArgumentError("outputs can be chosen only for a .mmrt. Convert to that first, then onwards.")
     with formats.open(source) as package, Spill(os.path.dirname(report.path) or ".", package.files) as spill:
@@ -64,11 +63,10 @@ def convert(
             with Writer(destination, package.metadata) as writer, package.guard:
                 writer.file.after_block.append(spill.release)
                 if graphdef.has_graph(package) or outputs is not None:
-                    with _bar(None, progress) as bar:
-                        writer.file.after_block.append(lambda: bar.update(writer.file.position - bar.n))
+                    with _bar(writer.file, None, progress):
                         convert_graph(package, writer, report, outputs, layouts, spill.keep)
                 else:
-                    with _streaming(_entries(package), report, progress) as entries:
+                    with _streaming(_entries(package), writer.file, report, progress) as entries:
                         for name, entry in entries.items():
                             writer.add(name, entry.read())
     report.file_bytes = os.path.getsize(destination)
@@ -85,30 +83,38 @@ def _export(package: Package, file: AtomicFile, suffix: str, report: Report, pro
         raise InvalidArgumentError(f"a .pb cannot hold the variables and assets of {package.path}. Write a .mmrt.")
     if graph is not None and suffix != ".pb":  # its small constants are weights too
         listed |= graphdef.constants(Opened(package.file, package.path, False, "auto", True), graph)
-    with _streaming(listed, report, progress) as entries:
+    with _streaming(listed, file, report, progress) as entries:
         if suffix == ".pb":
             graphdef.write(file, entries, graph)
         else:
             (numpy if suffix == ".npz" else safetensors).write(file, entries, package.metadata)
 
 
-def _bar(total: int | None, shown: bool) -> tqdm[NoReturn]:
-    return tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None if shown else True)
+@contextmanager
+def _bar(file: AtomicFile, total: int | None, shown: bool) -> Iterator[None]:
+    """Even a hidden bar would start a thread, and take a lock that a killed worker leaves held for all its siblings."""
+    if not shown:
+        yield
+        return
+    with tqdm(total=total, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+        file.after_block.append(lambda position: bar.update(min(position, total or position) - bar.n))
+        yield
 
 
 @contextmanager
-def _streaming(entries: dict[str, Entry], report: Report, progress: bool) -> Iterator[dict[str, Entry]]:
+def _streaming(
+    entries: dict[str, Entry], file: AtomicFile, report: Report, progress: bool
+) -> Iterator[dict[str, Entry]]:
     """Give entries whose reads are counted, and unmap the tensor read before, so that memory stays bounded."""
     previous: list[Tensor] = []
 
     def read(entry: Entry) -> Tensor:
         if previous:
-            bar.update(previous[0].nbytes)
             previous.pop().raw().evict(from_cache=False)
         previous.append(entry.read())
         report.mapped_tensors += 1
         report.mapped_bytes += entry.nbytes
         return previous[0]
 
-    with _bar(sum(entry.nbytes for entry in entries.values()), progress) as bar:
+    with _bar(file, sum(entry.nbytes for entry in entries.values()), progress):
         yield {name: Entry(e.dtype, e.shape, partial(read, e), e.quantization) for name, e in entries.items()}

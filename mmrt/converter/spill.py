@@ -16,6 +16,7 @@ from mmrt.storage.package import ALIGNMENT, is_mapped
 
 _IN_MEMORY = 256 << 20  # bytes of large arrays that may stay private
 _LARGE = 64 << 10
+_RELEASES = 1000
 
 
 class Spill(ExitStack):
@@ -25,7 +26,7 @@ class Spill(ExitStack):
         super().__init__()
         self.folder, self.mappings = folder, list(sources)
         self.file: IO[bytes] | None = None
-        self.kept = self.used = 0
+        self.kept = self.used = self.written = self.due = 0
 
     def keep(self, array: Array) -> Array:
         if array.nbytes < _LARGE or array.dtype.hasobject or is_mapped(array):
@@ -45,6 +46,10 @@ class Spill(ExitStack):
         self.release()
         return np.ndarray(array.shape, array.dtype, self.mappings[-1], start)  # type: ignore[arg-type]
 
-    def release(self) -> None:
-        for mapping in self.mappings:
-            mapping.evict(from_cache=False)
+    def release(self, written: int = 0) -> None:
+        """The kernel may walk the page tables of every mapping, so larger ones are released less often."""
+        self.written = max(self.written, written)
+        if (done := self.kept + self.written) >= self.due:
+            self.due = done + sum(mapping.nbytes for mapping in self.mappings) // _RELEASES
+            for mapping in self.mappings:
+                mapping.evict(from_cache=False)

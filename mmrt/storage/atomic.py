@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import fcntl
 import io
-import itertools
 import os
 import stat
 from collections.abc import Callable
@@ -12,14 +10,14 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
-import xxhash
-
-from mmrt._core import reserve_disk
-from mmrt.errors import InvalidArgumentError, from_os_error
+from mmrt._core import reserve_disk, write_back
+from mmrt.errors import FailedPreconditionError, InvalidArgumentError, from_os_error
 from mmrt.storage.filesystem import Path, os_errors
+from mmrt.storage.temporary import Temporary, has_its_name
 
 # Written in whole, aligned blocks of this size, a file enters the page cache as huge pages, which map far faster.
 _BLOCK = 2 << 20
+_MOST_AT_ONCE = 16 * _BLOCK  # bounds the wait for Ctrl-C
 
 
 class AtomicFile:
@@ -29,41 +27,55 @@ class AtomicFile:
     next write to the same path.
     """
 
+    _temporary: Temporary | None = None
+
     def __init__(self, path: Path) -> None:
-        self._file: io.FileIO | None = None
         if not isinstance(path, str | bytes | os.PathLike):
             raise InvalidArgumentError(f"expected a path to write to, got {type(path).__name__}")
         self.path = os.fsdecode(path)
         self.position = 0
         self.committed = False
-        self.after_block: list[Callable[[], object]] = []  # called whenever some bytes have gone to the file
+        self.after_block: list[Callable[[int], object]] = []  # given the position whenever bytes have gone to the file
         self._pending = bytearray()
         self._target = self.path if os.path.isabs(self.path) else os.path.join(os.getcwd(), self.path)
-        self._owner = os.getpid()
-        if os.path.exists(self._target) and not os.path.isfile(self._target):
-            kind = "a directory" if os.path.isdir(self._target) else "not a regular file"
+        mode = self._mode_to_keep()
+        try:
+            with os_errors(f"write {self.path}"):
+                self._temporary = Temporary(self._target)
+                file = self._temporary.claim(0o666 if mode is None else mode)
+                if mode is not None:  # which the umask may have narrowed
+                    os.fchmod(file.fileno(), mode)
+        except BaseException:
+            self.discard()
+            raise
+
+    def _mode_to_keep(self) -> int | None:
+        try:
+            mode = os.stat(self._target).st_mode
+        except OSError:
+            return None
+        if not stat.S_ISREG(mode):
+            kind = "a directory" if stat.S_ISDIR(mode) else "not a regular file"
             raise InvalidArgumentError(f"cannot write {self.path}: it is {kind}")
-        with os_errors(f"write {self.path}"):
-            self._temporary, descriptor = _claim_sibling(self._target)
-            self._file = io.FileIO(descriptor, "w")
-            with suppress(FileNotFoundError):  # at once, so that a private file's successor is never readable
-                os.fchmod(descriptor, stat.S_IMODE(os.stat(self._target).st_mode))
+        return stat.S_IMODE(mode)
 
     @property
     def closed(self) -> bool:
-        return self._file is None
+        return self._temporary is None
 
     def write(self, data: Any) -> int:
+        """If this raises, the file must be discarded."""
         view = memoryview(data).cast("B")
         size = len(view)
-        if len(self._pending) + size >= _BLOCK:
-            left = (len(self._pending) + size) % _BLOCK
-            self._drain([memoryview(self._pending), view[: size - left]])
-            self._pending, view = bytearray(), view[size - left :]
+        while len(self._pending) + len(view) >= _BLOCK:
+            taken = min((len(self._pending) + len(view)) // _BLOCK * _BLOCK, _MOST_AT_ONCE) - len(self._pending)
+            parts = [memoryview(self._pending), view[:taken]]
+            self._pending, self.position, view = bytearray(), self.position + taken, view[taken:]
+            self._drain(parts)
             for call in self.after_block:
-                call()
+                call(self.position)
         self._pending += view
-        self.position += size
+        self.position += len(view)
         return size
 
     def tell(self) -> int:
@@ -73,40 +85,43 @@ class AtomicFile:
         """Do nothing, as nobody can see the file before `commit`. zipfile calls this."""
 
     def commit(self, fsync: bool = True) -> None:
-        assert self._file is not None
         try:
             self._drain([memoryview(self._pending)])
+            file = self.require_open()
             with os_errors(f"write {self.path}"):
                 if fsync:
-                    os.fsync(self._file.fileno())
-                os.replace(self._temporary, self._target)
-                file, self._file, self.committed = self._file, None, True
+                    write_back(file.fileno(), self.position)
+                    os.fsync(file.fileno())
+                if not has_its_name(file):  # as where two hosts write one path, and cannot see each other's locks
+                    raise FailedPreconditionError(f"cannot write {self.path}: its temporary file was removed")
+                os.replace(file.name, self._target)
+                self.committed = True
                 file.close()
                 if fsync:
                     _sync_folder(os.path.dirname(self._target))
         finally:
             self.discard()
 
+    def require_open(self) -> io.FileIO:
+        if self._temporary is None or self._temporary.file is None:
+            raise FailedPreconditionError(f"the writer of {self.path} is closed")
+        return self._temporary.file
+
     def _drain(self, parts: list[memoryview]) -> None:
-        assert self._file is not None
+        file = self.require_open()
         try:
-            reserve_disk(self._file.fileno(), self._file.tell(), sum(map(len, parts)))  # a third faster on ext4
+            reserve_disk(file.fileno(), file.tell(), sum(map(len, parts)))  # a third faster on ext4
             while any(parts):
-                done = os.writev(self._file.fileno(), parts)
+                done = os.writev(file.fileno(), parts)
                 for position, part in enumerate(parts):
                     parts[position], done = part[done:], max(done - len(part), 0)
         except OSError as error:
-            self.discard()
             raise from_os_error(error, f"write {self.path}") from None
 
     def discard(self) -> None:
-        self.after_block = []  # which may hold this file's owner
-        file, self._file = self._file, None
-        if file is not None:
-            with suppress(OSError):
-                if os.getpid() == self._owner:  # a forked child must leave its parent's write alone
-                    os.unlink(self._temporary)
-            file.close()
+        if self._temporary is not None:
+            self._temporary.remove()
+            self._temporary = None
 
     def __enter__(self) -> AtomicFile:
         return self
@@ -118,41 +133,6 @@ class AtomicFile:
 
     def __del__(self) -> None:
         self.discard()
-
-
-def _claim_sibling(target: str) -> tuple[str, int]:
-    """Create and lock the first temporary name that no live writer holds."""
-    folder, name = os.path.split(target)
-    for attempt in itertools.count():
-        path = os.path.join(folder, f".mmrt-{xxhash.xxh32_hexdigest(os.fsencode(name))}-{attempt}.tmp")
-        _remove_if_abandoned(path)
-        with suppress(FileExistsError):
-            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-            if _lock(descriptor, path) is not False:
-                return path, descriptor
-            os.close(descriptor)  # another writer took it for abandoned before it was locked
-    raise AssertionError("unreachable")
-
-
-def _remove_if_abandoned(path: str) -> None:
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            if _lock(descriptor, path):
-                os.unlink(path)
-        finally:
-            os.close(descriptor)
-
-
-def _lock(descriptor: int, path: str) -> bool | None:
-    """Say whether `descriptor` is now locked and still the file at `path`; None if the mount has no locks."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return os.path.samestat(os.fstat(descriptor), os.lstat(path))
-    except (BlockingIOError, FileNotFoundError):
-        return False
-    except OSError:
-        return None
 
 
 def _sync_folder(folder: str) -> None:

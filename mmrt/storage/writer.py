@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import chain
@@ -15,12 +16,14 @@ import xxhash
 from mmrt import dtypes
 from mmrt._core import FOOTER_SIZE, Allocation, Guard, IndexBuilder, MemoryAllocation, Tensor
 from mmrt.dtypes import Array, DType
-from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
+from mmrt.errors import DataLossError, InvalidArgumentError
 from mmrt.storage import directory
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.filesystem import DEFAULT_GRAPH, PREFIX, Path
 from mmrt.storage.package import ALIGNMENT, GRAPH, HEADER, INDEX_REGION, QUANTIZATION
 
+# Suffixes that promise another format. A .pb is not one of them, as TensorFlow gives that to its own packages too.
+_FOREIGN = (".gguf", ".json", ".npy", ".npz", ".onnx", ".pbtxt", ".pt", ".pth", ".safetensors", ".tflite")
 _NO_BYTES = xxhash.xxh3_64_intdigest(b"")
 _SHAREABLE = np.ndarray, Allocation
 _CHUNK = 4 << 20  # still in cache when it is hashed; it also bounds the memory used to reorder a tensor
@@ -39,6 +42,7 @@ class Writer:
     """
 
     def __init__(self, path: Path, metadata: Mapping[str, str] | None = None, *, fsync: bool = True) -> None:
+        check_suffix(path)
         self._metadata = _encode_metadata(metadata or {})
         self._fsync = fsync
         self._index = IndexBuilder()
@@ -71,7 +75,8 @@ class Writer:
 
     def close(self) -> None:
         """Write the index and the directory, and put the package in place."""
-        file = self._open_file()
+        file = self.file
+        file.require_open()
         try:
             body = self._index.body(self._metadata)
             start, length = self._align(), len(body) + FOOTER_SIZE
@@ -116,12 +121,19 @@ class Writer:
             raise
 
     def _store(self, name: str, value: Any, section: bool) -> int | None:
-        self._open_file()
+        self.file.require_open()
         if not isinstance(name, str):
             raise InvalidArgumentError(f"a tensor's name must be a str, not {name!r}")
         if self._index.has(name, section):
             raise InvalidArgumentError(f"{self.file.path} already has a tensor named {name!r}")
         dtype, array = _as_stored(name, value)
+        try:
+            return self._append(name, value, section, dtype, array)
+        except BaseException:
+            self.abort()  # part of a tensor may have been written
+            raise
+
+    def _append(self, name: str, value: Any, section: bool, dtype: DType, array: Array) -> int | None:
         nbytes, number, offset, checksum = array.nbytes, None, 0, _NO_BYTES
         if nbytes:
             ready = MemoryAllocation(array) if array.flags.c_contiguous and array.dtype.isnative else None
@@ -145,16 +157,12 @@ class Writer:
         return alive and self._lengths[number] == array.nbytes and self._checksums[number] == _checksum(array)
 
     def _write(self, array: Array, ready: Allocation | None) -> int:
-        try:
-            offset = self._align()
-            if ready is not None and ready.nbytes <= _CHUNK:
-                self.file.write(ready)
-                checksum = xxhash.xxh3_64_intdigest(ready)
-            else:
-                checksum = _checksum(array, self.file.write)
-        except BaseException:
-            self.abort()  # part of a tensor has been written
-            raise
+        offset = self._align()
+        if ready is not None and ready.nbytes <= _CHUNK:
+            self.file.write(ready)
+            checksum = xxhash.xxh3_64_intdigest(ready)
+        else:
+            checksum = _checksum(array, self.file.write)
         self._offsets.append(offset)
         self._lengths.append(array.nbytes)
         self._checksums.append(checksum)
@@ -165,10 +173,12 @@ class Writer:
             self.file.write(bytes(padding))
         return self.file.position
 
-    def _open_file(self) -> AtomicFile:
-        if self.file.closed:
-            raise FailedPreconditionError(f"the writer of {self.file.path} is closed")
-        return self.file
+
+def check_suffix(path: Path) -> None:
+    if isinstance(path, str | bytes | os.PathLike) and (name := os.fsdecode(path)).lower().endswith(_FOREIGN):
+        raise InvalidArgumentError(
+            f"cannot write {name}: mmrt writes .mmrt, and `mmrt convert` also .safetensors, .npz and .pb"
+        )
 
 
 def _as_stored(name: str, value: Any) -> tuple[DType, Array]:
