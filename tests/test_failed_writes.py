@@ -15,6 +15,7 @@ import pytest
 import mmrt
 from mmrt import errors
 from mmrt.converter import spill
+from mmrt.runtime._ceiling import call_under
 from mmrt.storage import atomic
 from tests.disruption import in_child, interrupted, kill, killed, points_in
 from tests.support import ROOT, assert_same, dense_model
@@ -100,6 +101,13 @@ def test_a_write_that_runs_out_of_room_anywhere_says_so_and_leaves_the_old_file(
 
     write.reset()
     assert in_child(attempts)() == 0
+
+
+def test_a_conversion_that_runs_out_of_memory_says_so_and_leaves_nothing(tmp_path):
+    source = dense_model()[0].save(tmp_path / "graph.pb")
+    with pytest.raises(errors.ResourceExhaustedError, match="memory"):
+        call_under(40_000, lambda: mmrt.convert(source, tmp_path / "model.mmrt"))
+    assert os.listdir(tmp_path) == ["graph.pb"]
 
 
 def test_a_disk_that_is_really_full_gets_its_room_back(tmp_path):

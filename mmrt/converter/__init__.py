@@ -16,7 +16,7 @@ from mmrt._core import Tensor
 from mmrt.converter.graphs import convert_graph
 from mmrt.converter.report import Report
 from mmrt.converter.spill import Spill
-from mmrt.errors import InvalidArgumentError
+from mmrt.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from mmrt.formats import graphdef, numpy, safetensors
 from mmrt.formats.opened import Opened
 from mmrt.storage.atomic import AtomicFile
@@ -52,25 +52,34 @@ def convert(
         check_suffix(report.path)
     if suffix in _EXPORTS and outputs is not None:
         raise InvalidArgumentError("outputs can be chosen only for a .mmrt. Convert to that first, then onwards.")
-    with formats.open(source) as package, Spill(os.path.dirname(report.path) or ".", package.files) as spill:
-        if package.has_checksums:
-            package.verify(unmap=True)
-        if suffix in _EXPORTS:
-            with AtomicFile(destination) as file, package.guard:
-                file.after_block.append(spill.release)
-                _export(package, file, suffix, report, progress)
-        else:
-            with Writer(destination, package.metadata) as writer, package.guard:
-                writer.file.after_block.append(spill.release)
-                if graphdef.has_graph(package) or outputs is not None:
-                    with _bar(writer.file, None, progress):
-                        convert_graph(package, writer, report, outputs, layouts, spill.keep)
-                else:
-                    with _streaming(_entries(package), writer.file, report, progress) as entries:
-                        for name, entry in entries.items():
-                            writer.add(name, entry.read())
+    try:
+        with formats.open(source) as package, Spill(os.path.dirname(report.path) or ".", package.files) as spill:
+            if package.has_checksums:
+                package.verify(unmap=True)
+            if suffix in _EXPORTS:
+                with AtomicFile(destination) as file, package.guard:
+                    file.after_block.append(spill.release)
+                    _export(package, file, suffix, report, progress)
+            else:
+                with Writer(destination, package.metadata) as writer, package.guard:
+                    writer.file.after_block.append(spill.release)
+                    if graphdef.has_graph(package) or outputs is not None:
+                        with _bar(writer.file, None, progress):
+                            convert_graph(package, writer, report, outputs, layouts, spill.keep)
+                    else:
+                        _copy(package, writer, report, progress)
+    except Error:
+        raise
+    except MemoryError as error:
+        raise ResourceExhaustedError(f"converting to {report.path} ran out of memory: {error}") from None
     report.file_bytes = os.path.getsize(destination)
     return report
+
+
+def _copy(package: Package, writer: Writer, report: Report, progress: bool) -> None:
+    with _streaming(_entries(package), writer.file, report, progress) as entries:
+        for name, entry in entries.items():
+            writer.add(name, entry.read())
 
 
 def _entries(package: Package) -> dict[str, Entry]:

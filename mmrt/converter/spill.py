@@ -39,9 +39,9 @@ class Spill(ExitStack):
                 self.file, self.used = self.enter_context(tempfile.TemporaryFile(dir=self.folder)), 0  # noqa: SIM115
                 os.ftruncate(self.file.fileno(), self.kept)  # each as large as all before it, so there are few
                 self.mappings.append(MMapAllocation(self.file.fileno(), huge_pages=False, guarded=False))
-            self.file.seek(start := self.used)
-            self.file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-            self.file.flush()
+            with open(self.file.fileno(), "wb", closefd=False) as stream:  # so that a failure is not flushed again
+                stream.seek(start := self.used)
+                stream.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         self.used += array.nbytes + -array.nbytes % ALIGNMENT
         self.release()
         return np.ndarray(array.shape, array.dtype, self.mappings[-1], start)  # type: ignore[arg-type]

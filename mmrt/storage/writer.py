@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 
 from mmrt import dtypes
-from mmrt._core import FOOTER_SIZE, Allocation, Guard, IndexBuilder, MemoryAllocation, Tensor
+from mmrt._core import FOOTER_SIZE, MAX_RANK, Allocation, Guard, IndexBuilder, MemoryAllocation, Tensor
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, InvalidArgumentError
 from mmrt.storage import directory
@@ -193,8 +193,8 @@ def _as_stored(name: str, value: Any) -> tuple[DType, Array]:
         dtype = dtypes.STRING
     if not dtype.itemsize:
         raise InvalidArgumentError(f"tensor {name!r} has dtype {array.dtype}, but a package holds only numbers")
-    if array.ndim > dtypes.MAX_RANK:
-        raise InvalidArgumentError(f"tensor {name!r} has rank {array.ndim}, past the limit of {dtypes.MAX_RANK}")
+    if array.ndim > MAX_RANK:
+        raise InvalidArgumentError(f"tensor {name!r} has rank {array.ndim}, past the limit of {MAX_RANK}")
     if array is not value and isinstance(value, np.ndarray) and np.ma.is_masked(value):
         raise InvalidArgumentError(
             f"tensor {name!r} has masked elements, which a package cannot mark. Fill them first."
