@@ -50,6 +50,7 @@ def test_field_report_13_a_misaligned_tensor_is_copied_once_and_visibly_or_refus
         ({"shape": [-2, -1]}, "does not fit"),
         ({"shape": [2**62, 2**62]}, "does not fit"),
         ({"shape": [2.0]}, "whole number"),
+        ({"data_offsets": [8.5, 16]}, "whole number"),
         ({"shape": None}, "shape"),
         ({"dtype": "F128"}, "'F128'"),
         ({"data_offsets": [8, 2**70]}, "'b'"),

@@ -53,7 +53,8 @@ cdef class Header:
             row = self.row(used)
             try:
                 entry = value
-                row.start, row.end = entry["data_offsets"]
+                first, last = entry["data_offsets"]
+                row.start, row.end = whole(first), whole(last)
                 row.kind, row.rank = numbers[entry["dtype"]], read_sizes(entry["shape"], <int64_t*>(row + 1))
                 if not 0 <= row.start <= row.end <= data_size:
                     raise ValueError(f"it needs bytes {row.start} to {row.end}, but there are only {data_size}")
@@ -100,7 +101,11 @@ cdef int read_sizes(list sizes, int64_t* dims) except -1:
     if sizes is None or len(sizes) > MAX_RANK:
         raise ValueError(f"its shape is missing, or has more than {MAX_RANK} axes")
     for axis in range(len(sizes)):
-        if type(sizes[axis]) is not int:
-            raise ValueError(f"{sizes[axis]!r:.40} is not a whole number")
-        dims[axis] = sizes[axis]
+        dims[axis] = whole(sizes[axis])
     return len(sizes)
+
+
+cdef inline int64_t whole(number) except? -1:
+    if type(number) is not int:
+        raise ValueError(f"{number!r:.40} is not a whole number")
+    return number
