@@ -111,6 +111,8 @@ def _sliding(c, channels, taps, dilates=True, explicit=True):
 def convolution(c):
     taps, groups = c.pick([1, 1], [3, 3], [3, 3], [c.size(5), c.size(7)]), c.pick(1, 1, 1, 2, 3)
     depth, count = c.size(130 // groups), c.size(100) * groups
+    if c.chance(0.1):  # depthwise
+        depth, count = 1, (groups := c.size())
     x, attrs = _sliding(c, depth * groups, taps)
     return c.ending(c.g.Conv2D(x, c.operand(*taps, depth, count, scale=(depth * np.prod(taps)) ** -0.5), **attrs))
 
@@ -195,6 +197,33 @@ def bottleneck(c):
     if c.shape_of(y)[:3] == c.shape_of(x)[:3]:
         y = c.g.ConcatV2(c.g.Relu(x), y, x, 3)
     return [y, *also]
+
+
+def residual_stage(c):
+    """A residual block, and then pointwise convolutions with a stride, which mostly read only some of its pixels."""
+    depth, wide, plain = c.size(17), c.size(33), {"padding": "SAME", "strides": [1] * 4}
+
+    def convolve(x, taps, depth, count, **attrs):
+        weights = c.g.const(c.rng.standard_normal((*taps, depth, count), "f") / depth)
+        return c.g.Conv2D(x, weights, **plain | attrs)
+
+    x = c.g.Relu(convolve(c.feed(c.size(2), c.size(17), c.size(17), 3), [1, 1], 3, wide))
+    y = inner = c.g.Relu(convolve(x, c.pick([3, 3], [2, 5], [1, 1]), wide, depth))
+    y = c.g.Relu(c.g.AddV2(c.ending(convolve(y, [1, 1], depth, wide))[0], x))
+    strides = [1, c.size(3), c.pick(2, 3), 1]
+    others = strides if c.chance(0.8) else [1, 2, 1, 1]
+    results = [
+        convolve(y, [1, 1], wide, 8, strides=each, padding=c.pick("SAME", "VALID")) for each in (strides, others)
+    ]
+    return results + [c.pick(y, inner)] * c.chance(0.2)
+
+
+def attention(c):
+    """Products for each head, whose result is transposed back."""
+    batch, heads, tokens, width = c.size(3), c.size(5), c.size(65), c.size(33)
+    q, k, v = (c.g.Transpose(c.feed(batch, tokens, heads, width), [0, 2, 1, 3]) for _ in range(3))
+    mixed = c.g.BatchMatMulV2(c.g.Softmax(c.g.Mul(c.g.BatchMatMulV2(q, k, adj_y=True), 0.2)), v)
+    return c.ending(c.g.Reshape(c.g.Transpose(mixed, [0, 2, 1, 3]), [batch, tokens, heads * width]))
 
 
 def layer_norm(c):
@@ -285,6 +314,8 @@ GENERATORS = (
     pooling,
     winograd,
     bottleneck,
+    residual_stage,
+    attention,
     layer_norm,
     group_norm,
     anything,

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -105,6 +106,26 @@ def test_a_convolution_takes_its_padding_batch_norm_residual_and_activation(star
     session, feeds = start(g, threads=1), {"x": rng.standard_normal((1, 8, 8, 16), "f") / 50}
     assert steps_of(session, y, feeds) == ["depthwise 3x3 to 1x8x8x16 > gemm 64x16x16"]
     assert_close(session.run(y, feeds), by_definition(g, [y], feeds)[0])
+
+
+def test_pixels_that_a_stride_skips_are_not_computed_but_can_still_be_fetched(start, rng):
+    g, same = Builder(), {"strides": [1] * 4, "padding": "SAME"}
+    x = g.Conv2D(g.input("x", [1, 8, 8, 4]), rng.random((1, 1, 4, 8), "f"), **same)
+    block = g.Relu(g.AddV2(g.Conv2D(x, rng.random((3, 3, 8, 8), "f"), **same), x))
+    y = g.Conv2D(block, rng.random((1, 1, 8, 2), "f"), strides=[1, 2, 2, 1], padding="VALID")
+    session, feeds = start(g), {"x": rng.standard_normal((1, 8, 8, 4), "f")}
+    assert any(step.startswith("gemm 16x72x8") for step in steps_of(session, y, feeds))
+    for got, want in zip(session.run([y, block], feeds), by_definition(g, [y, block], feeds), strict=True):
+        assert_close(got, want)
+
+
+def test_weights_too_large_for_the_cache_are_prefetched_without_changing_the_answer(tmp_path, rng):
+    g, sizes = Builder(), (300, 64, 8000, 1000)
+    first, second, third = (rng.standard_normal(shape, "f") / 20 for shape in pairwise(sizes))
+    y = g.MatMul(g.Mean(g.MatMul(g.MatMul(g.input("x", [90, 300]), first), second), [0], keep_dims=True), third)
+    mmrt.convert(g.save(tmp_path / "g.pb"), tmp_path / "g.mmrt")
+    x = rng.standard_normal((90, 300), "f")
+    assert_close(mmrt.Session(tmp_path / "g.mmrt", 2).run(y, {"x": x}), (x @ first @ second).mean(0)[None] @ third)
 
 
 def test_only_the_ops_without_a_native_step_run_in_numpy(start, rng):

@@ -57,7 +57,9 @@ def convolution(sliding: Sliding) -> Compute:
         outputs, pads = sliding.fit(x.shape[1:-1], tuple(taps))
         x, pads = _zero_border(x, pads)
         out = None
-        if groups == max(dilations) == 1:
+        if depth == 1 < groups == count and len(taps) == 2:  # as Keras writes ConvNeXt's depthwise convolutions
+            out = window("depthwise", x, w, tuple(taps), strides, dilations, pads, outputs)
+        elif groups == max(dilations) == 1:
             if count < PANEL:
                 out = _abreast(x, w, strides, pads, outputs)
             elif (*taps, *strides) == (3, 3, 1, 1):
@@ -99,6 +101,8 @@ def _pooling(kind: str) -> Factory:
         def lower(given: Value) -> Value:
             x = sliding.to_channels_last(given)
             outputs, pads = sliding.fit(x.shape[1:3], taps)
+            if taps == (1, 1) and not explicit_paddings:
+                return sliding.from_channels_last(x[:, :: sliding.strides[0], :: sliding.strides[1]])  # type: ignore[no-any-return]
             source, pads = _zero_border(x, pads) if kind == "max" and not any(map(any, pads)) else (x, pads)
             out = window(kind, source, None, taps, sliding.strides, sliding.dilations, pads, outputs, source is not x)
             return sliding.from_channels_last(out)  # type: ignore[no-any-return]

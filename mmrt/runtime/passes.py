@@ -17,6 +17,7 @@ from mmrt.runtime.flow import Flow
 from mmrt.runtime.folding import Folding, Keep, constant_ref
 from mmrt.runtime.masks import Masks
 from mmrt.runtime.prepared import PLACEHOLDERS, Graph, fed_name
+from mmrt.runtime.subsampling import subsample
 from mmrt.runtime.variables import VARIABLES, Key, Variables
 from mmrt.storage.filesystem import FileSystem
 
@@ -191,6 +192,7 @@ class Passes:
         placeholders = [name for name, node in draft.nodes.items() if node.op in PLACEHOLDERS]
         roots = [*placeholders, *(name for name, _ in results.values())]
         nodes = {node.name: node for node in ordered(draft.nodes, roots)}
+        nodes = subsample(nodes, draft.constants, results.values())
         used = {*results.values(), *(ref for node in nodes.values() for ref in node.inputs)}
         constants = {ref: array for ref, array in draft.constants.items() if ref in used}
         aliases = {
