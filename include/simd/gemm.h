@@ -3,8 +3,13 @@
 
 enum { TILE_VECTORS = REGISTERS / 8, TILE_ROWS = 8, WIDEST_TILE_ROWS = 6 };
 
-/* `ahead` is the distance from B to memory that is worth prefetching. */
-INLINE void gemm_tile(const Strip *s, ptrdiff_t row, ptrdiff_t ahead, const int rows, const int vectors) {
+typedef struct {
+    const char *at;
+    ptrdiff_t step;
+} Walk;
+
+/* Each k prefetches a line at the distance `ahead` from B, and one of a `walk` through other memory. */
+INLINE void gemm_tile(const Strip *s, ptrdiff_t row, ptrdiff_t ahead, Walk walk, const int rows, const int vectors) {
     vec sums[TILE_ROWS * TILE_VECTORS];
     FOR_ROWS FOR_VECTORS SUM = splat(0);
     const float *b = s->b;
@@ -19,7 +24,9 @@ INLINE void gemm_tile(const Strip *s, ptrdiff_t row, ptrdiff_t ahead, const int 
         ptrdiff_t k = -span->length;
         do {
             vec weights[TILE_VECTORS];
-            __builtin_prefetch(b + ahead, 0, 2);
+            __builtin_prefetch(b + ahead);
+            __builtin_prefetch(walk.at);
+            walk.at += walk.step;
             FOR_VECTORS weights[v] = load(b + v * LANES / MMRT_PANEL * b_panel + v * LANES % MMRT_PANEL);
             FOR_ROWS {
                 vec x = splat(a[i][k]);
@@ -32,12 +39,12 @@ INLINE void gemm_tile(const Strip *s, ptrdiff_t row, ptrdiff_t ahead, const int 
     finish(sums, rows, vectors, rows, tail, e, s->c, s->c_row, row, 0);
 }
 
-typedef void (*Tile)(const Strip *, ptrdiff_t, ptrdiff_t);
+typedef void (*Tile)(const Strip *, ptrdiff_t, ptrdiff_t, Walk);
 
 #define FITS(rows, vectors) (vectors < TILE_VECTORS || (vectors == TILE_VECTORS && rows <= WIDEST_TILE_ROWS))
 #define DEFINE_TILE(rows, vectors)                                                       \
-    static void tile_##rows##_##vectors(const Strip *s, ptrdiff_t row, ptrdiff_t ahead) { \
-        if (FITS(rows, vectors)) gemm_tile(s, row, ahead, rows, vectors);                 \
+    static void tile_##rows##_##vectors(const Strip *s, ptrdiff_t row, ptrdiff_t ahead, Walk walk) { \
+        if (FITS(rows, vectors)) gemm_tile(s, row, ahead, walk, rows, vectors);                 \
     }
 #define NAME_TILE(rows, vectors) tile_##rows##_##vectors,
 #define HEIGHTS(X, v) X(1, v) X(2, v) X(3, v) X(4, v) X(5, v) X(6, v) X(7, v) X(8, v)
@@ -49,13 +56,18 @@ static const Tile TILES[] = {SHAPES(NAME_TILE)};
 static void gemm(const Strip *s) {
     const ptrdiff_t vectors = (s->n + LANES - 1) / LANES;
     const ptrdiff_t tallest = vectors == TILE_VECTORS ? WIDEST_TILE_ROWS : TILE_ROWS;
-    const ptrdiff_t panels = s->next_b ? (s->n + MMRT_PANEL - 1) / MMRT_PANEL : 0; /* one for each of the last tiles */
+    ptrdiff_t panels = s->next_b ? (s->n + MMRT_PANEL - 1) / MMRT_PANEL : 0, fetched = 0;
     /* Tiles of nearly equal height: a last tile of one row would cost half as much as a full one. */
     const ptrdiff_t count = (s->m + tallest - 1) / tallest, height = s->m / count, taller = s->m % count;
+    Walk later = {s->later, s->later_bytes ? least(s->later_bytes / (count * s->k) + 1, 64) : 0};
     for (ptrdiff_t tile = 0, row = 0; tile < count; tile++) {
-        const ptrdiff_t rows = height + (tile < taller), panel = count - 1 - tile;
-        const ptrdiff_t ahead = panel < panels ? s->next_b - s->b + (least(count, panels) - 1 - panel) * s->b_panel : 0;
-        TILES[(vectors - 1) * TILE_ROWS + rows - 1](s, row, ahead);
+        /* The last tiles fetch the next block: a panel each, or two if there are too few of them. */
+        const ptrdiff_t rows = height + (tile < taller), share = least(panels / (count - tile), 2);
+        const ptrdiff_t next = share ? s->next_b - s->b + fetched * s->b_panel : 0;
+        const Walk second = {(const char *)(s->b + next + s->b_panel), sizeof(float) * s->b_row};
+        TILES[(vectors - 1) * TILE_ROWS + rows - 1](s, row, next, share == 2 ? second : later);
+        later.at += later.step * s->k;
+        fetched += share, panels -= share;
         row += rows;
     }
 }

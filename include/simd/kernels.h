@@ -24,10 +24,12 @@ typedef struct {
 typedef struct {
     const float *const *a; /* where each row starts */
     const Span *spans;
-    ptrdiff_t m, n, span_count;
+    ptrdiff_t m, n, k, span_count;
     const float *b; /* B[k, j] lies at b[k * b_row + j / 16 * b_panel + j % 16] */
     ptrdiff_t b_row, b_panel;
     const float *next_b; /* the block that follows this one, to prefetch; or NULL */
+    const char *later;   /* weights of a later step, to prefetch meanwhile */
+    ptrdiff_t later_bytes;
     float *c;
     ptrdiff_t c_row;
     int accumulate;           /* add to what C holds */

@@ -33,6 +33,8 @@ cdef class GemmStep(Step):
     cdef Span* spans
     cdef ssize* passes  # for each pass over part of k, its first span and its first row of B
     cdef Access access
+    cdef Weights later  # of a later step, which it prefetches
+    cdef double later_rate
     cdef ssize batches, m, n, k, b_row, groups, group_stride, pass_count, block_rows, row_parts, column_parts
 
     def __cinit__(self, Runtime runtime not None, Tape tape not None):
@@ -53,6 +55,7 @@ cdef class GemmStep(Step):
         self.ending, self.flops = ending, 2.0 * rows * n * self.k
         if packed:
             self.access = PACKED
+            self.weights_read = Weights(self.b.offset, self.k * n * sizeof(float))
         elif self.b.column != 1:
             self.access = COPIED
         elif self.k * n <= SMALL_B_FLOATS or n <= 64 or m <= FEW_ROWS and self.k * n <= 16 * SMALL_B_FLOATS:
@@ -178,10 +181,15 @@ cdef class GemmStep(Step):
         cdef bint last = number + 1 == self.pass_count
         cdef Epilogue epilogue
         cdef Matrix source, copy
+        cdef double done
         strip.spans, strip.span_count = self.spans + bounds[0], bounds[2] - bounds[0]
         strip.c = self.ending.locate(&epilogue, frame, row, column)
         strip.accumulate, strip.epilogue = number > 0, &epilogue if last else NULL
-        strip.next_b = NULL
+        strip.k, strip.next_b, strip.later, strip.later_bytes = depth, NULL, <const char*>b, 0
+        if self.later.size:  # each multiplication has its share
+            done = (<double>row * self.n * self.groups + <double>column * strip.m) * self.k + <double>k * strip.m * strip.n
+            strip.later = <const char*>(<size_t>frame.own[CONSTANT] + self.later.offset + <ssize>(done * self.later_rate))
+            strip.later_bytes = <ssize>(<double>strip.m * strip.n * depth * self.later_rate)
         if self.access == PACKED:
             strip.b_row, strip.b_panel = MMRT_PANEL, self.k * MMRT_PANEL
             b += column // MMRT_PANEL * strip.b_panel

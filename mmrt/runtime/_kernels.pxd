@@ -18,10 +18,12 @@ cdef extern from "simd/kernels.h" nogil:
     ctypedef struct Strip:
         const float** a
         const Span* spans
-        ptrdiff_t m, n, span_count
+        ptrdiff_t m, n, k, span_count
         const float* b
         ptrdiff_t b_row, b_panel
         const float* next_b
+        const char* later
+        ptrdiff_t later_bytes
         float* c
         ptrdiff_t c_row
         bint accumulate

@@ -149,6 +149,7 @@ cdef class Program:
         tape.sizes += [size * sizeof(float) for size in sizes] + filled
         tape.first_result = FIRST_ARRAY + len(self.reads)
         self.steps = tuple([STEPS[tape.between(0, CHAIN_STEP)](runtime, tape) for _ in range(tape.count())])
+        share_prefetching(self.steps)
         cdef Step step
         cdef double cost = 0, total = 0
         for step in self.steps:

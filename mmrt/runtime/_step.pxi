@@ -44,6 +44,10 @@ cdef void* allocate(ssize count, size_t size) except NULL:
     return block
 
 
+ctypedef struct Weights:
+    ssize offset, size  # in bytes, among the constants
+
+
 @cython.no_gc
 cdef class Step:
     """Work cut into tasks that may run in any order, on any threads."""
@@ -54,6 +58,7 @@ cdef class Step:
     cdef ssize scratch  # floats that each thread needs to itself
     cdef double cost
     cdef double flops
+    cdef Weights weights_read  # if they are packed
 
     cdef ssize start(self, Runtime runtime, double cost) noexcept:
         """Record the step's cost, and return how many tasks would suit it."""

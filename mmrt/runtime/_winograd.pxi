@@ -27,6 +27,7 @@ cdef class WinogradStep(Step):
         self.ending, self.size, self.count = ending, size, count
         self.down, self.across = ceil_div(images.out_height, size), ceil_div(images.out_width, size)
         self.patches, self.depth = images.count * self.down * self.across, ceil_div(images.channels, MMRT_PANEL) * MMRT_PANEL
+        self.weights_read = Weights(self.filters.offset, points * count * images.channels * sizeof(float))
         self.flops = 18.0 * pixels * images.channels * count
 
         if self.start(runtime, <double>points * self.patches * self.images.channels * count) == 1:
@@ -65,6 +66,7 @@ cdef class WinogradStep(Step):
         cdef const float* filters
         strip.a, strip.spans, strip.span_count, strip.m, strip.c_row = starts, &span, 1, patches, widest
         strip.b_row, strip.b_panel, strip.accumulate, strip.epilogue = MMRT_PANEL, self.images.channels * MMRT_PANEL, False, NULL
+        strip.k, strip.later, strip.later_bytes = self.images.channels, <const char*>scratch, 0
         for number in range(patches):
             starts[number] = scratch + number * self.depth
         for part in range(strips):
