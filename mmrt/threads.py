@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-MAX_THREADS = 256
 _MOST_BY_DEFAULT = 16  # one request seldom gains from more
 
 

@@ -1,4 +1,4 @@
-"""The programs that `convert` stores: they answer as planned ones do, and no damage to one reaches outside its memory."""
+"""The programs that `convert` stores answer as planned ones do, and no damaged one reaches outside its memory."""
 
 import os
 from contextlib import suppress
@@ -90,7 +90,7 @@ def test_constants_that_follow_from_shapes_are_stored_with_the_program(tmp_path,
 
 def test_a_flipped_bit_in_a_stored_program_is_refused(model):
     with mmrt.open(model) as package:
-        offset = package.section(stored_name(1, [("x", 0)], [("y", 0)])).offset
+        offset = package.section(stored_name(1, ["x"], ["y"])).offset
     flip_bit(model, offset + 200)
     with pytest.raises(DataLossError, match="checksum"):
         mmrt.Session(model, 1).run("y", {"x": np.ones((1, 64), "f")})
@@ -121,9 +121,7 @@ def run_damaged(generate, folder):
     refused = 0
     for seed in range(SEEDS // 3):
         feeds, fetches, _ = converted(generate, seed, path := os.path.join(folder, "m.mmrt"))
-        refs = [
-            [(name.split(":")[0], int(name.partition(":")[2] or 0)) for name in names] for names in (feeds, fetches)
-        ]
+        refs = list(feeds), fetches
         package, runtime = mmrt.open(path), Runtime(1 + seed % 2, instruction_sets()[seed % len(instruction_sets())])
         section = package.section(stored_name(runtime.threads, *refs))
         for changed in () if section is None else mutations(section.numpy(), np.random.default_rng(seed)):

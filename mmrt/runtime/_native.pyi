@@ -7,7 +7,6 @@ import numpy as np
 from mmrt._core import Allocation, Guard
 from mmrt.dtypes import Array
 from mmrt.errors import Error
-from mmrt.graph.node import Ref
 
 MAP_OPS: dict[str, int]
 WINDOW_KINDS: dict[str, int]
@@ -17,14 +16,15 @@ SMALL_CONSTANTS: str
 _Sizes = tuple[int, ...]
 
 def thread_class(threads: int) -> int: ...
-def stored_name(threads: int, feeds: Iterable[Ref], fetches: Iterable[Ref]) -> str: ...
+def in_stored_order(feeds: Iterable[str], fetches: Iterable[str]) -> tuple[list[str], list[str]]: ...
+def stored_name(threads: int, feeds: Iterable[str], fetches: Iterable[str]) -> str: ...
 def stored_routine(
     runtime: Runtime,
     words: bytes,
     file: Allocation,
-    feeds: list[Ref],
-    fetches: list[Ref],
-    plan: _Function[[list[Ref], list[Ref]], Routine],
+    feeds: list[str],
+    fetches: list[str],
+    plan: _Function[[list[str], list[str]], Routine],
 ) -> tuple[Routine, list[_Sizes]]: ...
 def instruction_sets() -> list[str]: ...
 def blame(error: BaseException, culprit: str) -> Error: ...

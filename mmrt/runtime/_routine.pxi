@@ -9,6 +9,8 @@ cdef enum:
     FEWEST_KEPT = 128
     MOST_KEPT = 1024
 
+cdef str NO_VALUE = "an input has no value, as it comes from a branch or a loop that did not run"
+
 
 def blame(error, str culprit):
     """Return `error` as an mmrt error that starts by naming `culprit`, a file or a node."""
@@ -53,7 +55,7 @@ cdef class Segment:
         cdef cnp.ndarray array
         for item in inputs:
             if not cnp.PyArray_CheckExact(item):
-                raise InvalidArgumentError(f"a {type(item).__name__} was given where a tensor is needed")
+                raise InvalidArgumentError(NO_VALUE if item is None else f"a {type(item).__name__} was given where a tensor is needed")
             size += 2 + (<cnp.ndarray>item).ndim
         cdef bytes key = PyBytes_FromStringAndSize(NULL, size * sizeof(ssize))
         cdef ssize* cursor = <ssize*>PyBytes_AS_STRING(key)
@@ -181,7 +183,8 @@ cdef class Call:
             else:
                 results = as_results(PyObject_Vectorcall(self.kernel, tuple_items(arguments), len(arguments), NULL))
         except Exception as error:
-            raise blame(error, self.label) from error
+            cause = InvalidArgumentError(NO_VALUE) if any([item is None for item in arguments]) else error
+            raise blame(cause, self.label) from error
         finally:
             leave_gate()
         if timings is not None:
@@ -354,12 +357,12 @@ cdef class Callable:
         cdef list results
         try:
             results = routine.run(inputs, timings)
+            for position in range(len(results)):
+                if results[position] is None:
+                    raise InvalidArgumentError(f"fetch {position} lies on a branch that was not taken")
+                results[position] = hand_over(tuple_items(results)[position])
         except (Error, MemoryError) as error:
             raise blame(error, self.path) from error.__cause__
-        for position in range(len(results)):
-            if results[position] is None:
-                raise InvalidArgumentError(f"{self.path}: fetch {position} lies on a branch that was not taken")
-            results[position] = hand_over(tuple_items(results)[position])
         return results[0] if self.arrange is None else self.arrange(iter(results))
 
 

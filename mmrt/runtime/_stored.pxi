@@ -10,8 +10,16 @@ def thread_class(threads):
     return 1 << (threads - 1).bit_length()
 
 
+cdef list in_full(names):
+    return [name if ":" in name else f"{name}:0" for name in names]
+
+
+def in_stored_order(feeds, fetches):
+    return sorted(in_full(feeds)), sorted(set(in_full(fetches)))
+
+
 def stored_name(threads, feeds, fetches):
-    return f"{PROGRAMS} {thread_class(threads)} {sorted(feeds)!a} {sorted(set(fetches))!a}"
+    return f"{PROGRAMS} {thread_class(threads)} {in_stored_order(feeds, fetches)!a}"
 
 
 cdef list read_shapes(Tape tape, ssize open_size):
@@ -28,7 +36,8 @@ def stored_routine(Runtime runtime not None, bytes words not None, Allocation fi
     it reads. An open batch is -1, and foreseen as 1.
     """
     cdef Tape tape = Tape(words)
-    given, wanted = sorted(feeds), sorted(set(fetches))
+    feeds, fetches = in_full(feeds), in_full(fetches)
+    given, wanted = in_stored_order(feeds, fetches)
     declared, results = read_shapes(tape, -1), read_shapes(tape, 1)
     require(len(declared) == len(given) and len(results) == len(wanted), "it is for other tensors")
     reads = [tape.between(0, len(given) - 1) for _ in range(tape.count())]

@@ -19,9 +19,8 @@ from mmrt.errors import Error
 from mmrt.graph.node import Node, Ref, Shape, ordered, parse_tensor_name
 from mmrt.ops import registry
 from mmrt.runtime._compiler import Recorder, UnsupportedError, expect, fuse
-from mmrt.runtime._native import PROGRAMS, Program, Runtime, stored_name
+from mmrt.runtime._native import PROGRAMS, Program, Runtime, in_stored_order, stored_name
 from mmrt.runtime.kernels import Kernels
-from mmrt.runtime.op_segment import OpSegment
 from mmrt.runtime.prepared import Graph, declared
 from mmrt.runtime.scheduling import SHAPE_CONSTANT, schedule
 from mmrt.runtime.segments import Native
@@ -45,7 +44,7 @@ def store_programs(
     distinct: dict[bytes, Array] = {}  # the writer stores one array once
     for feeds, fetches in _foreseen_calls(graph):
         try:
-            for threads, words in _programs(placed, sorted(feeds), sorted(set(fetches))):
+            for threads, words in _programs(placed, *in_stored_order(feeds, fetches)):
                 sections[stored_name(threads, feeds, fetches)] = distinct.setdefault(words, np.frombuffer(words, "<i8"))
         except (UnsupportedError, Error):
             continue  # a Session plans it, and reports any mistake
@@ -56,17 +55,17 @@ def store_programs(
     return writer.file.position - start
 
 
-def _foreseen_calls(graph: Graph) -> Iterator[tuple[list[Ref], list[Ref]]]:
+def _foreseen_calls(graph: Graph) -> Iterator[tuple[list[str], list[str]]]:
     for sides in list(graph.signatures.values())[:_MOST_SIGNATURES]:
         feeds = [each["tensor"] for each in sides["inputs"].values() if not each["optional"]]
         fetches = [each["tensor"] for each in sides["outputs"].values()]
         if all(feeds) and all(fetches):
-            yield [*map(parse_tensor_name, feeds)], [*map(parse_tensor_name, fetches)]
+            yield feeds, fetches
     if not graph.signatures:
-        outputs = [*map(parse_tensor_name, graph.results())]
+        outputs = graph.results()
         for fetches in [outputs, *([output] for output in outputs if 1 < len(outputs) <= _FEW_OUTPUTS)]:
-            needed = ordered(graph.nodes, [graph.aliases.get(ref, ref)[0] for ref in fetches])
-            yield [(node.name, 0) for node in needed if node.op in ("Placeholder", "PlaceholderV2")], fetches
+            needed = ordered(graph.nodes, [graph.aliases.get(ref, ref)[0] for ref in map(parse_tensor_name, fetches)])
+            yield [f"{node.name}:0" for node in needed if node.op in ("Placeholder", "PlaceholderV2")], fetches
 
 
 class _Placed:
@@ -101,8 +100,8 @@ class _Placed:
         )
 
 
-def _programs(placed: _Placed, feeds: list[Ref], fetches: list[Ref]) -> Iterator[tuple[int, bytes]]:
-    graph = placed.graph
+def _programs(placed: _Placed, given: list[str], wanted: list[str]) -> Iterator[tuple[int, bytes]]:
+    graph, feeds, fetches = placed.graph, [*map(parse_tensor_name, given)], [*map(parse_tensor_name, wanted)]
     expect(all(map(graph.takes, feeds)) and all(map(graph.gives, fetches)))
     inputs, outputs = ([graph.aliases.get(ref, ref) for ref in refs] for refs in (feeds, fetches))
     shapes = [_shape_of(graph.nodes[name]) for name, _ in inputs]
@@ -111,7 +110,7 @@ def _programs(placed: _Placed, feeds: list[Ref], fetches: list[Ref]) -> Iterator
     stages = schedule(graph, nodes, set(inputs), (), set())
     if len(stages) != 1 or isinstance(run := stages[0][0], Node):
         raise UnsupportedError
-    native = Native(graph, run, Kernels(OpSegment(), PROGRAMS, Runtime(1)))
+    native = Native(graph, run, Kernels(None, PROGRAMS, Runtime(1)))
     native.outputs = outputs
     expect(not any(native.by_value) and set(native.inputs) <= set(inputs))
     expect({name for name, _ in outputs} <= {node.name for node in native.nodes})

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mmrt.dtypes import Array
 from mmrt.errors import FailedPreconditionError, NotFoundError
 from mmrt.graph.node import Node
+from mmrt.ops import registry
+from mmrt.ops.registry import Compute
 from mmrt.runtime._native import Runtime, blame
 from mmrt.runtime.op_segment import OpSegment
-
-if TYPE_CHECKING:
-    from mmrt.ops.registry import Compute
 
 
 class Kernels:
     """One Session's hold on an OpSegment, where its kernels and variables are kept."""
 
-    def __init__(self, segment: OpSegment, handle: str, runtime: Runtime) -> None:
+    def __init__(self, segment: OpSegment | None, handle: str, runtime: Runtime) -> None:
+        segment = OpSegment() if segment is None else segment
         self.segment, self.handle, self.runtime = segment, handle, runtime
         self.assets: dict[str, Array] = {}
         self._state: dict[Hashable, Any] = {}
@@ -28,8 +28,6 @@ class Kernels:
 
     def get(self, node: Node) -> Compute:
         def create() -> Compute:
-            from mmrt.ops import registry  # a stored program needs no kernel
-
             try:
                 return registry.create_kernel(
                     node, share=self.share, node_name=node.name, assets=partial(_asset, self.assets)

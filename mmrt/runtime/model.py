@@ -11,19 +11,18 @@ from weakref import WeakKeyDictionary
 from mmrt import dtypes
 from mmrt._core import FORK_GATE, Guard
 from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
-from mmrt.graph.node import Shape
 from mmrt.runtime._native import PROGRAMS, SMALL_CONSTANTS, Callable, Feed, blame, stored_name, stored_routine
 from mmrt.storage.package import IndexedPackage
 
 if TYPE_CHECKING:
     from collections.abc import Callable as Function
-    from collections.abc import Iterator, Mapping
+    from collections.abc import Iterator
 
-    from mmrt.graph.node import Ref
-    from mmrt.runtime._native import Routine
+    from mmrt.runtime._native import Routine, Runtime
     from mmrt.runtime.kernels import Kernels
-    from mmrt.runtime.planner import Planner
-    from mmrt.runtime.prepared import Declared, Graph
+    from mmrt.runtime.op_segment import OpSegment
+    from mmrt.runtime.planner import Planned, Planner
+    from mmrt.runtime.prepared import Graph
     from mmrt.storage.env import Env
     from mmrt.storage.package import Package
 
@@ -33,13 +32,18 @@ if TYPE_CHECKING:
 class Model:
     """While stored programs answer every call, the graph is not read, and the code that plans is not imported."""
 
-    def __init__(self, package: Package, env: Env | None, kernels: Kernels) -> None:
-        self.path, self._runtime, self._kernels = package.path, kernels.runtime, kernels
+    def __init__(
+        self, package: Package, env: Env | None, runtime: Runtime, segment: OpSegment | None, handle: str
+    ) -> None:
+        self.path, self._runtime, self._handle = package.path, runtime, handle
+        self._kernels: Kernels | None = None
         self._lock = RLock()
-        self._callables: WeakKeyDictionary[Callable, tuple[list[Ref], list[Ref]]] = WeakKeyDictionary()
+        self._callables: WeakKeyDictionary[Callable, tuple[list[str], list[str]]] = WeakKeyDictionary()
         self._planner: Planner | None = None
         self._stored: IndexedPackage | None = None  # the package, for as long as its programs hold
         self._guard, self._changes_at_start = package.guard, 0
+        if segment is not None:  # whose owner may look for the hold
+            self._hold(segment)
         if isinstance(package, IndexedPackage) and env is None:
             package = IndexedPackage(
                 package.file, package.path, package.index, vouch=False
@@ -51,7 +55,12 @@ class Model:
 
     @property
     def has_changed(self) -> bool:
-        return self._kernels.changes() != self._changes_at_start
+        return self._kernels is not None and self._kernels.changes() != self._changes_at_start
+
+    @property
+    def kernels(self) -> Kernels:
+        with FORK_GATE, self._lock:
+            return self._kernels or self._hold(None)
 
     @property
     def graph(self) -> Graph:
@@ -62,16 +71,14 @@ class Model:
         stored = self._stored
         return self.graph.signatures if stored is None else stored.json_section(PROGRAMS) or {}
 
-    def callable(self, fetches: list[Ref], feeds: Mapping[Ref, str], arrange: Arrange | None) -> Callable:
-        """`feeds` says what to call each in messages. Without `arrange`, there is one fetch."""
+    def callable(self, fetches: list[str], feeds: list[str], labels: list[str], arrange: Arrange | None) -> Callable:
+        """`labels` says what to call each feed in messages. Without `arrange`, there is one fetch."""
         with FORK_GATE, self._lock, self._guard:
-            routine, declared, silent = self._load(fetches, list(feeds)) or self._plan(fetches, list(feeds))
+            routine, declared, silent = self._load(fetches, feeds) or self._plan(fetches, feeds)
             if any(silent):
                 arrange = partial(_with_nones, arrange or next, silent)
-            call = Callable(
-                self._runtime, routine, map(_feed, feeds.values(), declared), arrange, self.path, self._guard
-            )
-            self._callables[call] = fetches, list(feeds)
+            call = Callable(self._runtime, routine, map(_feed, labels, declared), arrange, self.path, self._guard)
+            self._callables[call] = fetches, feeds
         return call
 
     def close(self) -> None:
@@ -81,9 +88,18 @@ class Model:
             self._guard = Guard()
             for call in list(self._callables):
                 call.close()
-        self._kernels.release()
+        if self._kernels is not None:
+            self._kernels.release()
 
-    def _load(self, fetches: list[Ref], feeds: list[Ref]) -> tuple[Routine, list[Declared], list[bool]] | None:
+    def _hold(self, segment: OpSegment | None) -> Kernels:
+        from mmrt.runtime.kernels import Kernels
+
+        kernels = self._kernels = Kernels(segment, self._handle, self._runtime)
+        if self._runtime.closed:
+            kernels.release()
+        return kernels
+
+    def _load(self, fetches: list[str], feeds: list[str]) -> Planned | None:
         package = self._stored
         if package is None or (section := package.section(stored_name(self._runtime.threads, feeds, fetches))) is None:
             return None
@@ -94,13 +110,13 @@ class Model:
             )
         except DataLossError as error:
             raise blame(error, self.path) from None
-        return routine, [(dtypes.FLOAT32, Shape(shape)) for shape in shapes], []
+        return routine, [(dtypes.FLOAT32, shape) for shape in shapes], []
 
-    def _routine(self, fetches: list[Ref], feeds: list[Ref]) -> Routine:
+    def _routine(self, fetches: list[str], feeds: list[str]) -> Routine:
         with FORK_GATE, self._lock:
             return self._plan(fetches, feeds)[0]
 
-    def _plan(self, fetches: list[Ref], feeds: list[Ref]) -> tuple[Routine, list[Declared], list[bool]]:
+    def _plan(self, fetches: list[str], feeds: list[str]) -> Planned:
         planner = self._open_planner()
         before, planned = planner.graph, planner.plan(fetches, feeds)
         if planner.graph is not before:
@@ -120,11 +136,12 @@ class Model:
         with FORK_GATE, self._guard:
             from mmrt.runtime.planner import Planner
 
-            planner = self._planner = Planner(package, env, self._kernels)
+            planner = self._planner = Planner(package, env, self.kernels)
         self._guard = planner.guard
         for target in planner.graph.startup:
-            self.callable([target], {}, None)()
-        self._changes_at_start = self._kernels.changes()
+            routine = planner.plan_refs([target], [])[0]
+            Callable(self._runtime, routine, (), list, self.path, self._guard)()
+        self._changes_at_start = self.kernels.changes()
         return planner
 
 
@@ -132,15 +149,17 @@ def _with_nones(arrange: Arrange, silent: list[bool], results: Iterator[Any]) ->
     return arrange(None if nothing else next(results) for nothing in silent)
 
 
-def _feed(name: str, declared: Declared) -> Feed:
-    kind, shape = declared
+def _feed(name: str, declared: tuple[dtypes.DType | None, tuple[int, ...] | None]) -> Feed:
+    kind, sizes = declared
     dtype = kind.numpy if kind and (kind.itemsize or kind is dtypes.STRING) else None
 
     def convert(value: Any) -> dtypes.Array:
+        from mmrt.graph.node import Shape
+
         array = dtypes.coerce(value, dtype, f"the feed {name!r}")
-        if shape is not None and not shape.admits(array.shape):
+        if sizes is not None and not (shape := Shape(sizes)).admits(array.shape):
             hint = ". Add a batch axis with x[None]." if shape.admits((1, *array.shape)) else ""
             raise InvalidArgumentError(f"the feed {name!r} has shape {list(array.shape)}, but needs {shape}{hint}")
         return array
 
-    return Feed(dtype, shape, convert)
+    return Feed(dtype, sizes, convert)

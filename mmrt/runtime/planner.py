@@ -6,21 +6,25 @@ import os
 from typing import TYPE_CHECKING
 
 from mmrt._core import Guard
-from mmrt.errors import Error
-from mmrt.graph.node import TARGET, Node, Ref, ordered
+from mmrt.dtypes import DType
+from mmrt.errors import Error, InvalidArgumentError
+from mmrt.graph.node import TARGET, Node, Ref, ordered, parse_tensor_name
 from mmrt.ops import registry
 from mmrt.runtime import prepared
 from mmrt.runtime._native import Routine, blame
 from mmrt.runtime.kernels import Kernels
 from mmrt.runtime.lowering import LOWERINGS
 from mmrt.runtime.plan import plan
-from mmrt.runtime.prepared import PLACEHOLDERS, Declared, Graph, declared
+from mmrt.runtime.prepared import PLACEHOLDERS, Graph, declared
 from mmrt.storage.package import IndexedPackage, Package
 
 if TYPE_CHECKING:
     from mmrt.runtime.source import Source
     from mmrt.runtime.variables import Key
     from mmrt.storage.env import Env
+
+# A routine, the dtype and shape of each feed, and which of the fetches have no value.
+Planned = tuple[Routine, list[tuple[DType | None, tuple[int, ...] | None]], list[bool]]
 
 
 class Planner:
@@ -44,8 +48,12 @@ class Planner:
         self.graph = graph
         kernels.assets.update(graph.assets)
 
-    def plan(self, fetches: list[Ref], feeds: list[Ref]) -> tuple[Routine, list[Declared], list[bool]]:
-        """Return a routine, the dtype and shape of each feed, and which of the fetches have no value."""
+    def plan(self, fetches: list[str], feeds: list[str]) -> Planned:
+        if len(set(given := [*map(parse_tensor_name, feeds)])) < len(feeds):
+            raise InvalidArgumentError(f"a tensor is fed twice in {feeds}")
+        return self.plan_refs([*map(parse_tensor_name, fetches)], given)
+
+    def plan_refs(self, fetches: list[Ref], feeds: list[Ref]) -> Planned:
         graph = self._graph_for(fetches, feeds)
         inputs, results = ([graph.aliases.get(ref, ref) for ref in refs] for refs in (feeds, fetches))
         silent = [

@@ -17,7 +17,7 @@ from mmrt.errors import DataLossError
 from mmrt.graph.node import TARGET, Node, Opaque, Ref, Shape, tensor_name
 from mmrt.ops import registry
 from mmrt.runtime._native import SMALL_CONSTANTS
-from mmrt.storage.package import IndexedPackage
+from mmrt.storage.package import IndexedPackage, is_mapped
 
 Declared = tuple[DType | None, Shape | None]
 
@@ -69,6 +69,9 @@ class Graph:
         computed = [ref for ref in found if (node := self.nodes.get(self.aliases.get(ref, ref)[0])) and (
             node.op not in PLACEHOLDERS or ref in self.aliases)]  # fmt: skip
         return [tensor_name(ref) for ref in computed or found]
+
+    def private_constants(self) -> dict[str, int]:
+        return {tensor_name(ref): array.nbytes for ref, array in self.constants.items() if not is_mapped(array)}
 
     def takes(self, feed: Ref) -> bool:
         node = self.nodes.get(feed[0])

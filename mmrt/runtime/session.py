@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property, partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -11,21 +11,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mmrt import formats
-from mmrt.dtypes import DType
 from mmrt.errors import FailedPreconditionError, InvalidArgumentError
 from mmrt.formats.opened import Opened
-from mmrt.graph.node import Ref, Shape, parse_tensor_name, tensor_name
 from mmrt.runtime._native import Callable, Runtime
-from mmrt.runtime.kernels import Kernels
 from mmrt.runtime.model import Model
-from mmrt.runtime.op_segment import OpSegment
-from mmrt.storage.package import Package, is_mapped
-from mmrt.threads import MAX_THREADS, default_threads
+from mmrt.storage.package import Package
 
 if TYPE_CHECKING:
+    from collections.abc import Hashable, Iterable, Iterator
+
+    from mmrt.runtime.op_segment import OpSegment
+    from mmrt.runtime.prepared import Declared
     from mmrt.runtime.signatures import Signature
     from mmrt.storage.env import Env
 
+MAX_THREADS = 256
 _MOST_PLANS = 64
 _handles = count(1)
 
@@ -55,11 +55,18 @@ class Session:
             package = formats.open(model)
         self.path = package.path
         self._recipe = package.origin if env is None else None, threads
-        self.op_segment = OpSegment() if op_segment is None else op_segment
         self.handle = f"session-{next(_handles)}"
-        self._runtime = Runtime(threads or default_threads(), os.environ.get("MMRT_ISA"))
-        self._model = Model(package, env, Kernels(self.op_segment, self.handle, self._runtime))
+        if threads is None:
+            from mmrt.threads import default_threads
+
+            threads = default_threads()
+        self._runtime = Runtime(threads, os.environ.get("MMRT_ISA"))
+        self._model = Model(package, env, self._runtime, op_segment, self.handle)
         self._plans: dict[Hashable, Callable] = {}
+
+    @property
+    def op_segment(self) -> OpSegment:
+        return self._model.kernels.segment
 
     @property
     def threads(self) -> int:
@@ -70,7 +77,7 @@ class Session:
         return self._runtime.instruction_set
 
     @property
-    def inputs(self) -> dict[str, tuple[DType | None, Shape | None]]:
+    def inputs(self) -> dict[str, Declared]:
         """The dtype and shape of each placeholder, by tensor name. A size of -1 is any; None is unknown."""
         return self._model.graph.inputs()
 
@@ -88,8 +95,7 @@ class Session:
 
     def private_constants(self) -> dict[str, int]:
         """Return the bytes of each constant that lies in this process's own memory, and not in a mapped file."""
-        constants = self._model.graph.constants
-        return {tensor_name(ref): array.nbytes for ref, array in constants.items() if not is_mapped(array)}
+        return self._model.graph.private_constants()
 
     def run(self, fetches: Any, feed_dict: Mapping[str, Any] | None = None) -> Any:
         """Return the values of `fetches`: a tensor's name, or any nest of lists, tuples and dicts of names.
@@ -114,11 +120,8 @@ class Session:
         """Return a function that takes a value for each name in `feed_list`, and returns what `run` would."""
         names = [feed_list] if isinstance(feed_list, str) else list(feed_list or ())
         structure = _freeze(fetches)
-        feeds = {_parse(name): name for name in names}
-        if len(feeds) < len(names):
-            raise InvalidArgumentError(f"a tensor is fed twice in {names}")
         arrange = None if isinstance(structure, str) else partial(_rebuild, structure)
-        return self._model.callable([_parse(name) for name in _names(structure)], feeds, arrange)
+        return self._model.callable(_names(structure), [*map(_checked, names)], names, arrange)
 
     def close(self) -> None:
         """Stop the threads, and release the kernels, variables and mapping. Runs in progress finish."""
@@ -148,10 +151,10 @@ class Session:
         return f"<mmrt.Session {self.path!r}{', closed' * self._runtime.closed}>"
 
 
-def _parse(name: object) -> Ref:
+def _checked(name: object) -> str:
     if not isinstance(name, str):
         raise InvalidArgumentError(f"a tensor is named by a str such as 'logits:0', not by {name!r}")
-    return parse_tensor_name(name)
+    return name
 
 
 def _freeze(fetches: Any) -> Any:
@@ -160,8 +163,7 @@ def _freeze(fetches: Any) -> Any:
         return dict, tuple(fetches), tuple([_freeze(item) for item in fetches.values()])
     if isinstance(fetches, list | tuple):
         return type(fetches), (), tuple([_freeze(item) for item in fetches])
-    _parse(fetches)
-    return fetches
+    return _checked(fetches)
 
 
 def _names(structure: Any) -> list[str]:

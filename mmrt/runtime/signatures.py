@@ -53,11 +53,10 @@ class Signature:
         used = [(key, self._inputs[key]) for key in keys] + list(self._outputs.items())
         if composite := [key for key, each in used if each["tensor"] is None]:
             raise UnimplementedError(f"{what} has the sparse or ragged tensor {composite[0]!r}")
-        refs = [parse_tensor_name(each["tensor"]) for _, each in used]
-        feeds = dict(zip(refs, keys, strict=False))
-        if len(feeds) < len(keys):
+        names = [each["tensor"] for _, each in used]
+        if len(set(map(parse_tensor_name, feeds := names[: len(keys)]))) < len(keys):
             raise InvalidArgumentError(f"{what} feeds one tensor from two of {list(keys)}")
-        return self._model.callable(refs[len(keys) :], feeds, partial(_named, tuple(self._outputs)))
+        return self._model.callable(names[len(keys) :], feeds, list(keys), partial(_named, tuple(self._outputs)))
 
     def __repr__(self) -> str:
         return f"<mmrt signature {self.name!r}: {list(self._inputs)} to {list(self._outputs)}>"
