@@ -42,7 +42,7 @@ def decode_raw(*, out_type: Any, little_endian: bool = True) -> Compute:
 def decode_padded_raw(*, out_type: Any, little_endian: bool = True) -> Compute:
     def compute(x: Array, length: Array) -> Array:
         require((size := length.item()) > 0, "fixed_length must be positive")
-        return _numbers([text[:size].ljust(size, b"\0") for text in items(x)], size, x.shape, out_type, little_endian)
+        return _numbers([np.array(items(x), f"S{size}").tobytes()], size, x.shape, out_type, little_endian)
 
     return compute
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError, UnimplementedError
+from mmrt.ops._options import handled
 from mmrt.ops.common import check_indices, extreme, filled, integers, limits, narrow, padded, widen
 from mmrt.ops.registry import Compute, op, plain, require
 from mmrt.ops.windows import Pads, Sizes, Sliding, three_dimensional, two_dimensional
@@ -254,6 +255,8 @@ _STATISTICS = "y:T batch_mean:U batch_variance:U reserve_space_1:U reserve_space
 def fused_batch_norm(
     *, epsilon: float = 1e-4, exponential_avg_factor: float = 1.0, data_format: str = "NHWC", is_training: bool = True
 ) -> Compute:
+    handled("data_format", data_format, ("NHWC", "NCHW", "NDHWC", "NCDHW"))
+
     def compute(given: Array, scale: Array, offset: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
         x, running = widen(given), (mean, variance)
         if is_training:

@@ -176,6 +176,8 @@ def create_kernel(node: Node, **context: Any) -> Compute:
     attrs = dict(node.attrs)
     read = [name.partition(":") for name in attrs.pop(READ_BY_NAME, ())]
     kernel = definition.factory(**bind(definition.factory, attrs, context))
+    if type(kernel) is np.ufunc and len(node.inputs) > kernel.nin:  # it would write its result into the next one
+        raise InvalidArgumentError(f"it has {len(node.inputs)} inputs, but takes {kernel.nin}")
     if not read:
         return kernel
     names = first_ports(node) or {name: port for port, name in enumerate(definition.returns.split())}

@@ -110,12 +110,12 @@ class Folding:
         terms = [draft.constants.get(ref) for ref in node.inputs[1:]]
         if attrs.get("T") is not dtypes.FLOAT32 or any(term is None or term.ndim != 1 for term in terms):
             return
-        with suppress(Error, ValueError):
+        with suppress(Error, TypeError, ValueError):
             registry.create_kernel(node)  # vets the attributes
             layout = attrs.get("data_format", "NHWC")
             shape = (-1, *[1] * (len(layout) - 2)) if layout.startswith("NC") else (-1,)
             scale, offset, mean, variance = np.array(terms, np.float32)
-            factor, shift = batch_norm_terms(scale, offset, mean, variance, attrs.get("epsilon", 1e-4))
+            factor, shift = batch_norm_terms(scale, offset, mean, variance, float(attrs.get("epsilon", 1e-4)))
             result = node.inputs[0]
             for op, part, value in (("Mul", "factor", factor), ("AddV2", "shift", shift)):
                 draft.constants[term := (f"{node.name}#{part}", 0)] = self._frozen(value.reshape(shape))
