@@ -9,6 +9,14 @@ MAX_ITEMS = 10_000_000  # tensors and values of metadata, where the size of a he
 MAX_NESTING = 100  # of the lists and dicts that hold those
 MAX_GROWTH = 1032  # of a file's bytes as they are unpacked, which is the most that deflate achieves
 
+MAX_NODES = 2_000_000  # of a graph, and again in what its calls expand to
+MAX_TENSORS = 4_000_000  # the outputs of all nodes
+MAX_DEPTH = 100  # of calls, and of loops
+MAX_BRANCH_DEPTH = 1000
+MAX_NAME_BYTES = 2 << 30  # of the names and inputs that calls expand to
+MAX_CONSTANT_BYTES = 2 << 30  # a GraphDef itself can be no larger
+MAX_CONSTANTS_BYTES = 8 << 30  # of all the constants inside a GraphDef, once their repeated values are written out
+
 
 def within(amount: int, limit: int, problem: str, unit: str = "") -> None:
     if amount > limit:

@@ -10,8 +10,7 @@ import pytest
 
 import mmrt
 from benchmarks.builder import Builder
-from mmrt import errors
-from mmrt.graph import limits
+from mmrt import errors, limits
 from mmrt.graph.node import FunctionName, Shape
 from mmrt.runtime._native import SHORTCUTS, Loop, Segment
 from tests.random_programs import Eager, first_state, program

@@ -8,8 +8,7 @@ import pytest
 
 import mmrt
 from benchmarks.builder import Builder
-from mmrt import errors
-from mmrt.graph import limits
+from mmrt import errors, limits
 from tests.saved_models import write_saved_model
 from tests.support import python
 from tests.test_control_flow import loop_v1

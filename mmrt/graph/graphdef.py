@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from mmrt import dtypes
+from mmrt._core import MAX_RANK
 from mmrt._proto import Message, varints
 from mmrt.dtypes import Array, DType
 from mmrt.errors import Error, InvalidArgumentError
-from mmrt.graph.limits import MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES, MAX_NODES, within
 from mmrt.graph.node import FunctionName, Node, Opaque, Shape, parse_tensor_name
 from mmrt.graph.schema import REFERENCE
+from mmrt.limits import MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES, MAX_NODES, within
 
 _FIRST_WITH_SCALAR_PLACEHOLDERS = 22  # before this GraphDef version, a shape of [] meant "unknown"
 
@@ -49,7 +50,7 @@ def check_size(graph: Message, path: str) -> None:
 
 def _sizes(tensor: Message) -> list[int]:
     """Return a tensor's shape, or enough of it to show that its rank is too high."""
-    return [dim.size for dim in tensor.tensor_shape.dim[: dtypes.MAX_RANK + 1]]
+    return [dim.size for dim in tensor.tensor_shape.dim[: MAX_RANK + 1]]
 
 
 def decode_nodes(graph: Message, path: str) -> dict[str, Node]:
@@ -116,8 +117,8 @@ def decode_tensor(tensor: Message) -> Array | Opaque:
     if isinstance(dtype, Opaque) or not (dtype.itemsize or dtype is dtypes.STRING):
         return Opaque(f"a constant of {dtype}")
     shape = _sizes(tensor)
-    if tensor.tensor_shape.unknown_rank or len(shape) > dtypes.MAX_RANK or min(shape, default=0) < 0:
-        raise InvalidArgumentError(f"a constant needs a known shape of rank {dtypes.MAX_RANK} or less, not {shape}")
+    if tensor.tensor_shape.unknown_rank or len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        raise InvalidArgumentError(f"a constant needs a known shape of rank {MAX_RANK} or less, not {shape}")
     within(
         math.prod(filter(None, shape)) * dtype.numpy.itemsize,
         MAX_CONSTANT_BYTES,

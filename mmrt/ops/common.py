@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from mmrt.dtypes import MAX_RANK, Array
+from mmrt._core import MAX_RANK
+from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772

@@ -16,6 +16,7 @@ from mmrt.ops._options import handled
 from mmrt.ops._rows import as_bytes, mapping, tensor
 from mmrt.ops.common import items, widen
 from mmrt.ops.registry import NOTHING, Compute, op, require
+from mmrt.text import printable
 
 _INTEGER = re.compile(rb"\s*[+-]?\d+\s*")
 _DECIMAL = re.compile(
@@ -117,7 +118,9 @@ def string_format(*, template: str = "%s", placeholder: str = "%s", summarize: i
 
 
 def _write(stream: str, text: bytes) -> None:
-    print(text.decode(errors="backslashreplace"), end="", file=sys.stdout if stream == "stdout" else sys.stderr)
+    """A graph, or the strings that it is fed, cannot control the terminal."""
+    shown = re.sub(r"[^\n\t]+", lambda part: printable(part[0]), text.decode(errors="backslashreplace"))
+    print(shown, end="", file=sys.stdout if stream == "stdout" else sys.stderr)
 
 
 @op("PrintV2", pure=False, returns=NOTHING)

@@ -10,6 +10,7 @@ from contextlib import suppress
 import numpy as np
 
 from mmrt import dtypes
+from mmrt._core import MAX_RANK
 from mmrt.dtypes import Array
 from mmrt.errors import Error
 from mmrt.graph.node import Node, Ref
@@ -131,7 +132,7 @@ def constant_ref(name: str, port: int, waits: Waits) -> Ref:
 
 def _is_plain(value: object) -> bool:
     """No ceiling holds the memory of strings, or the time that loops over the long axes of an empty array take."""
-    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufcV" or value.ndim > dtypes.MAX_RANK:
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "biufcV" or value.ndim > MAX_RANK:
         return False
     return value.size > 0 or math.prod(filter(None, value.shape)) <= SMALL_CONSTANT
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from mmrt import dtypes
 from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.graph.functions import Function
-from mmrt.graph.limits import MAX_DEPTH, MAX_NAME_BYTES, MAX_NODES, within
 from mmrt.graph.node import FunctionName, Node, Ref
+from mmrt.limits import MAX_DEPTH, MAX_NAME_BYTES, MAX_NODES, within
 from mmrt.ops import registry
 
 INSIDE = "|"  # joins the name of a call to those of its nodes. No name that TensorFlow allows has one.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from mmrt import dtypes
 from mmrt.errors import InvalidArgumentError
-from mmrt.graph.limits import MAX_DEPTH, within
 from mmrt.graph.node import Node, Ref, ordered
+from mmrt.limits import MAX_DEPTH, within
 from mmrt.ops import registry
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mmrt.errors import Error, InvalidArgumentError, NotFoundError
-from mmrt.graph.limits import MAX_BRANCH_DEPTH, MAX_TENSORS, within
 from mmrt.graph.node import PASS_THROUGH, TARGET, Node, Ref, is_back_edge, ordered, tensor_name
+from mmrt.limits import MAX_BRANCH_DEPTH, MAX_TENSORS, within
 from mmrt.ops import registry
 from mmrt.runtime._native import blame
 from mmrt.runtime.draft import NEVER, NOTHING, Draft, Waits
