@@ -33,6 +33,7 @@ class Allocation:
     def evict(self, from_cache: bool = True) -> None: ...
 
 class MMapAllocation(Allocation):
+    name: str
     def __init__(
         self,
         path_or_fd: _Path | int,

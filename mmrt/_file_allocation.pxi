@@ -64,7 +64,7 @@ cdef class MMapAllocation(Allocation):
     cdef dict own_twin
     cdef Watch* watch
     cdef Stamp refused  # how the file was when it was last found to have changed, or of size 0
-    cdef str name
+    cdef public str name  # for messages
     cdef object verifier
     cdef readonly bint is_vouched_for
 
@@ -164,6 +164,7 @@ cdef class MMapAllocation(Allocation):
         cdef Stamp seen
         cdef bint was_preserved = not self.watch or self.watch.state == PRESERVED
         cdef MMapAllocation twin = MMapAllocation(self.fd, self.offset, self.nbytes, map_private=True, huge_pages=self.huge_pages)
+        twin.name = self.name
         if not was_preserved and self.watch.state != WATCHED:  # a writer may have come too soon for the twin's own lease
             with nogil:
                 examine(self.watch, &seen)

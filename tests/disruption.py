@@ -54,21 +54,32 @@ def _follows_interrupt(error):
 
 def killed(job, point):
     """Run `job` in a child that gets SIGKILL at `point`."""
-    assert in_child(lambda: disrupted(job, point, kill))() in (-signal.SIGKILL, 0)
+    assert Child(lambda: disrupted(job, point, kill)).wait() in (-signal.SIGKILL, 0)
 
 
 def kill():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def in_child(job):
-    """Start `job` in a forked process, and return a function that waits for its exit code."""
-    if not (child := os.fork()):
-        try:
-            job()
-            os._exit(0)
-        except BaseException:
-            sys.excepthook(*sys.exc_info())
-        finally:
-            os._exit(1)
-    return lambda: os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+class Child:
+    """A forked process that does `job`."""
+
+    def __init__(self, job):
+        self.pid, self.code = os.fork(), None
+        if not self.pid:
+            try:
+                job()
+                os._exit(0)
+            except BaseException:
+                sys.excepthook(*sys.exc_info())
+            finally:
+                os._exit(1)
+
+    def has_ended(self):
+        return self.wait(os.WNOHANG) is not None
+
+    def wait(self, options=0):
+        """Return its exit code."""
+        if self.code is None and (ended := os.waitpid(self.pid, options))[0]:
+            self.code = os.waitstatus_to_exitcode(ended[1])
+        return self.code

@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -17,7 +18,7 @@ from mmrt import errors
 from mmrt.converter import spill
 from mmrt.runtime._ceiling import call_under
 from mmrt.storage import atomic
-from tests.disruption import in_child, interrupted, kill, killed, points_in
+from tests.disruption import Child, interrupted, kill, killed, points_in
 from tests.support import ROOT, assert_same, dense_model
 
 TENSORS = {name: np.arange(size, dtype=np.float32) for name, size in {"a": 20_000, "b": 3, "c": 9000}.items()}
@@ -100,7 +101,7 @@ def test_a_write_that_runs_out_of_room_anywhere_says_so_and_leaves_the_old_file(
             assert write.path.read_bytes() == OLD and not write.litter(), caught
 
     write.reset()
-    assert in_child(attempts)() == 0
+    assert Child(attempts).wait() == 0
 
 
 def test_a_conversion_that_runs_out_of_memory_says_so_and_leaves_nothing(tmp_path):
@@ -147,9 +148,36 @@ def test_what_several_killed_writers_left_goes_with_the_next_write(tmp_path, vic
                 writer.close()
         kill()
 
-    assert in_child(crowd)() == -signal.SIGKILL and len(list(tmp_path.glob(".*"))) >= len(victims)
+    assert Child(crowd).wait() == -signal.SIGKILL and len(list(tmp_path.glob(".*"))) >= len(victims)
     mmrt.save(tmp_path / "w", {})
     assert os.listdir(tmp_path) == ["w"]
+
+
+@pytest.mark.parametrize("suffix", [".mmrt", ".safetensors", ".npz"])
+def test_ctrl_c_is_heard_many_times_within_one_large_tensor(tmp_path, suffix, monkeypatch):
+    np.lib.format.open_memmap(source := tmp_path / "sparse.npy", "w+", np.uint8, (100 << 20,)).flush()
+    sizes, writev = [], os.writev
+    monkeypatch.setattr(os, "writev", lambda file, parts: sizes.append(sum(map(len, parts))) or writev(file, parts))
+    mmrt.convert(source, target := tmp_path / f"large{suffix}")
+    assert sum(sizes) == target.stat().st_size and max(sizes) <= 32 << 20
+    target.unlink()
+
+
+def test_the_command_ends_quietly_at_ctrl_c_and_leaves_the_old_file(tmp_path):
+    np.lib.format.open_memmap(source := tmp_path / "sparse.npy", "w+", np.uint8, (16 << 30,)).flush()
+    (target := tmp_path / "large.mmrt").write_bytes(OLD)
+    with subprocess.Popen(
+        [sys.executable, "-m", "mmrt", "convert", source, target],
+        stderr=subprocess.PIPE,
+        cwd=ROOT,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a job in the background ignores it
+    ) as command:
+        while command.poll() is None and not any(path.stat().st_size for path in tmp_path.glob(".*")):
+            time.sleep(0.01)
+        command.send_signal(signal.SIGINT)
+        assert (command.stderr.read(), command.wait()) == (b"", 130)
+    source.unlink()
+    assert target.read_bytes() == OLD and os.listdir(tmp_path) == [target.name]
 
 
 def test_a_lone_writer_never_lists_its_folder(tmp_path, monkeypatch):
@@ -167,7 +195,7 @@ def test_processes_that_race_to_write_one_path_each_publish_a_whole_file(tmp_pat
                 package.verify()
                 assert np.ptp(np.concatenate(list(package.arrays().values()))) == 0
 
-    assert [wait() for wait in [in_child(partial(race, number)) for number in range(4)]] == [0] * 4
+    assert [child.wait() for child in [Child(partial(race, number)) for number in range(4)]] == [0] * 4
     assert os.listdir(tmp_path) == ["w"]
 
 

@@ -313,3 +313,13 @@ def test_watching_never_keeps_the_process_alive(path):
     """
     done = python(code, path)
     assert (done.stdout, done.stderr) == ("True\n", "")
+
+
+def test_a_version_that_was_rolled_back_to_is_named_by_its_path_when_it_is_overwritten(path, tmp_path, no_leases):
+    os.link(path, tmp_path / "first")
+    with mmrt.Live(path, arrays) as live:
+        publish(path, 2)
+        assert live.reload() and live.rollback().number == 1
+        os.truncate(tmp_path / "first", 0)
+        with pytest.raises(errors.DataLossError, match=f"{path} was cut short"):
+            served(live)

@@ -8,7 +8,7 @@ from typing import Any
 
 from mmrt import formats
 from mmrt._core import Allocation, MMapAllocation
-from mmrt.errors import DataLossError, NotFoundError
+from mmrt.errors import DataLossError, InvalidArgumentError, NotFoundError
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import Package
 
@@ -28,9 +28,12 @@ class _File:
     def open(self, huge_pages: bool) -> Allocation:
         if self._copy is not None:
             return self._copy
-        if os.fstat(self._descriptor).st_size < sum(self._span):
-            raise DataLossError(f"{self._path} was cut short")
-        return MMapAllocation(self._descriptor, *self._span, huge_pages=huge_pages)
+        try:
+            file = MMapAllocation(self._descriptor, *self._span, huge_pages=huge_pages)
+        except (DataLossError, InvalidArgumentError):
+            raise DataLossError(f"{self._path} was cut short") from None
+        file.name = self._path
+        return file
 
 
 class _Reopened(Opened):

@@ -10,8 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from mmrt import formats
 from mmrt._core import FORK_GATE
@@ -19,8 +18,8 @@ from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentE
 from mmrt.runtime.session import Session
 from mmrt.serving._pins import Pin, Slot, drop_pins_of_other_threads
 from mmrt.serving._yielding import Yielding
-from mmrt.serving.kept import Kept
-from mmrt.serving.survey import Survey
+from mmrt.serving.history import History, now
+from mmrt.serving.survey import Survey, UnsettledError
 from mmrt.serving.versions import Loaded, Version, describe, identify, log
 from mmrt.serving.watcher import Watcher
 from mmrt.storage.package import Package
@@ -34,15 +33,6 @@ _HOLES = 10  # how many times longer a file with unwritten parts takes to settle
 _FIRST_LOAD = 12  # how many times `settle` the first load waits for a writer
 
 _lives: weakref.WeakSet[Live[Any]] = weakref.WeakSet()
-
-
-class _Previous(NamedTuple):
-    version: Version
-    kept: Kept
-
-
-class _UnsettledError(FailedPreconditionError):
-    """Unlike other failures, this one may pass with no further change to the file."""
 
 
 class Live(Slot, Generic[Model]):
@@ -82,10 +72,8 @@ class Live(Slot, Generic[Model]):
         self._switch = threading.RLock()  # for the moment at which the live version changes
         self._swapper: int | None = None  # the thread that has the lock
         self._candidate: Loaded | None = None
-        self._retired: list[weakref.ref[Loaded]] = []
-        self._previous: _Previous | None = None
+        self._history = History()
         self._failure: dict[str, Any] | None = None
-        self._count, self._since, self._rolled_back = 0, "", False
         self._survey = Survey(self._source, options)
         self._judged: bool | None = None  # if the survey's files were judged, whether the model was then off its file
         self._declined: tuple[str, object] | None = None  # the content that failed or was rolled back, and its writes
@@ -119,7 +107,7 @@ class Live(Slot, Generic[Model]):
             swapped = False
             try:
                 swapped = self._advance(current)
-            except _UnsettledError as error:
+            except UnsettledError as error:
                 self._fail(error, repeat=False)
                 return False
             except (Exception, SystemExit) as error:
@@ -131,9 +119,9 @@ class Live(Slot, Generic[Model]):
         """Go back to the previous version, and stay there until the file changes again. Raises if it cannot."""
         with self._swapping():
             current = self._live()
-            if self._previous is None:
+            if (previous := self._history.previous) is None:
                 raise FailedPreconditionError(f"{self.path} has no previous version to roll back to")
-            version, kept = self._previous
+            version, kept = previous
             survey = Survey(self._source, self._options)
             try:
                 with self._trying(kept.open(self._options), version.number) as candidate:
@@ -159,14 +147,10 @@ class Live(Slot, Generic[Model]):
 
     def status(self) -> dict[str, Any]:
         """Return what is live, what was, and what last failed, ready for JSON. It never waits for a reload."""
-        current, previous, failure = self._current, self._previous, self._failure
+        current, history, failure = self._current, self._history, self._failure
         return {
             "path": self.path,
-            "live": current
-            and _record(current.version) | {"since": self._since, "pins": current.pins, "guard": current.guard.state},
-            "previous": previous and _record(previous.version),
-            "rolled_back": self._rolled_back,
-            "old_pins": sum(each.pins for each in self._lingering()),
+            **history.report(current),
             "failure": failure and dict(failure),
             "watch": self._watcher and self._interval,
         }
@@ -216,7 +200,7 @@ class Live(Slot, Generic[Model]):
             while self._current is None:
                 try:
                     self._advance(None)
-                except _UnsettledError as error:
+                except UnsettledError as error:
                     if time.monotonic() > deadline:
                         raise FailedPreconditionError(str(error)) from None
                     time.sleep(self._settle / 10)
@@ -226,15 +210,15 @@ class Live(Slot, Generic[Model]):
 
     def _advance(self, current: Loaded | None) -> bool:
         """Put the surveyed files live, unless they already are or were declined."""
-        self._await_quiet(_TICK)
+        self._survey.await_quiet(_TICK)
         if current is not None:
-            self._require_settled()
+            self._survey.require_settled()
         try:
-            with self._trying(formats.open(self._source, **self._options), self._count + 1) as candidate:
+            with self._trying(formats.open(self._source, **self._options), self._history.highest + 1) as candidate:
                 return self._consider(candidate, current)
         except (Exception, SystemExit):
             if current is not None or self._survey.is_outdated():
-                self._require_settled()
+                self._survey.require_settled()
             raise
 
     def _consider(self, candidate: Loaded, current: Loaded | None) -> bool:
@@ -244,7 +228,7 @@ class Live(Slot, Generic[Model]):
         if (
             current
             and current.version.content_id == content[0]
-            and not (self._rolled_back or current.is_off_its_file())
+            and not (self._history.rolled_back or current.is_off_its_file())
         ):
             self._failure = self._declined = None
             return False
@@ -253,25 +237,18 @@ class Live(Slot, Generic[Model]):
             raise NotFoundError(f"{package.path} has no {self._survey.missing()[0]} yet. Is its upload complete?")
         checked = package.has_checksums and len(package.files) == 1  # none says that several files belong together
         if not checked:
-            self._await_quiet(self._settle)
-            self._require_settled(self._settle * (_HOLES if self._survey.has_holes() else 1))
+            self._survey.await_quiet(self._settle)
+            self._survey.require_settled(self._settle * (_HOLES if self._survey.has_holes() else 1))
         try:
             candidate.build(self._load, self._check)
         except (Exception, SystemExit):
             self._declined = content
             raise
         if current is not None or not checked:
-            self._require_settled()
+            self._survey.require_settled()
         self._declined = None
         self._publish(candidate, rolled_back=False)
         return True
-
-    def _await_quiet(self, seconds: float) -> None:
-        time.sleep(max(seconds - self._survey.quiet_for(), 0))
-
-    def _require_settled(self, quiet: float = 0) -> None:
-        if self._survey.has_writer() or self._survey.is_outdated() or self._survey.quiet_for() < quiet:
-            raise _UnsettledError(f"{self.path} is still being written")
 
     @contextmanager
     def _trying(self, package: Package, number: int) -> Iterator[Loaded]:
@@ -296,31 +273,22 @@ class Live(Slot, Generic[Model]):
             candidate.discard()
 
     def _publish(self, candidate: Loaded, *, rolled_back: bool) -> None:
-        old, version = self._current, candidate.version
-        is_new = old is None or old.version.number != version.number
-        previous = _Previous(old.version, Kept(old.package)) if old and is_new else self._previous
-        since, forgotten = _now() if is_new else self._since, self._previous
+        old, before = self._current, self._history
+        history = before.after(old, candidate, rolled_back=rolled_back)
         with FORK_GATE, self._switch:
             if self._closed:
                 raise self._is_closed()
-            self._candidate, self._previous, self._failure = self._replace(candidate), previous, None
-            self._count, self._since, self._rolled_back = max(self._count, version.number), since, rolled_back
-        del forgotten  # only now, as closing the last descriptor of a deleted file is slow
-        event = "was rolled back to" if rolled_back else "is live" if is_new else "is back on its file"
-        log.info("%s: %s %s", printable(self.path), version, event)
-
-    def _replace(self, new: Loaded | None) -> Loaded | None:
-        old, self._current = self._current, new
-        self._retired = [weakref.ref(each) for each in (*self._lingering(), old) if each is not None]
-        return old
-
-    def _lingering(self) -> list[Loaded]:
-        return [each for reference in self._retired if (each := reference()) is not None]
+            # In one statement with no call, so that not even a Ctrl-C comes between them.
+            self._current, self._candidate, self._history, self._failure = candidate, old, history, None
+        del before  # only now, as closing the last descriptor of a deleted file is slow
+        is_back = old is not None and old.version.number == candidate.version.number
+        event = "was rolled back to" if rolled_back else "is back on its file" if is_back else "is live"
+        log.info("%s: %s %s", printable(self.path), candidate.version, event)
 
     def _fail(self, error: BaseException, *, action: str = "cannot load a new version", repeat: bool = True) -> None:
         current, reason = self._current, describe(error)
         if current is not None and (repeat or self._failure is None or self._failure["error"] != reason):
-            self._failure = {"error": reason, "at": _now()}
+            self._failure = {"error": reason, "at": now()}
             log.warning("%s: %s, so %s stays: %s", printable(self.path), action, current.version, reason)
 
     def _watch(self, *, at_once: bool) -> None:
@@ -334,10 +302,10 @@ class Live(Slot, Generic[Model]):
 
     def _close(self, *, wait: bool) -> None:
         with FORK_GATE, self._switch:
-            current, watcher, self._watcher, self._closed = self._replace(None), self._watcher, None, True
+            current, watcher, before = self._current, self._watcher, self._history
+            self._current, self._watcher, self._history, self._closed = None, None, before.ended(current), True
         if watcher is not None:
             watcher.stop(wait=wait)
-        self._previous = None
         if current is not None:
             current.discard()
 
@@ -363,14 +331,6 @@ def _without_secrets(url: str) -> str:
     from mmrt.formats.remotes import without_secrets  # slow to import, and needed only for a URL
 
     return without_secrets(url)
-
-
-def _now() -> str:
-    return datetime.now(timezone.utc).isoformat(timespec="milliseconds")
-
-
-def _record(version: Version) -> dict[str, Any]:
-    return version._asdict() | {"metadata": dict(version.metadata)}
 
 
 async def _in_thread(function: Callable[[], Model]) -> Model:

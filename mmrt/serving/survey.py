@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from mmrt import formats
 from mmrt._core import has_holes, has_writer
-from mmrt.errors import Error
+from mmrt.errors import Error, FailedPreconditionError
 from mmrt.formats.folders import file_behind
 from mmrt.formats.opened import Opened, open_source
 
@@ -42,6 +42,10 @@ class _Traced(Opened):
 
     def sibling(self, name: str, *, may_be_empty: bool = False) -> Opened:
         return _Traced(super().sibling(name, may_be_empty=may_be_empty), self.stamps)
+
+
+class UnsettledError(FailedPreconditionError):
+    """Unlike other failures, this one may pass with no further change to the file."""
 
 
 class Survey:
@@ -77,13 +81,17 @@ class Survey:
         """Return what differs between two surveys only if a file was written or replaced."""
         return {path: stamp and stamp[:-1] for path, stamp in self._stamps.items()}
 
-    def quiet_for(self) -> float:
+    def await_quiet(self, seconds: float) -> None:
+        time.sleep(max(seconds - self._quiet_for(), 0))
+
+    def require_settled(self, quiet: float = 0) -> None:
+        if self._any(has_writer) or self.is_outdated() or self._quiet_for() < quiet:
+            raise UnsettledError(f"{self._path} is still being written")
+
+    def _quiet_for(self) -> float:
         """Return the seconds since the last change: at least as long as this has seen none, whatever the clocks say."""
         latest = max((stamp.changed for stamp in self._stamps.values() if stamp), default=0)
         return max(time.time() - latest / 1e9, time.monotonic() - self._taken)
-
-    def has_writer(self) -> bool:
-        return self._any(has_writer)
 
     def has_holes(self) -> bool:
         return self._any(has_holes)
