@@ -1,6 +1,8 @@
 import os
 import signal
 import stat
+import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import pytest
 import mmrt
 from mmrt import errors
 from mmrt.storage import writer
+from tests.disruption import disrupted
 from tests.support import address, python
 
 
@@ -156,3 +159,21 @@ def test_only_a_regular_file_is_replaced(tmp_path):
             mmrt.save(tmp_path / target, {})
         assert isinstance(caught.value, errors.Error)
     assert (tmp_path / "pipe").is_fifo()
+
+
+@pytest.mark.parametrize("suffix", [None, ".mmrt", ".safetensors", ".npz", ".pb"])
+def test_ten_times_the_tensors_take_ten_times_the_calls_and_memory(tmp_path, suffix):
+    def cost(count):
+        tensors = {f"w{number}": np.full(4, number) for number in range(count)}
+        job = save = partial(mmrt.save, tmp_path / "w.mmrt", tensors, fsync=False)
+        if suffix:
+            save()
+            job = partial(mmrt.convert, tmp_path / "w.mmrt", tmp_path / f"converted{suffix}")
+        tracemalloc.start()
+        try:
+            return np.array([disrupted(job, 0, None), tracemalloc.get_traced_memory()[1]])
+        finally:
+            tracemalloc.stop()
+
+    cost(1)
+    assert (cost(1000) < 12 * cost(100)).all()
