@@ -16,7 +16,6 @@ LAYERS = [
     "memory",
     "threads",
     "_system",
-    "_leases",
     "_arrays",
     "_proto",
     "_core",
