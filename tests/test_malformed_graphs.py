@@ -57,3 +57,8 @@ def test_a_window_that_gives_nothing_takes_no_time_for_its_size(run):
 def test_a_graph_cannot_print_terminal_controls(run, capsys):
     run("Print", 1.0, np.array(b"a", object), message="\x1b[2J\té\n")
     assert capsys.readouterr().err == '\\x1b[2J\té\n["a"]\n'
+
+
+@pytest.mark.parametrize("op", ["ResizeArea", "ResizeBicubic", "ResizeBilinear"])
+def test_an_image_without_channels_is_resized_without_a_write(run, op):
+    assert run(op, np.ones((9, 3, 3, 0), "f"), [9, 9]).shape == (9, 9, 9, 0)

@@ -188,7 +188,7 @@ def resample(const pixel[:, :, ::1] source, const int32_t[:, ::1] taps, const fl
                     for strip in range((inner + STRIP - 1) // STRIP):
                         at = min(strip * STRIP, inner - STRIP)
                         sum_in_registers(&source[n, 0, at], terms, STRIP, &out[n, i, at])
-                elif inner <= 4 and n + 3 < outer:  # the values too many exist, and are written again later
+                elif 0 < inner <= 4 and n + 3 < outer:  # the values too many exist, and are written again later
                     sum_in_registers(&source[n, 0, 0], terms, 4, &out[n, i, 0])
                 else:
                     sum_in_memory(&source[n, 0, 0], terms, inner, &out[n, i, 0])
