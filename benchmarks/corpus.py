@@ -45,18 +45,28 @@ class Case:
                 raise ValueError(f"{runtime} is off by {error:.3g} of the largest value of {name}")
 
 
+def cases_in(folder: Path, match: str = "") -> list[Case]:
+    described = [path for path in sorted(folder.glob("*/case.json")) if match in path.parent.name]
+    return [Case(path.parent) for path in described if json.loads(path.read_text())["group"] in GROUPS]
+
+
+@contextmanager
+def converted(case: Case) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        mmrt.convert(case.source, path := Path(scratch, "case.mmrt"))
+        yield path
+
+
 @contextmanager
 def in_mmrt(case: Case, threads: int) -> Iterator[Run]:
     fetches, feeds = list(case.answers), case.feeds
-    with tempfile.TemporaryDirectory() as scratch:
-        mmrt.convert(case.source, path := Path(scratch, "case.mmrt"))
-        with mmrt.Session(path, threads) as session:
+    with converted(case) as path, mmrt.Session(path, threads) as session:
 
-            def call_signature() -> list[Any]:
-                named = session.signatures[case.signature](**feeds)
-                return [named[name] for name in fetches]
+        def call_signature() -> list[Any]:
+            named = session.signatures[case.signature](**feeds)
+            return [named[name] for name in fetches]
 
-            yield call_signature if case.signature else lambda: session.run(fetches, feeds)
+        yield call_signature if case.signature else lambda: session.run(fetches, feeds)
 
 
 @contextmanager
@@ -105,15 +115,10 @@ def main() -> int:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    folders = [
-        path.parent
-        for path in sorted(args.folder.glob("*/case.json"))
-        if args.match in path.parent.name and json.loads(path.read_text())["group"] in GROUPS
-    ]
-    if not folders:
+    if not (cases := cases_in(args.folder, args.match)):
         parser.error(f"{args.folder} has no such case")
     rows, ratios, failures = [], [], []
-    for case in map(Case, folders):
+    for case in cases:
         try:
             ours, theirs = measure(case, args.threads, args.rounds)
         except Exception as error:
