@@ -2,7 +2,7 @@
 # between them stays in one core's cache, and takes no place in the arena.
 
 cdef enum:
-    BAND_FLOATS = 24 * 1024
+    BAND_FLOATS = 48 * 1024
     BAND_PIXELS = 96  # at least, so that a band is worth a pass over each GEMM's weights
 
 
