@@ -61,7 +61,7 @@ cdef ssize lay_out(list stages) except -1:
     cdef ssize number, size = 0
     for number, stage in enumerate(stages):
         for buffer in (*stage.reads, *stage.written):
-            buffer.last_use = number
+            buffer.last_use = -1 if buffer.keeps_place else number
     cdef list gaps = [0, 1 << 62]  # the start and the end of each, in order
     for number, stage in enumerate(stages):
         for buffer in stage.written:

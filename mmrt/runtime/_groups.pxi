@@ -100,7 +100,7 @@ cdef class Group(Stage):
         if other.lead.rank > 1 or item.columns != self.columns:
             return -1
         cdef bint moves = other.column or self.columns == 1, is_number = other.buffer.is_number
-        cdef bint per_column = other.steps_by(0) and (moves or is_number)
+        cdef bint per_column = other.steps_by(0) and (moves or is_number and self.columns <= MOST_KEPT)
         if item.op == MAP_ADD:
             if per_column and stage in (BIAS, SHIFT):
                 return stage

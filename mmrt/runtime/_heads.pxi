@@ -114,6 +114,7 @@ def convolve(Value x not None, Value w not None, tuple strides, tuple dilations,
         if axis == rank - 1 and groups == 1 and step == depth:  # a row of the window is one run in memory
             run *= taps
         else:
+            expect(len(offsets) * taps <= MOST_KEPT)
             offsets = [offset + tap * step for offset in offsets for tap in range(taps)]
         moves.sizes[axis + 1] = outputs[axis]
         moves.strides[axis + 1] *= strides[axis]

@@ -1,7 +1,7 @@
 # Recorder: makes values, and lists in order the work that computes them.
 
 cdef enum:
-    MOST_KEPT = 1 << 16  # numbers of one constant on a stored tape
+    MOST_KEPT = 1 << 16  # numbers that one constant, or one window's spans, may add to a tape
 
 
 @cython.no_gc
@@ -29,6 +29,7 @@ cdef class Map(Work):
 def apply(str op, Value a not None, b=None):
     """Return `op(a, b)`, broadcast as NumPy would. `b` may be a float. A row's reduction keeps its axis, of size 1."""
     cdef MapOp code = <MapOp><int>MAP_OPS[op]
+    expect((b is None) == (code >= MAP_ABS and code != MAP_ELU))
     if code >= MAP_ROW_SUM:
         return a.recorder.reduce_rows(code, a)
     return a.recorder.map(code, a, a.recorder.scalar(b) if type(b) is float else b)

@@ -3,6 +3,7 @@
 
 cdef enum:
     MOST_AXES = 16
+    SMALL_IMAGE = 320 << 10  # floats
 
 ctypedef struct Axes:
     ssize rank
@@ -114,6 +115,8 @@ cdef class Value:
                 self.recorder.copy(fill, inside.part(axis, self.axes.sizes[axis] - after, after))
             inside = inside.part(axis, before, self.source.axes.sizes[axis])
         self.recorder.copy(self.source, inside)
+        # Lines that another core has used since the last run would take this first copy three times as long to write.
+        inside.buffer.keeps_place = self.source.buffer.base >= FIRST_ARRAY and self.size <= SMALL_IMAGE
         return inside.buffer
 
     def padded(self, widths, double fill=0):

@@ -23,6 +23,7 @@ cdef class Buffer:
     cdef float number
     cdef bint is_temporary  # it lives only inside one formula
     cdef bint is_live
+    cdef bint keeps_place   # nothing else ever takes its part of the arena
     cdef ssize last_use     # the number of a step
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mmrt import dtypes
-from mmrt._core import Allocation
+from mmrt._core import Allocation, Tensor
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError
 from mmrt.graph.node import TARGET, Node, Opaque, Ref, Shape, tensor_name
@@ -130,7 +130,7 @@ def _array(stored: list[Any], file: Allocation) -> Array:
     code, shape, place = stored
     dtype = dtypes.BY_CODE[code]
     if dtype.itemsize:
-        return np.ndarray(shape, dtype.numpy, file, place)  # type: ignore[arg-type]
+        return Tensor(file, dtype, shape, place).numpy()
     strings = np.array([text.encode("latin-1") for text in place], object).reshape(shape)
     strings.flags.writeable = False
     return strings
