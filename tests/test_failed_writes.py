@@ -209,7 +209,7 @@ def test_hosts_that_cannot_see_each_others_locks_never_publish_half_a_file(tmp_p
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-@pytest.mark.parametrize("disrupt", [killed])
+@pytest.mark.parametrize("disrupt", [killed, interrupted])
 def test_staging_that_is_cut_short_anywhere_is_finished_by_the_next_open(tmp_path, disrupt, monkeypatch):
     monkeypatch.setattr(os, "fsync", os.fstat)
     source, cache, versions = tmp_path / "w.mmrt", tmp_path / "cache", iter(range(10**6))

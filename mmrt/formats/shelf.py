@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import fcntl
 import hashlib
+import io
 import json
 import os
 import re
@@ -20,21 +21,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import xxhash
 
 from mmrt.storage.atomic import AtomicFile
+from mmrt.storage.temporary import has_its_name
 
 _KEPT_UNUSED = 30 * 24 * 3600  # seconds
 _HASH = "[0-9a-f]{32}"
 
-_locks: set[int] = set()
+_locks: WeakSet[io.FileIO] = WeakSet()
 
 
 def _drop_inherited_locks() -> None:
     """A child would otherwise keep the lock of a parent that is killed."""
-    while _locks:
-        os.close(_locks.pop())
+    for file in list(_locks):
+        file.close()
 
 
 os.register_at_fork(after_in_child=_drop_inherited_locks)
@@ -167,18 +170,21 @@ class Shelf:
 @contextmanager
 def _lock(folder: Path, operation: int) -> Iterator[bool]:
     """Give False if the last holder removed the folder."""
-    descriptor, held, owner = None, False, os.getpid()
     try:
-        with suppress(FileNotFoundError):
-            _locks.add(descriptor := os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o666))
-            fcntl.flock(descriptor, operation)
-            held = os.path.samestat(os.fstat(descriptor), os.stat(folder / "lock"))
-        yield held
-    finally:
-        if descriptor is not None and os.getpid() == owner:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-            _locks.remove(descriptor)
-            os.close(descriptor)
+        file = io.FileIO(folder / "lock", "a")  # not a bare descriptor, which a Ctrl-C could leave locked for ever
+    except FileNotFoundError:
+        file = None
+    if file is None:
+        yield False
+        return
+    with file:
+        _locks.add(file)
+        try:
+            fcntl.flock(file, operation)
+            yield has_its_name(file)
+        finally:
+            if not file.closed:
+                fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def _tidy(folder: Path) -> None:
