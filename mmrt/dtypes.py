@@ -11,8 +11,6 @@ from mmrt.errors import InvalidArgumentError, UnimplementedError
 
 Array = np.ndarray[Any, Any]
 
-MAX_RANK = 32
-
 _LONG_DOUBLE = "_x87" if os.uname().machine in ("x86_64", "amd64") else "_quad"  # one name in NumPy, two formats
 
 
@@ -60,6 +58,8 @@ class DType:
             else:
                 self._numpy = _extended(self.name)
         return self._numpy
+
+    dtype = numpy  # through which NumPy takes a DType wherever it takes a dtype
 
     def __repr__(self) -> str:
         return self.name
@@ -146,7 +146,7 @@ def coerce(value: Any, dtype: np.dtype[Any] | None, what: str) -> Array:
     try:
         if dtype is not None and dtype.hasobject:
             return _strings(value)
-        array = np.asarray(value)
+        array = _from_torch(value) if hasattr(value, "resolve_neg") else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgumentError(f"{what} cannot be read as an array of {_label(dtype)}: {error}") from None
     if dtype is None or array.dtype == dtype:
@@ -161,6 +161,17 @@ def coerce(value: Any, dtype: np.dtype[Any] | None, what: str) -> Array:
     elif not np.can_cast(array.dtype, dtype, "same_kind"):
         raise InvalidArgumentError(f"{what} has dtype {array.dtype}, but needs {dtype}")
     return array.astype(dtype)
+
+
+def _from_torch(tensor: Any) -> Array:
+    """NumPy's own conversion refuses a tensor that needs gradients, and the dtypes that come from ml_dtypes."""
+    import torch
+
+    dtype = BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
+    if dtype is not None and not dtype.format:
+        tensor = tensor.detach().resolve_neg().view(torch.int16 if dtype.itemsize == 2 else torch.int8)
+    array: Array = tensor.numpy(force=True)
+    return array if dtype is None else array.view(dtype.numpy)
 
 
 def _label(dtype: np.dtype[Any] | None) -> str:
