@@ -46,6 +46,11 @@ def test_a_truncated_file_of_any_kind_says_so(model, tmp_path, use):
                 use(tmp_path / "cut")
 
 
+def test_an_object_that_is_not_a_file_is_named():
+    with pytest.raises(errors.InvalidArgumentError, match=r"not a dict\. Save or export it"):
+        mmrt.open({})
+
+
 def dangling(g):
     g.Relu("absent")
 

@@ -144,12 +144,7 @@ class Bundle:
         index, count = self._index, self._header.num_shards
         prefix = os.path.splitext(os.path.basename(index.path))[0]
         for number, end in sorted(ends.items()):
-            name = f"{prefix}.data-{number:05}-of-{count:05}"
-            if not index.has_sibling(name):
-                raise NotFoundError(
-                    f"{index.path} needs the shard {name} beside it, which is missing. Is its download complete?"
-                )
-            home = self._homes[number] = index.sibling(name, may_be_empty=True)
+            home = self._homes[number] = index.sibling(f"{prefix}.data-{number:05}-of-{count:05}", may_be_empty=True)
             if home.file.nbytes != end and memoryview(home.file)[: len(LFS_POINTER)] == LFS_POINTER:
                 raise mistake(home)
             if home.file.nbytes < end:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import errno
 import io
 import os
+from collections.abc import Callable
 from typing import Any, Literal
 
 from mmrt._core import Allocation, FileCopyAllocation, MemoryAllocation, MMapAllocation, aligned_copy
-from mmrt.errors import FailedPreconditionError, InvalidArgumentError, UnknownError
+from mmrt.errors import FailedPreconditionError, InvalidArgumentError, UnknownError, from_os_error
 
 Mode = Literal["auto", "map", "copy"]
 
@@ -16,12 +17,17 @@ _ON_REQUEST = "a copy was asked for"
 
 
 class Opened:
-    """`path` names the file in messages. It is a real path, beside which other files may lie, only if `has_path`."""
+    """`path` names the file in messages. It is a real path, beside which other files may lie, only if `has_path`.
 
-    __slots__ = ("file", "has_path", "huge_pages", "mode", "path")
+    `on_sibling` is given this path and the name of each file that a reader asks for, before that is looked at. It is
+    passed on to those files.
+    """
+
+    __slots__ = ("file", "has_path", "huge_pages", "mode", "on_sibling", "path")
 
     def __init__(self, file: Allocation, path: str, has_path: bool, mode: Mode, huge_pages: bool) -> None:
         self.file, self.path, self.has_path, self.mode, self.huge_pages = file, path, has_path, mode, huge_pages
+        self.on_sibling: Callable[[str, str], None] | None = None
 
     def aligned(self) -> Opened:
         """Return a copy of the whole file that starts at an aligned address."""
@@ -35,6 +41,8 @@ class Opened:
     def _beside(self, name: str) -> str:
         if not self.has_path:
             raise FailedPreconditionError(f"{self.path} needs the file {name!r} beside it, so open it by its path")
+        if self.on_sibling:
+            self.on_sibling(self.path, name)
         return os.path.join(os.path.dirname(self.path), name)
 
     def sibling(self, name: str, *, may_be_empty: bool = False) -> Opened:
@@ -45,9 +53,15 @@ class Opened:
         path = self._beside(name)
         if not (names_below(name) and leads_below(path, os.path.dirname(self.path), self.path)):
             raise InvalidArgumentError(f"{self.path} names {name!r}, which lies outside its folder")
+        if not os.path.lexists(path):
+            missing = OSError(errno.ENOENT, f"{os.strerror(errno.ENOENT)}. Was all of the model copied?")
+            raise from_os_error(missing, f"open {name}, which {self.path} needs beside it")
         if may_be_empty and os.path.isfile(path) and not os.path.getsize(path):
-            return Opened(MemoryAllocation(b""), path, True, self.mode, self.huge_pages)
-        return open_source(path, self.mode, 0, None, self.huge_pages)
+            sibling = Opened(MemoryAllocation(b""), path, True, self.mode, self.huge_pages)
+        else:
+            sibling = open_source(path, self.mode, 0, None, self.huge_pages)
+        sibling.on_sibling = self.on_sibling
+        return sibling
 
 
 def names_below(name: str) -> bool:
@@ -87,12 +101,23 @@ def open_source(source: Any, mode: Mode, offset: int, length: int | None, huge_p
         path = f"descriptor {descriptor}"
         file = _from_file(descriptor, path, mode, offset, length, huge_pages)
     else:
-        path, memory = "the model in memory", source.getbuffer() if isinstance(source, io.BytesIO) else source
-        file = (memory if isinstance(memory, Allocation) else MemoryAllocation(memory)).slice(offset, length)
+        path, file = "the model in memory", _in_memory(source).slice(offset, length)
         file = _frozen_copy(file, _ON_REQUEST) if mode == "copy" else file
     if not file.nbytes:
         raise InvalidArgumentError(f"{path} is empty (0 bytes)")
     return Opened(file, path, has_path, mode, huge_pages)
+
+
+def _in_memory(source: Any) -> Allocation:
+    if isinstance(source, Allocation):
+        return source
+    try:
+        return MemoryAllocation(source.getbuffer() if isinstance(source, io.BytesIO) else source)
+    except InvalidArgumentError:
+        raise InvalidArgumentError(
+            f"a model is a path, an open file or contiguous bytes, not a {type(source).__name__}. "
+            "Save or export it first."
+        ) from None
 
 
 def _from_file(source: str | int, path: str, mode: Mode, offset: int, length: int | None, huge: bool) -> Allocation:

@@ -14,11 +14,11 @@ import xxhash
 from mmrt import formats
 from mmrt._core import FOOTER_SIZE
 from mmrt.errors import DataLossError, Error, InvalidArgumentError, NotFoundError, from_os_error
-from mmrt.formats.opened import Opened, open_source
+from mmrt.formats.opened import open_source
 from mmrt.formats.remotes import Changed, Remote, Stamp, Unreachable, remote_at, renamed
 from mmrt.formats.shelf import Copy, Record, Shelf
 from mmrt.storage.atomic import AtomicFile
-from mmrt.storage.package import IndexedPackage
+from mmrt.storage.package import IndexedPackage, Package
 
 _ATTEMPTS = 3  # at a source that changes while it is read
 
@@ -145,11 +145,7 @@ class _Download:
         path, title = str(self.folder / self.main), self.remote.title(self.main)
         try:
             self._copy(self.main, stamp)
-            with (
-                renamed(f"{self.folder}/", ""),
-                renamed(path, title),
-                formats.read(_Fetching(open_source(path, "auto", 0, None, True), self)) as package,
-            ):
+            with renamed(f"{self.folder}/", ""), renamed(path, title), self._read(path) as package:
                 if package.has_checksums:
                     package.verify(unmap=True)
                 end = package.index.directory_offset if isinstance(package, IndexedPackage) else None
@@ -160,6 +156,11 @@ class _Download:
         self._check_unchanged()
         return identity, None if end is None else range(end - FOOTER_SIZE, end)
 
+    def _read(self, path: str) -> Package:
+        opened = open_source(path, "auto", 0, None, True)
+        opened.on_sibling = self._want
+        return formats.read(opened)
+
     def _hash(self) -> str:
         others = sorted(item for item in self.digests.items() if item[0] != self.main)
         return xxhash.xxh3_128_hexdigest(json.dumps([self.digests[self.main], others]).encode())
@@ -168,7 +169,7 @@ class _Download:
         if not all(_agrees(_stamp_or_none(self.remote, name), recorded) for name, recorded in self.stamps.items()):
             raise Changed from None
 
-    def want(self, name: str, by: str) -> None:
+    def _want(self, by: str, name: str) -> None:
         """Fetch the file that the local file `by` names, if the source has it."""
         asker = os.path.relpath(by, self.folder)
         wanted = posixpath.join(posixpath.dirname(asker), name)
@@ -197,22 +198,3 @@ class _Download:
                     f"{self.remote.title(name)} gave {file.position} bytes of the {stamp.size} that it promised"
                 )
         self.digests[name] = digest.hexdigest()
-
-
-class _Fetching(Opened):
-    """A downloaded file, whose siblings arrive as they are asked for."""
-
-    __slots__ = ("_download",)
-
-    def __init__(self, opened: Opened, download: _Download) -> None:
-        super().__init__(opened.file, opened.path, opened.has_path, opened.mode, opened.huge_pages)
-        self._download = download
-
-    def has_sibling(self, name: str) -> bool:
-        self._download.want(name, self.path)
-        return super().has_sibling(name)
-
-    def sibling(self, name: str, *, may_be_empty: bool = False) -> Opened:
-        if not self.has_sibling(name):
-            raise NotFoundError(f"{self.path} needs {name} beside it, which is missing. Is its upload complete?")
-        return _Fetching(super().sibling(name, may_be_empty=may_be_empty), self._download)

@@ -73,9 +73,12 @@ def read(opened: Opened) -> Package | None:
 @contextmanager
 def _as_path(file: Allocation) -> Iterator[str]:
     """Give a path to the same bytes, as torch maps nothing else."""
-    if isinstance(file, MMapAllocation) and file.offset == 0 and file.nbytes == os.fstat(file.fileno()).st_size:
-        before = os.fstat(file.fileno())
-        yield f"/dev/fd/{file.fileno()}"  # the very file that is mapped, even if its name has moved on
+    if (
+        isinstance(file, MMapAllocation)
+        and (file.offset, file.nbytes) == (0, (before := os.fstat(file.fileno())).st_size)
+        and os.path.exists(path := f"/dev/fd/{file.fileno()}")
+    ):
+        yield path  # the very file that is mapped, even if its name has moved on
         if not os.path.samestat(before, os.fstat(file.fileno())):  # our mapping was preserved, but not torch's
             raise ValueError("it was overwritten while it was being read")
         return

@@ -6,13 +6,14 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from mmrt import formats
 from mmrt._core import has_holes, has_writer
 from mmrt.errors import Error, FailedPreconditionError
 from mmrt.formats.folders import file_behind
-from mmrt.formats.opened import Opened, open_source
+from mmrt.formats.opened import open_source
 
 
 class Stamp(NamedTuple):
@@ -24,24 +25,6 @@ class Stamp(NamedTuple):
 
 
 Stamps = dict[str, Stamp | None]
-
-
-class _Traced(Opened):
-    """Stamps each file that a reader asks for, just before it is read, whether or not it exists."""
-
-    __slots__ = ("stamps",)
-
-    def __init__(self, opened: Opened, stamps: Stamps) -> None:
-        super().__init__(opened.file, opened.path, opened.has_path, opened.mode, opened.huge_pages)
-        self.stamps = stamps
-
-    def _beside(self, name: str) -> str:
-        path = super()._beside(name)
-        self.stamps.setdefault(path, _stamp(path))
-        return path
-
-    def sibling(self, name: str, *, may_be_empty: bool = False) -> Opened:
-        return _Traced(super().sibling(name, may_be_empty=may_be_empty), self.stamps)
 
 
 class UnsettledError(FailedPreconditionError):
@@ -62,7 +45,8 @@ class Survey:
             self._stamps[self._main] = _stamp(self._main)
             with suppress(Error):  # the real opening reports it
                 opened = open_source(self._main, "auto", options.get("offset", 0), options.get("length"), False)
-                formats.read(_Traced(opened, self._stamps)).close()
+                opened.on_sibling = partial(_stamp_sibling, self._stamps)
+                formats.read(opened).close()
 
     def holds(self) -> bool:
         """Say whether every file is still as it was."""
@@ -108,6 +92,11 @@ def _main_file(path: str) -> str:
     with suppress(Error):
         return path if os.path.isfile(path) else file_behind(path) or path
     return path
+
+
+def _stamp_sibling(stamps: Stamps, asker: str, name: str) -> None:
+    path = os.path.join(os.path.dirname(asker), name)
+    stamps.setdefault(path, _stamp(path))
 
 
 def _stamp(path: str) -> Stamp | None:
