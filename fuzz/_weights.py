@@ -44,6 +44,7 @@ def joined(*parts: bytes) -> bytes:
 
 def write_files(data: bytes, folder: Path, *names: str) -> None:
     for name, content in zip(names, data.split(SEPARATOR) + [b""] * len(names), strict=False):
+        (folder / name).unlink(missing_ok=True)  # as truncating a file makes ext4 write it out
         (folder / name).write_bytes(content)
 
 

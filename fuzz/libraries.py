@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fuzz._weights import TENSORS, use
+from fuzz._weights import TENSORS, joined, use, write_files
 
 EXTERNAL = True
 
@@ -62,6 +62,5 @@ def seeds(folder: Path) -> Iterator[bytes]:
 
 
 def run(data: bytes, folder: Path) -> None:
-    (folder / "data").write_bytes(bytes(16))
-    (folder / "model").write_bytes(data)
+    write_files(joined(bytes(16), data), folder, "data", "model")
     use(folder / "model")

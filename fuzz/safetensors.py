@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from fuzz._weights import SEPARATOR, TENSORS, joined, use
+from fuzz._weights import SEPARATOR, TENSORS, joined, use, write_files
 from tests.support import write_safetensors
 
 
@@ -26,6 +26,5 @@ def run(data: bytes, folder: Path) -> None:
     file = len(header).to_bytes(8, "little") + header + rest[0] if rest else data
     if len(rest) < 2:
         return use(file)
-    (folder / "a").write_bytes(file)
-    (folder / "index").write_bytes(rest[1])
+    write_files(joined(file, rest[1]), folder, "a", "index")
     use(folder / "index")
