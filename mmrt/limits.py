@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from mmrt.errors import ResourceExhaustedError
 
 MAX_HEADER = 100_000_000  # bytes that list a file's tensors, with their names, as in the library of safetensors
@@ -30,6 +32,15 @@ def check_header(size: int, path: str) -> None:
 
 def check_items(count: int, path: str) -> None:
     within(count, MAX_ITEMS, f"{path} lists {count:,} tensors and values or more,")
+
+
+def check_nesting(value: object, what: str) -> None:
+    """For JSON that is handed on, which whoever writes it out again must recurse through."""
+    level: list[Any] = [value]
+    depth = 0
+    while level := [each for each in level if isinstance(each, list | dict)]:
+        within(depth := depth + 1, MAX_NESTING, f"{what} nests lists and dicts")
+        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
 
 
 def check_expansion(nbytes: int, stored: int, path: str) -> None:

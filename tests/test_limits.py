@@ -17,7 +17,7 @@ from mmrt.formats.bundle import messages
 from mmrt.limits import MAX_HEADER
 from tests.capped import refusals
 from tests.saved_models import block, table, varint, write_bundle
-from tests.support import PREFIX
+from tests.support import PREFIX, write_safetensors
 
 
 def sparse(path, head, size, tail=b""):
@@ -167,3 +167,29 @@ def test_names_that_were_chosen_to_collide_are_refused(tmp_path):
     close = letters.T[(state ^ state >> np.uint64(32)) % np.uint64(4096) < 64][:1200]
     with pytest.raises(errors.ResourceExhaustedError, match="hashes that collide"):
         mmrt.save(tmp_path / "a", {name.tobytes().decode(): np.zeros(0) for name in close})
+
+
+@pytest.mark.parametrize("format", ["mmrt", "safetensors"])
+def test_a_quantization_cannot_nest_past_the_limit(tmp_path, format):
+    deep = {"type": json.loads("[" * 100 + "]" * 100)}
+    mmrt.save(tmp_path / "mmrt", {"w": mmrt.Tensor(mmrt.MemoryAllocation(b"1"), np.uint8, [1], 0, deep)})
+    write_safetensors(tmp_path / "safetensors", {"w": np.ones(1)}, {"mmrt.quantization/w": json.dumps(deep)})
+    with pytest.raises(errors.ResourceExhaustedError, match=r"'w' nests.*limit of 100"):
+        mmrt.open(tmp_path / format)["w"]
+
+
+def test_verify_does_not_read_the_file_again_for_each_entry(tmp_path):
+    mmrt.save(path := tmp_path / "a.mmrt", {str(number): np.full(64, number, np.uint8) for number in range(9)})
+    data, start = bytearray(path.read_bytes()), mmrt.open(path).index.offset
+    for number in range(9):
+        offset, _, _, record = struct.unpack_from("<4Q", data, entry := start + 40 * number)
+        for place in (entry + 8, start + record):  # its length and its shape
+            struct.pack_into("<Q", data, place, start - offset)
+    with pytest.raises(errors.DataLossError, match="overlap"):
+        mmrt.open(sealed(bytes(data))).verify()
+
+
+def test_a_packages_metadata_is_strings(tmp_path):
+    mmrt.save(path := tmp_path / "a.mmrt", {}, {"step": "9"})
+    with pytest.raises(errors.DataLossError, match="other than strings"):
+        assert mmrt.open(sealed(path.read_bytes().replace(b'"9"', b"[9]"))).metadata

@@ -71,3 +71,8 @@ def test_dlpack_copies_read_only_memory_unless_forbidden():
     assert exported.tolist() == [1, 2] and address(exported) != tensor.address
     with pytest.raises(BufferError):
         tensor.__dlpack__(copy=False)
+
+
+def test_numpy_takes_the_dtype_of_a_sessions_input(model):
+    dtype, _ = mmrt.Session(model).inputs["x:0"]
+    assert np.zeros(1, dtype).dtype == np.float32

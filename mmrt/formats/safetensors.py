@@ -12,7 +12,7 @@ from mmrt.errors import InvalidArgumentError
 from mmrt.formats._safetensors import Header
 from mmrt.formats.listed import ListedPackage, placed
 from mmrt.formats.opened import Opened
-from mmrt.limits import check_header
+from mmrt.limits import check_header, check_nesting
 from mmrt.storage.package import ALIGNMENT, Entry, Package
 
 if TYPE_CHECKING:
@@ -32,7 +32,9 @@ class _Entries(Mapping[str, Entry]):
     def __getitem__(self, name: str) -> Entry:
         kind, shape, begin, end = self.header.describe(name)
         dtype, described = BY_SAFETENSORS.get(kind), self.header.metadata.get(_QUANTIZATION + name)
-        quantization = None if described is None else dict(json.loads(described))
+        quantization = None if described is None else dict(json.loads(described).items())
+        if quantization:
+            check_nesting(quantization, f"{self.opened.path}: the quantization of {name!r}")
         if dtype is None:  # elements narrower than a byte stay packed
             dtype, shape, quantization = dtypes.UINT8, (end - begin,), {"type": kind, "shape": list(shape)}
         return placed(self.opened, name, dtype, shape, self.start + begin, quantization=quantization)

@@ -203,7 +203,10 @@ class IndexedPackage(Package):
     @property
     def metadata(self) -> dict[str, str]:
         with self._guard:
-            return self._object(self.index.metadata_bytes(), "its metadata")
+            metadata = self._object(self.index.metadata_bytes(), "its metadata")
+        if not all(isinstance(value, str) for value in metadata.values()):
+            raise self._damaged("its metadata holds something other than strings")
+        return metadata
 
     @property
     def content_id(self) -> str:
@@ -215,8 +218,8 @@ class IndexedPackage(Package):
             position = index.find(name) if isinstance(name, str) else -1
             if position < 0:
                 raise self._missing(name)
-            described = QUANTIZATION + name
-            tensor = index.tensor(position, self.json_section(described) if index.find(described, True) >= 0 else None)
+            is_quantized = index.find(QUANTIZATION + name, True) >= 0
+            tensor = index.tensor(position, self._quantization(name) if is_quantized else None)
         tensor.reference = self.origin, name
         return tensor
 
@@ -261,10 +264,12 @@ class IndexedPackage(Package):
             raise self._damaged("its index does not match its checksum")
         if xxhash.xxh3_64_intdigest(view[index.directory_offset :]) != index.directory_checksum:
             raise self._damaged("its directory does not match its checksum")
-        ends = {0: len(HEADER)}
+        ends, room = {0: len(HEADER)}, index.offset
         for position, name in enumerate(index.names(True)):
             tensor = index.tensor(position)
             if tensor.nbytes and tensor.offset not in ends:
+                if (room := room - tensor.nbytes) < 0:  # or each of many entries could have the whole file read
+                    raise self._damaged("its tensors overlap")
                 self._check(position, tensor, f"{'tensor' if position < len(index) else 'section'} {name!r}")
                 ends[tensor.offset] = tensor.offset + tensor.nbytes
                 if unmap:
@@ -286,6 +291,13 @@ class IndexedPackage(Package):
             checksum.update(view[start : start + _CHUNK])
         if checksum.intdigest() != self.index.checksum(position):
             raise self._damaged(f"{what} does not match its checksum")
+
+    def _quantization(self, name: str) -> dict[str, Any] | None:
+        from mmrt.limits import check_nesting
+
+        quantization = self.json_section(QUANTIZATION + name)
+        check_nesting(quantization, f"{self.path}: the quantization of {name!r}")
+        return quantization
 
     def _object(self, stored: bytes | Allocation, what: str) -> dict[str, Any]:
         import json  # a millisecond that a first answer does without
