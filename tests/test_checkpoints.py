@@ -71,7 +71,7 @@ def test_the_state_file_picks_a_checkpoint_in_its_own_folder(prefix, recorded):
 @pytest.mark.parametrize(
     ("name", "content", "source", "error", "cause"),
     [
-        (SHARD, None, "model", errors.NotFoundError, f"{SHARD}, which .* needs beside it"),
+        (SHARD, None, "model", errors.NotFoundError, f"needs {SHARD} beside it"),
         (SHARD, b"", "model", errors.DataLossError, "truncated: it has 0 bytes"),
         (SHARD, b"abc", "model", errors.DataLossError, "truncated: it has 3 bytes"),
         (SHARD, LFS * 3, "model", errors.DataLossError, f"{SHARD} is a Git LFS pointer"),

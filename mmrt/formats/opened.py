@@ -55,7 +55,7 @@ class Opened:
             raise InvalidArgumentError(f"{self.path} names {name!r}, which lies outside its folder")
         if not os.path.lexists(path):
             missing = OSError(errno.ENOENT, f"{os.strerror(errno.ENOENT)}. Was all of the model copied?")
-            raise from_os_error(missing, f"open {name}, which {self.path} needs beside it")
+            raise from_os_error(missing, f"read {self.path}, which needs {name} beside it")
         if may_be_empty and os.path.isfile(path) and not os.path.getsize(path):
             sibling = Opened(MemoryAllocation(b""), path, True, self.mode, self.huge_pages)
         else:
