@@ -1,7 +1,7 @@
 /* The one GEMM: a strip of columns, a register tile at a time. */
 #include "epilogue.h"
 
-enum { TILE_VECTORS = REGISTERS / 8, TILE_ROWS = 8, WIDEST_TILE_ROWS = 6 };
+enum { TILE_VECTORS = REGISTERS / 8, TILE_ROWS = 8, WIDEST_TILE_ROWS = 6, CHAINS = 4 };
 
 typedef struct {
     const char *at;
@@ -22,11 +22,19 @@ INLINE void gemm_tile(const Strip *s, ptrdiff_t row, ptrdiff_t ahead, Walk walk,
         const float *a[TILE_ROWS];
         FOR_ROWS a[i] = s->a[row + i] + span->offset + span->length;
         ptrdiff_t k = -span->length;
+        if (rows * vectors == 1 && k < -CHAINS) { /* a lone sum would wait for itself */
+            vec parts[CHAINS] = {0};
+            for (; k < -CHAINS; k += CHAINS)
+                UNROLL for (int j = 0; j < CHAINS; j++, b += b_row) parts[j] += a[0][k + j] * load(b);
+            UNROLL for (int j = 0; j < CHAINS; j++) sums[0] += parts[j];
+        }
         do {
             vec weights[TILE_VECTORS];
-            __builtin_prefetch(b + ahead);
-            __builtin_prefetch(walk.at);
-            walk.at += walk.step;
+            if (rows > 2) { /* a lower tile is its strip's only one, and has no loads to spare */
+                __builtin_prefetch(b + ahead);
+                __builtin_prefetch(walk.at);
+                walk.at += walk.step;
+            }
             FOR_VECTORS weights[v] = load(b + v * LANES / MMRT_PANEL * b_panel + v * LANES % MMRT_PANEL);
             FOR_ROWS {
                 vec x = splat(a[i][k]);
@@ -56,16 +64,19 @@ static const Tile TILES[] = {SHAPES(NAME_TILE)};
 static void gemm(const Strip *s) {
     const ptrdiff_t vectors = (s->n + LANES - 1) / LANES;
     const ptrdiff_t tallest = vectors == TILE_VECTORS ? WIDEST_TILE_ROWS : TILE_ROWS;
-    ptrdiff_t panels = s->next_b ? (s->n + MMRT_PANEL - 1) / MMRT_PANEL : 0, fetched = 0;
+    const Tile *tiles = TILES + (vectors - 1) * TILE_ROWS;
+    /* A single tile reads B once and in order, which the CPU prefetches by itself. */
+    if (s->m <= tallest) return tiles[s->m - 1](s, 0, 0, (Walk){(const char *)s->b, 0});
     /* Tiles of nearly equal height: a last tile of one row would cost half as much as a full one. */
     const ptrdiff_t count = (s->m + tallest - 1) / tallest, height = s->m / count, taller = s->m % count;
+    ptrdiff_t panels = s->next_b ? (s->n + MMRT_PANEL - 1) / MMRT_PANEL : 0, fetched = 0;
     Walk later = {s->later, s->later_bytes ? least(s->later_bytes / (count * s->k) + 1, 64) : 0};
     for (ptrdiff_t tile = 0, row = 0; tile < count; tile++) {
         /* The last tiles fetch the next block: a panel each, or two if there are too few of them. */
-        const ptrdiff_t rows = height + (tile < taller), share = least(panels / (count - tile), 2);
+        const ptrdiff_t rows = height + (tile < taller), left = count - tile, share = (panels >= left) + (panels >= 2 * left);
         const ptrdiff_t next = share ? s->next_b - s->b + fetched * s->b_panel : 0;
         const Walk second = {(const char *)(s->b + next + s->b_panel), sizeof(float) * s->b_row};
-        TILES[(vectors - 1) * TILE_ROWS + rows - 1](s, row, next, share == 2 ? second : later);
+        tiles[rows - 1](s, row, next, share == 2 ? second : later);
         later.at += later.step * s->k;
         fetched += share, panels -= share;
         row += rows;

@@ -7,15 +7,25 @@ cdef enum:
     STREAMED_DEPTH = 16       # few enough rows of an unpacked B for the CPU to prefetch each
     FEW_ROWS = 8              # up to here B is used once, and so is not worth copying
     SMALL_B_FLOATS = 8 * 1024
+    SHARED_B_FLOATS = 64 * 1024
 
 cdef enum Access:
     PACKED, IN_PLACE, STREAMED, COPIED
 
 
-cdef inline ssize strip_start(const Kernels* kernels, ssize first, ssize end, ssize part) noexcept nogil:
-    """Cut the columns into as few strips as the kernels allow, of nearly equal width."""
+# Some columns, cut into as few strips as the kernels allow, of nearly equal width.
+ctypedef struct Strips:
+    ssize first, end, count, unit, each, wider
+
+
+cdef inline Strips cut_strips(const Kernels* kernels, ssize first, ssize end) noexcept nogil:
     cdef ssize unit = min(kernels.strip_columns, MMRT_PANEL)
-    return min(end, first + share(ceil_div(end - first, unit), ceil_div(end - first, kernels.strip_columns), part) * unit)
+    cdef ssize units = ceil_div(end - first, unit), count = ceil_div(end - first, kernels.strip_columns)
+    return Strips(first, end, count, unit, units // max(count, 1), units % max(count, 1))
+
+
+cdef inline ssize strip_start(const Strips* strips, ssize part) noexcept nogil:
+    return min(strips.end, strips.first + (part * strips.each + min(part, strips.wider)) * strips.unit)
 
 
 @cython.final
@@ -115,6 +125,8 @@ cdef class GemmStep(Step):
         cdef ssize panels = ceil_div(self.n, MMRT_PANEL)
         # Threads share whichever of A and B is the smaller, and split the other.
         cdef bint by_columns = wanted > 1 and self.m < self.n and panels >= 2 * threads and not self.ending.whole_rows
+        if self.k * self.n <= SHARED_B_FLOATS and self.m >= 12 * threads:  # cheaper than gathering C's columns afterwards
+            by_columns = False
         self.column_parts = 1
         if by_columns:
             self.column_parts = min(ceil_div(ceil_div(panels, 4), threads) * threads, max(wanted, threads))
@@ -129,6 +141,9 @@ cdef class GemmStep(Step):
         self.tasks = batches * self.groups * self.row_parts * self.column_parts
 
     cdef void run(self, const Frame* frame, ssize task, float* scratch) noexcept nogil:
+        if self.tasks == 1:  # spares a tiny model the divisions
+            self.run_block(frame, scratch, 0, self.m, 0, self.n)
+            return
         cdef ssize row_part = task % self.row_parts, column_part = task // self.row_parts % self.column_parts
         cdef ssize matrix = task // self.row_parts // self.column_parts
         cdef ssize rows = matrix // self.groups * self.m, columns = matrix % self.groups * self.n
@@ -147,7 +162,7 @@ cdef class GemmStep(Step):
         for block in range(blocks):
             self.run_block(frame, scratch, row + share(rows, blocks, block), row + share(rows, blocks, block + 1), first, end)
 
-    cdef inline void run_block(
+    cdef void run_block(
         self, const Frame* frame, float* scratch, ssize row, ssize row_end, ssize first, ssize end
     ) noexcept nogil:
         cdef const float* starts[BLOCK_ROWS]
@@ -162,15 +177,15 @@ cdef class GemmStep(Step):
         cdef Strip strip
         strip.a, strip.m, strip.c_row = starts, row_end - row, row_stride(&self.ending.out)
         cdef const float* b = row_address(&self.b, frame, row // self.m)
-        cdef ssize strips = ceil_div(end - first, self.kernels.strip_columns), part, number, column
-        for i in range(strips * self.pass_count):
-            if self.access == STREAMED:  # a few rows of B, right across
-                part, number = i % strips, i // strips
-            else:  # a strip of C is finished before the next
-                part, number = i // self.pass_count, i % self.pass_count
-            column = strip_start(self.kernels, first, end, part)
-            strip.n = strip_start(self.kernels, first, end, part + 1) - column
-            self.run_strip(&strip, frame, scratch, b, row, column, number)
+        cdef Strips strips = cut_strips(self.kernels, first, end)
+        cdef bint across = self.access == STREAMED  # a few rows of B, right across; or else a strip of C at a time
+        cdef ssize outer, inner, part, column
+        for outer in range(self.pass_count if across else strips.count):
+            for inner in range(strips.count if across else self.pass_count):
+                part = inner if across else outer
+                column = strip_start(&strips, part)
+                strip.n = strip_start(&strips, part + 1) - column
+                self.run_strip(&strip, frame, scratch, b, row, column, outer if across else inner)
         self.ending.complete(self.kernels, frame, scratch, row, row_end, first, end)
 
     cdef inline void run_strip(

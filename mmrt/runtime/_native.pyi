@@ -49,7 +49,6 @@ class Program:
         sizes: Iterable[int],
         results: Iterable[Array | _Sizes],
         constants: Allocation | list[Array],
-        in_loop: bool,
     ) -> None: ...
     @property
     def arena_bytes(self) -> int: ...

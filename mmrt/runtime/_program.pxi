@@ -6,7 +6,8 @@ from mmrt._system cimport prefer_huge_pages
 
 cdef enum:
     SHARED_PROGRAM_COST = 3_000_000  # below this, waking a thread takes longer than the run
-    SHARED_LOOP_COST = 600_000       # the same for a round of a loop, which finds the threads awake
+    SHARED_AWAKE_COST = 600_000      # the same for runs so close together, as a loop's are, that threads stay awake
+    BACK_TO_BACK_NS = 200_000
     HUGE_PAGE = 2 << 20
     OVERSIZED_RUNS = 256             # after this many runs that used under a quarter of it, an arena is given back
 
@@ -56,7 +57,9 @@ cdef class Runtime:
     cdef Pool* pool
     cdef uint64_t pool_forks
     cdef bint pool_busy
-    cdef list arenas
+    cdef int64_t last_run  # when the last one that was worth sharing ended
+    cdef Arena arena  # the last that was given back
+    cdef list arenas  # the others
 
     def __cinit__(self, ssize threads, str instruction_set=None):
         cdef const Kernels* found[3]
@@ -77,6 +80,7 @@ cdef class Runtime:
     def close(self):
         """Stop the threads and free the arenas, each as soon as no run is using it."""
         self.closed = True
+        self.arena = None
         self.arenas.clear()
         if not self.pool_busy:
             self.drop_pool()
@@ -106,13 +110,20 @@ cdef class Runtime:
             self.drop_pool()
 
     cdef Arena take_arena(self, size_t size):
-        cdef Arena arena = self.arenas.pop() if self.arenas else None
+        cdef Arena arena = self.arena
+        self.arena = self.arenas.pop() if self.arenas else None
         if arena is not None and arena.size >= size:
             arena.oversized_runs = arena.oversized_runs + 1 if size < arena.size // 4 and arena.size > HUGE_PAGE else 0
             if arena.oversized_runs < OVERSIZED_RUNS:
                 return arena
         arena = None
         return Arena(size)
+
+    cdef int return_arena(self, Arena arena) except -1:
+        if self.arena is not None:
+            self.arenas.append(self.arena)
+        self.arena = None if self.closed else arena
+        return 0
 
 
 @cython.final
@@ -132,9 +143,10 @@ cdef class Program:
     cdef bytes numbers
     cdef char* origin
     cdef ssize scratch
-    cdef bint shared, is_long
+    cdef double shared_cost  # of the steps that threads could share
+    cdef bint is_long
 
-    def __cinit__(self, Runtime runtime not None, bytes words not None, reads, sizes, results, constants, bint in_loop):
+    def __cinit__(self, Runtime runtime not None, bytes words not None, reads, sizes, results, constants):
         self.runtime, self.reads, self.results, self.constants = runtime, tuple(reads), tuple(results), constants
         cdef Tape tape = Tape(words)
         self.arena_bytes = tape.between(0, MAX_SIZE) * 64
@@ -151,14 +163,13 @@ cdef class Program:
         self.steps = tuple([STEPS[tape.between(0, CHAIN_STEP)](runtime, tape) for _ in range(tape.count())])
         share_prefetching(self.steps)
         cdef Step step
-        cdef double cost = 0, total = 0
+        cdef double total = 0
         for step in self.steps:
             require(0 < step.tasks <= INT32_MAX and 0 <= step.scratch <= MAX_SIZE, "a step is too large")
             self.scratch = max(self.scratch, ceil_div(step.scratch, 32) * 32)
-            cost += step.cost if step.tasks > 1 else 0
+            self.shared_cost += step.cost if runtime.threads > 1 and step.tasks > 1 else 0
             total += step.cost
         self.is_long = total > runtime.threads * SLICE_COST
-        self.shared = runtime.threads > 1 and cost >= (SHARED_LOOP_COST if in_loop else SHARED_PROGRAM_COST)
 
     cdef list run(self, list inputs, list timings):
         cdef char* few[32]
@@ -194,10 +205,12 @@ cdef class Program:
             return results
 
         cdef cnp.ndarray clocks = None if timings is None else np.zeros(len(self.steps) + 1, np.int64)
-        cdef size_t scratch_bytes = self.scratch * sizeof(float) * (self.runtime.threads if self.shared else 1)
+        cdef bint borderline = SHARED_AWAKE_COST <= self.shared_cost < SHARED_PROGRAM_COST
+        cdef bint shared = now_ns() - self.runtime.last_run < BACK_TO_BACK_NS if borderline else self.shared_cost >= SHARED_PROGRAM_COST
+        cdef size_t scratch_bytes = self.scratch * sizeof(float) * (self.runtime.threads if self.shared_cost else 1)
         cdef bint sliced = self.is_long and timings is None and handles_signals()
         cdef Arena arena = self.runtime.take_arena(self.arena_bytes + scratch_bytes)
-        cdef Pool* pool = self.runtime.take_pool() if self.shared else NULL
+        cdef Pool* pool = self.runtime.take_pool() if shared else NULL
         cdef PyObject** steps = tuple_items(self.steps)
         cdef ssize count = len(self.steps)
         cdef Frame frame
@@ -215,11 +228,12 @@ cdef class Program:
         finally:
             if pool and forks == forks_before:
                 self.runtime.return_pool()
+        if self.shared_cost >= SHARED_AWAKE_COST:
+            self.runtime.last_run = now_ns()
         if clock:
             for step, spent in zip(self.steps, np.diff(clocks) / 1e9):
                 timings.append(((<Step>step).label(), spent, (<Step>step).flops, True))
-        if not self.runtime.closed:
-            self.runtime.arenas.append(arena)
+        self.runtime.return_arena(arena)
         return results
 
 

@@ -44,7 +44,8 @@ cdef class Segment:
     """
 
     cdef object specialise
-    cdef bytes by_value
+    cdef bytes by_value, last_key  # comparing with the last is quicker than hashing
+    cdef object last_program
     cdef readonly dict programs
 
     def __cinit__(self, specialise, by_value):
@@ -72,7 +73,7 @@ cdef class Segment:
 
     cdef list run(self, list inputs, list timings):
         key = self.key(inputs)
-        program = self.programs.get(key)
+        program = self.last_program if key == self.last_key else self.programs.get(key)
         if program is None:
             enter_gate()
             try:
@@ -84,6 +85,7 @@ cdef class Segment:
                 # Not the oldest, which a loop over more shapes than that would always want next.
                 self.programs.pop(list(self.programs)[<size_t>hash(key) % <size_t>len(self.programs)], None)
             self.programs[key] = program
+        self.last_key, self.last_program = key, program
         if type(program) is Program:
             return (<Program>program).run(inputs, timings)
         return (<Routine?>program).run(inputs, timings)

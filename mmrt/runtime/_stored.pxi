@@ -46,7 +46,7 @@ def stored_routine(Runtime runtime not None, bytes words not None, Allocation fi
 
     def specialise(arrays):
         if [array.shape for array in arrays] == foreseen:
-            return Program(runtime, rest, reads, [arrays[read].size for read in reads], results, file, False)
+            return Program(runtime, rest, reads, [arrays[read].size for read in reads], results, file)
         if not planned:
             planned.append(plan(wanted, given))
         return planned[0]

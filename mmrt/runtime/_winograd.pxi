@@ -55,7 +55,8 @@ cdef class WinogradStep(Step):
         cdef ssize end = column_share(self.count, self.column_parts, task // self.blocks + 1)
         cdef ssize points = (self.size + 2) * (self.size + 2), widest = self.kernels.strip_columns
         cdef float* products = scratch + points * self.input_point
-        cdef ssize number, column, point, strips = ceil_div(end - first, widest), part
+        cdef ssize number, column, point, part
+        cdef Strips strips = cut_strips(self.kernels, first, end)
         for number in range(patches):
             self.read_patch(frame, begin + number, scratch + number * self.depth)
 
@@ -69,9 +70,9 @@ cdef class WinogradStep(Step):
         strip.k, strip.later, strip.later_bytes = self.images.channels, <const char*>scratch, 0
         for number in range(patches):
             starts[number] = scratch + number * self.depth
-        for part in range(strips):
-            column = strip_start(self.kernels, first, end, part)
-            strip.n = strip_start(self.kernels, first, end, part + 1) - column
+        for part in range(strips.count):
+            column = strip_start(&strips, part)
+            strip.n = strip_start(&strips, part + 1) - column
             filters = row_address(&self.filters, frame, 0) + column // MMRT_PANEL * strip.b_panel + column % MMRT_PANEL
             for point in range(points):
                 span.offset, strip.c = point * self.input_point, products + point * self.product_point

@@ -120,7 +120,7 @@ def _programs(placed: _Placed, given: list[str], wanted: list[str]) -> Iterator[
         reads, results = native.record(arrays, recorder := Recorder(placed.places))
         expect(all(isinstance(result, tuple) for result in results))
         tape = fuse(recorder, threads)
-        Program(Runtime(threads), tape, reads, [arrays[each].size for each in reads], results, [], False)  # checks it
+        Program(Runtime(threads), tape, reads, [arrays[each].size for each in reads], results, [])  # checks it
         header = [*_listed(shapes), *_listed(results), len(reads), *(positions[each] for each in reads)]
         yield threads, np.array(header, "<i8").tobytes() + tape
 

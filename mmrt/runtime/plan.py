@@ -31,8 +31,8 @@ def plan(graph: Graph, nodes: list[Node], inputs: Sequence[Ref], outputs: Sequen
 class _Planner:
     """The ops `in_numpy` are never native."""
 
-    def __init__(self, graph: Graph, kernels: Kernels, in_numpy: set[str], in_loop: bool = False) -> None:
-        self.graph, self.kernels, self.in_numpy, self.in_loop = graph, kernels, in_numpy, in_loop
+    def __init__(self, graph: Graph, kernels: Kernels, in_numpy: set[str]) -> None:
+        self.graph, self.kernels, self.in_numpy = graph, kernels, in_numpy
 
     def routine(
         self, nodes: list[Node], inputs: Sequence[Ref], outputs: Sequence[Ref], growing: Iterable[str] = ()
@@ -68,21 +68,18 @@ class _Planner:
             else:
                 stage.outputs = [ref for node in stage.nodes for ref in ports.pop(node.name, ())]
                 writes = [(position, slots[ref]) for position, ref in enumerate(stage.outputs)]
-                segment = Segment(partial(stage.specialise, self.again, self.in_loop), stage.by_value)
+                segment = Segment(partial(stage.specialise, self.again), stage.by_value)
                 calls.append(Call(segment, "native steps", reads, writes, frees, tests))
         for refs in ports.values():
             raise NotFoundError(f"nothing gives the tensor {tensor_name(refs[0])}")
         return Routine(calls, values, [slots[ref] for ref in outputs])
 
     def again(self, nodes: list[Node], inputs: list[Ref], outputs: list[Ref], in_numpy: set[str]) -> Routine:
-        return _Planner(self.graph, self.kernels, self.in_numpy | in_numpy, self.in_loop).routine(
-            nodes, inputs, outputs
-        )
+        return _Planner(self.graph, self.kernels, self.in_numpy | in_numpy).routine(nodes, inputs, outputs)
 
     def kernel(self, node: Node, writes: list[tuple[int, int]]) -> Any:
         if node.op == "_Loop" and (body := node.attrs.get("body")):
-            inner = _Planner(self.graph, self.kernels, self.in_numpy, True)
-            return Loop(inner.routine(body.nodes, body.inputs, body.outputs, body.growing), body.carried, body.exits)
+            return Loop(self.routine(body.nodes, body.inputs, body.outputs, body.growing), body.carried, body.exits)
         only_passes = node.op in MOVES or (node.op == "Merge" and not any(output for output, _ in writes))
         return None if only_passes else self.kernels.get(node)
 

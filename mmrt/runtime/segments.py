@@ -46,12 +46,12 @@ class Native:
                     outside[ref] = outside.get(ref) or not (node.op in SHAPE_OPS or position in (symbolic or ()))
         self.inputs, self.by_value = list(outside), list(outside.values())
 
-    def specialise(self, replan: Replan, in_loop: bool, arrays: list[Array]) -> Program | Routine:
+    def specialise(self, replan: Replan, arrays: list[Array]) -> Program | Routine:
         runtime, recorder = self.kernels.runtime, Recorder()
         try:
             reads, results = self.record(arrays, recorder)
             tape, sizes = fuse(recorder, thread_class(runtime.threads)), [arrays[each].size for each in reads]
-            return Program(runtime, tape, reads, sizes, results, recorder.arrays, in_loop)
+            return Program(runtime, tape, reads, sizes, results, recorder.arrays)
         except ResourceExhaustedError:
             raise
         except Exception as error:
