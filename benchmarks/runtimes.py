@@ -1,4 +1,7 @@
-"""Time mmrt beside other runtimes, in fresh processes that take turns. docs/performance.md gives the method."""
+"""Time mmrt beside other runtimes, in fresh processes that take turns. docs/performance.md gives the method.
+
+A case is a model's name. NAME@8 has a batch of 8, minilm@1x256 has 256 tokens, and NAME/1 has one thread.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,20 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import mmrt
-from benchmarks.probe import RUNTIMES
+from benchmarks.probe import RUNTIMES, model_of
 from mmrt.text import table
+
+MODELS = ["mlp", "minilm", "MobileNetV2", "ResNet50"]
+SUITES = {
+    "main": MODELS,
+    "applications": """ConvNeXtTiny DenseNet121 EfficientNetB0 EfficientNetV2B0 InceptionResNetV2 InceptionV3 MobileNet
+        MobileNetV3Large MobileNetV3Small NASNetMobile ResNet50V2 VGG16 Xception""".split(),  # noqa: SIM905
+    "variants": [*(name + way for name in MODELS for way in ("/1", "@8", "@32")), "minilm@1x8", "minilm@1x256"],
+}
 
 
 def call(module: str, *arguments: object) -> str:
@@ -24,44 +36,50 @@ def call(module: str, *arguments: object) -> str:
     return done.stdout
 
 
-def prepare(stem: Path) -> None:
-    """Export the model for every runtime, unless that was done before, and convert it afresh."""
+def prepare(stem: Path, variants: Sequence[str] = ()) -> None:
+    """Export the model and its `variants` for every runtime, unless that was done before, and convert it afresh."""
     stem.parent.mkdir(parents=True, exist_ok=True)
-    if not stem.with_suffix(".y.npy").exists():
-        call("export", stem.parent, stem.name)
+    if not all(Path(f"{case}.y.npy").exists() for case in (stem, *(f"{stem}@{sizes}" for sizes in variants))):
+        call("export", stem.parent, stem.name, *variants)
     mmrt.convert(stem.with_suffix(".pb"), stem.with_suffix(".mmrt"))
 
 
-def compare(stem: Path, runtimes: list[str], threads: int, rounds: int) -> list[list[object]]:
-    prepare(stem)
+def compare(stem: Path, runtimes: list[str], threads: int, rounds: int) -> dict[str, list[float]]:
     samples: dict[str, list[dict[str, float]]] = {runtime: [] for runtime in runtimes}
     for runtime in runtimes * (rounds + 1):
         samples[runtime].append(json.loads(call("probe", runtime, stem, threads).splitlines()[-1]))
     # The first round only brings each runtime's files into the page cache.
-    medians = {
+    return {
         name: [statistics.median(run[key] for run in runs[1:]) for key in runs[0]] for name, runs in samples.items()
     }
-    rows: list[list[object]] = [[stem.name, name, *(f"{value:.4g}" for value in row)] for name, row in medians.items()]
-    ours = medians.pop("mmrt")
-    ratios = (f"{own / min(theirs):.2f}x" for own, *theirs in zip(ours, *medians.values(), strict=True))
-    return [*rows, [stem.name, "mmrt / best peer", *ratios]] if medians else rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["mlp", "minilm", "MobileNetV2", "ResNet50"])
-    parser.add_argument("--peers", nargs="*", choices=list(RUNTIMES)[1:], default=list(RUNTIMES)[1:])
+    parser.add_argument("cases", nargs="*", default=["main"], help=f"cases, or the suites {', '.join(SUITES)}")
+    parser.add_argument("--peers", nargs="+", choices=list(RUNTIMES)[1:], default=list(RUNTIMES)[1:])
     parser.add_argument("--folder", type=Path, default=Path("build/models"), help="where the models are kept")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="draw the ratios to this .svg or .png")
     args = parser.parse_args()
     compileall.compile_dir(Path(mmrt.__file__).parent, quiet=1)  # imports are timed, and pip compiled the peers
-    rows = [
-        row
-        for name in args.models
-        for row in compare(args.folder / name, ["mmrt", *args.peers], args.threads, args.rounds)
-    ]
-    print(table(["model", "runtime", "first answer ms", "latency ms", "private MiB"], rows, 3))
+    cases = [case for name in args.cases for case in SUITES.get(name, [name])]
+    inputs = [case.partition("/")[0] for case in cases]
+    rows, ratios = [], {}
+    for case, stem in zip(cases, inputs, strict=True):
+        model = model_of(stem)
+        prepare(args.folder / model, [each.partition("@")[2] for each in inputs if each.startswith(f"{model}@")])
+        threads = int(case.partition("/")[2] or args.threads)
+        medians = compare(args.folder / stem, ["mmrt", *args.peers], threads, args.rounds)
+        ratios[case] = [own / min(theirs) for own, *theirs in zip(*medians.values(), strict=True)]
+        rows += [[case, name, *(f"{value:.4g}" for value in row)] for name, row in medians.items()]
+        rows.append([case, "mmrt / best peer", *(f"{ratio:.2f}x" for ratio in ratios[case])])
+    print(table(["case", "runtime", "first answer ms", "latency ms", "private MiB"], rows, 3))
+    if args.chart:
+        from benchmarks.chart import draw
+
+        draw(ratios, ["first answer", "latency", "private memory"], args.chart)
 
 
 if __name__ == "__main__":
