@@ -1,6 +1,10 @@
 # The fork gate. A child has only the thread that forked, so a lock that another held stays held for ever, and OpenBLAS
 # hangs even the parent. Code that takes a lock or calls a kernel runs inside the gate, and a fork waits for it to empty.
 
+from cpython.pythread cimport PyThread_get_thread_ident
+
+import sys
+
 cdef extern from *:
     """
     static __thread int mmrt_gate_depth;
@@ -28,6 +32,18 @@ cdef void leave_gate() noexcept:
     inside_gate -= not gate_depth
 
 
+cdef bint others_import_for_us() except -1:
+    """A module that is imported on first use is locked meanwhile, and its import may lie outside the gate."""
+    own = PyThread_get_thread_ident()
+    for thread, frame in sys._current_frames().items():
+        importing = False
+        while frame is not None and thread != own:
+            if importing and str(frame.f_globals.get("__name__")).partition(".")[0] == "mmrt":
+                return True
+            importing, frame = importing or frame.f_code.co_filename == "<frozen importlib._bootstrap>", frame.f_back
+    return False
+
+
 @cython.final
 cdef class ForkGate:
     def __enter__(self):
@@ -41,7 +57,7 @@ cdef class ForkGate:
         enter_gate()
         forking += 1
         cdef int64_t began = coarse_ns()
-        while inside_gate > forking and coarse_ns() - began < FORK_PATIENCE_NS:
+        while (inside_gate > forking or others_import_for_us()) and coarse_ns() - began < FORK_PATIENCE_NS:
             with nogil:
                 usleep(100)
 

@@ -42,3 +42,26 @@ def test_field_report_19_forking_while_other_threads_run_hangs_neither_side(tmp_
         print(statuses)
     """
     assert python(code, g.save(tmp_path / "g.pb"), OPENBLAS_NUM_THREADS="2").stdout == "{0}\n"
+
+
+@pytest.mark.parametrize("work", ["mmrt.Session", "mmrt.load(sys.argv[1])"])
+def test_a_child_forked_while_another_thread_first_uses_mmrt_can_use_it_too(tmp_path, work):
+    np.save(tmp_path / "w.npy", np.ones(3))
+    code = f"""
+        import mmrt, os, signal, sys, threading, time
+        mmrt.load
+        def on_event(event, arguments):  # a module's code is about to run, under that module's lock
+            if event == "exec" and not importing.is_set():
+                importing.set()
+                time.sleep(0.2)
+        importing = threading.Event()
+        sys.addaudithook(on_event)
+        threading.Thread(target=lambda: {work}).start()
+        importing.wait()
+        if not (child := os.fork()):
+            signal.alarm(30)
+            {work}
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert python(code, tmp_path / "w.npy").stdout == "0\n"
