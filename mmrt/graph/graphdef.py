@@ -76,6 +76,9 @@ def decode_node(message: Message, legacy: bool, path: str) -> Node:
         attrs = {key: decode_attr(message.attr[key]) for key in sorted(message.attr) if not key.startswith("_")}
     except Error as error:
         raise type(error)(f"{path}: node {message.name!r} ({message.op}): {error}") from None
+    value, dtype = attrs.get("value") if message.op == "Const" else None, attrs.get("dtype")
+    if isinstance(value, np.ndarray) and isinstance(dtype, DType) and dtype.numpy != value.dtype:
+        raise InvalidArgumentError(f"{path}: node {message.name!r} (Const) is {dtype}, but holds {value.dtype}")
     if legacy and message.op == "Placeholder" and attrs.get("shape") == ():
         del attrs["shape"]
     inputs = tuple(parse_tensor_name(name) for name in message.input if not name.startswith("^"))

@@ -87,21 +87,14 @@ def assign_variable(*, validate_shape: bool = False) -> Compute:
     return AssignOp(validate_shape=validate_shape)
 
 
-def _updating(update: Callable[[Variable, Array], None]) -> Compute:
+def _updating(name: str, update: Callable[[Variable, Array], None]) -> None:
     def compute(handle: object, delta: Array) -> object:
         update(as_variable(handle), delta)
         return handle
 
-    return compute
+    op(name, pure=False)(lambda: compute)
+    op(f"{name}VariableOp", pure=False, returns=NOTHING)(lambda: compute)
 
 
-@op("AssignAdd", pure=False)
-@op("AssignAddVariableOp", pure=False, returns=NOTHING)
-def assign_add() -> Compute:
-    return _updating(Variable.assign_add)
-
-
-@op("AssignSub", pure=False)
-@op("AssignSubVariableOp", pure=False, returns=NOTHING)
-def assign_sub() -> Compute:
-    return _updating(Variable.assign_sub)
+_updating("AssignAdd", Variable.assign_add)
+_updating("AssignSub", Variable.assign_sub)

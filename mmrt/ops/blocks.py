@@ -10,10 +10,9 @@ import math
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops._options import handled
 from mmrt.ops.common import integers, padded
 from mmrt.ops.movement import FIRST
-from mmrt.ops.registry import Compute, Factory, op, require
+from mmrt.ops.registry import Compute, Factory, handled, op, require
 
 
 def _in_nhwc(data_format: str, compute: Compute) -> Compute:

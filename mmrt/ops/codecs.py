@@ -10,10 +10,9 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.ops._images import SIGNATURES, as_dtype, format_of, opened, pillow, png_file, read_bmp, read_gif, read_still
-from mmrt.ops._options import handled
 from mmrt.ops._rows import as_bytes, tensor
 from mmrt.ops.common import integers
-from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.registry import Compute, handled, op, require
 
 
 def _check_channels(channels: int) -> None:

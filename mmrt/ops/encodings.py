@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops._options import handled
 from mmrt.ops._rows import mapping, rows_of, splits_of, tensor
 from mmrt.ops.common import items
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, handled, op, plain, require
 
 _BASE64 = re.compile(rb"[\w-]*={0,2}")
 _ENCODINGS = {"UTF8": "utf-8", "UTF16BE": "utf-16-be", "UTF16LE": "utf-16-le", "UTF32BE": "utf-32-be"}

@@ -12,10 +12,9 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
-from mmrt.ops._options import handled
 from mmrt.ops._rows import as_bytes, mapping, tensor
 from mmrt.ops.common import items, widen
-from mmrt.ops.registry import NOTHING, Compute, op, require
+from mmrt.ops.registry import NOTHING, Compute, handled, op, require
 from mmrt.text import printable
 
 _INTEGER = re.compile(rb"\s*[+-]?\d+\s*")

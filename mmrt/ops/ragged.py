@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops._options import handled
 from mmrt.ops._rows import places, row_lengths, splits_of
 from mmrt.ops.common import check_indices, integers
-from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.registry import Compute, handled, op, require
 
 
 def _coordinates(levels: Sequence[Array]) -> tuple[list[Array], list[int]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cache
 from importlib import import_module
 from inspect import signature
@@ -25,7 +25,7 @@ F = TypeVar("F", bound=Factory)
 # Each module of this package is a family. They are imported one by one until an op is found: first the one that a
 # package has named for it, and then the most used. So a model pays only for the families that it needs.
 HINTS: dict[str, str] = {}
-_MOST_USED = ("movement", "indexing", "elementwise", "basic", "creation", "reductions", "linalg", "nn")
+_MOST_USED = ("movement", "indexing", "elementwise", "basic", "creation", "reductions", "linalg", "nn", "sliding")
 
 # Attributes that no result depends on. Those that only state the dtypes of the inputs are ignored as well.
 _INERT = frozenset(
@@ -282,3 +282,10 @@ def require(condition: object, problem: str) -> None:
     """Reject a node's inputs or attributes. The runtime adds the node's name."""
     if not condition:
         raise InvalidArgumentError(problem)
+
+
+def handled(name: str, value: str, options: Container[str]) -> str:
+    """Return an attribute's value, if it is one of those that the op handles."""
+    if value not in options:
+        raise UnimplementedError(f"its attribute {name}={value!r} is not handled")
+    return value

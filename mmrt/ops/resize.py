@@ -10,9 +10,8 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops import _vision
-from mmrt.ops._options import handled
 from mmrt.ops.common import integers, round_half_away
-from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.registry import Compute, handled, op, require
 
 Taps = tuple[Array, Array]  # for each new pixel, the old ones that it sums and their weights; -1 is no pixel
 

@@ -12,10 +12,9 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops._hashes import hashes
-from mmrt.ops._options import handled
 from mmrt.ops._rows import as_bytes, as_ragged, as_sparse, mapping, rows_of, tensor
 from mmrt.ops.common import axis_of, check_indices, integers, items, reduction_axes, zeros
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, handled, op, plain, require
 
 _SPARSE = "indices:int64 values:string shape:int64"
 _CONTINUATIONS = bytes(range(0x80, 0xC0))

@@ -7,9 +7,8 @@ from collections.abc import Callable
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops._options import handled
 from mmrt.ops.common import round_half_away
-from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.registry import Compute, handled, op, require
 from mmrt.ops.resize import new_size
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mmrt.errors import InvalidArgumentError, UnimplementedError
-from mmrt.ops.registry import Compute, Factory
+from mmrt.ops.registry import Compute, Factory, handled
 
 Sizes = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
@@ -20,9 +20,7 @@ class Sliding:
     def __init__(
         self, data_format: str, padding: str, strides: Sizes, dilations: Sizes = (), explicit_paddings: Sizes = ()
     ) -> None:
-        if data_format not in _FORMATS:
-            raise UnimplementedError(f"its data_format {data_format!r} is not handled")
-        self.rank = _FORMATS[data_format]
+        self.rank = _FORMATS[handled("data_format", data_format, _FORMATS)]
         self.channels_first = data_format[1] == "C"
         self.strides = self.spatial("strides", strides)
         self.dilations = self.spatial("dilations", dilations) if dilations else (1,) * self.rank

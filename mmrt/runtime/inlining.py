@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from mmrt import dtypes
 from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.graph.functions import Function
@@ -38,12 +40,20 @@ def inline(nodes: Mapping[str, Node], library: Mapping[str, Function]) -> dict[s
     within(size.name_bytes, MAX_NAME_BYTES, "its calls expand", "of names and inputs")
     pending = list(reversed(list(nodes.values())))
     while pending:
-        node = pending.pop()
+        _refuse_tensor_attrs(node := pending.pop())
         if (expand := inliner.expander(node)) is None:
             flat[node.name] = node
         else:
             pending += reversed(expand(node))
     return flat
+
+
+def _refuse_tensor_attrs(node: Node) -> None:
+    """Of the built-in ops only Const has one, and every pass takes the other attributes for plain values."""
+    for key, value in node.attrs.items():
+        is_tensor = type(value[0] if type(value) is tuple and value else value) is np.ndarray
+        if is_tensor and (node.op, key) != ("Const", "value") and getattr(registry.find(node.op), "family", None):
+            raise InvalidArgumentError(f"{node} has a tensor for its attribute {key}")
 
 
 def _called(node: Node, key: str) -> Any:

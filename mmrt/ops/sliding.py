@@ -1,0 +1,227 @@
+"""Ops that slide a window: convolution and pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from mmrt.dtypes import Array
+from mmrt.errors import UnimplementedError
+from mmrt.ops.common import extreme, filled, integers, limits, narrow, padded, widen
+from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.windows import Pads, Sizes, Sliding, three_dimensional, two_dimensional
+
+
+def _taps(sliding: Sliding, x: Array, window: Sizes, outputs: Sizes) -> Iterator[tuple[Sizes, Array]]:
+    """Yield each position in the window, with a view of the input elements that it meets."""
+    for tap in np.ndindex(window) if x.size and 0 not in outputs else ():  # or the window may be of any size
+        steps = zip(tap, sliding.dilations, sliding.strides, outputs, strict=True)
+        yield tap, x[(slice(None), *(slice(t * d, t * d + n * s, s) for t, d, s, n in steps))]
+
+
+def _pad(x: Array, pads: Pads, value: Any = None) -> Array:
+    return padded(x, ((0, 0), *pads, (0, 0)), value)
+
+
+def _taps_inside(
+    sliding: Sliding, x: Array, window: Sizes, outputs: Sizes, pads: Pads
+) -> Iterator[tuple[Sizes, Array, Array]]:
+    """As `_taps`, with the number of each pixel that is met, which is -1 in the padding."""
+    numbers = _pad(np.arange(math.prod(x.shape[1:-1])).reshape(1, *x.shape[1:-1], 1), pads, -1)
+    both = (_taps(sliding, each, window, outputs) for each in (_pad(x, pads), numbers))
+    for (tap, part), (_, inside) in zip(*both, strict=True):
+        yield tap, part, inside
+
+
+def _convolution(sliding: Sliding, depthwise: bool) -> Compute:
+    def compute(given: Array, filters: Array) -> Array:
+        x, w = widen(sliding.to_channels_last(given)), widen(filters)
+        require(w.ndim == x.ndim and w.size, f"{list(w.shape)} is not the shape of a filter")
+        depth, channels = w.shape[-2], x.shape[-1]
+        if depthwise:  # one group for each channel
+            require(depth == channels, f"the input has {channels} channels, but the filter takes {depth}")
+            w = w.reshape(*w.shape[:-2], 1, -1)
+        depth, count = w.shape[-2:]
+        groups = channels // depth
+        require(
+            groups and channels % depth == 0 and count % groups == 0,
+            f"the input has {channels} channels, but the filter takes {depth}",
+        )
+        outputs, pads = sliding.fit(x.shape[1:-1], w.shape[:-2])
+        result = np.zeros((len(x), *outputs, groups, count // groups), x.dtype)
+        for tap, part in _taps(sliding, _pad(x, pads), w.shape[:-2], outputs):
+            if depth == 1:
+                result += part[..., None] * w[tap].reshape(groups, -1)
+            else:
+                rows = part.reshape(-1, groups, depth).swapaxes(0, 1)
+                result += (rows @ w[tap].reshape(depth, groups, -1).swapaxes(0, 1)).swapaxes(0, 1).reshape(result.shape)
+        return narrow(sliding.from_channels_last(result.reshape(len(x), *outputs, count)), given)
+
+    return compute
+
+
+@op("Conv")
+def conv(
+    *,
+    strides: Sizes,
+    padding: str,
+    explicit_paddings: Sizes = (),
+    data_format: str = "CHANNELS_LAST",
+    dilations: Sizes = (),
+    batch_dims: int = 1,
+    groups: int = 1,
+) -> Compute:
+    axes = {4: "HW", 5: "DHW"}.get(len(strides))
+    if axes is None or data_format not in ("CHANNELS_LAST", "CHANNELS_FIRST"):
+        raise UnimplementedError(f"its data_format {data_format!r} over {len(strides) - 2} axes is not handled")
+    layout = f"N{axes}C" if data_format == "CHANNELS_LAST" else f"NC{axes}"
+    convolve = _convolution(Sliding(layout, padding, strides, dilations, explicit_paddings), False)
+
+    def compute(x: Array, filters: Array) -> Array:
+        batch, image = x.shape[:batch_dims], x.shape[batch_dims:]
+        channels = image[layout.index("C") - 1]
+        require(channels == groups * filters.shape[-2], f"{channels} channels are not {groups} groups of the filter's")
+        result: Array = convolve(x.reshape(math.prod(batch), *image), filters)
+        return result.reshape(batch + result.shape[1:])
+
+    return compute
+
+
+def _transposed(sliding: Sliding, depthwise: bool) -> Compute:
+    def compute(input_sizes: Array, filters: Array, given: Array) -> Array:
+        y, w, sizes = widen(sliding.to_channels_last(given)), widen(filters), integers(input_sizes)
+        require(w.ndim == y.ndim and w.size, f"{list(w.shape)} is not the shape of a filter")
+        if len(sizes) == sliding.rank:
+            sizes = [len(y), *sizes, w.shape[-2]]
+        elif sliding.channels_first:
+            sizes.append(sizes.pop(1))
+        w = w.reshape(*w.shape[:-2], 1, -1) if depthwise else w
+        (batch, *spatial, channels), window, (depth, count) = sizes, w.shape[:-2], w.shape[-2:]
+        outputs, pads = sliding.fit(tuple(spatial), window)
+        groups = channels // depth
+        require(
+            y.shape == (batch, *outputs, count) and groups and channels % depth == 0 and count % groups == 0,
+            f"{list(given.shape)} is not a convolution of {integers(input_sizes)}",
+        )
+        result = np.zeros((batch, *(n + sum(pad) for n, pad in zip(spatial, pads, strict=True)), channels), y.dtype)
+        rows = y.reshape(-1, groups, count // groups).swapaxes(0, 1)
+        for tap, part in _taps(sliding, result, window, outputs):
+            if count == channels == groups:
+                part += y * w[tap]
+            else:
+                part += (rows @ w[tap].T.reshape(groups, -1, depth)).swapaxes(0, 1).reshape(part.shape)
+        inside = (slice(before, before + n) for n, (before, _) in zip(spatial, pads, strict=True))
+        return narrow(sliding.from_channels_last(result[(slice(None), *inside)]), given)
+
+    return compute
+
+
+op("Conv2D")(two_dimensional(partial(_convolution, depthwise=False)))
+op("DepthwiseConv2dNative")(two_dimensional(partial(_convolution, depthwise=True)))
+op("Conv2DBackpropInput")(two_dimensional(partial(_transposed, depthwise=False)))
+op("DepthwiseConv2dNativeBackpropInput")(two_dimensional(partial(_transposed, depthwise=True)))
+op("Conv3D")(three_dimensional(partial(_convolution, depthwise=False)))
+op("Conv3DBackpropInputV2")(three_dimensional(partial(_transposed, depthwise=False)))
+
+
+@op("Dilation2D")
+def dilation_2d(*, strides: Sizes, rates: Sizes, padding: str) -> Compute:
+    sliding = Sliding("NHWC", padding, strides, rates)
+
+    def compute(x: Array, filters: Array) -> Array:
+        require(x.ndim == 4 and filters.shape[2:] == x.shape[3:], "the input and the filter differ in their channels")
+        outputs, pads = sliding.fit(x.shape[1:3], filters.shape[:2])
+        result = filled((len(x), *outputs, x.shape[3]), limits(x.dtype).min, x.dtype)
+        for tap, part, inside in _taps_inside(sliding, x, filters.shape[:2], outputs, pads):
+            np.maximum(result, part + filters[tap], out=result, where=inside >= 0)
+        return result
+
+    return compute
+
+
+def _pooling(sliding: Sliding, ksize: Sizes, average: bool) -> Compute:
+    window = sliding.spatial("ksize", ksize)
+
+    def fold(x: Array, combine: np.ufunc, neutral: Any) -> Array:
+        outputs, pads = sliding.fit(x.shape[1:-1], window)
+        result = filled((len(x), *outputs, x.shape[-1]), neutral, x.dtype)
+        for _, part in _taps(sliding, _pad(x, pads, neutral), window, outputs):
+            combine(result, part, out=result)
+        return result
+
+    def compute(given: Array) -> Array:
+        x = widen(sliding.to_channels_last(given))
+        if average:  # padding does not count towards the mean
+            result = fold(x, np.add, 0) / fold(np.ones((1, *x.shape[1:-1], 1), x.dtype), np.add, 0)
+        else:
+            result = fold(x, np.maximum, extreme(x, -1))
+        return narrow(sliding.from_channels_last(result), given)
+
+    return compute
+
+
+def _channel_pooling(ksize: Sizes, strides: Sizes) -> Compute:
+    require(ksize == strides == (1, 1, 1, ksize[-1]), "a window over channels must equal its stride, and cover no more")
+
+    def compute(x: Array) -> Any:
+        require(x.ndim == 4 and x.shape[3] % ksize[3] == 0, f"windows of {ksize[3]} do not divide {list(x.shape)}")
+        return reduce(np.maximum, [x[..., start :: ksize[3]] for start in range(ksize[3])])
+
+    return compute
+
+
+@op("MaxPool")
+def max_pool(
+    *, ksize: Sizes, strides: Sizes, padding: str, explicit_paddings: Sizes = (), data_format: str = "NHWC"
+) -> Compute:
+    if data_format == "NHWC" and ksize[-1] > 1 and not explicit_paddings:
+        return _channel_pooling(ksize, strides)
+    return _pooling(Sliding(data_format, padding, strides, (), explicit_paddings), ksize, False)
+
+
+@op("MaxPoolV2")
+def max_pool_v2(*, padding: str, data_format: str = "NHWC") -> Compute:
+    return lambda x, ksize, strides: max_pool(
+        ksize=tuple(integers(ksize)), strides=tuple(integers(strides)), padding=padding, data_format=data_format
+    )(x)
+
+
+@op("MaxPoolWithArgmax", returns="output:T argmax:Targmax")
+def max_pool_with_argmax(
+    *, ksize: Sizes, strides: Sizes, padding: str, Targmax: Any = np.int64, include_batch_in_index: bool = False
+) -> Compute:
+    sliding = Sliding("NHWC", padding, strides)
+    window = sliding.spatial("ksize", ksize)
+
+    def compute(x: Array) -> tuple[Array, Array]:
+        batch, height, width, channels = sliding.to_channels_last(x).shape
+        outputs, pads = sliding.fit((height, width), window)
+        best = np.zeros((batch, *outputs, channels), x.dtype)
+        pixels = filled(best.shape, -1, np.dtype(Targmax))
+        for _, part, inside in _taps_inside(sliding, x, window, outputs, pads):
+            better = (inside >= 0) & ((part > best) | (pixels < 0))
+            best, pixels = np.where(better, part, best), np.where(better, inside, pixels)
+        if include_batch_in_index:
+            pixels += np.arange(batch).reshape(-1, 1, 1, 1) * (height * width)
+        return best, (pixels * channels + np.arange(channels)).astype(Targmax, copy=False)
+
+    return compute
+
+
+@op("AvgPool")
+def avg_pool(*, ksize: Sizes, strides: Sizes, padding: str, data_format: str = "NHWC") -> Compute:
+    return _pooling(Sliding(data_format, padding, strides), ksize, True)
+
+
+@op("MaxPool3D")
+def max_pool_3d(*, ksize: Sizes, strides: Sizes, padding: str, data_format: str = "NDHWC") -> Compute:
+    return _pooling(Sliding(data_format, padding, strides), ksize, False)
+
+
+@op("AvgPool3D")
+def avg_pool_3d(*, ksize: Sizes, strides: Sizes, padding: str, data_format: str = "NDHWC") -> Compute:
+    return _pooling(Sliding(data_format, padding, strides), ksize, True)
