@@ -78,7 +78,7 @@ def _saved_model(folder: Path) -> bytes:
     dense = g.function(2, lambda x, kernel: [g.MatMul(x, g.ReadVariableOp(kernel))])
     g.StatefulPartitionedCall(g.input("x", [-1, 2]), "kernel", f=dense, name="y")
     g.ReadVariableOp("calls", f"^{g.AssignAddVariableOp('calls', 1)}", name="count")
-    table = g.HashTableV2(key_dtype="string", value_dtype=np.int64)
+    table = g.HashTableV2(key_dtype=object, value_dtype=np.int64)
     g.InitializeTableFromTextFileV2(table, g.const(strings(""), "asset"), key_index=-2, value_index=-1, name="init")
     g.LookupTableFindV2(table, strings("b"), np.int64(-1), name="id")
     image = {"tensor": "x:0", "shape": [-1, 2]}
