@@ -191,5 +191,5 @@ def test_verify_does_not_read_the_file_again_for_each_entry(tmp_path):
 
 def test_a_packages_metadata_is_strings(tmp_path):
     mmrt.save(path := tmp_path / "a.mmrt", {}, {"step": "9"})
-    with pytest.raises(errors.DataLossError, match="other than strings"):
+    with pytest.raises(errors.DataLossError, match="its metadata is corrupt"):
         assert mmrt.open(sealed(path.read_bytes().replace(b'"9"', b"[9]"))).metadata

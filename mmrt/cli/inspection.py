@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any
 
 from mmrt import formats
+from mmrt.errors import DataLossError
 from mmrt.formats.graphdef import has_graph
 from mmrt.graph.node import Shape, parse_tensor_name
 from mmrt.ops import registry
@@ -46,6 +47,8 @@ def describe(package: Package) -> dict[str, Any]:
         ]
         for name in graph.results():
             node, port = parse_tensor_name(name)
+            if node not in source.nodes or node not in source.top_level:
+                raise DataLossError(f"{package.path} is damaged: its output {name!r} is not in its graph")
             dtype, op = registry.output_dtype(source.nodes[node], port), source.top_level[node].op
             facts["outputs"].append({"name": name, "dtype": dtype and dtype.name, "op": op})
         facts["signatures"] = graph.signatures

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -203,10 +204,7 @@ class IndexedPackage(Package):
     @property
     def metadata(self) -> dict[str, str]:
         with self._guard:
-            metadata = self._object(self.index.metadata_bytes(), "its metadata")
-        if not all(isinstance(value, str) for value in metadata.values()):
-            raise self._damaged("its metadata holds something other than strings")
-        return metadata
+            return self._object(self.index.metadata_bytes(), {str: str}, "its metadata")
 
     @property
     def content_id(self) -> str:
@@ -249,10 +247,11 @@ class IndexedPackage(Package):
                 self._check(position, section, f"section {name!r}")
             return section
 
-    def json_section(self, name: str) -> dict[str, Any] | None:
+    def json_section(self, name: str, form: Any = dict) -> dict[str, Any] | None:
+        """`form` is as `storage.forms` describes."""
         with self._guard:
             section = self.section(name)
-            return None if section is None else self._object(section.raw(), f"section {name!r}")
+            return None if section is None else self._object(section.raw(), form, f"section {name!r}")
 
     def verify(self, *, unmap: bool = False) -> None:
         with self._guard:
@@ -299,13 +298,15 @@ class IndexedPackage(Package):
         check_nesting(quantization, f"{self.path}: the quantization of {name!r}")
         return quantization
 
-    def _object(self, stored: bytes | Allocation, what: str) -> dict[str, Any]:
+    def _object(self, stored: bytes | Allocation, form: Any, what: str) -> dict[str, Any]:
         import json  # a millisecond that a first answer does without
 
-        try:
-            return dict(json.loads(bytes(stored)).items())
-        except (ValueError, AttributeError, RecursionError):
-            raise self._damaged(f"{what} is corrupt") from None
+        from mmrt.storage.forms import conforms
+
+        with suppress(ValueError, RecursionError):
+            if conforms(parsed := json.loads(bytes(stored)), form):
+                return dict(parsed)
+        raise self._damaged(f"{what} is corrupt")
 
     def _damaged(self, cause: str) -> DataLossError:
         return DataLossError(f"{self.path} is damaged: {cause}")
