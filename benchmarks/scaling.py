@@ -1,4 +1,4 @@
-"""What a new input shape costs, how Python threads scale, and what forcing AVX2 costs. mmrt is the only runtime here."""
+"""What a new input shape costs, how Python threads scale, and what forcing AVX2 costs."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def extra_runs(stem: str) -> list[float]:
         predict(x)
     lengths = [np.resize(x, (1, tokens)) for tokens in (48, 96, 32, 128, 80, 16)]
     extras = []
-    for other in lengths if x.dtype.kind == "i" else [np.repeat(x, batch, 0) for batch in (2, 3, 4, 6, 8)]:
+    for other in lengths if x.dtype.kind == "i" else [np.repeat(x, batch, 0) for batch in (2, 3, 5, 6, 7)]:
         first, *later = (seconds(predict, other) for _ in range(6))
         extras.append(first / statistics.median(later) - 1)
     return extras
@@ -68,7 +68,7 @@ def measure(stem: Path, rounds: int) -> list[str]:
         del os.environ["MMRT_ISA"]
     slower = [one_round(runs["avx2"]) / one_round(runs["avx512"]) for _ in range(rounds if "avx512" in runs else 0)]
     forced = f"{statistics.median(slower):.2f}x" if slower else ""
-    return [stem.name, f"{extras[0]:.2f}", f"{max(extras[1:]):.2f}", f"{gain:.2f}x", forced]
+    return [stem.name, f"{np.median(extras):.2f}", f"{extras.max():.2f}", f"{gain:.2f}x", forced]
 
 
 def main() -> None:
@@ -81,7 +81,7 @@ def main() -> None:
     if args.child:
         print(json.dumps(extra_runs(args.child)))
         return
-    header = ["model", "first new shape, extra runs", "worst later one", "2 callers / 1", "AVX2 / AVX-512"]
+    header = ["model", "a new shape, in extra runs", "the worst", "2 callers / 1", "AVX2 / AVX-512"]
     print(table(header, [measure(args.folder / name, args.rounds) for name in args.models], 4))
 
 

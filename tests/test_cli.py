@@ -55,7 +55,8 @@ def test_names_from_a_file_cannot_steer_the_terminal_or_the_output_path(cli, tmp
 
 
 def test_run_reads_and_writes_npy(cli):
-    assert cli("run model.mmrt -i x.npy -o y.npy")[0] == 0
+    assert cli("run model.mmrt -i x.npy -o y.npy")[0] == cli("run model.mmrt -i x.npy -o all.npz")[0] == 0
+    assert np.array_equal(np.load("all.npz")["y"], np.load("y.npy"))
     assert cli("run model.pb --feed x:0=x.npy --fetch y:0,hidden --out results --threads 1")[0] == 0
     for path in ("y.npy", "results/y.npy"):
         assert_close(np.load(path), ANSWER(X))
@@ -88,6 +89,7 @@ def test_bench_times_made_up_inputs_and_each_step(cli):
         ("run model.mmrt -i model.pb", "not a whole .npy"),
         ("run model.mmrt -i z=x.npy", "no node named 'z'"),
         ("run model.mmrt -i x.npy --fetch y,hidden -o one.npy", "one result"),
+        ("run model.mmrt", "with -i NAME=FILE.npy"),
         ("run model.mmrt -i x.npy -o model.pb", "cannot create model.pb"),
         ("bench model.mmrt --shape 1,63", "needs [?, 64]"),
         ("bench model.mmrt --shape big", "not a shape"),

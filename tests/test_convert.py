@@ -65,7 +65,7 @@ def test_layouts_are_reported_and_optional(source, out):
     for layouts in (True, False):
         report = mmrt.convert(source, out, layouts=layouts)
         assert (report.layout_bytes > 80_000) == layouts and report.file_bytes == out.stat().st_size
-        assert report.file_bytes - report.layout_bytes < 95_000
+        assert report.file_bytes - report.layout_bytes - report.program_bytes < 95_000 and report.program_bytes < 5000
         assert_close(mmrt.Session(out).run("y", {"x": X}), ANSWER(X))
 
 

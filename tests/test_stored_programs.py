@@ -10,7 +10,7 @@ import mmrt
 from benchmarks.builder import Builder
 from benchmarks.mobilenet import mobilenet_v2
 from mmrt.errors import DataLossError, Error, FailedPreconditionError, InvalidArgumentError
-from mmrt.runtime._native import Runtime, instruction_sets, stored_name, stored_routine
+from mmrt.runtime._native import ANY_THREADS, Runtime, instruction_sets, stored_name, stored_routine
 from tests.random_graphs import GENERATORS, Case
 from tests.saved_models import write_saved_model
 from tests.support import assert_close, by_definition, dense_model, flip_bit, python
@@ -53,10 +53,10 @@ def test_the_first_answer_imports_nothing_that_plans(model):
     assert python(code, model).stdout.strip() == "[]"
 
 
-def test_a_callable_goes_between_the_foreseen_batch_and_others(model, rng):
+def test_a_callable_goes_between_the_foreseen_batches_and_others(model, rng):
     session, answer = mmrt.Session(model), dense_model()[1]
     call = session.make_callable("y", ["x"])
-    for rows, planned in ((1, False), (5, True), (1, True), (0, True)):
+    for rows, planned in ((1, False), (8, False), (5, True), (1, True), (0, True)):
         x = rng.random((rows, 64), "f")
         assert_close(call(x), answer(x))
         assert is_planned(session) == planned
@@ -90,7 +90,7 @@ def test_constants_that_follow_from_shapes_are_stored_with_the_program(tmp_path,
 
 def test_a_flipped_bit_in_a_stored_program_is_refused(model):
     with mmrt.open(model) as package:
-        offset = package.section(stored_name(1, ["x"], ["y"])).offset
+        offset = package.section(stored_name(ANY_THREADS, ["x"], ["y"])).offset
     flip_bit(model, offset + 200)
     with pytest.raises(DataLossError, match="checksum"):
         mmrt.Session(model, 1).run("y", {"x": np.ones((1, 64), "f")})
@@ -123,7 +123,9 @@ def run_damaged(generate, folder):
         feeds, fetches, _ = converted(generate, seed, path := os.path.join(folder, "m.mmrt"))
         refs = list(feeds), fetches
         package, runtime = mmrt.open(path), Runtime(1 + seed % 2, instruction_sets()[seed % len(instruction_sets())])
-        section = package.section(stored_name(runtime.threads, *refs))
+        section = package.section(stored_name(runtime.threads, *refs)) or package.section(
+            stored_name(ANY_THREADS, *refs)
+        )
         for changed in () if section is None else mutations(section.numpy(), np.random.default_rng(seed)):
             refused += 1
             with suppress(Error, ZeroDivisionError):  # the second is for a changed shape, which asks for a plan

@@ -85,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
 
     run = command("run", running.run, "run a model on .npy files")
     run.add_argument(
-        "-o", "--out", metavar="PATH", help="a .npy file for one result, or a folder (default: only print)"
+        "-o", "--out", metavar="PATH", help="a .npy file for one result, a .npz, or a folder (default: only print)"
     )
     bench = command("bench", running.bench, "time a model, on seeded random inputs where none are given")
     bench.add_argument("--shape", action="append", default=[], metavar="[NAME=]1,224,224,3", help="of a random input")

@@ -7,7 +7,8 @@ import json
 import os
 import re
 import time
-from typing import Any
+import zipfile
+from typing import IO, Any, cast
 
 import numpy as np
 
@@ -34,32 +35,50 @@ def _feeds(args: argparse.Namespace, target: Target) -> dict[str, Array]:
     return {name: _read_array(path) for name, path in target.named(args.feed).items()}
 
 
-def _destinations(out: str, fetches: list[str]) -> list[str]:
-    if out.endswith(".npy"):
-        if len(fetches) != 1:
-            raise InvalidArgumentError(f"{out} can hold one result, but there are {fetches}. Give a folder or --fetch.")
-        return [out]
-    with os_errors(f"create {out}"):
-        os.makedirs(out, exist_ok=True)
+def _file_names(fetches: list[str]) -> list[str]:
     stems = [re.sub(r"[^\w-]", "_", name.removesuffix(":0"), flags=re.ASCII)[-200:] for name in fetches]
-    if len({stem.lower() for stem in stems}) < len(stems):
-        stems = [f"{number}_{stem}" for number, stem in enumerate(stems)]
-    return [os.path.join(out, f"{stem}.npy") for stem in stems]
+    clash = len({stem.lower() for stem in stems}) < len(stems)
+    return [f"{number}_{stem}.npy" if clash else f"{stem}.npy" for number, stem in enumerate(stems)]
+
+
+def _save(results: dict[str, Array], out: str) -> list[str]:
+    """Write one result to a .npy, or any number to a .npz or a folder. Return where each went."""
+    names = _file_names(list(results))
+    arrays = [array.astype(bytes) if array.dtype.hasobject else array for array in results.values()]
+    if out.endswith(".npz"):
+        with AtomicFile(out) as file, zipfile.ZipFile(cast(IO[bytes], file), "w") as archive:
+            for name, array in zip(names, arrays, strict=True):
+                with archive.open(name, "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array)
+        return [f"{out}: {name.removesuffix('.npy')}" for name in names]
+    if not out.endswith(".npy"):
+        with os_errors(f"create {out}"):
+            os.makedirs(out, exist_ok=True)
+    elif len(results) != 1:
+        raise InvalidArgumentError(f"{out} can hold one result, but there are {list(results)}. Give a .npz or --fetch.")
+    paths = [out] if out.endswith(".npy") else [os.path.join(out, name) for name in names]
+    for path, array in zip(paths, arrays, strict=True):
+        with AtomicFile(path) as file:
+            np.lib.format.write_array(file, array)
+    return paths
 
 
 def run(args: argparse.Namespace) -> None:
     with Session(args.model, args.threads) as session:
         feeds = _feeds(args, target := Target(session, args))
-        returned = target.make_callable(feeds)(*feeds.values())
+        try:
+            returned = target.make_callable(feeds)(*feeds.values())
+        except InvalidArgumentError as error:
+            if feeds or not target.inputs:
+                raise
+            raise InvalidArgumentError(f"{str(error).rstrip('.')}. Give each input with -i NAME=FILE.npy.") from None
     results = {name: np.asarray(result) for name, result in returned.items() if result is not None}
     if args.out is None:
-        for name, array in results.items():
-            print(f"{printable(name)}  {array.dtype}{list(array.shape)}\n{np.array2string(array, threshold=100)}")
-        return
-    for (name, array), path in zip(results.items(), _destinations(args.out, list(results)), strict=True):
-        with AtomicFile(path) as file:
-            np.lib.format.write_array(file, array.astype(bytes) if array.dtype.hasobject else array)
-        print(f"{printable(name)}  {array.dtype}{list(array.shape)}  {printable(path)}")
+        endings = [f"\n{np.array2string(array, threshold=100)}" for array in results.values()]
+    else:
+        endings = [f"  {printable(place)}" for place in _save(results, args.out)]
+    for (name, array), ending in zip(results.items(), endings, strict=True):
+        print(f"{printable(name)}  {array.dtype}{list(array.shape)}{ending}")
 
 
 def _random_feeds(args: argparse.Namespace, target: Target) -> dict[str, Array]:

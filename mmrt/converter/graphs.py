@@ -43,7 +43,7 @@ def convert_graph(
         message = _pruned(message, {node.name for node in source.needed_by(fetches)})
     _add_constants(message, source, writer, report, written)
     writer.add_section(GRAPH, message.SerializeToString(deterministic=True))
-    report.prepared_bytes, report.layout_bytes = store(graph, writer, written, layouts)
+    report.prepared_bytes, report.layout_bytes, report.program_bytes = store(graph, writer, written, layouts)
 
 
 def _fetches(source: Source, outputs: list[str]) -> list[Ref]:

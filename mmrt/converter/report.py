@@ -19,6 +19,7 @@ class Report:
     inline: dict[str, tuple[int, int]] = field(default_factory=dict)  # by reason, the count and bytes left in the graph
     prepared_bytes: int = 0  # the prepared graph, with the constants that folding derived
     layout_bytes: int = 0  # second copies of weights, in the kernels' layouts
+    program_bytes: int = 0  # native steps, ready to run on the declared shapes
     file_bytes: int = 0
     missing_ops: dict[str, str] = field(default_factory=dict)  # each op that mmrt cannot run, with a node that uses it
 
@@ -41,6 +42,8 @@ class Report:
             )
         if self.layout_bytes:
             lines.append(f"  layouts   {size_of(self.layout_bytes):>10}  weights repacked for the kernels")
+        if self.program_bytes:
+            lines.append(f"  programs  {size_of(self.program_bytes):>10}  native steps for the declared input shapes")
         if self.missing_ops:
             lines.append(f"The graph has {registry.describe_missing(self.missing_ops)}")
         return "\n".join(map(printable, lines))

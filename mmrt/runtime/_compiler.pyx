@@ -11,10 +11,11 @@ from mmrt.runtime._kernels cimport *
 from mmrt.runtime._tape cimport *
 
 from bisect import bisect
+from math import prod
 
 import numpy as np
 
-from mmrt.runtime._native import MAP_OPS, WINDOW_KINDS
+from mmrt.runtime._native import MAP_OPS, WINDOW_KINDS, as_results
 
 cnp.import_array()
 
@@ -26,6 +27,7 @@ include "_words.pxi"
 include "_values.pxi"
 include "_recorder.pxi"
 include "_heads.pxi"
+include "_reductions.pxi"
 include "_groups.pxi"
 include "_peepholes.pxi"
 include "_chains.pxi"

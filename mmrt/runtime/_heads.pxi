@@ -43,7 +43,7 @@ cdef Value stored_layout(Value weights, str key, tuple shape):
     found = buffer.layouts.get(key) if buffer.layouts and not weights.offset and weights.size == buffer.size else None
     if found is None or found.shape != shape or not cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray?>found):
         return None
-    return weights.recorder.constant(found)
+    return weights.recorder.constant(found, None)
 
 
 def stored_filters(Value weights not None, str key, tuple shape):

@@ -107,6 +107,30 @@ cdef class Recorder:
         self.next_base += 1
         return value
 
+    def lower(self, list lines, dict known, dict layouts, lowering_of):
+        """Record the work of each line, and add its results to `known`. A failure names the op.
+
+        A line is a list of a node, the positions of the inputs that it takes as values, and its lowering once that is known.
+        """
+        cdef list line, arguments
+        cdef tuple inputs
+        cdef ssize position
+        for line in lines:
+            node, symbolic, lowering = line
+            inputs = node.inputs
+            try:
+                arguments = [known[ref] for ref in inputs]
+                for position in <tuple>symbolic:
+                    if type(arguments[position]) is not Value:
+                        arguments[position] = self.constant(<cnp.ndarray?>arguments[position], layouts.get(inputs[position]))
+                if lowering is None:
+                    lowering = line[2] = lowering_of(node, bool(symbolic))
+                returned = lowering(*arguments)
+            except Exception:
+                raise UnsupportedError(node.op) from None
+            for position, result in enumerate([returned] if type(returned) is Value else as_results(returned)):
+                known[node.name, position] = result
+
     def output(self, Value value not None):
         """Make `value` the next of the program's results, which is a whole array of its own."""
         cdef Buffer buffer = value.memory()
@@ -116,8 +140,8 @@ cdef class Recorder:
         buffer.readers += 1
         self.next_base += 1
 
-    cpdef Value constant(self, cnp.ndarray array, dict layouts=None):
-        expect(cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT32 and cnp.PyArray_ISBEHAVED_RO(array))
+    cdef Value constant(self, cnp.ndarray array, dict layouts):
+        expect(array is not None and cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT32 and cnp.PyArray_ISBEHAVED_RO(array))
         cdef bint is_derived = self.places is not None and id(array) not in self.places
         if is_derived:  # from shapes, so the file does not have it
             expect(array.size <= MOST_KEPT)

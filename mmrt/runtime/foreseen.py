@@ -19,7 +19,7 @@ from mmrt.errors import Error
 from mmrt.graph.node import Node, Ref, Shape, ordered, parse_tensor_name
 from mmrt.ops import registry
 from mmrt.runtime._compiler import Recorder, UnsupportedError, expect, fuse
-from mmrt.runtime._native import PROGRAMS, Program, Runtime, in_stored_order, stored_name
+from mmrt.runtime._native import ANY_THREADS, PROGRAMS, Program, Runtime, at_batch, in_stored_order, stored_name
 from mmrt.runtime.kernels import Kernels
 from mmrt.runtime.prepared import Graph, declared
 from mmrt.runtime.scheduling import SHAPE_CONSTANT, schedule
@@ -29,6 +29,8 @@ from mmrt.storage.writer import Writer
 Described = list[Any]  # an array's dtype, shape and offset in the file
 
 _THREADS = (1, 2, 4, 8, 16)
+_BATCHES = (1, 2, 4, 8, 16, 32)
+_FEW_NODES = 5000  # past this, only a batch of 1
 _MOST_SIGNATURES = 64
 _FEW_OUTPUTS = 4
 
@@ -44,8 +46,9 @@ def store_programs(
     distinct: dict[bytes, Array] = {}  # the writer stores one array once
     for feeds, fetches in _foreseen_calls(graph):
         try:
-            for threads, words in _programs(placed, *in_stored_order(feeds, fetches)):
-                sections[stored_name(threads, feeds, fetches)] = distinct.setdefault(words, np.frombuffer(words, "<i8"))
+            for threads, batch, words in _programs(placed, *in_stored_order(feeds, fetches)):
+                array = distinct.setdefault(words, np.frombuffer(words, "<i8"))
+                sections[stored_name(threads, feeds, fetches, batch)] = array
         except (UnsupportedError, Error):
             continue  # a Session plans it, and reports any mistake
     for name, array in sections.items():
@@ -100,7 +103,7 @@ class _Placed:
         )
 
 
-def _programs(placed: _Placed, given: list[str], wanted: list[str]) -> Iterator[tuple[int, bytes]]:
+def _programs(placed: _Placed, given: list[str], wanted: list[str]) -> Iterator[tuple[int, int, bytes]]:
     graph, feeds, fetches = placed.graph, [*map(parse_tensor_name, given)], [*map(parse_tensor_name, wanted)]
     expect(all(map(graph.takes, feeds)) and all(map(graph.gives, fetches)))
     inputs, outputs = ([graph.aliases.get(ref, ref) for ref in refs] for refs in (feeds, fetches))
@@ -115,21 +118,29 @@ def _programs(placed: _Placed, given: list[str], wanted: list[str]) -> Iterator[
     expect(not any(native.by_value) and set(native.inputs) <= set(inputs))
     expect({name for name, _ in outputs} <= {node.name for node in native.nodes})
     positions = [inputs.index(ref) for ref in native.inputs]
-    arrays = [np.broadcast_to(np.float32(0), tuple(map(abs, shapes[position]))) for position in positions]
-    for threads in _THREADS:
+
+    def words(threads: int, batch: int) -> bytes:
+        arrays = [np.broadcast_to(np.float32(0), at_batch(shapes[position], batch)) for position in positions]
         reads, results = native.record(arrays, recorder := Recorder(placed.places))
         expect(all(isinstance(result, tuple) for result in results))
         tape = fuse(recorder, threads)
         Program(Runtime(threads), tape, reads, [arrays[each].size for each in reads], results, [])  # checks it
         header = [*_listed(shapes), *_listed(results), len(reads), *(positions[each] for each in reads)]
-        yield threads, np.array(header, "<i8").tobytes() + tape
+        return np.array(header, "<i8").tobytes() + tape
+
+    for batch in _BATCHES if any(-1 in shape for shape in shapes) and len(nodes) <= _FEW_NODES else (1,):
+        alone, most = words(1, batch), words(_THREADS[-1], batch)
+        if alone == most:
+            yield ANY_THREADS, batch, alone
+        else:
+            yield from ((threads, batch, words(threads, batch)) for threads in _THREADS)
 
 
 def _shape_of(placeholder: Node) -> Shape:
     dtype, shape = declared(placeholder)
     if dtype is not dtypes.FLOAT32 or shape is None or 0 in shape or min(shape[1:], default=1) < 0:
         raise UnsupportedError
-    expect(len(shape) <= 16 and min(shape, default=1) >= -1 and abs(prod(shape)) < 1 << 40)
+    expect(len(shape) <= 16 and min(shape, default=1) >= -1 and abs(prod(shape)) < 1 << 34)
     return shape
 
 

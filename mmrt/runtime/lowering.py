@@ -8,13 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial, reduce
-from math import prod
 
-from mmrt.dtypes import Array
 from mmrt.ops.common import SELU_ALPHA, SELU_SCALE, reduction_axes
 from mmrt.ops.registry import Compute, Factory
 from mmrt.runtime import convolutions, products, transposed
-from mmrt.runtime._compiler import PANEL, Value, apply, expect, window
+from mmrt.runtime._compiler import Value, apply, expect, reduce_axes
 
 WEIGHTED = products.LOWERINGS | convolutions.LOWERINGS
 
@@ -22,9 +20,6 @@ WEIGHTED = products.LOWERINGS | convolutions.LOWERINGS
 LOWERINGS: dict[str, tuple[Factory, slice]] = {op: (lower, slice(None)) for op, lower in WEIGHTED.items()}
 
 LOWERINGS |= {op: (lower, slice(1, None)) for op, lower in transposed.LOWERINGS.items()}
-
-_SHORT_SUM = 100  # elements up to which neighbouring axes are reduced in one pass
-_LONGEST_SUM = 1 << 16  # of elements added one after another; longer sums lose too many digits in float32
 
 
 def _lower(names: str, values: slice = slice(None)) -> Callable[[Factory], Factory]:
@@ -150,40 +145,10 @@ def _bias_add(*, data_format: str = "NHWC") -> Compute:
     return lower
 
 
-def _reduce_axis(kind: str, x: Value, axis: int) -> Value:
-    size, inner = x.shape[axis], prod(x.shape[axis + 1 :])
-    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    if size == 1:
-        return x
-    if inner > 1:
-        expect(size <= _LONGEST_SUM or kind == "max")
-        column = x.reshape((prod(x.shape[:axis]), size, 1, inner))
-        return window(kind, column, None, (size, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1)).reshape(shape)
-    expect(size <= 16 * _LONGEST_SUM or kind == "max")
-    total = apply("row_max" if kind == "max" else "row_sum", x.reshape(x.shape[: axis + 1]))
-    return (apply("div", total, float(size)) if kind == "mean" else total).reshape(shape)
-
-
 def _reduction(name: str, kind: str) -> None:
     @_lower(name, slice(1))
     def build(*, keep_dims: bool = False) -> Compute:
-        def lower(x: Value, axis: Array) -> Value:
-            axes = reduction_axes(axis, x.ndim)
-            shape = [1 if each in axes else size for each, size in enumerate(x.shape) if keep_dims or each not in axes]
-            if (
-                axes
-                and axes[-1] - axes[0] < len(axes)
-                and (size := prod(x.shape[axes[0] : axes[-1] + 1])) <= _SHORT_SUM
-            ):
-                x, axes = x.reshape((*x.shape[: axes[0]], size, *x.shape[axes[-1] + 1 :])), axes[:1]
-            order = list(reversed(axes))  # innermost first, so that each thread starts on the rows that it wrote
-            if order[:1] == [x.ndim - 1] and x.shape[-1] < PANEL:  # unless that would leave most of a vector empty
-                order.append(order.pop(0))
-            for each in order:
-                x = _reduce_axis(kind, x, each)
-            return x.reshape(shape)
-
-        return lower
+        return lambda x, axis: reduce_axes(kind, x, reduction_axes(axis, x.ndim), keep_dims)
 
 
 _reduction("Sum", "sum")

@@ -11,7 +11,16 @@ from weakref import WeakKeyDictionary
 from mmrt import dtypes
 from mmrt._core import FORK_GATE, Guard
 from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
-from mmrt.runtime._native import PROGRAMS, SMALL_CONSTANTS, Callable, Feed, blame, stored_name, stored_routine
+from mmrt.runtime._native import (
+    ANY_THREADS,
+    PROGRAMS,
+    SMALL_CONSTANTS,
+    Callable,
+    Feed,
+    blame,
+    stored_name,
+    stored_routine,
+)
 from mmrt.storage.package import IndexedPackage
 
 if TYPE_CHECKING:
@@ -100,17 +109,25 @@ class Model:
         return kernels
 
     def _load(self, fetches: list[str], feeds: list[str]) -> Planned | None:
-        package = self._stored
-        if package is None or (section := package.section(stored_name(self._runtime.threads, feeds, fetches))) is None:
+        find = partial(self._find, fetches, feeds)
+        if (package := self._stored) is None or (words := find(1)) is None:
             return None
         package.section(SMALL_CONSTANTS)
         try:
-            routine, shapes = stored_routine(
-                self._runtime, bytes(section.raw()), package.file, feeds, fetches, self._routine
-            )
+            routine, shapes = stored_routine(self._runtime, words, package.file, feeds, fetches, self._routine, find)
         except DataLossError as error:
             raise blame(error, self.path) from None
         return routine, [(dtypes.FLOAT32, shape) for shape in shapes], []
+
+    def _find(self, fetches: list[str], feeds: list[str], batch: int) -> bytes | None:
+        package = self._stored
+        for threads in (self._runtime.threads, ANY_THREADS):
+            if (
+                package is not None
+                and (section := package.section(stored_name(threads, feeds, fetches, batch))) is not None
+            ):
+                return bytes(section.raw())
+        return None
 
     def _routine(self, fetches: list[str], feeds: list[str]) -> Routine:
         with FORK_GATE, self._lock:

@@ -13,11 +13,11 @@ from mmrt.graph.node import Node, Ref
 from mmrt.ops import registry
 from mmrt.ops.registry import Compute
 from mmrt.runtime._compiler import Recorder, UnsupportedError, Value, expect, fuse
-from mmrt.runtime._native import Program, Routine, as_results, thread_class
+from mmrt.runtime._native import Program, Routine, thread_class
 from mmrt.runtime.kernels import Kernels
 from mmrt.runtime.lowering import LOWERINGS
 from mmrt.runtime.prepared import Graph
-from mmrt.runtime.scheduling import NO_VALUES, SHAPE_OPS, Run
+from mmrt.runtime.scheduling import SHAPE_OPS, Run
 
 Replan = Callable[[list[Node], list[Ref], list[Ref], set[str]], Routine]  # plans again, with some more ops in NumPy
 Result = Array | tuple[int, ...]  # known from shapes alone, or the shape of one that the steps fill
@@ -30,20 +30,20 @@ class Native:
         self.graph, self.kernels = graph, kernels
         self.nodes = [node for node, _ in nodes]
         self.outputs: list[Ref] = []
-        self._symbolic = [None if part is NO_VALUES else range(len(node.inputs))[part] for node, part in nodes]
-        self._lowerings: list[Compute | None] = [None] * len(nodes)
+        self._lines: list[list[Any]] = [[node, (*range(len(node.inputs))[part],), None] for node, part in nodes]
         self._by_attrs: dict[tuple[str, int], Compute] = {}
         self._constants: dict[Ref, Any] = {}
         own = {node.name for node in self.nodes}
         outside: dict[Ref, bool] = {}
-        for node, symbolic in zip(self.nodes, self._symbolic, strict=True):
+        for node, symbolic, _ in self._lines:
+            taken = set(symbolic)
             for position, ref in enumerate(node.inputs):
                 if ref[0] in own:
                     continue
                 if ref in graph.constants:
                     self._constants[ref] = graph.constants[ref]
                 else:
-                    outside[ref] = outside.get(ref) or not (node.op in SHAPE_OPS or position in (symbolic or ()))
+                    outside[ref] = outside.get(ref) or not (node.op in SHAPE_OPS or position in taken)
         self.inputs, self.by_value = list(outside), list(outside.values())
 
     def specialise(self, replan: Replan, arrays: list[Array]) -> Program | Routine:
@@ -72,27 +72,8 @@ class Native:
             else:  # only its shape can be used
                 known[ref] = np.broadcast_to(False, array.shape)
         with np.errstate(all="ignore"):
-            self._lower(known, recorder)
+            recorder.lower(self._lines, known, self.graph.layouts, self._lowering)
         return reads, [_result(known[ref], recorder) for ref in self.outputs]
-
-    def _lower(self, known: dict[Ref, Any], recorder: Recorder) -> None:
-        layouts, lowerings, value_of = self.graph.layouts, self._lowerings, known.__getitem__
-        for number, (node, symbolic) in enumerate(zip(self.nodes, self._symbolic, strict=True)):
-            try:
-                arguments = [*map(value_of, node.inputs)]
-                for position in symbolic or ():
-                    if type(arguments[position]) is not Value:
-                        arguments[position] = recorder.constant(arguments[position], layouts.get(node.inputs[position]))
-                if (lower := lowerings[number]) is None:
-                    lower = lowerings[number] = self._lowering(node, symbolic is not None)
-                returned = lower(*arguments)
-            except Exception:
-                raise UnsupportedError(node.op) from None
-            if type(returned) is Value:
-                known[node.name, 0] = returned
-            else:
-                for port, result in enumerate(as_results(returned)):
-                    known[node.name, port] = result
 
     def _lowering(self, node: Node, on_values: bool) -> Compute:
         if not on_values or node.op not in LOWERINGS:

@@ -28,10 +28,10 @@ def place_of(array: Array) -> Place:
     return array.ctypes.data, array.nbytes
 
 
-def store(graph: Graph, writer: Writer, written: Mapping[Place, int], with_layouts: bool) -> tuple[int, int]:
+def store(graph: Graph, writer: Writer, written: Mapping[Place, int], with_layouts: bool) -> tuple[int, int, int]:
     """Write `graph`. `written` gives the offsets of the arrays that the package holds already.
 
-    Return the bytes added for the graph and its derived constants, and for layouts.
+    Return the bytes added for the graph and its derived constants, for layouts, and for programs.
     """
     arrays = _Arrays(writer, written)
     numbers: dict[Ref, int] = {}
@@ -73,7 +73,7 @@ def store(graph: Graph, writer: Writer, written: Mapping[Place, int], with_layou
     }
     text = writer.add_section(TABLE, json.dumps(table, separators=(",", ":")).encode())
     programs = store_programs(graph, writer, constants, layouts)
-    return arrays.added - packed + text.length + programs, packed
+    return arrays.added - packed + text.length, packed, programs
 
 
 class _Arrays:
