@@ -66,6 +66,7 @@ cdef extern from * nogil:
         clock_gettime(clock, &now);
         return MMRT_NS(now);
     }
+    #define mmrt_now_ns() mmrt_clock(CLOCK_MONOTONIC)
 
     #ifdef __APPLE__
     #define mmrt_modified_ns(status) MMRT_NS((status)->st_mtimespec)
@@ -79,7 +80,7 @@ cdef extern from * nogil:
     #define mmrt_coarse_ns() mmrt_clock(CLOCK_MONOTONIC_COARSE)
     #define mmrt_coarse_wall_ns() mmrt_clock(CLOCK_REALTIME_COARSE)
     #else
-    #define mmrt_coarse_ns() mmrt_clock(CLOCK_MONOTONIC)
+    #define mmrt_coarse_ns() mmrt_now_ns()
     #define mmrt_coarse_wall_ns() mmrt_clock(CLOCK_REALTIME)
     #endif
 
@@ -94,6 +95,7 @@ cdef extern from * nogil:
     void set_errno "mmrt_set_errno"(int code)
     int64_t modified_ns "mmrt_modified_ns"(struct_stat* status)
     int64_t changed_ns "mmrt_changed_ns"(struct_stat* status)
+    int64_t now_ns "mmrt_now_ns"()
     int64_t coarse_ns "mmrt_coarse_ns"()
     int64_t coarse_wall_ns "mmrt_coarse_wall_ns"()
     void spin_pause "mmrt_spin_pause"()

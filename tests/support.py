@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+import mmrt
 from benchmarks.builder import Builder
 from mmrt import dtypes
 from mmrt.graph.graphdef import decode_nodes
@@ -37,6 +38,24 @@ def mappings(path):
     """Return the address ranges at which this process maps `path`."""
     lines = [line for line in Path("/proc/self/maps").read_text().splitlines() if os.path.realpath(path) in line]
     return [range(*(int(bound, 16) for bound in line.split()[0].split("-"))) for line in lines]
+
+
+def smaps(pid, field, path=""):
+    """Sum a field of a process's mappings of `path`, or of all, without mmrt's parser."""
+    total, inside = 0, False
+    for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
+        if not line.split()[0].endswith(":"):
+            inside = line.endswith(path and os.path.realpath(path))
+        elif inside and line.startswith(f"{field}:"):
+            total += int(line.split()[1]) << 10
+    return total
+
+
+def require_lease(path):
+    if mmrt.open(path).guard.state != "leased":
+        import pytest  # which programs that use these helpers need not have
+
+        pytest.skip("this file system grants no leases")
 
 
 def is_mapped_from(array, path):

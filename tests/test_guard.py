@@ -12,7 +12,7 @@ import pytest
 
 import mmrt
 from mmrt import errors
-from tests.support import ROOT, dense_model, python, write_safetensors
+from tests.support import ROOT, dense_model, python, require_lease, write_safetensors
 
 X = np.ones((3, 64), np.float32)
 OVERWRITES = {
@@ -45,8 +45,7 @@ PRELUDE = """
 
 @pytest.fixture
 def leased(model):
-    if mmrt.open(model).guard.state != "leased":
-        pytest.skip("this file system grants no leases")
+    require_lease(model)
 
 
 @pytest.fixture(params=["leased", "watched"])

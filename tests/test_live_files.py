@@ -16,7 +16,7 @@ from mmrt import errors
 from mmrt.graph.node import Shape
 from tests.live_support import arrays, content, descriptors, number_of, publish, served, weights
 from tests.saved_models import write_bundle, write_saved_model
-from tests.support import is_mapped_from, python, write_safetensors
+from tests.support import is_mapped_from, python, require_lease, write_safetensors
 from tests.test_saved_models import with_saver
 
 FAST = {"watch": 0.002, "settle": 0.02}
@@ -30,9 +30,7 @@ def path(tmp_path):
 @pytest.fixture
 def leases(path, monkeypatch):
     monkeypatch.delenv("MMRT_LEASE", raising=False)
-    with mmrt.open(path) as package:
-        if package.guard.state != "leased":
-            pytest.skip("the kernel grants no lease here")
+    require_lease(path)
 
 
 @pytest.fixture

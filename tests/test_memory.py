@@ -11,7 +11,6 @@ import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,7 +19,7 @@ import mmrt
 from benchmarks.builder import Builder
 from mmrt import memory
 from mmrt.cli import census, main
-from tests.support import ROOT, python, write_safetensors
+from tests.support import ROOT, python, require_lease, smaps, write_safetensors
 from tests.test_staging import write_served, write_shards
 
 MIB = 1 << 20
@@ -33,11 +32,8 @@ while True:
 """
 
 
-def smaps(path, pid="self"):
-    """Sum Size, Rss, Pss and Anonymous over a process's mappings of `path`, without mmrt's parser."""
-    blocks = Path(f"/proc/{pid}/smaps").read_text().split(f" {os.path.realpath(path)}\n")[1:]
-    keys = ("Size", "Rss", "Pss", "Anonymous")
-    return tuple(sum(int(re.search(rf"(?m)^{key}: *(\d+)", block)[1]) << 10 for block in blocks) for key in keys)
+def listed_for(path, pid="self"):
+    return tuple(smaps(pid, field, path) for field in ("Size", "Rss", "Pss", "Anonymous"))
 
 
 @contextmanager
@@ -67,16 +63,23 @@ def survey(capsys):
 
 def test_field_report_24_the_figures_are_the_kernels_in_two_processes(path, survey):
     package = mmrt.open(path)
-    assert package.memory() == smaps(path) and package.memory().resident < 8 * MIB
+    assert package.memory() == listed_for(path) and package.memory().resident < 8 * MIB
     package.prefetch()
     whole = package.memory().mapped
     assert (
-        package.memory() == smaps(path) == (whole, whole, whole, 0) and 0 <= whole - path.stat().st_size < mmap.PAGESIZE
+        package.memory() == listed_for(path) == (whole, whole, whole, 0)
+        and 0 <= whole - path.stat().st_size < mmap.PAGESIZE
     )
     with holder(path) as other:
         print(file=other.stdin, flush=True)
         theirs = tuple(json.loads(other.stdout.readline()))
-        assert package.memory() == smaps(path) == theirs == smaps(path, other.pid) == (whole, whole, whole // 2, 0)
+        assert (
+            package.memory()
+            == listed_for(path)
+            == theirs
+            == listed_for(path, other.pid)
+            == (whole, whole, whole // 2, 0)
+        )
         facts = survey(path)
     assert {each["pid"]: tuple(each[key] for key in memory.Memory._fields) for each in facts["processes"]} == {
         os.getpid(): theirs,
@@ -90,10 +93,10 @@ def test_field_report_24_written_pages_are_private_and_no_page_counts_twice(path
     package = mmrt.open(path, huge_pages=False)
     twin = mmrt.MMapAllocation(path, map_private=True, huge_pages=False)  # as torch is given
     ctypes.memset(twin.address, 7, MIB)
-    assert package.memory().private == smaps(path)[3] == MIB
+    assert package.memory().private == listed_for(path)[3] == MIB
     package.prefetch()
     assert np.frombuffer(twin, np.uint8).sum() > 22 * MIB
-    whole, (_, listed, proportional, _) = package.memory().mapped, smaps(path)
+    whole, (_, listed, proportional, _) = package.memory().mapped, listed_for(path)
     assert package.memory() == (whole, whole + MIB, proportional, MIB) and listed == 2 * whole
 
 
@@ -114,8 +117,8 @@ def test_copies_are_private(path, tmp_path):
 @pytest.mark.parametrize("replace", [os.replace, shutil.copyfile])
 def test_a_file_that_was_replaced_is_still_counted_and_is_marked(path, tmp_path, survey, replace):
     (old := mmrt.open(path)).prefetch()
-    if replace is shutil.copyfile and old.guard.state != "leased":
-        pytest.skip("this file system grants no leases")
+    if replace is shutil.copyfile:
+        require_lease(path)
     mmrt.save(tmp_path / "next", {"w": np.ones(9)})
     replace(tmp_path / "next", path)
     old.prefetch()

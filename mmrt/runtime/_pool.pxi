@@ -3,7 +3,6 @@
 
 from libc.stdlib cimport free
 from posix.stdlib cimport posix_memalign
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 from mmrt._system cimport *
 
@@ -48,12 +47,6 @@ cdef void count_fork() noexcept nogil:
 
 
 pthread_atfork(NULL, NULL, count_fork)
-
-
-cdef inline int64_t now_ns() noexcept nogil:
-    cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
-    return <int64_t>now.tv_sec * 1_000_000_000 + now.tv_nsec
 
 
 cdef bint spin_until(uint64_t* word, uint64_t value, int64_t patience) noexcept nogil:

@@ -5,25 +5,28 @@ A thread that wants the GIL waits 5 ms for it, and a request wants it again afte
 
 from cpython.pystate cimport Py_tracefunc, PyFrameObject
 from cpython.ref cimport PyObject
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from libc.stdint cimport int64_t
 from posix.unistd cimport usleep
+
+from mmrt._system cimport now_ns
 
 import sys
 
 cdef extern from "Python.h":
     void PyEval_SetProfile(Py_tracefunc hook, PyObject* argument)
 
-cdef double TURN = 200e-6
+cdef enum:
+    TURN_NS = 200_000
 
 
 cdef class Yielding:
     """Inside it, the calling thread pauses every fraction of a millisecond, unless it is being profiled."""
 
-    cdef double due
+    cdef int64_t due
 
     def __enter__(self):
         if sys.getprofile() is None:
-            self.due = now() + TURN
+            self.due = now_ns() + TURN_NS
             PyEval_SetProfile(pause_if_due, <PyObject*>self)
 
     def __exit__(self, kind, error, traceback):
@@ -36,16 +39,11 @@ cdef class Yielding:
 
 
 cdef int pause_if_due(PyObject* yielding, PyFrameObject* frame, int event, PyObject* argument) noexcept:
-    cdef double began = now(), ended
+    cdef int64_t began = now_ns(), ended
     if began >= (<Yielding>yielding).due:
         with nogil:
             usleep(20)  # a sleep, so that a thread waiting for this core runs too
-        ended = now()
-        (<Yielding>yielding).due = ended + max(TURN, ended - began)  # as long as it waited, so that it is never starved
+        ended = now_ns()
+        # As long as it waited, so that it is never starved.
+        (<Yielding>yielding).due = ended + max(<int64_t>TURN_NS, ended - began)
     return 0
-
-
-cdef double now() noexcept:
-    cdef timespec time
-    clock_gettime(CLOCK_MONOTONIC, &time)
-    return time.tv_sec + time.tv_nsec * 1e-9

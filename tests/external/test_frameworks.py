@@ -5,7 +5,7 @@ import pytest
 
 import mmrt
 from mmrt import errors
-from tests.support import mappings, python
+from tests.support import mappings, python, require_lease
 
 
 @pytest.fixture
@@ -79,8 +79,7 @@ def test_a_bound_module_keeps_its_weights_and_its_written_pages_under_a_cp(torch
 
     original, x = torch.nn.Linear(512, 512), torch.ones(512)
     mmrt.torch.save(path := tmp_path / "linear.mmrt", original.state_dict())
-    if mmrt.open(path).guard.state != "leased":
-        pytest.skip("this file system grants no leases")
+    require_lease(path)
     mmrt.torch.bind(bound := torch.nn.Linear(512, 512, device="meta"), path)
     exported = torch.from_dlpack(mmrt.open(path)["bias"])
     for tensor in (original.weight.data[7], bound.weight.data[7], exported):

@@ -4,7 +4,6 @@ import os
 import signal
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import reduce
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import pytest
 import mmrt
 from benchmarks.loopback import Client, eventually, serving
 from examples.service import models
-from tests.support import assert_close, flip_bit
+from tests.support import assert_close, flip_bit, smaps
 
 APP = "examples.service.app:app"
 FILES = {"graph": "graph.mmrt", "torch": "module.mmrt"}
@@ -72,17 +71,6 @@ def answers(client, expected):
 
 def reaches(workers, expected):
     return eventually(lambda: all(answers(client, expected) for client in workers.values()))
-
-
-def smaps(pid, field, path=""):
-    """Sum a field of the mappings of `path`, or of all."""
-    total, inside = 0, False
-    for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
-        if not line.split()[0].endswith(":"):
-            inside = line.endswith(str(path))
-        elif inside and line.startswith(f"{field}:"):
-            total += int(line.split()[1]) << 10
-    return total
 
 
 @pytest.mark.parametrize(
