@@ -220,10 +220,17 @@ def residual_stage(c):
 
 def attention(c):
     """Products for each head, whose result is transposed back."""
-    batch, heads, tokens, width = c.size(3), c.size(5), c.size(65), c.size(33)
+    batch, heads, tokens, width = c.size(3), c.size(5), c.pick(c.size(65), 190, 301), c.size(33)
     q, k, v = (c.g.Transpose(c.feed(batch, tokens, heads, width), [0, 2, 1, 3]) for _ in range(3))
     mixed = c.g.BatchMatMulV2(c.g.Softmax(c.g.Mul(c.g.BatchMatMulV2(q, k, adj_y=True), 0.2)), v)
     return c.ending(c.g.Reshape(c.g.Transpose(mixed, [0, 2, 1, 3]), [batch, tokens, heads * width]))
+
+
+def feed_forward(c):
+    """Two products over many rows, with a wide result between them."""
+    rows, width, wide = c.pick(500, 1100), c.size(33), c.pick(130, 257, 900)
+    hidden, *also = c.ending(c.g.MatMul(c.feed(rows, width), c.operand(width, wide, scale=width**-0.5)))
+    return c.ending(c.g.MatMul(hidden, c.operand(wide, c.size(), scale=wide**-0.5))) + also
 
 
 def layer_norm(c):
@@ -316,6 +323,7 @@ GENERATORS = (
     bottleneck,
     residual_stage,
     attention,
+    feed_forward,
     layer_norm,
     group_norm,
     anything,

@@ -128,6 +128,17 @@ def test_weights_too_large_for_the_cache_are_prefetched_without_changing_the_ans
     assert_close(mmrt.Session(tmp_path / "g.mmrt", 2).run(y, {"x": x}), (x @ first @ second).mean(0)[None] @ third)
 
 
+def test_attention_takes_no_memory_for_its_scores(start, rng):
+    g = Builder()
+    x = g.input("x", None)
+    scores = g.Softmax(g.BatchMatMulV2(x, x, adj_y=True))
+    y = g.BatchMatMulV2(scores, g.MatMul(g.Reshape(x, [-1, 8]), rng.random((8, 8), "f")))
+    call, value = start(g).make_callable(y, ["x"]), rng.standard_normal((1, 1000, 8), "f")
+    assert_close(call(value), by_definition(g, [y], {"x": value})[0])
+    (program,) = call.routine.calls[0].kernel.programs.values()
+    assert program.arena_bytes < 3 * value.nbytes
+
+
 def test_only_the_ops_without_a_native_step_run_in_numpy(start, rng):
     g = Builder()
     y = g.Relu(g.Mean(g.Sin(g.Tanh(g.input("x", None)), name="sine"), [0], name="long"))

@@ -21,7 +21,7 @@ def fuse(Recorder recorder not None, ssize threads):
         if group.maps:
             group.find_temporaries()
             group.maps = merge_maps(group.maps, recorder)
-    cdef list stages = chain_windows(groups, threads)
+    cdef list stages = pair_gemms(chain_windows(groups, threads), threads)
     cdef Words words = Words()
     recorder.numbers += bytes(len(recorder.numbers) % sizeof(int64_t))
     words.extend((lay_out(stages) // LINE, len(recorder.numbers) // sizeof(int64_t), *memoryview(recorder.numbers).cast("q")))

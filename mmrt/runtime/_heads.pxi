@@ -15,6 +15,7 @@ cdef class Head(Work):
     cdef ssize evenly          # its output's rows need one stride only within runs of this many
     cdef bint has_whole_rows   # it loses little by doing whole rows in each task, so it can take reductions
     cdef bint is_one_gemm      # of one batch and one group, so that any range of its rows can be computed
+    cdef bint has_small_b      # a GEMM of one group, whose B stays in L2
     cdef bint keeps_partial_sums  # in its output
     cdef Buffer pixels         # its input, if it reads that in order, as `pixel_count` rows of `depth`
     cdef ssize pixel_count, depth
@@ -77,11 +78,11 @@ cdef Value gemm(Rows a, list spans, Value b, const Axes* shape, ssize groups, ss
     cdef ssize m = out.size // n // batches
     fields = [batches, m, n, groups, packed is not None, group_stride, b_row, len(spans) // 2, *spans, a, weights]
     cdef Head head = add_head(GEMM_STEP, out, fields, (a.buffer, weights.buffer), m)
-    head.has_whole_rows = groups == 1 and k * n <= SMALL_WEIGHTS and (m >= n or batches > 1 or n <= 64)
     head.keeps_partial_sums = packed is None or k > PACKED_DEPTH
-    head.is_one_gemm = batches == groups == 1
+    head.is_one_gemm, head.has_small_b = batches == groups == 1, groups == 1 and k * n <= SMALL_WEIGHTS
+    head.has_whole_rows = head.has_small_b and (m >= n or batches > 1 or n <= 64)
     if a.offset == 0 and a.steps_by(k) and spans == [0, k]:
-        head.pixels, head.pixel_count, head.depth = a.buffer, m, k
+        head.pixels, head.pixel_count, head.depth = a.buffer, head.rows, k
     return out
 
 

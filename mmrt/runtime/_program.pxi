@@ -11,7 +11,7 @@ cdef enum:
     HUGE_PAGE = 2 << 20
     OVERSIZED_RUNS = 256             # after this many runs that used under a quarter of it, an arena is given back
 
-cdef tuple STEPS = (FormulaStep, GemmStep, WindowStep, WinogradStep, ChainStep)  # in the order of their numbers
+cdef tuple STEPS = (FormulaStep, GemmStep, WindowStep, WinogradStep, ChainStep, PairStep)  # in the order of their numbers
 cdef object MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 
 
@@ -160,7 +160,7 @@ cdef class Program:
         tape.sizes = [len(constants) if self.origin else 1 << 62, len(self.numbers), self.arena_bytes, 0, 0]
         tape.sizes += [size * sizeof(float) for size in sizes] + filled
         tape.first_result = FIRST_ARRAY + len(self.reads)
-        self.steps = tuple([STEPS[tape.between(0, CHAIN_STEP)](runtime, tape) for _ in range(tape.count())])
+        self.steps = tuple([STEPS[tape.between(0, PAIR_STEP)](runtime, tape) for _ in range(tape.count())])
         share_prefetching(self.steps)
         cdef Step step
         cdef double total = 0

@@ -14,7 +14,7 @@ cdef enum:
     CONSTANT, NUMBERS, ARENA, INPUT_BAND, OUTPUT_BAND, FIRST_ARRAY
 
 cdef enum:
-    FORMULA_STEP, GEMM_STEP, WINDOW_STEP, WINOGRAD_STEP, CHAIN_STEP
+    FORMULA_STEP, GEMM_STEP, WINDOW_STEP, WINOGRAD_STEP, CHAIN_STEP, PAIR_STEP
 
 # The epilogue's terms, in the order that it applies them.
 cdef enum:
