@@ -77,8 +77,10 @@ class Model:
             return self._open_planner().graph
 
     def signatures(self) -> dict[str, Any]:
+        from mmrt.storage.forms import SIGNATURES
+
         stored = self._stored
-        return self.graph.signatures if stored is None else stored.json_section(PROGRAMS) or {}
+        return self.graph.signatures if stored is None else stored.json_section(PROGRAMS, SIGNATURES) or {}
 
     def callable(self, fetches: list[str], feeds: list[str], labels: list[str], arrange: Arrange | None) -> Callable:
         """`labels` says what to call each feed in messages. Without `arrange`, there is one fetch."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from mmrt._core import Guard
@@ -41,6 +42,7 @@ class Planner:
         graph, is_package = None, isinstance(package, IndexedPackage) and env is None
         if isinstance(package, IndexedPackage) and is_package and os.environ.get("MMRT_FOLD") != "0":
             graph = prepared.read(package)
+        self._is_stored = graph is not None
         if graph is None:
             source = self._source(env)
             graph = source.prepare_whole(written=self._written)
@@ -54,6 +56,10 @@ class Planner:
         return self.plan_refs([*map(parse_tensor_name, fetches)], given)
 
     def plan_refs(self, fetches: list[Ref], feeds: list[Ref]) -> Planned:
+        with prepared.relying_on(self.path, (Error,)) if self._is_stored else nullcontext():
+            return self._plan(fetches, feeds)
+
+    def _plan(self, fetches: list[Ref], feeds: list[Ref]) -> Planned:
         graph = self._graph_for(fetches, feeds)
         inputs, results = ([graph.aliases.get(ref, ref) for ref in refs] for refs in (feeds, fetches))
         silent = [

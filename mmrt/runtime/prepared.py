@@ -6,6 +6,9 @@ The stored form is a cache: a package without it, or with another version of it,
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,8 +18,10 @@ from mmrt._core import Allocation, Tensor
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError
 from mmrt.graph.node import TARGET, Node, Opaque, Ref, Shape, tensor_name
+from mmrt.limits import MAX_TENSORS
 from mmrt.ops import registry
 from mmrt.runtime._native import SMALL_CONSTANTS
+from mmrt.storage.forms import SIGNATURES, conforms
 from mmrt.storage.package import IndexedPackage, is_mapped
 
 Declared = tuple[DType | None, Shape | None]
@@ -103,7 +108,7 @@ def read(package: IndexedPackage) -> Graph | None:
         return None
     package.section(SMALL_CONSTANTS)  # checked too, as shapes and axes are among them
     file = package.file
-    try:
+    with relying_on(package.path):
         table = json.loads(bytes(section.raw()))
         kinds = [(op, {key: _attr(value, file) for key, value in attrs.items()}) for op, attrs in table["kinds"]]
         refs: list[Ref] = [(name, port) for name, port in table["tensors"]]
@@ -118,12 +123,27 @@ def read(package: IndexedPackage) -> Graph | None:
             {refs[i]: {key: _array(one, file) for key, one in stored.items()} for i, stored in table["layouts"]},
             [refs[i] for i in table["outputs"]],
         )
+        names = chain(nodes, [each[0] for each in (*kinds, *refs)], *[node.controls for node in nodes.values()])
+        ports = [port for _, port in refs if type(port) is int and TARGET <= port < MAX_TENSORS]
+        if not {*map(type, names)} <= {str} or len(ports) < len(refs):
+            raise TypeError("a name or a port is not one")
+        if not conforms([table["signatures"], table["families"]], [SIGNATURES, {str: (str, type(None))}]):
+            raise TypeError("its signatures or families are of the wrong form")
         registry.HINTS.update(table["families"])
         graph.signatures, graph.startup = table["signatures"], [refs[i] for i in table["startup"]]
         graph.assets = {name: _array(stored, file) for name, stored in table["assets"].items()}
         return graph
+
+
+@contextmanager
+def relying_on(path: str, own: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """The passes leave a graph in order, but a stored one may hold anything. Errors of the kinds `own` pass."""
+    try:
+        yield
+    except own:
+        raise
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
-        raise DataLossError(f"{package.path} is damaged: its prepared graph is not valid ({error})") from None
+        raise DataLossError(f"{path} is damaged: its prepared graph is not valid ({error})") from error
 
 
 def _array(stored: list[Any], file: Allocation) -> Array:
