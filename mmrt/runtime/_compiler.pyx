@@ -23,13 +23,13 @@ ctypedef Py_ssize_t ssize
 
 PANEL = MMRT_PANEL
 
-include "_words.pxi"
-include "_values.pxi"
-include "_recorder.pxi"
-include "_heads.pxi"
-include "_reductions.pxi"
-include "_groups.pxi"
-include "_peepholes.pxi"
-include "_chains.pxi"
-include "_pairs.pxi"
-include "_fusion.pxi"
+include "compiler/words.pxi"
+include "compiler/values.pxi"
+include "compiler/recorder.pxi"
+include "compiler/heads.pxi"
+include "compiler/reductions.pxi"
+include "compiler/groups.pxi"
+include "compiler/peepholes.pxi"
+include "compiler/chains.pxi"
+include "compiler/pairs.pxi"
+include "compiler/fusion.pxi"

@@ -1,4 +1,4 @@
-"""Writing the programs for the calls that `convert` can foresee. `_stored.pxi` reads them.
+"""Writing the programs for the calls that `convert` can foresee. `executor/stored.pxi` reads them.
 
 Those are the signatures, or else the outputs, together and, if they are few, one by one. Every op must be native, and
 only the batch size may be open.
