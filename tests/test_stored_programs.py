@@ -128,7 +128,9 @@ def run_damaged(generate, folder):
         )
         for changed in () if section is None else mutations(section.numpy(), np.random.default_rng(seed)):
             refused += 1
-            with suppress(Error, MemoryError, ZeroDivisionError):  # the last is for a changed shape, which asks for a plan
+            with suppress(
+                Error, MemoryError, ZeroDivisionError
+            ):  # the last is for a changed shape, which asks for a plan
                 stored_routine(runtime, changed.tobytes(), package.file, *refs, lambda *_: 1 / 0)[0](*feeds.values())
                 refused -= 1
     return refused

@@ -33,6 +33,7 @@ _BATCHES = (1, 2, 4, 8, 16, 32)
 _FEW_NODES = 5000  # past this, only a batch of 1
 _MOST_SIGNATURES = 64
 _FEW_OUTPUTS = 4
+_MOST_BYTES = 64 << 20
 
 
 def store_programs(
@@ -47,6 +48,7 @@ def store_programs(
     for feeds, fetches in _foreseen_calls(graph):
         try:
             for threads, batch, words in _programs(placed, *in_stored_order(feeds, fetches)):
+                expect(sum(map(len, distinct)) + len(words) <= _MOST_BYTES)
                 array = distinct.setdefault(words, np.frombuffer(words, "<i8"))
                 sections[stored_name(threads, feeds, fetches, batch)] = array
         except (UnsupportedError, Error):

@@ -31,7 +31,7 @@ class Native:
         self.nodes = [node for node, _ in nodes]
         self.outputs: list[Ref] = []
         self._lines: list[list[Any]] = [[node, (*range(len(node.inputs))[part],), None] for node, part in nodes]
-        self._by_attrs: dict[tuple[str, int], Compute] = {}
+        self._by_attrs: dict[tuple[str, int, bool], Compute] = {}
         self._constants: dict[Ref, Any] = {}
         own = {node.name for node in self.nodes}
         outside: dict[Ref, bool] = {}
@@ -76,11 +76,14 @@ class Native:
         return reads, [_result(known[ref], recorder) for ref in self.outputs]
 
     def _lowering(self, node: Node, on_values: bool) -> Compute:
-        if not on_values or node.op not in LOWERINGS:
-            return self.kernels.get(node)
-        if (lower := self._by_attrs.get(key := (node.op, id(node.attrs)))) is None:
-            factory = LOWERINGS[node.op][0]
-            lower = self._by_attrs[key] = factory(**registry.bind(factory, node.attrs, {}))
+        """No op of a segment has state, so nodes with the same attributes share one function."""
+        if (lower := self._by_attrs.get(key := (node.op, id(node.attrs), on_values))) is None:
+            if on_values and node.op in LOWERINGS:
+                factory = LOWERINGS[node.op][0]
+                lower = factory(**registry.bind(factory, node.attrs, {}))
+            else:
+                lower = self.kernels.get(node)
+            self._by_attrs[key] = lower
         return lower
 
 

@@ -1,7 +1,7 @@
 # Recorder: makes values, and lists in order the work that computes them.
 
 cdef enum:
-    MOST_KEPT = 1 << 16  # numbers that one constant, or one window's spans, may add to a tape
+    MOST_KEPT = 1 << 13  # numbers that one constant, or one window's spans, may add to a tape
 
 
 @cython.no_gc

@@ -33,6 +33,8 @@ cdef class Arena:
     cdef int oversized_runs
 
     def __cinit__(self, size_t size):
+        if size % HUGE_PAGE > HUGE_PAGE // 3:  # one fault is quicker than hundreds
+            size += HUGE_PAGE - size % HUGE_PAGE
         cdef size_t slack = HUGE_PAGE if size >= HUGE_PAGE else 1
         cdef void* mapping = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
         if mapping == MAP_FAILED:
