@@ -23,7 +23,7 @@ from tests.support import by_definition
 from tests.test_native import against_a_wall
 
 _TOUCHY = {"Div", "RealDiv", "Reciprocal", "Inv", "Pow", "Log", "Sqrt", "Rsqrt"}
-_UNARY = "Abs Neg Square Sqrt Rsqrt Reciprocal Inv Exp Log Erf Erfc Relu6 LeakyRelu AddN"
+_UNARY = "Abs Neg Square Sqrt Rsqrt Reciprocal Inv Exp Log Erf Erfc Relu6 LeakyRelu AddN Selu Softsign"
 _BINARY = "Add Sub Div RealDiv Pow SquaredDifference AddN BiasAdd BiasAddV1 BatchMatMul"
 
 
@@ -56,7 +56,7 @@ def seeds(folder: Path) -> Iterator[bytes]:
 
 
 def mutate(data: bytes, seed: int) -> bytes | None:
-    return edited(data, seed, 0.1) if seed % 16 else _generated(seed // 16)
+    return edited(data, seed, 0.1) if seed % 8 else _generated(seed // 8)
 
 
 def _with_weights(data: bytes) -> Builder | None:
