@@ -45,8 +45,8 @@ def mistakes(folder):
     session = mmrt.Session(path := model_in(folder))
     (folder / "cut").write_bytes(path.read_bytes()[:1000])
     wrong = [
-        lambda i: mmrt.open(folder / "cut"),
-        lambda i: mmrt.open(folder / f"absent{i % 5}"),
+        lambda i: mmrt.open(f"{folder}/cut"),
+        lambda i: mmrt.open(f"{folder}/absent{i}"),
         lambda i: mmrt.open(path)[f"absent{i}"],
         lambda i: session.run("y", {"x": X[:, :3]}),
         lambda i: session.run(f"absent{i}"),
