@@ -25,6 +25,7 @@ from mmrt.formats.mistakes import TEXT_REACH, TEXT_START
 from mmrt.formats.opened import Opened
 from mmrt.graph.graphdef import check_size, decode_dtype, decode_tensor
 from mmrt.graph.schema import GraphDef
+from mmrt.storage import forms
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.package import GRAPH, SERVING, Entry, IndexedPackage, Package
 
@@ -75,7 +76,7 @@ def graph_of(package: Package) -> Message:
 def serving_of(package: Package) -> dict[str, Any] | None:
     """Return what a SavedModel or a `.meta` says beside its graph: its signatures, saver, initialisers and assets."""
     if isinstance(package, IndexedPackage):
-        return package.json_section(SERVING)
+        return package.json_section(SERVING, forms.SERVING)
     return package.serving if isinstance(package, ListedPackage) else None
 
 
