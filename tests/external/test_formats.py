@@ -179,6 +179,26 @@ def test_onnx_initialisers_inline_external_listed_and_in_subgraphs(tmp_path):
         mmrt.open(tmp_path / "bad.onnx")
 
 
+@pytest.mark.parametrize("location", ["data", "../data", "{folder}/data", "link", "linked/data"])
+def test_onnx_external_data_is_found_through_a_caches_links_but_not_outside(tmp_path, location):
+    from onnx import ModelProto
+
+    where = [{"key": "location", "value": location.format(folder=tmp_path)}]
+    tensor = {"name": "w", "data_type": 2, "dims": [2], "data_location": "EXTERNAL", "external_data": where}
+    for name in ("blobs", "main"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "blobs/1").write_bytes(ModelProto(ir_version=8, graph={"initializer": [tensor]}).SerializeToString())
+    (tmp_path / "blobs/2").write_bytes(b"\1\2")
+    (tmp_path / "data").write_bytes(b"no")
+    for name, target in {"m.onnx": "../blobs/1", "data": "../blobs/2", "link": "../data", "linked": ".."}.items():
+        (tmp_path / "main" / name).symlink_to(target)
+    if location == "data":
+        assert mmrt.load(tmp_path / "main/m.onnx")["w"].tolist() == [1, 2]
+    else:
+        with pytest.raises(errors.InvalidArgumentError, match="outside its folder"):
+            mmrt.open(tmp_path / "main/m.onnx")
+
+
 def test_a_torch_checkpoint_is_mapped_where_it_can_be_and_copied_where_not(tmp_path):
     import torch
 
