@@ -64,6 +64,8 @@ def run(name: str, seconds: int, replay: list[Path]) -> int:
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         environment = os.environ | RUNTIME | {"TMPDIR": scratch}
+        if hasattr(fuzz.load(name), "mutate"):  # libFuzzer looks for it when it is loaded, long before atheris is
+            environment["LD_PRELOAD"] += f" {next(Path(atheris.__file__).parent.glob('custom_mutator.*.so'))}"
         status = subprocess.run([*command, *inputs], cwd=corpus.parent, env=environment).returncode
     used = sum(os.times()[2:4]) - sum(before[2:4])
     outcome = f"FAILED, see {corpus.parent}" if status else "nothing found"
