@@ -2,7 +2,7 @@
 
 python -m tests.stored.write graph saved_model weights
 
-Run it when the format or the prepared graph changes. A file that is here already is never replaced.
+Run it when the format, the prepared graph or the stored programs change. A file that is here already is never replaced.
 """
 
 import sys
@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 import mmrt
+from mmrt.runtime._native import PROGRAMS
 from mmrt.runtime.prepared import TABLE
 
 FOLDER = Path(__file__).parent
@@ -72,7 +73,7 @@ def _random(*shape):
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        path = FOLDER / f"{name}-{mmrt.__version__}{'' if name == 'weights' else f'-{TABLE}'}.mmrt"
+        path = FOLDER / f"{name}-{mmrt.__version__}{'' if name == 'weights' else f'-{TABLE}-{PROGRAMS}'}.mmrt"
         if path.exists():
             sys.exit(f"{path} exists, and must stay as it was written")
         with tempfile.TemporaryDirectory() as scratch:
