@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find mmrt include -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi' -o -name '*.[ch]')
 
-.PHONY: build demo test test-external test-installs fuzz lint bench bench-weights bench-corpus bench-applications bench-swaps bench-workers clean
+.PHONY: build demo test test-external test-installs fuzz lint bench bench-weights bench-corpus bench-applications bench-swaps bench-workers
+.PHONY: bench-scaling bench-fallbacks clean
 
 build: $(VENV)/built
 	@$(BIN)/python -m compileall -q mmrt
@@ -31,9 +32,7 @@ lint: build $(VENV)/with-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# tf2onnx is installed without its dependencies, as it pins a protobuf older than TensorFlow's.
-bench: build $(VENV)/with-peers
-	$(BIN)/pip install --quiet --no-deps tf2onnx
+bench: build $(VENV)/tf2onnx
 	$(BIN)/python -m benchmarks.runtimes $(ARGS)
 
 bench-weights: build $(VENV)/with-peers
@@ -48,9 +47,14 @@ bench-applications: build $(VENV)/with-external
 bench-swaps: build $(VENV)/with-external
 	$(BIN)/python -m benchmarks.swaps $(ARGS)
 
-bench-workers: build $(VENV)/with-peers
-	$(BIN)/pip install --quiet --no-deps tf2onnx
+bench-workers: build $(VENV)/tf2onnx
 	$(BIN)/python -m benchmarks.workers $(ARGS)
+
+bench-scaling: build $(VENV)/tf2onnx
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
+bench-fallbacks: build
+	$(BIN)/python -m benchmarks.fallbacks $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist wheelhouse *.egg-info
@@ -65,4 +69,9 @@ $(VENV)/built: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
 
 $(VENV)/with-%: pyproject.toml | $(VENV)/built
 	$(BIN)/pip install --quiet --editable '.[$*]'
+	@touch $@
+
+# Without its dependencies, as it pins a protobuf older than TensorFlow's.
+$(VENV)/tf2onnx: $(VENV)/with-peers
+	$(BIN)/pip install --quiet --no-deps tf2onnx
 	@touch $@
