@@ -78,7 +78,7 @@ def artefact(way, source, home):
         call("sh", "-c", commit, cwd=source)
         return f"git+{source.as_uri()}"
     tools = Environment(home / "tools", way.python, lower_bounds(BUILD_SYSTEM) if way.oldest else ())
-    tools.install("build", "auditwheel", "patchelf", "setuptools", "Cython", "numpy")
+    tools.install("--upgrade", "build", "auditwheel", "patchelf", "setuptools", "Cython", "numpy")
     if way.route == "sdist":
         tools("pyproject-build", "--no-isolation", "--sdist", "--outdir", home, source)
         return next(home.glob("*.tar.gz"))
