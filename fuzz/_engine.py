@@ -1,5 +1,6 @@
 """The process that is fuzzed: `python -m fuzz._engine TARGET [libFuzzer's arguments]`."""
 
+import os
 import signal
 import sys
 import tempfile
@@ -21,6 +22,7 @@ def hang(*_: object) -> None:
 
 
 def main(name: str, *options: str) -> None:
+    os.environ.pop("LD_PRELOAD", None)  # the symbolizer would inherit it, and die
     folder = Path(tempfile.mkdtemp())
 
     def run_one(data: bytes) -> None:
