@@ -28,7 +28,7 @@ def use(source: Any) -> None:
     with mmrt.open(source, mode="copy") as package:
         for name in package:
             with suppress(Error):
-                assert package.entry(name).nbytes >= 0
+                assert isinstance(name, str) and package.entry(name).nbytes >= 0
                 array_of(package[name]).tobytes()
         with suppress(Error):
             assert all(isinstance(text, str) for pair in package.metadata.items() for text in pair)

@@ -49,6 +49,11 @@ def _within(view: memoryview, span: slice, *numbers: int) -> list[slice]:
     return [value for number, _, value in _fields(view, span) if number in numbers]
 
 
+def _text(stored: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return stored if isinstance(stored, str) else stored.decode("utf-8", "backslashreplace")
+
+
 def read(opened: Opened) -> Package | None:
     view = memoryview(opened.file)
     whole = slice(0, len(view))
@@ -65,7 +70,7 @@ def read(opened: Opened) -> Package | None:
                 entries[unused_name(name, entries)] = entry
             elif number == _GRAPH_SPARSE_INITIALIZER:
                 sparse = onnx.SparseTensorProto.FromString(view[value])
-                name = unused_name(sparse.values.name, entries)
+                name = unused_name(_text(sparse.values.name), entries)
                 entries[name] = unreadable(opened, name, checked_shape(opened, name, sparse.dims), "sparse")
             elif number == _GRAPH_NODE:
                 for attribute in _within(view, value, _NODE_ATTRIBUTE):
@@ -73,7 +78,7 @@ def read(opened: Opened) -> Package | None:
     stored = sum(each.file.nbytes for each in (opened, *siblings.values()))
     check_expansion(sum(entry.nbytes for entry in entries.values()), stored, opened.path)
     pairs = [onnx.StringStringEntryProto.FromString(view[span]) for span in _within(view, whole, _MODEL_METADATA)]
-    metadata = {pair.key: pair.value for pair in pairs}
+    metadata = {_text(pair.key): _text(pair.value) for pair in pairs}
     return ListedPackage(opened, "ONNX", entries, metadata=metadata.copy, siblings=siblings)
 
 
@@ -84,7 +89,7 @@ def _initializer(onnx: Any, opened: Opened, span: slice, siblings: dict[str, Ope
     tensor = onnx.TensorProto.FromString(
         b"".join(view[all_] for number, all_, _ in fields if number != _TENSOR_RAW_DATA)
     )
-    name, kind = tensor.name, onnx.TensorProto.DataType.Name(tensor.data_type)
+    name, kind = _text(tensor.name), onnx.TensorProto.DataType.Name(tensor.data_type)
     shape = checked_shape(opened, name, tensor.dims)
     dtype = dtypes.BY_NAME.get(np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)).name)
     home = opened

@@ -199,6 +199,15 @@ def test_onnx_external_data_is_found_through_a_caches_links_but_not_outside(tmp_
             mmrt.open(tmp_path / "main/m.onnx")
 
 
+def test_onnx_names_and_metadata_that_are_not_utf_8_are_still_text():
+    from onnx import ModelProto
+
+    graph = {"initializer": [{"name": "w?", "data_type": 2, "dims": [1], "raw_data": b"\7"}]}
+    model = ModelProto(ir_version=8, graph=graph, metadata_props=[{"key": "k?", "value": "v?"}])
+    package = mmrt.open(model.SerializeToString().replace(b"?", b"\xe9"))
+    assert (package[r"w\xe9"].numpy().tolist(), package.metadata) == ([7], {r"k\xe9": r"v\xe9"})
+
+
 def test_a_torch_checkpoint_is_mapped_where_it_can_be_and_copied_where_not(tmp_path):
     import torch
 
