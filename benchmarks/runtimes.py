@@ -22,8 +22,9 @@ from mmrt.text import table
 MODELS = ["mlp", "minilm", "MobileNetV2", "ResNet50"]
 SUITES = {
     "main": MODELS,
+    # No VGG, whose export for the peers takes over 18 GB of memory.
     "applications": """ConvNeXtTiny DenseNet121 EfficientNetB0 EfficientNetV2B0 InceptionResNetV2 InceptionV3 MobileNet
-        MobileNetV3Large MobileNetV3Small NASNetMobile ResNet50V2 VGG16 Xception""".split(),  # noqa: SIM905
+        MobileNetV3Large MobileNetV3Small NASNetMobile ResNet50V2 Xception""".split(),  # noqa: SIM905
     "variants": [*(name + way for name in MODELS for way in ("/1", "@8", "@32")), "minilm@1x8", "minilm@1x256"],
 }
 
