@@ -80,11 +80,11 @@ def test_bad_input_is_named_and_leaves_the_old_file(path, tensors, metadata, cau
     assert_untouched(path)
 
 
-@pytest.mark.parametrize("name", ["w.safetensors", "w.NPZ", "w.pt", "w.gguf"])
-def test_a_package_is_never_written_under_another_formats_suffix(tmp_path, name):
-    with pytest.raises(errors.InvalidArgumentError, match=r"mmrt writes \.mmrt, and `mmrt convert` also \.safetensors"):
-        mmrt.save(tmp_path / name, {"w": [1.0]})
-    assert not os.listdir(tmp_path)
+@pytest.mark.parametrize("name", ["w.safetensors", "w.pt"])
+def test_a_package_saved_under_any_suffix_opens_as_one(tmp_path, name):
+    mmrt.save(tmp_path / name, {"w": [1.0]})
+    with mmrt.open(tmp_path / name) as package:
+        assert package.format == "mmrt" and package["w"].numpy().tolist() == [1.0]
 
 
 def test_a_name_is_written_once_and_nothing_after_close(path):

@@ -22,11 +22,12 @@ from mmrt.formats.opened import Opened
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.filesystem import Path
 from mmrt.storage.package import Entry, Package
-from mmrt.storage.writer import Writer, check_suffix
+from mmrt.storage.writer import Writer
 
 DEFAULT_MIN_BYTES = 10_000  # as in TensorFlow's converter
 
 _EXPORTS = (".safetensors", ".npz", ".pb")
+_ONLY_READ = (".gguf", ".json", ".npy", ".onnx", ".pbtxt", ".pt", ".pth", ".tflite")
 
 
 def convert(
@@ -48,8 +49,8 @@ def convert(
         raise InvalidArgumentError(f"the size threshold must be a positive number of bytes, not {min_bytes!r}")
     report = Report(os.fsdecode(destination), min_bytes)
     suffix = os.path.splitext(report.path)[1].lower()
-    if suffix not in _EXPORTS:
-        check_suffix(report.path)
+    if suffix in _ONLY_READ:
+        raise InvalidArgumentError(f"cannot write {report.path}: mmrt writes .mmrt, {', '.join(_EXPORTS)}")
     if suffix in _EXPORTS and outputs is not None:
         raise InvalidArgumentError("outputs can be chosen only for a .mmrt. Convert to that first, then onwards.")
     try:

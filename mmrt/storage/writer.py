@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from itertools import chain
@@ -22,8 +21,6 @@ from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.filesystem import DEFAULT_GRAPH, PREFIX, Path
 from mmrt.storage.package import ALIGNMENT, GRAPH, HEADER, INDEX_REGION, QUANTIZATION
 
-# Suffixes that promise another format. A .pb is not one of them, as TensorFlow gives that to its own packages too.
-_FOREIGN = (".gguf", ".json", ".npy", ".npz", ".onnx", ".pbtxt", ".pt", ".pth", ".safetensors", ".tflite")
 _NO_BYTES = xxhash.xxh3_64_intdigest(b"")
 _SHAREABLE = np.ndarray, Allocation
 _CHUNK = 4 << 20  # still in cache when it is hashed; it also bounds the memory used to reorder a tensor
@@ -42,7 +39,6 @@ class Writer:
     """
 
     def __init__(self, path: Path, metadata: Mapping[str, str] | None = None, *, fsync: bool = True) -> None:
-        check_suffix(path)
         self._metadata = _encode_metadata(metadata or {})
         self._fsync = fsync
         self._index = IndexBuilder()
@@ -172,13 +168,6 @@ class Writer:
         if padding := -self.file.position % ALIGNMENT:
             self.file.write(bytes(padding))
         return self.file.position
-
-
-def check_suffix(path: Path) -> None:
-    if isinstance(path, str | bytes | os.PathLike) and (name := os.fsdecode(path)).lower().endswith(_FOREIGN):
-        raise InvalidArgumentError(
-            f"cannot write {name}: mmrt writes .mmrt, and `mmrt convert` also .safetensors, .npz and .pb"
-        )
 
 
 def _as_stored(name: str, value: Any) -> tuple[DType, Array]:
