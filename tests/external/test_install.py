@@ -128,7 +128,7 @@ def test_an_install_holds_every_module_header_and_stub_and_the_licence(run):
 def test_an_install_passes_the_tests(run, way):
     run.install("pytest")
     if way in (OLDEST, NEWEST):
-        run.test("--ignore=tests/test_project.py")
+        run.test("-k", "not (test_project or extending or each_link)")  # these read the package's sources
     else:
         run.test("tests/test_stored.py", "tests/test_convert.py", "tests/test_checkpoints.py")
 
