@@ -176,4 +176,4 @@ def test_ten_times_the_tensors_take_ten_times_the_calls_and_memory(tmp_path, suf
             tracemalloc.stop()
 
     cost(1)
-    assert (cost(1000) < 12 * cost(100)).all()
+    assert (cost(3000) < 12 * cost(300)).all()

@@ -20,7 +20,7 @@ from mmrt.errors import (
     ResourceExhaustedError,
 )
 from mmrt.formats.listed import ListedPackage, copied, from_array, reading
-from mmrt.formats.messages import parse_text
+from mmrt.formats.messages import parse_binary, parse_text
 from mmrt.formats.mistakes import TEXT_REACH, TEXT_START
 from mmrt.formats.opened import Opened
 from mmrt.graph.graphdef import check_size, decode_dtype, decode_tensor
@@ -37,7 +37,7 @@ _TEXT_GRAPH = re.compile(TEXT_START + rb"(node|library|versions?|debug_info)\s*[
 def parse(data: Allocation, path: str = "the graph") -> Message | None:
     """Return the GraphDef in `data`, or None if it holds none."""
     try:
-        graph = GraphDef.FromString(memoryview(data))
+        graph = parse_binary(data, GraphDef)
     except (DecodeError, UnicodeDecodeError):
         return None
     check_size(graph, path)

@@ -6,18 +6,28 @@ import io
 import re
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
+from mmrt._core import Allocation
 from mmrt._proto import Message
 from mmrt.formats.mistakes import TEXT_REACH, TEXT_START
 from mmrt.formats.opened import Opened
 
 _TEXT = re.compile(TEXT_START + rb"[a-z_]{6}")
+_LARGEST = 2 << 30
 
 
 def parse(opened: Opened, kind: Any) -> Message:
     """Fields that `kind` does not list are skipped."""
     if _TEXT.match(memoryview(opened.file)[:TEXT_REACH]):
         return parse_text(opened, kind, allow_unknown_field=True)
-    return kind.FromString(memoryview(opened.file))
+    return parse_binary(opened.file, kind)
+
+
+def parse_binary(data: Allocation, kind: Any) -> Message:
+    if data.nbytes >= _LARGEST:  # protobuf before version 7 would copy it first, and crash if it could not
+        raise DecodeError("no message is as large as 2 GiB")
+    return kind.FromString(memoryview(data))
 
 
 def parse_text(opened: Opened, kind: Any, allow_unknown_field: bool = False) -> Message:
