@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import stat
@@ -162,13 +163,14 @@ def test_only_a_regular_file_is_replaced(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [None, ".mmrt", ".safetensors", ".npz", ".pb"])
-def test_ten_times_the_tensors_take_ten_times_the_calls_and_memory(tmp_path, suffix):
+def test_eight_times_the_tensors_take_eight_times_the_calls_and_memory(tmp_path, suffix):
     def cost(count):
         tensors = {f"w{number}": np.full(4, number) for number in range(count)}
         job = save = partial(mmrt.save, tmp_path / "w.mmrt", tensors, fsync=False)
         if suffix:
             save()
             job = partial(mmrt.convert, tmp_path / "w.mmrt", tmp_path / f"converted{suffix}")
+        gc.collect()  # empties the free lists, which would hide much of a small job
         tracemalloc.start()
         try:
             return np.array([disrupted(job, 0, None), tracemalloc.get_traced_memory()[1]])
@@ -176,4 +178,4 @@ def test_ten_times_the_tensors_take_ten_times_the_calls_and_memory(tmp_path, suf
             tracemalloc.stop()
 
     cost(1)
-    assert (cost(3000) < 12 * cost(300)).all()
+    assert (cost(2400) < 1.2 * 8 * cost(300)).all()  # a power of two, so that tables that double are as full
