@@ -46,13 +46,21 @@ def prepare(stem: Path, variants: Sequence[str] = ()) -> None:
 
 
 def compare(stem: Path, runtimes: list[str], threads: int, rounds: int) -> dict[str, list[float]]:
-    samples: dict[str, list[dict[str, float]]] = {runtime: [] for runtime in runtimes}
-    for runtime in runtimes * (rounds + 1):
+    """Return the figures of each runtime that can run the model. mmrt must."""
+    samples: dict[str, list[dict[str, float]]] = {}
+    for runtime in runtimes:  # this round also brings each runtime's files into the page cache
+        try:
+            call("probe", runtime, stem, threads)
+            samples[runtime] = []
+        except SystemExit as failure:
+            if runtime == "mmrt":
+                raise
+            print(
+                f"{runtime} is left out of {stem.name}: {str(failure).strip().splitlines()[-1]:.200}", file=sys.stderr
+            )
+    for runtime in list(samples) * rounds:
         samples[runtime].append(json.loads(call("probe", runtime, stem, threads).splitlines()[-1]))
-    # The first round only brings each runtime's files into the page cache.
-    return {
-        name: [statistics.median(run[key] for run in runs[1:]) for key in runs[0]] for name, runs in samples.items()
-    }
+    return {name: [statistics.median(run[key] for run in runs) for key in runs[0]] for name, runs in samples.items()}
 
 
 def main() -> None:
