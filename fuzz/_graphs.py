@@ -142,7 +142,7 @@ class Editor(random.Random):
             at = self.randrange(len(tensor.string_val))
             tensor.string_val[at] = self.edited_bytes(tensor.string_val[at])
             return None
-        with suppress(Error, ValueError, TypeError), np.errstate(all="ignore"):
+        with suppress(Error, ValueError, TypeError, AttributeError), np.errstate(all="ignore"):  # or an unknown dtype
             values = np.array(decode_tensor(tensor), decode_dtype(tensor.dtype).numpy)
             if self.random() < 0.1:
                 values = values.real.astype(self.choice(["f2", "f4", "f8", "i1", "i4", "i8", "u1", "u8", "?", "c8"]))
