@@ -12,9 +12,9 @@ from mmrt._core import Allocation
 from mmrt._proto import Message
 from mmrt.formats.mistakes import TEXT_REACH, TEXT_START
 from mmrt.formats.opened import Opened
+from mmrt.limits import MAX_CONSTANT_BYTES
 
 _TEXT = re.compile(TEXT_START + rb"[a-z_]{6}")
-_LARGEST = 2 << 30
 
 
 def parse(opened: Opened, kind: Any) -> Message:
@@ -25,7 +25,7 @@ def parse(opened: Opened, kind: Any) -> Message:
 
 
 def parse_binary(data: Allocation, kind: Any) -> Message:
-    if data.nbytes >= _LARGEST:  # protobuf before version 7 would copy it first, and crash if it could not
+    if data.nbytes >= MAX_CONSTANT_BYTES:  # protobuf before version 7 would copy it first, and crash if it could not
         raise DecodeError("no message is as large as 2 GiB")
     return kind.FromString(memoryview(data))
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -121,6 +122,7 @@ def _programs(placed: _Placed, given: list[str], wanted: list[str]) -> Iterator[
     expect({name for name, _ in outputs} <= {node.name for node in native.nodes})
     positions = [inputs.index(ref) for ref in native.inputs]
 
+    @cache
     def words(threads: int, batch: int) -> bytes:
         arrays = [np.broadcast_to(np.float32(0), at_batch(shapes[position], batch)) for position in positions]
         reads, results = native.record(arrays, recorder := Recorder(placed.places))
@@ -131,9 +133,8 @@ def _programs(placed: _Placed, given: list[str], wanted: list[str]) -> Iterator[
         return np.array(header, "<i8").tobytes() + tape
 
     for batch in _BATCHES if any(-1 in shape for shape in shapes) and len(nodes) <= _FEW_NODES else (1,):
-        alone, most = words(1, batch), words(_THREADS[-1], batch)
-        if alone == most:
-            yield ANY_THREADS, batch, alone
+        if words(1, batch) == words(_THREADS[-1], batch):
+            yield ANY_THREADS, batch, words(1, batch)
         else:
             yield from ((threads, batch, words(threads, batch)) for threads in _THREADS)
 

@@ -54,9 +54,8 @@ class Model:
         if segment is not None:  # whose owner may look for the hold
             self._hold(segment)
         if isinstance(package, IndexedPackage) and env is None:
-            package = IndexedPackage(
-                package.file, package.path, package.index, vouch=False
-            )  # the caller may close theirs
+            # The caller may close theirs.
+            package = IndexedPackage(package.file, package.path, package.index, vouch=False)
             if os.environ.get("MMRT_FOLD") != "0" and package.section(PROGRAMS) is not None:
                 self._stored = package
                 return
@@ -122,12 +121,10 @@ class Model:
         return routine, [(dtypes.FLOAT32, shape) for shape in shapes], []
 
     def _find(self, fetches: list[str], feeds: list[str], batch: int) -> bytes | None:
-        package = self._stored
+        if (package := self._stored) is None:
+            return None
         for threads in (self._runtime.threads, ANY_THREADS):
-            if (
-                package is not None
-                and (section := package.section(stored_name(threads, feeds, fetches, batch))) is not None
-            ):
+            if (section := package.section(stored_name(threads, feeds, fetches, batch))) is not None:
                 return bytes(section.raw())
         return None
 

@@ -39,14 +39,14 @@ class Planner:
         self.path, self._kernels, self.guard = package.path, kernels, package.guard
         self._written: set[Key] = set()
         self._origin: Package | Source = package
-        graph, is_package = None, isinstance(package, IndexedPackage) and env is None
-        if isinstance(package, IndexedPackage) and is_package and os.environ.get("MMRT_FOLD") != "0":
-            graph = prepared.read(package)
+        indexed = package if isinstance(package, IndexedPackage) and env is None else None
+        graph = prepared.read(indexed) if indexed is not None and os.environ.get("MMRT_FOLD") != "0" else None
         self._is_stored = graph is not None
         if graph is None:
             source = self._source(env)
             graph = source.prepare_whole(written=self._written)
-            self.guard = Guard([*package.files, *source.files.regions] if source.is_mapped or is_package else ())
+            reads_files = source.is_mapped or indexed is not None
+            self.guard = Guard([*package.files, *source.files.regions] if reads_files else ())
         self.graph = graph
         kernels.assets.update(graph.assets)
 
