@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 
 from mmrt import formats
 from mmrt._core import Allocation, MemoryAllocation, Tensor
-from mmrt.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from mmrt._torch_modules import Binder, Binding, changing, empty_parameters
+from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.formats.torch import dtype_of, raw_bytes
 from mmrt.storage.filesystem import Path
 from mmrt.storage.package import Package
 
+__all__ = ["Binding", "bind", "empty_parameters", "load", "save"]
+
 _STAGE = 32 << 20  # bytes in each of the two pinned buffers
-
-
-class Binding(NamedTuple):
-    missing_keys: list[str]  # in the module, but not in the file
-    unexpected_keys: list[str]  # in the file, but not in the module
 
 
 def load(source: Any, device: Any = "cpu", **options: Any) -> dict[str, Any]:
@@ -37,65 +36,55 @@ def save(
 
     if not isinstance(state, Mapping):
         raise InvalidArgumentError(f"save takes a path and then a state dict, not a {type(state).__name__}")
-    held = []  # the writer knows tied memory only while it is alive
+    for name, value in state.items():
+        if not isinstance(value, torch.Tensor) or dtype_of(torch, value) is None:
+            raise InvalidArgumentError(f"{name!r} is not a dense tensor with data, of a dtype that mmrt has")
+    uses = Counter(map(_identity, state.values()))
+    held: dict[Hashable, Tensor] = {}  # the writer knows tied memory only while it is alive
     with Writer(path, metadata, fsync=fsync) as writer:
         for name, value in state.items():
-            dtype = dtype_of(torch, value) if isinstance(value, torch.Tensor) else None
-            if dtype is None:
-                raise InvalidArgumentError(f"{name!r} is not a dense tensor with data, of a dtype that mmrt has")
-            tensor = Tensor(MemoryAllocation(raw_bytes(torch, value)), dtype, value.shape)
+            key = _identity(value)
+            tensor = held[key] if key in held else _as_tensor(value)
             writer.add(name, tensor)
-            if tensor.address == value.data_ptr():
-                held.append(tensor)
+            if uses[key] > 1 or tensor.address == value.data_ptr():
+                held[key] = tensor
 
 
 def bind(module: Any, source: Any, device: Any = "cpu", *, strict: bool = True, **options: Any) -> Binding:
     """Make a model's tensors the parameters and buffers of `module`, which may have been built on the meta device.
 
-    They keep the file's dtypes. Weights that are tied in the module stay tied, and the file needs only one of their
-    names. If `strict`, a missing weight is an error. After an error the module is unchanged.
+    They keep the file's dtypes, and pass through the hooks of `load_state_dict`. Weights that are tied in the module
+    stay tied, and the file needs only one of their names. If `strict`, a missing weight is an error. After an error
+    the module is unchanged.
     """
     if not isinstance(module, torch.nn.Module):
         raise InvalidArgumentError(f"bind takes a module and then a model, not a {type(module).__name__} first")
-    own = module.state_dict(keep_vars=True)
-    ties: dict[int, list[str]] = {}
-    for name, value in own.items():
-        ties.setdefault(id(value), []).append(name)
-    with _opened(source, options) as package, package.guard:
-        missing = [name for names in ties.values() if not any(each in package for each in names) for name in names]
-        binding, path = Binding(missing, [name for name in package if name not in own]), package.path
-        if strict and missing:
-            raise InvalidArgumentError(
-                f"{path} does not fit the module. Missing keys: {_some(missing)}. "
-                f"Unexpected keys: {_some(binding.unexpected_keys)}."
-            )
-        stored = _load(package, [name for name in own if name in package], torch.device(device))
-    state: dict[str, Any] = {}
-    for names in ties.values():
-        if given := [name for name in names if name in stored]:
-            state |= dict.fromkeys(names, _replacement(own[given[0]], given, stored, path))
-    module.load_state_dict(state, strict=False, assign=True)
-    _guard_against_meta(module)
-    return binding
-
-
-@contextmanager
-def empty_parameters() -> Iterator[None]:
-    """Build modules with their parameters on the meta device, but with real buffers, which no file may hold."""
-
-    def to_meta(module: Any, name: str, parameter: Any) -> Any:
-        return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
-    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        yield
+    device = torch.device(device)
+    with changing(module), _opened(source, options) as package, package.guard:
+        binder = Binder(module, package.path)
+        names = [n for n in package if n in binder.own or (binder.may_convert(n) and _can_load(package, n))]
+        state = _load(package, names, device)
+        return binder.assign(state, [name for name in package if name not in state], device, strict)
 
 
 def _opened(source: Any, options: dict[str, Any]) -> Any:
     return nullcontext(source) if isinstance(source, Package) else formats.open(source, **options)
 
 
-def _some(names: list[str]) -> str:
-    return f"{names[:20]}{f' and {len(names) - 20} more' * (len(names) > 20)}"
+def _identity(value: Any) -> Hashable:
+    """Return what two tensors have in common if they are tied."""
+    return value.device, value.data_ptr(), value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
+
+
+def _as_tensor(value: Any) -> Tensor:
+    data = raw_bytes(torch, value)
+    if data.ctypes.data % value.element_size():  # as where torch has mapped a safetensors file with an odd header
+        data = data.copy()
+    return Tensor(MemoryAllocation(data), dtype_of(torch, value), value.shape)
+
+
+def _can_load(package: Package, name: str) -> bool:
+    return hasattr(torch, package.entry(name).dtype.name)
 
 
 def _load(package: Package, names: list[str], device: Any) -> dict[str, Any]:
@@ -140,7 +129,7 @@ class _Uploader:
     def __init__(self, device: Any) -> None:
         self.device, self.on_gpu = device, device.type == "cuda"
         self.stages: list[list[Any]] = [
-            [torch.empty(_STAGE, dtype=torch.uint8, pin_memory=self.on_gpu), None] for _ in range(2)
+            [torch.empty(_STAGE, dtype=torch.uint8, device="cpu", pin_memory=self.on_gpu), None] for _ in range(2)
         ]
         self.used = 0
 
@@ -170,39 +159,3 @@ class _Uploader:
     def finish(self) -> None:
         if self.on_gpu:
             torch.cuda.current_stream(self.device).synchronize()
-
-
-def _replacement(current: Any, names: list[str], stored: dict[str, Any], path: str) -> Any:
-    value = stored[names[0]]
-    if not isinstance(current, torch.Tensor):  # a module's extra state
-        return value
-    if value.shape != current.shape:
-        raise InvalidArgumentError(
-            f"{path}: {names[0]!r} has shape {[*value.shape]}, but the module needs {[*current.shape]}"
-        )
-    for name in names[1:]:
-        if stored[name].data_ptr() != value.data_ptr() and not torch.equal(stored[name], value):
-            raise InvalidArgumentError(f"{path}: {names[0]!r} and {name!r} differ, but the module ties them")
-    if not isinstance(current, torch.nn.Parameter):
-        return value
-    if current.requires_grad and not (value.is_floating_point() or value.is_complex()):
-        raise InvalidArgumentError(f"{path}: {names[0]!r} is {value.dtype}, but the module needs {current.dtype}")
-    return torch.nn.Parameter(value, current.requires_grad)
-
-
-def _guard_against_meta(module: Any) -> None:
-    """Refuse to run with a tensor that has no data, with which torch may return garbage and no error."""
-
-    def still_meta(root: Any) -> list[str]:
-        return [name for name, value in (*root.named_parameters(), *root.named_buffers()) if value.is_meta]
-
-    def check(root: Any, inputs: Any) -> None:
-        if names := still_meta(root):
-            raise FailedPreconditionError(
-                f"{_some(names)} are on the meta device, as the file did not hold them. "
-                "Set them, or build the module under mmrt.torch.empty_parameters(), which keeps buffers real."
-            )
-        hook.remove()
-
-    if still_meta(module):
-        hook = module.register_forward_pre_hook(check)

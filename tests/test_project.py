@@ -26,6 +26,7 @@ LAYERS = [
     "runtime",
     "converter",
     "serving",
+    "_torch_modules",
     "torch",
     "capi",
     "cli",

@@ -1,0 +1,162 @@
+"""`bind` takes what `load_state_dict` takes, and no module computes with a weight that it lacks."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import mmrt
+from mmrt import errors
+from tests.support import mappings
+
+
+@pytest.fixture
+def torch():
+    import torch
+
+    import mmrt.torch  # noqa: F401
+
+    return torch
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "weights.mmrt"
+
+
+def test_empty_parameters_leaves_other_threads_alone(torch):
+    with ThreadPoolExecutor(1) as pool, mmrt.torch.empty_parameters():
+        assert not pool.submit(torch.nn.Linear, 2, 2).result().weight.is_meta
+        with mmrt.torch.empty_parameters():
+            pass
+        assert torch.nn.Linear(2, 2).weight.is_meta
+    assert not torch.nn.Linear(2, 2).weight.is_meta
+
+
+def test_a_parameter_that_is_registered_twice_stays_tied_and_binds_inside_empty_parameters(torch, path):
+    mmrt.torch.save(path, {"b": torch.ones(3)})
+    with mmrt.torch.empty_parameters():
+        module = torch.nn.Module()
+        module.a = module.b = torch.nn.Parameter(torch.zeros(3))
+        assert module.a is module.b and module.a.is_meta
+        assert mmrt.torch.bind(module, path) == ([], [])
+    assert module.a is module.b and module.a.tolist() == [1, 1, 1]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("default_device", ["cpu", "meta"])
+def test_old_checkpoints_bind_through_the_hooks_that_convert_them(torch, path, default_device):
+    nn = torch.nn
+
+    def build(weight_norm):
+        return nn.Sequential(weight_norm(nn.Conv1d(2, 2, 3)), nn.BatchNorm1d(2)).eval()
+
+    old, x = build(nn.utils.weight_norm), torch.rand(1, 2, 5)
+    state = {name: value for name, value in old.state_dict().items() if "num_batches" not in name}
+    mmrt.torch.save(path, state | {"1.extra": x, "other": x})
+    with mmrt.torch.empty_parameters():
+        new = build(nn.utils.parametrizations.weight_norm)
+    with torch.device(default_device):
+        missing, unexpected = mmrt.torch.bind(new, path)
+    assert (missing, sorted(unexpected)) == ([], ["1.extra", "other"])
+    torch.testing.assert_close(new(x), old(x))
+    assert all(any(weight.data_ptr() in mapping for mapping in mappings(path)) for weight in new.parameters())
+
+
+def test_a_hook_may_rename_and_reshape_a_tied_weight(torch, path):
+    def convert(module, state, prefix, *_):
+        state[prefix + "1.weight"] = state.pop(prefix + "flat").view(2, 2)
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False, device="meta") for _ in range(2)))
+    model[1].weight = model[0].weight
+    model.register_load_state_dict_pre_hook(convert)
+    mmrt.torch.save(path, {"flat": torch.arange(4.0)})
+    assert mmrt.torch.bind(model, path) == ([], [])
+    assert model[0].weight is model[1].weight and model[0].weight.tolist() == [[0, 1], [2, 3]]
+
+
+def test_a_lazy_module_takes_its_shapes_from_the_file(torch, path):
+    mmrt.torch.save(path, (source := torch.nn.Linear(3, 2)).state_dict())
+    with mmrt.torch.empty_parameters():
+        lazy = torch.nn.LazyLinear(2)
+    mmrt.torch.bind(lazy, path)
+    assert torch.equal(lazy(torch.ones(3)), source(torch.ones(3)))
+
+
+@pytest.mark.parametrize("fault", ["missing", "shape"])
+def test_a_bind_that_fails_after_the_hooks_changes_nothing(torch, path, fault):
+    def build():
+        return torch.nn.ModuleList([torch.nn.GRU(2, 2), torch.nn.BatchNorm1d(2)])
+
+    state = build().state_dict()
+    state.pop("1.bias") if fault == "missing" else state.update({"1.bias": torch.ones(3)})
+    mmrt.torch.save(path, state)
+    model, x = build(), torch.ones(1, 2)
+    before, want = model.state_dict(keep_vars=True), model[0](x)[0]
+    with pytest.raises(errors.InvalidArgumentError, match=r"1\.bias"):
+        mmrt.torch.bind(model, path)
+    assert all(value is before[name] for name, value in model.state_dict(keep_vars=True).items())
+    assert torch.equal(model[0](x)[0], want)
+
+
+@pytest.fixture
+def partial(torch, path):
+    """A model of two layers, of which the file held the first."""
+    mmrt.torch.save(path, {"0.weight": torch.eye(4)})
+    with torch.device("meta"):
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(2)))
+        model.table = torch.eye(4)
+    assert mmrt.torch.bind(model, path, strict=False) == (["1.weight"], [])
+    return model
+
+
+@pytest.mark.parametrize("mode", ["enable_grad", "no_grad", "inference_mode"])
+def test_nothing_computes_with_a_missing_weight(torch, partial, mode):
+    x = torch.ones(1, 4)
+    uses = [
+        lambda: partial(x),
+        lambda: partial.forward(x),
+        lambda: partial[1](x),
+        lambda: x @ partial[1].weight.T,
+        lambda: torch.nn.functional.linear(x, weight=partial[1].weight.data.double().float()),
+        lambda: torch.cat([x, partial.state_dict()["1.weight"]]),
+        lambda: copy.deepcopy(partial)[1](x),
+    ]
+    with getattr(torch, mode)():
+        for use in uses:
+            with pytest.raises(errors.FailedPreconditionError, match=r"1\.weight"):
+                use()
+        with pytest.raises(errors.FailedPreconditionError, match="table"):
+            x @ partial.table
+        assert torch.equal(partial[0](x), x)
+
+
+@pytest.mark.parametrize("way", ["attribute", "bind", "load_state_dict", "to_empty"])
+def test_a_missing_weight_can_be_set_later(torch, partial, path, way):
+    model, rest = partial.eval().double().float(), {"1.weight": 2 * torch.eye(4)}
+    assert model[1].weight.is_meta and model[1].weight.requires_grad and "meta" in repr(model[1].weight)
+    if way == "attribute":
+        model[1].weight = torch.nn.Parameter(rest["1.weight"])
+    elif way == "bind":
+        mmrt.torch.save(path, rest)
+        mmrt.torch.bind(model, path, strict=False)
+    else:
+        if way == "to_empty":
+            model[1].to_empty(device="cpu")
+        model.load_state_dict(rest, strict=False, assign=way != "to_empty")
+    assert model(torch.ones(4)).tolist() == [2] * 4 and type(model[1].weight) is torch.nn.Parameter
+
+
+def test_tensors_at_odd_addresses_are_saved_and_tied_ones_once(torch, path):
+    odd = torch.frombuffer(bytearray(range(65)), dtype=torch.float32, offset=1)
+    mmrt.torch.save(path, state := {"a": odd, "b": odd.detach(), "part": odd[1:], "turned": odd.view(4, 4).T})
+    loaded = mmrt.torch.load(path)
+    assert all(torch.equal(loaded[name], value) for name, value in state.items())
+    assert loaded["a"].data_ptr() == loaded["b"].data_ptr()
+
+
+def test_an_upload_does_not_follow_the_default_device(torch, path):
+    mmrt.torch.save(path, {"w": torch.arange(5)})
+    with torch.device("meta"):
+        uploaded = mmrt.torch._Uploader(torch.device("cpu")).upload(mmrt.open(path)["w"])
+    assert uploaded.tolist() == [*range(5)]
