@@ -24,7 +24,7 @@ ctypedef struct Row:  # followed by `rank` sizes
 @cython.final
 cdef class Header:
     """Parses `text`, and raises ValueError unless each tensor has the bytes that its shape needs and together they
-    fill `data_size`. `bits` gives the width of each dtype."""
+    fill `data_size`. `bits` gives the width of each known dtype; a tensor of another may have any size."""
 
     cdef readonly dict positions  # of each tensor's row in the table
     cdef readonly object metadata
@@ -43,7 +43,7 @@ cdef class Header:
     cdef read(self, dict parsed, dict bits, int64_t data_size):
         self.metadata, self.kinds, self.positions = parsed.pop("__metadata__", None) or {}, list(bits), {}
         cdef dict numbers = {kind: number for number, kind in enumerate(self.kinds)}, entry
-        cdef int64_t used = 0, reached = 0, start, end
+        cdef int64_t used = 0, reached = 0, start, end, size
         cdef bint in_order = True
         cdef Row* row
         self.table = np.empty(6 * len(parsed) + 64, np.int64)
@@ -55,13 +55,20 @@ cdef class Header:
                 entry = value
                 first, last = entry["data_offsets"]
                 row.start, row.end = whole(first), whole(last)
-                row.kind, row.rank = numbers[entry["dtype"]], read_sizes(entry["shape"], <int64_t*>(row + 1))
+                kind = entry["dtype"]
+                if kind not in numbers:
+                    if not isinstance(kind, str):
+                        raise ValueError(f"{kind!r:.40} is not a dtype")
+                    numbers[kind] = len(self.kinds)
+                    self.kinds.append(kind)
+                row.kind, row.rank = numbers[kind], read_sizes(entry["shape"], <int64_t*>(row + 1))
                 if not 0 <= row.start <= row.end <= data_size:
                     raise ValueError(f"it needs bytes {row.start} to {row.end}, but there are only {data_size}")
-                if byte_size(<int64_t*>(row + 1), row.rank, bits[entry["dtype"]]) != 8 * (row.end - row.start):
+                size = byte_size(<int64_t*>(row + 1), row.rank, bits.get(kind, 1))
+                if size != 8 * (row.end - row.start) and (size < 0 or kind in bits):
                     raise ValueError(f"its shape does not fit its {row.end - row.start} bytes")
             except (KeyError, TypeError, ValueError, OverflowError) as error:
-                cause = f"{error} is missing, or is not a known dtype" if isinstance(error, KeyError) else error
+                cause = f"{error} is missing" if isinstance(error, KeyError) else error
                 raise ValueError(f"tensor {name!r}: {cause}") from None
             self.positions[name] = used
             used, in_order, reached = used + 4 + row.rank, in_order and row.start == reached, row.end

@@ -19,7 +19,7 @@ from mmrt.errors import (
     NotFoundError,
     ResourceExhaustedError,
 )
-from mmrt.formats.listed import ListedPackage, copied, from_array, reading
+from mmrt.formats.listed import ListedPackage, copied, from_array, reading, require_readable
 from mmrt.formats.messages import parse_binary, parse_text
 from mmrt.formats.mistakes import TEXT_REACH, TEXT_START
 from mmrt.formats.opened import Opened
@@ -127,6 +127,7 @@ def set_constant(node: Message, dtype: DType, shape: tuple[int, ...], content: b
 def write(file: AtomicFile, entries: Mapping[str, Entry], graph: Message | None) -> None:
     """Write `graph` with the tensors of its ImmutableConst nodes inside it. With no graph, each tensor is a Const."""
     if graph is None:
+        require_readable(entries)
         graph = GraphDef()
         for name, entry in entries.items():
             if not (_NODE_NAME.fullmatch(name) and entry.dtype.proto_name and entry.quantization is None):

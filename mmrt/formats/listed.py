@@ -234,10 +234,18 @@ def unreadable(opened: Opened, name: str, shape: tuple[int, ...], kind: str) -> 
 
     def read() -> Tensor:
         raise UnimplementedError(
-            f"{opened.path}: {name!r} is {kind}, which mmrt cannot hold. mmrt.open reads the rest."
+            f"{opened.path}: {name!r} is {kind}, which mmrt cannot hold. mmrt.open reads the rest, "
+            "and the library that wrote the file reads this one."
         )
 
     return Entry(dtypes.BY_NAME["variant"], shape, read)
+
+
+def require_readable(entries: Mapping[str, Entry]) -> None:
+    """Raise the error of the first entry that is `unreadable`, which a writer would otherwise blame on its format."""
+    for entry in entries.values():
+        if not entry.dtype.itemsize:
+            entry.read()
 
 
 def unused_name(name: str, taken: Mapping[str, Any]) -> str:

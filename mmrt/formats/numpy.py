@@ -18,7 +18,16 @@ from mmrt import dtypes
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.formats.archive import check_crcs, data_offset, open_archive
-from mmrt.formats.listed import ListedPackage, as_metadata, checked_shape, copied, placed, swap_bytes, unreadable
+from mmrt.formats.listed import (
+    ListedPackage,
+    as_metadata,
+    checked_shape,
+    copied,
+    placed,
+    require_readable,
+    swap_bytes,
+    unreadable,
+)
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import ALIGNMENT, Entry, Package
 
@@ -82,6 +91,7 @@ def _entry(opened: Opened, name: str, reopen: Callable[[], Any], offset: int | N
 
 def write(file: Any, entries: Mapping[str, Entry], metadata: dict[str, str]) -> None:
     """Write a `.npz` whose arrays are all aligned, so that it can be mapped. The metadata is the archive's comment."""
+    require_readable(entries)
     for name, entry in entries.items():
         if (not entry.dtype.format and entry.dtype.itemsize < 16) or entry.quantization is not None:
             raise InvalidArgumentError(f"a .npz cannot hold {name!r}, which is quantised or of dtype {entry.dtype}")

@@ -10,7 +10,7 @@ from mmrt import dtypes
 from mmrt.dtypes import BY_SAFETENSORS, Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.formats._safetensors import Header
-from mmrt.formats.listed import ListedPackage, placed
+from mmrt.formats.listed import ListedPackage, Quantization, placed, require_readable, unreadable
 from mmrt.formats.opened import Opened
 from mmrt.limits import check_header, check_nesting
 from mmrt.storage.package import ALIGNMENT, Entry, Package
@@ -18,7 +18,8 @@ from mmrt.storage.package import ALIGNMENT, Entry, Package
 if TYPE_CHECKING:
     from mmrt.storage.atomic import AtomicFile
 
-_BITS = {name: 8 * dtype.itemsize for name, dtype in BY_SAFETENSORS.items()} | {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+_BITS = {name: 8 * dtype.itemsize for name, dtype in BY_SAFETENSORS.items()}
+_BITS |= {each.safetensors: each.bits for each in dtypes.PACKED.values() if each.safetensors}
 _METADATA = "__metadata__"
 _QUANTIZATION = "mmrt.quantization/"  # with a tensor's name, a key of the metadata
 
@@ -31,12 +32,15 @@ class _Entries(Mapping[str, Entry]):
 
     def __getitem__(self, name: str) -> Entry:
         kind, shape, begin, end = self.header.describe(name)
+        if kind not in _BITS:
+            return unreadable(self.opened, name, shape, f"of the unknown dtype {kind!r:.40}")
         dtype, described = BY_SAFETENSORS.get(kind), self.header.metadata.get(_QUANTIZATION + name)
         quantization = None if described is None else dict(json.loads(described).items())
         if quantization:
             check_nesting(quantization, f"{self.opened.path}: the quantization of {name!r}")
         if dtype is None:  # elements narrower than a byte stay packed
-            dtype, shape, quantization = dtypes.UINT8, (end - begin,), {"type": kind, "shape": list(shape)}
+            quantization = {"type": kind, "shape": list(shape)} | (quantization or {})
+            dtype, shape = dtypes.UINT8, (end - begin,)
         return placed(self.opened, name, dtype, shape, self.start + begin, quantization=quantization)
 
     def __contains__(self, name: object) -> bool:
@@ -74,7 +78,17 @@ def read(opened: Opened) -> Package:
     return _SafetensorsPackage(opened, "safetensors", _Entries(opened, header, start), metadata=own.copy)
 
 
+def _as_stored(entry: Entry) -> tuple[str, tuple[int, ...], Quantization]:
+    """Return a tensor's dtype and shape for the header, and its quantization if those do not say all of it."""
+    packed, shape = dtypes.packed_as(entry.quantization, entry.nbytes) or (None, ())
+    if packed is None or not packed.safetensors:
+        return entry.dtype.safetensors, entry.shape, entry.quantization
+    says_all = entry.quantization == {"type": packed.safetensors, "shape": list(shape)}
+    return packed.safetensors, shape, None if says_all else entry.quantization
+
+
 def write(file: AtomicFile, entries: Mapping[str, Entry], metadata: dict[str, str]) -> None:
+    require_readable(entries)
     ordered = sorted(entries.items(), key=lambda item: -item[1].dtype.itemsize)  # which keeps each one aligned
     header: dict[str, Any] = {}
     metadata, end = dict(metadata), 0
@@ -82,9 +96,10 @@ def write(file: AtomicFile, entries: Mapping[str, Entry], metadata: dict[str, st
         if name == _METADATA or not entry.dtype.safetensors:
             raise InvalidArgumentError(f"safetensors cannot hold {name!r}, of dtype {entry.dtype}")
         begin, end = end, end + entry.nbytes
-        header[name] = {"dtype": entry.dtype.safetensors, "shape": entry.shape, "data_offsets": [begin, end]}
-        if entry.quantization is not None:
-            metadata[_QUANTIZATION + name] = json.dumps(entry.quantization)
+        kind, shape, quantization = _as_stored(entry)
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": [begin, end]}
+        if quantization is not None:
+            metadata[_QUANTIZATION + name] = json.dumps(quantization)
     text = json.dumps({_METADATA: metadata} | header if metadata else header, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % ALIGNMENT)
     file.write(len(text).to_bytes(8, "little") + text)
