@@ -1,5 +1,6 @@
 # Which of an allocation's pages are in memory.
 
+from libc.errno cimport EINVAL
 from posix.mman cimport MADV_DONTNEED, MADV_WILLNEED, madvise, mlock
 
 cdef enum:
@@ -26,10 +27,20 @@ cdef prefetch_pages(Allocation part):
     while size:
         step = min(size, <size_t>PREFETCH_STEP)
         with nogil:
-            if not populate(start, step):
-                madvise(start, step, MADV_WILLNEED)
+            if not populate(start, step) and errno == EINVAL:  # the system has no such call
+                touch_pages(start, step)
         start, size = start + step, size - step
         PyErr_CheckSignals()
+
+
+cdef void touch_pages(char* start, size_t size) noexcept nogil:
+    """Read a byte of each page. The advice alone only starts a part of the reading, and maps nothing."""
+    cdef size_t page = sysconf(_SC_PAGESIZE), number
+    cdef volatile char* bytes = start
+    cdef char unused
+    madvise(start, size, MADV_WILLNEED)
+    for number in range((size + page - 1) // page):
+        unused = bytes[number * page]
 
 
 cdef lock_pages(Allocation part):

@@ -114,7 +114,7 @@ cdef extern from * nogil:
     #else
     #define MMRT_UNRESERVED 0
     #define mmrt_prefer_huge_pages(start, size) 0
-    #define mmrt_populate(start, size) 0
+    #define mmrt_populate(start, size) (errno = EINVAL, 0)
     #define mmrt_drop_cache(fd, offset, size) 0
     #define mmrt_reserve(fd, offset, size) 0
     #define mmrt_start_write_back(fd, offset, size) -1

@@ -81,6 +81,8 @@ cdef class Tensor:
         array = self.numpy()
         if dtype is None and not copy:
             return array
+        if copy is False and array.dtype != dtype:
+            raise InvalidArgumentError(f"a Tensor of {self.element_type} needs a copy to be {dtype}, but copy=False")
         with Guard((self,)):
             return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
 

@@ -76,3 +76,11 @@ def test_dlpack_copies_read_only_memory_unless_forbidden():
 def test_numpy_takes_the_dtype_of_a_sessions_input(model):
     dtype, _ = mmrt.Session(model).inputs["x:0"]
     assert np.zeros(1, dtype).dtype == np.float32
+
+
+def test_another_dtype_without_a_copy_is_refused():
+    tensor = mmrt.Tensor(mmrt.MemoryAllocation(np.ones(3, np.float32)), np.float32, [3])
+    assert tensor.__array__(np.float32, copy=False).ctypes.data == tensor.address
+    assert tensor.__array__(np.float64).tolist() == [1, 1, 1]
+    with pytest.raises(ValueError, match="copy=False"):
+        tensor.__array__(np.float64, copy=False)

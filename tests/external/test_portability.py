@@ -32,14 +32,18 @@ del os.memfd_create, fcntl.F_SETLEASE, fcntl.F_SETSIG
 """
 
 MAIN_JOB = """
-import numpy as np, pytest, mmrt
+import resource, numpy as np, pytest, mmrt
 from tests.live_support import publish_graph, served
 from tests.support import assert_close, dense_model
 
 assert mmrt.__file__.startswith(os.getcwd())
 mmrt.save("w.mmrt", {"w": np.arange(9 << 20)})
 with mmrt.open("w.mmrt") as package:
-    package.verify(), package.prefetch(), package.evict()
+    package.verify(), package.evict(), package.prefetch()
+    faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    package["w"].numpy()[::512].sum()
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < 20
+    package.evict()
     assert package["w"][-1] == (9 << 20) - 1 and package.guard.state == "watched" and package.memory().resident == 0
     variable = mmrt.Variable(package["w"])
     variable.assign_add(variable.read()), variable.assign(package["w"])
