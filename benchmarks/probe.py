@@ -55,7 +55,6 @@ def start_onnxruntime(stem: str, threads: int, shape: tuple[int, ...]) -> Predic
 
 
 def start_openvino(stem: str, threads: int, shape: tuple[int, ...]) -> Predict:
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # turns its usage reporting off
     from openvino import Core
 
     core = Core()

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import mmrt
-from tests.support import ROOT
+from tests.support import ROOT, python
 
 LAYERS = [
     "errors",
@@ -58,3 +58,8 @@ def test_the_demo_workers_agree_and_share_one_copy():
     each, together = map(float, re.findall(r"([\d.]+) MB", done.stdout.splitlines()[-1]))
     assert len(workers) == 4 and len({row[1] for row in workers}) == 1
     assert each > 13 and together < 1.5 * each
+
+
+def test_the_benchmarks_turn_the_peers_usage_reporting_off():
+    code = "import benchmarks, os, sys; print(os.environ['ORT_DISABLE_TELEMETRY'], sys.modules['openvino_telemetry'])"
+    assert python(code, ORT_DISABLE_TELEMETRY="0").stdout == "1 None\n"
