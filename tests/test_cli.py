@@ -8,6 +8,7 @@ import pytest
 import mmrt
 from benchmarks.builder import Builder
 from mmrt.cli import main
+from tests.saved_models import write_saved_model
 from tests.support import ROOT, assert_close, dense_model, flip_bit
 
 ANSWER, X = dense_model()[1], np.ones((2, 64), np.float32)
@@ -108,3 +109,20 @@ def test_the_module_exits_non_zero_with_no_traceback(model):
         1,
         f"DataLossError: {model} is damaged: tensor 'w1' does not match its checksum\n",
     )
+
+
+def test_verify_goes_on_after_a_failure(cli):
+    status, out, err = cli("verify model.mmrt absent.mmrt model.pb model.mmrt")
+    assert (status, out.count(": OK"), len(err.splitlines())) == (1, 2, 2) and "absent.mmrt" in err
+
+
+def test_outputs_may_be_the_keys_of_a_signature_which_then_keeps_those_alone(cli):
+    g = Builder()
+    g.Neg(g.input("x", [2]), name="first")
+    g.Absent("x", name="second")
+    both = {"inputs": {"x": "x:0"}, "outputs": {"negated": "first:0", "other": "second:0"}}
+    write_saved_model("saved", g.graph, {}, {"both": both, "last": both | {"outputs": {"other": "second:0"}}})
+    assert cli("convert saved kept.mmrt --outputs negated --strict")[0] == 0
+    signatures = mmrt.Session("kept.mmrt").signatures
+    results = signatures["both"](x=[1, 2])
+    assert list(signatures) == ["both"] and list(results) == ["negated"] and results["negated"].tolist() == [-1, -2]

@@ -113,3 +113,13 @@ def test_field_report_7_a_transposed_weight_is_not_copied_and_any_copy_is_report
         session = mmrt.Session(source)
         assert_close(session.run("y", {"x": x}), 2 * x @ w.T)
         assert session.private_constants() == private
+
+
+def test_an_env_that_serves_a_converted_packages_regions_is_still_asked(tmp_path):
+    class FromMemory(mmrt.EnvWrapper):
+        def new_read_only_memory_region_from_file(self, name):
+            return (2 * W).tobytes()
+
+    mmrt.convert(package_with(tmp_path), path := tmp_path / "converted.mmrt")
+    assert np.array_equal(mmrt.Session(path, env=FromMemory()).run("y"), -2 * W)
+    assert np.array_equal(mmrt.Session(path, env=mmrt.Env()).run("y"), -W)

@@ -13,7 +13,7 @@ import mmrt
 from mmrt.cli import inspection, running, sharing
 from mmrt.converter import DEFAULT_MIN_BYTES, convert
 from mmrt.errors import Error
-from mmrt.text import count_of, printable, size_of
+from mmrt.text import printable
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,17 +28,26 @@ def _convert(args: argparse.Namespace) -> None:
         min_bytes=args.min_bytes,
         outputs=args.outputs,
         layouts=not args.no_layouts,
+        strict=args.strict,
         progress=True,
     )
     print(report)
 
 
-def _verify(args: argparse.Namespace) -> None:
+def _verify(args: argparse.Namespace) -> int:
+    status = 0
     for path in args.models:
-        with mmrt.open(path) as package:
-            package.verify()
-            size = size_of(sum(file.nbytes for file in package.files))
-            print(f"{printable(path)}: OK, {count_of(len(package), 'tensor')} in {size}")
+        try:
+            inspection.verify(path)
+        except Error as error:
+            status = _complain(error)
+    return status
+
+
+def _complain(error: Error) -> int:
+    """Print a mistake, and return the exit status."""
+    print(f"{type(error).__name__}: {printable(error)}", file=sys.stderr)
+    return 1
 
 
 def _positive(text: str) -> int:
@@ -56,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"mmrt {mmrt.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, act: Callable[[argparse.Namespace], None], summary: str) -> argparse.ArgumentParser:
+    def command(name: str, act: Callable[[argparse.Namespace], int | None], summary: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary)
         added.set_defaults(act=act)
         return added
@@ -68,7 +77,14 @@ def _parser() -> argparse.ArgumentParser:
         "--min-bytes", type=_positive, default=DEFAULT_MIN_BYTES, metavar="N",
         help="map constants of N bytes or more (default: %(default)s)",
     )  # fmt: skip
-    sub.add_argument("--outputs", type=_names, action="extend", metavar="A,B", help="keep only what these tensors need")
+    sub.add_argument(
+        "--outputs",
+        type=_names,
+        action="extend",
+        metavar="A,B",
+        help="keep only what these tensors, or these keys of a signature, need",
+    )
+    sub.add_argument("--strict", action="store_true", help="refuse a model whose outputs need an op that mmrt lacks")
     sub.add_argument("--no-layouts", action="store_true", help="store no repacked weights: half the size, but slower")
 
     sub = command("inspect", inspection.inspect, "list a model's inputs, outputs, tensors and ops")
@@ -110,11 +126,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        args.act(args)
+        status = args.act(args) or 0
         sys.stdout.flush()
     except Error as error:
-        print(f"{type(error).__name__}: {printable(error)}", file=sys.stderr)
-        return 1
+        return _complain(error)
     except MemoryError as error:
         print(f"ResourceExhaustedError: the job is too large for this machine's memory. {error}", file=sys.stderr)
         return 1
@@ -123,4 +138,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as when piped to `head`; Python would complain again as it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0
+    return int(status)

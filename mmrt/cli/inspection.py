@@ -1,4 +1,4 @@
-"""`mmrt inspect`."""
+"""`mmrt inspect` and `mmrt verify`."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections import Counter
 from typing import Any
 
 from mmrt import formats
-from mmrt.errors import DataLossError
+from mmrt.errors import DataLossError, Error
 from mmrt.formats.graphdef import has_graph
 from mmrt.graph.node import Shape, parse_tensor_name
 from mmrt.ops import registry
-from mmrt.runtime import prepared
+from mmrt.runtime import needs, prepared
 from mmrt.runtime.source import Source
 from mmrt.storage.package import IndexedPackage, Package
 from mmrt.text import count_of, printable, size_of, table
@@ -56,6 +56,27 @@ def describe(package: Package) -> dict[str, Any]:
         facts["ops"] = dict(Counter(node.op for node in written).most_common())
         facts["missing_ops"] = source.missing_ops(graph.outputs if source.serving else None)
     return facts
+
+
+def verify(path: str) -> None:
+    with formats.open(path) as package:
+        package.verify()
+        size = size_of(sum(file.nbytes for file in package.files))
+        line = f"{path}: OK, {count_of(len(package), 'tensor')} in {size}{_remark_on_graph(package)}"
+        print(printable(line), flush=True)
+
+
+def _remark_on_graph(package: Package) -> str:
+    """Say what would keep a package whose bytes are right from running."""
+    if not has_graph(package):
+        return ""
+    try:
+        graph = (isinstance(package, IndexedPackage) and prepared.read(package)) or Source(package).prepare_whole()
+        with prepared.relying_on(package.path, (Error,)):
+            missing = needs.missing_ops(graph)
+    except Error as error:
+        return f", but its graph cannot be prepared: {error}"
+    return f", but it needs {registry.describe_missing(missing)}" if missing else ""
 
 
 def inspect(args: argparse.Namespace) -> None:

@@ -19,6 +19,8 @@ from mmrt.converter.spill import Spill
 from mmrt.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from mmrt.formats import graphdef, numpy, safetensors
 from mmrt.formats.opened import Opened
+from mmrt.runtime import needs
+from mmrt.runtime.source import Source
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.filesystem import Path
 from mmrt.storage.package import Entry, Package
@@ -37,13 +39,14 @@ def convert(
     min_bytes: int = DEFAULT_MIN_BYTES,
     outputs: Iterable[str] | None = None,
     layouts: bool = True,
+    strict: bool = False,
     progress: bool = False,
 ) -> Report:
     """Write anything that `mmrt.open` reads as a package, or by `destination`'s suffix as .safetensors, .npz or .pb.
 
     In a package, a graph's constants of `min_bytes` or more become mapped tensors; `outputs` keeps only what those
-    tensors need; and `layouts` also stores weights as the kernels read them fastest. `progress` draws a bar on a
-    terminal.
+    tensors, or those keys of its signatures, need; and `layouts` also stores weights as the kernels read them fastest.
+    `strict` refuses a graph whose outputs need an op that mmrt lacks. `progress` draws a bar on a terminal.
     """
     if not isinstance(min_bytes, int | np.integer) or min_bytes < 1:
         raise InvalidArgumentError(f"the size threshold must be a positive number of bytes, not {min_bytes!r}")
@@ -57,6 +60,8 @@ def convert(
         with formats.open(source) as package, Spill(os.path.dirname(report.path) or ".", package.files) as spill:
             if package.has_checksums:
                 package.verify(unmap=True)
+            if strict and suffix == ".pb" and graphdef.has_graph(package):
+                needs.require_ops(Source(package, keep=spill.keep).prepare_whole(), package.path)
             if suffix in _EXPORTS:
                 with AtomicFile(destination) as file, package.guard:
                     file.after_block.append(spill.release)
@@ -66,7 +71,7 @@ def convert(
                     writer.file.after_block.append(spill.release)
                     if graphdef.has_graph(package) or outputs is not None:
                         with _bar(writer.file, None, progress):
-                            convert_graph(package, writer, report, outputs, layouts, spill.keep)
+                            convert_graph(package, writer, report, outputs, layouts, spill.keep, strict)
                     else:
                         _copy(package, writer, report, progress)
     except Error:

@@ -16,18 +16,25 @@ from mmrt.errors import InvalidArgumentError
 from mmrt.formats.graphdef import graph_of, named_nodes, rename_constants_outputs, set_constant
 from mmrt.graph.node import TARGET, Node, Ref, parse_tensor_name
 from mmrt.ops import registry
+from mmrt.runtime import needs
 from mmrt.runtime.folding import Keep
 from mmrt.runtime.restoring import Serving
 from mmrt.runtime.source import Source
 from mmrt.runtime.storing import Place, place_of, store
-from mmrt.storage.package import GRAPH, SERVING, Package
+from mmrt.storage.package import GRAPH, NEEDS, SERVING, Package
 from mmrt.storage.writer import Writer
 
 _NAME_TAKEN = "named like a tensor of the checkpoint"
 
 
 def convert_graph(
-    package: Package, writer: Writer, report: Report, outputs: Iterable[str] | None, layouts: bool, keep: Keep
+    package: Package,
+    writer: Writer,
+    report: Report,
+    outputs: Iterable[str] | None,
+    layouts: bool,
+    keep: Keep,
+    strict: bool,
 ) -> None:
     message, source = graph_of(package), Source(package, keep=keep)
     fetches = None if outputs is None else _fetches(source, [outputs] if isinstance(outputs, str) else list(outputs))
@@ -37,6 +44,8 @@ def convert_graph(
         writer.add_section(SERVING, json.dumps(described).encode())
         _add_checkpoint(package, message, source.serving, writer, report, written)
     graph = source.prepare_whole(fetches)
+    if strict:
+        needs.require_ops(graph, package.path)
 
     report.missing_ops = source.missing_ops(graph.outputs if fetches or source.serving else None)
     if fetches and not source.serving:
@@ -44,15 +53,31 @@ def convert_graph(
     _add_constants(message, source, writer, report, written)
     writer.add_section(GRAPH, message.SerializeToString(deterministic=True))
     report.prepared_bytes, report.layout_bytes, report.program_bytes = store(graph, writer, written, layouts)
+    if report.program_bytes:  # with which a Session does not read the graph
+        writer.add_section(NEEDS, json.dumps(needs.needed_ops(graph)).encode())
 
 
 def _fetches(source: Source, outputs: list[str]) -> list[Ref]:
     if not outputs:
         raise InvalidArgumentError("outputs is empty, which would leave no graph")
-    refs = [parse_tensor_name(name) for name in outputs]
+    refs = list(dict.fromkeys(ref for name in outputs for ref in _named(source, name)))
+    if source.serving:  # a signature that was asked for by some of its keys stays, with those alone
+        for sides in source.serving.signatures.values():
+            kept = {key: each for key, each in sides["outputs"].items() if {*needs.tensors_of(each)} <= {*refs}}
+            if not kept.keys().isdisjoint(outputs):
+                sides["outputs"] = kept
     for ref in refs:
         source.check(ref)
     return [(name, TARGET if registry.output_count(source.nodes[name]) == 0 else port) for name, port in refs]
+
+
+def _named(source: Source, name: str) -> list[Ref]:
+    """Return the tensor of this name or, if the graph has none, those that the signatures give under it as a key."""
+    signatures = source.serving.signatures.values() if source.serving and name not in source.nodes else ()
+    keyed = [
+        ref for sides in signatures if name in sides["outputs"] for ref in needs.tensors_of(sides["outputs"][name])
+    ]
+    return keyed or [parse_tensor_name(name)]
 
 
 def _add_checkpoint(

@@ -139,6 +139,11 @@ def unrunnable(nodes: list[Node]) -> dict[str, str]:
     return missing
 
 
+def lacking(ops: Mapping[str, str]) -> dict[str, str]:
+    """Return the items of `ops` whose key is an op that is neither built in nor registered."""
+    return {name: node for name, node in ops.items() if find(name) is None}
+
+
 def describe_missing(missing: Mapping[str, str]) -> str:
     listed = ", ".join(f"{name} (node {node})" for name, node in missing.items())
     count, them = ("1 op", "it") if len(missing) == 1 else (f"{len(missing)} ops", "them")

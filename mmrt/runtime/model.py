@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 from _thread import RLock
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from mmrt import dtypes
 from mmrt._core import FORK_GATE, Guard
-from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError
+from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from mmrt.runtime._native import (
     ANY_THREADS,
     PROGRAMS,
@@ -21,7 +22,7 @@ from mmrt.runtime._native import (
     stored_name,
     stored_routine,
 )
-from mmrt.storage.package import IndexedPackage
+from mmrt.storage.package import NEEDS, IndexedPackage
 
 if TYPE_CHECKING:
     from collections.abc import Callable as Function
@@ -36,6 +37,9 @@ if TYPE_CHECKING:
     from mmrt.storage.package import Package
 
     Arrange = Function[[Iterator[Any]], Any]
+
+# While a Live loads a version, the list to which each new Model adds itself, wherever the caller makes it.
+OPENED: ContextVar[list[Model] | None] = ContextVar("opened", default=None)
 
 
 class Model:
@@ -53,6 +57,10 @@ class Model:
         self._guard, self._changes_at_start = package.guard, 0
         if segment is not None:  # whose owner may look for the hold
             self._hold(segment)
+        if (opened := OPENED.get()) is not None:
+            opened.append(self)
+        if env is not None and not _may_read_through(env, package):
+            env = None
         if isinstance(package, IndexedPackage) and env is None:
             # The caller may close theirs.
             package = IndexedPackage(package.file, package.path, package.index, vouch=False)
@@ -80,6 +88,21 @@ class Model:
 
         stored = self._stored
         return self.graph.signatures if stored is None else stored.json_section(PROGRAMS, SIGNATURES) or {}
+
+    def missing_ops(self) -> dict[str, str]:
+        """Return each op that the signatures or outputs need and that mmrt lacks, with a node that uses it."""
+        stored = self._stored
+        needed = None if stored is None else stored.json_section(NEEDS, {str: str})
+        if needed == {}:
+            return {}
+        from mmrt.ops import registry
+        from mmrt.runtime import needs
+
+        return registry.lacking(needed or needs.needed_ops(self.graph))
+
+    @property
+    def is_closed(self) -> bool:
+        return self._runtime.closed
 
     def callable(self, fetches: list[str], feeds: list[str], labels: list[str], arrange: Arrange | None) -> Callable:
         """`labels` says what to call each feed in messages. Without `arrange`, there is one fetch."""
@@ -159,6 +182,25 @@ class Model:
             Callable(self._runtime, routine, (), list, self.path, self._guard)()
         self._changes_at_start = self.kernels.changes()
         return planner
+
+
+def _may_read_through(env: Env, package: Package) -> bool:
+    """Say whether `env` could give the graph a constant. What `convert` wrote names only its own numbered regions."""
+    from mmrt.storage.filesystem import PREFIX
+
+    if not isinstance(package, IndexedPackage) or package.section(SMALL_CONSTANTS, checked=False) is None:
+        return True
+    with package.guard:
+        regions = len(package.index.names(True)) if len(package) else 0
+    for number in range(regions):
+        try:
+            env.new_read_only_memory_region_from_file(f"{PREFIX}{number}")
+        except UnimplementedError:  # which leaves the name to the package
+            continue
+        except Exception:  # the Session reports it, if the graph does read this one
+            pass
+        return True
+    return False
 
 
 def _with_nones(arrange: Arrange, silent: list[bool], results: Iterator[Any]) -> Any:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from mmrt.errors import FailedPreconditionError
+from mmrt.errors import FailedPreconditionError, UnimplementedError
+from mmrt.runtime.model import OPENED, Model
 from mmrt.serving._pins import Pinnable
 from mmrt.storage.package import Package
 from mmrt.text import printable
@@ -60,8 +61,16 @@ class Loaded(Pinnable):
 
     def build(self, load: Callable[[Package], Any], check: Callable[[Any], Any] | None) -> None:
         with self.guard:
-            self.model = load(self.package)
-            if check is not None and _is_false(check(self.model)):
+            opened: list[Model] = []
+            token = OPENED.set(opened)
+            try:
+                self.model = load(self.package)
+            finally:
+                OPENED.reset(token)
+            if check is None:
+                for model in opened:
+                    _require_ops(model)
+            elif _is_false(check(self.model)):
                 raise FailedPreconditionError(f"the check of {self.package.path} returned False")
 
     def is_off_its_file(self) -> bool:
@@ -93,6 +102,16 @@ class Loaded(Pinnable):
             if sys.getrefcount(model) <= 2:
                 break
             time.sleep(pause)
+
+
+def _require_ops(model: Model) -> None:
+    if not model.is_closed and (missing := model.missing_ops()):
+        from mmrt.ops.registry import describe_missing
+
+        raise UnimplementedError(
+            f"{model.path} needs {describe_missing(missing)} To serve only a part of the model, convert it with "
+            "`outputs=`, or give Live a `check` that runs that part."
+        )
 
 
 def _is_false(verdict: Any) -> bool:

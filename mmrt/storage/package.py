@@ -23,6 +23,7 @@ HEADER = MAGIC.ljust(ALIGNMENT, b"\0")  # tells a truncated package from a file 
 INDEX_REGION = "mmrt.index"
 GRAPH = "graph"  # the section that is TensorFlow's default graph
 SERVING = "serving"  # the section that holds a SavedModel's signatures, and how it starts
+NEEDS = "needs"  # the section that lists the ops, other than native ones, that a model with programs needs
 QUANTIZATION = "quantization/"  # with a tensor's name, the section that holds its quantization
 
 _CHUNK = 64 << 20  # bounds the wait for Ctrl-C

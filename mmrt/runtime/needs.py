@@ -1,0 +1,61 @@
+"""Which ops a model needs, and which of those mmrt lacks.
+
+A model needs what its signatures compute from their inputs, or else what its outputs do, and what it runs as it starts.
+It does not need a saver, an optimiser, a branch that is never taken, or whatever lies before a tensor that is fed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mmrt.errors import UnimplementedError
+from mmrt.graph.node import Ref, ordered, parse_tensor_name
+from mmrt.ops import registry
+from mmrt.runtime.lowering import LOWERINGS
+from mmrt.runtime.prepared import PLACEHOLDERS, Graph
+from mmrt.runtime.scheduling import MOVES
+
+
+def needed_ops(graph: Graph) -> dict[str, str]:
+    """Return each op that the model needs, other than the native ones, with a node that uses it."""
+    needed: dict[str, str] = {}
+    for feeds, fetches in _calls(graph):
+        inputs, outputs = ([graph.aliases.get(ref, ref) for ref in refs] for refs in (feeds, fetches))
+        given = set(inputs)
+        for node in ordered(graph.nodes, [ref[0] for ref in outputs if ref not in given], given):
+            if node.op not in needed and not _is_native(node.op):
+                needed[node.op] = node.name
+    return needed
+
+
+def missing_ops(graph: Graph) -> dict[str, str]:
+    """Return each op that the model needs and that is neither built in nor registered, with a node that uses it."""
+    return registry.lacking(needed_ops(graph))
+
+
+def require_ops(graph: Graph, path: str) -> None:
+    if missing := missing_ops(graph):
+        raise UnimplementedError(f"{path} needs {registry.describe_missing(missing)}")
+
+
+def _is_native(op: str) -> bool:
+    return op in LOWERINGS or op in PLACEHOLDERS or op in MOVES or bool(getattr(registry.find(op), "moves", None))
+
+
+def _calls(graph: Graph) -> Iterator[tuple[list[Ref], list[Ref]]]:
+    """Give the feeds and the fetches of each call that the model is there to answer."""
+    yield [], graph.startup
+    for sides in graph.signatures.values():
+        yield _tensors(sides["inputs"]), _tensors(sides["outputs"])
+    if not graph.signatures:
+        yield [*map(parse_tensor_name, graph.inputs())], [*map(parse_tensor_name, graph.results())]
+
+
+def _tensors(side: Mapping[str, Any]) -> list[Ref]:
+    return [ref for described in side.values() for ref in tensors_of(described)]
+
+
+def tensors_of(described: Mapping[str, Any]) -> list[Ref]:
+    """Return the graph's tensors behind one input or output of a signature."""
+    return [parse_tensor_name(described["tensor"])] if described["tensor"] else []
