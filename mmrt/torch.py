@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from mmrt import formats
+from mmrt import dtypes, formats
 from mmrt._core import Allocation, MemoryAllocation, Tensor
 from mmrt._torch_modules import Binder, Binding, changing, empty_parameters
 from mmrt.errors import InvalidArgumentError, UnimplementedError
@@ -37,7 +37,7 @@ def save(
     if not isinstance(state, Mapping):
         raise InvalidArgumentError(f"save takes a path and then a state dict, not a {type(state).__name__}")
     for name, value in state.items():
-        if not isinstance(value, torch.Tensor) or dtype_of(torch, value) is None:
+        if not isinstance(value, torch.Tensor) or _stored_dtype(value) is None:
             raise InvalidArgumentError(f"{name!r} is not a dense tensor with data, of a dtype that mmrt has")
     uses = Counter(map(_identity, state.values()))
     held: dict[Hashable, Tensor] = {}  # the writer knows tied memory only while it is alive
@@ -80,7 +80,30 @@ def _as_tensor(value: Any) -> Tensor:
     data = raw_bytes(torch, value)
     if data.ctypes.data % value.element_size():  # as where torch has mapped a safetensors file with an odd header
         data = data.copy()
-    return Tensor(MemoryAllocation(data), dtype_of(torch, value), value.shape)
+    dtype = _stored_dtype(value)
+    if not isinstance(dtype, dtypes.Packed):
+        return Tensor(MemoryAllocation(data), dtype, value.shape)
+    *outer, last = value.shape or (1,)
+    quantization = {"type": dtype.name, "shape": [*outer, last * 8 // dtype.bits]}
+    return Tensor(MemoryAllocation(data), dtypes.UINT8, value.shape, quantization=quantization)
+
+
+def _stored_dtype(value: Any) -> dtypes.DType | dtypes.Packed | None:
+    packed = dtypes.PACKED_BY_TORCH.get(str(value.dtype).removeprefix("torch."))
+    return dtype_of(torch, value) if packed is None else dtype_of(torch, value.view(torch.uint8)) and packed
+
+
+def _as_packed(loaded: Any, tensor: Tensor) -> Any:
+    """Give bytes that hold narrower elements their dtype and shape, if torch has the one and can have the other."""
+    packed, shape = dtypes.packed_as(tensor.quantization, tensor.nbytes) or (None, ())
+    if (
+        packed is None
+        or tensor.element_type is not dtypes.UINT8
+        or not hasattr(torch, packed.torch)
+        or shape[-1] * packed.bits % 8
+    ):
+        return loaded
+    return loaded.reshape(*shape[:-1], packed.nbytes(shape[-1])).view(getattr(torch, packed.torch))
 
 
 def _can_load(package: Package, name: str) -> bool:
@@ -97,7 +120,7 @@ def _load(package: Package, names: list[str], device: Any) -> dict[str, Any]:
         if not hasattr(torch, tensor.element_type.name):
             raise UnimplementedError(f"{package.path}: torch has no dtype for {name!r}, which is {tensor.element_type}")
         if uploader is None and not package.copied:
-            loaded[name] = _private(tensor, twins)
+            loaded[name] = _as_packed(_private(tensor, twins), tensor)
             continue
         # Here each tensor is copied, so tied ones have to be recognised.
         key = (
@@ -107,7 +130,7 @@ def _load(package: Package, names: list[str], device: Any) -> dict[str, Any]:
         )
         if key not in placed:
             placed[key] = _private(tensor, twins) if uploader is None else uploader.upload(tensor)
-        loaded[name] = placed[key]
+        loaded[name] = _as_packed(placed[key], tensor)
     if uploader is not None:
         uploader.finish()
     return loaded

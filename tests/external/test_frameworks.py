@@ -165,3 +165,18 @@ def test_a_published_model_gives_transformers_own_output(torch, path, name):
             torch.testing.assert_close(model(ids).last_hidden_state, reference(ids).last_hidden_state)
     assert all(lies_in(weight.data_ptr(), path) for weight in model.parameters())
     path.unlink()
+
+
+@pytest.mark.parametrize("mode", ["auto", "copy"])
+def test_packed_float4_keeps_its_type_between_torch_and_each_format(torch, path, mode):
+    from safetensors.torch import load_file, save_file
+
+    w = torch.arange(12, dtype=torch.uint8).view(3, 4).view(torch.float4_e2m1fn_x2)
+    save_file({"w": w}, theirs := path.with_name("theirs.safetensors"))
+    mmrt.torch.save(path, {"w": w})
+    mmrt.convert(path, ours := path.with_name("ours.safetensors"))
+    module = torch.nn.Module()
+    module.register_buffer("w", torch.empty_like(w))
+    mmrt.torch.bind(module, theirs, mode=mode)
+    for got in (mmrt.torch.load(path, mode=mode)["w"], load_file(ours)["w"], module.w):
+        assert got.dtype == w.dtype and torch.equal(got.view(torch.uint8), w.view(torch.uint8))

@@ -165,7 +165,7 @@ class TestWheel:
             run.install("mmrt[gguf,onnx,remote,tflite,torch]", "pytest", "safetensors")
             (run.home / "shared").symlink_to(ROOT.parent / "shared")
             files = [f"tests/external/test_{name}.py" for name in ("formats", "frameworks", "remote")]
-            run.test("-m", "external", *files, "-k", "not (sharded or jax or published or float8_through_dlpack)")
+            run.test("-m", "external", *files, "-k", "not (sharded or jax or published or float8_through or float4)")
 
         def test_it_decodes_images_as_tensorflow_does_with_the_oldest_pillow(self, tmp_path, way):
             (pillow,) = (pin for pin in lower_bounds(PROJECT) if pin.startswith("pillow"))
