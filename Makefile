@@ -19,7 +19,7 @@ test: build
 test-external: build $(VENV)/with-external
 	$(BIN)/python -m pytest -m external $(ARGS)
 
-# Needs python3.10 to python3.13 on the PATH.
+# Needs python3.10 to python3.14 on the PATH.
 test-installs: build $(VENV)/with-external
 	MMRT_TEST_INSTALLS=all $(BIN)/python -m pytest -m external tests/external/test_install.py $(ARGS)
 

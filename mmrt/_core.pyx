@@ -37,6 +37,7 @@ from mmrt.errors import (
 
 cnp.import_array()
 
+include "_lock.pxi"
 include "_watch.pxi"
 include "_faults.pxi"
 include "_preserve.pxi"

@@ -46,7 +46,9 @@ cdef bint others_import_for_us() except -1:
 
 @cython.final
 cdef class ForkGate:
-    def __enter__(self):
+    __enter__ = enter_by_operator
+
+    def __pos__(self):
         enter_gate()
 
     def __exit__(self, kind, error, traceback):

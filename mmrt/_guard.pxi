@@ -38,7 +38,9 @@ cdef class Guard:
         self.enter()
         self.leave()
 
-    def __enter__(self):
+    __enter__ = enter_by_operator
+
+    def __pos__(self):
         self.enter()
         return self
 

@@ -1,5 +1,6 @@
 """After a Ctrl-C at any point of a call, the same objects still work, in every thread and in a forked child."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import count
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import mmrt
+from mmrt._core import Lock
 from tests.disruption import interrupted, points_in
 from tests.live_support import arrays, publish, served
 from tests.support import assert_close, dense_model
@@ -64,3 +66,23 @@ def test_a_live_serves_and_swaps_after_ctrl_c_anywhere_in_a_swap(tmp_path, elsew
             assert served(live) == int(live.version.metadata["step"])
             live.reload()
             assert call == "rollback" or served(live) == int(mmrt.open(path).metadata["step"]), point
+
+
+def test_a_real_signal_never_leaves_a_lock_or_a_pin_held(tmp_path, elsewhere):
+    def enter():
+        with lock, pin:
+            pass
+
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with mmrt.Live(publish(tmp_path / "w.mmrt", 0), arrays) as live:
+            lock, pin = Lock(reentrant=True), live.pin()
+            for _ in range(500):
+                with pytest.raises(KeyboardInterrupt):
+                    signal.setitimer(signal.ITIMER_REAL, 1e-4)
+                    while True:
+                        enter()
+                assert live.status()["live"]["pins"] == 0
+            elsewhere(enter)
+    finally:
+        signal.signal(signal.SIGALRM, before)

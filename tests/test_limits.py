@@ -130,7 +130,7 @@ CAUSES = {
     keys_that_unpack_past_the_limit: "ResourceExhaustedError.*limit of 100,000,000 bytes",
     long_directory: "DataLossError.*limit of 100,000,000 bytes",
     long_npy_header: "DataLossError.*header",
-    deep_json: "DataLossError.*recursion",
+    deep_json: "DataLossError.*(recursion|Stack overflow)",  # as Python words it, before 3.14 and since
     high_rank_in_safetensors: "DataLossError.*more than 32 axes",
     high_rank_in_a_compressed_npz: "ResourceExhaustedError.*'a'.*limit of 32",
     high_rank_of_strings_in_a_checkpoint: "ResourceExhaustedError.*'words'.*limit of 32",

@@ -46,6 +46,14 @@ def test_a_module_imports_only_from_its_own_layer_and_those_before_it():
         )
 
 
+def test_every_lock_and_compiled_context_manager_is_one_that_ctrl_c_cannot_leak():
+    """See mmrt/_lock.pxi."""
+    for path in (ROOT / "mmrt").rglob("*.p[yx]*"):
+        if path.suffix in (".py", ".pyx", ".pxi") and path.name != "_lock.pxi":
+            assert not re.search(r"threading\.Lock|RLock|\ballocate_lock", path.read_text()), path
+            assert path.suffix == ".py" or "def __enter__" not in path.read_text(), path
+
+
 def test_every_public_name_resolves():
     assert all(getattr(mmrt, name) for name in mmrt.__all__) and not hasattr(mmrt, "absent")
 

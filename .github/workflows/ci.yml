@@ -20,6 +20,16 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
+  newest-python:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.14"
+      - run: make test
+
   wheels:
     strategy:
       fail-fast: false

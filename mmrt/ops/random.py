@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from mmrt._core import Lock
 from mmrt.dtypes import Array
 from mmrt.errors import UnimplementedError
 from mmrt.ops import _philox
@@ -26,7 +26,7 @@ def _reserver(seed: int, seed2: int) -> Callable[[int], Stream]:
     """Return a function that gives a stream, of which the next call's does not repeat that many blocks."""
     if not (seed or seed2):
         return lambda blocks: _philox.entropy
-    lock, counter = threading.Lock(), seed2 % 2**64 << 64
+    lock, counter = Lock(), seed2 % 2**64 << 64
 
     def reserve(blocks: int) -> Stream:
         nonlocal counter

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from _thread import RLock
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from mmrt import dtypes
-from mmrt._core import FORK_GATE, Guard
+from mmrt._core import FORK_GATE, Guard, Lock
 from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from mmrt.runtime._native import (
     ANY_THREADS,
@@ -50,7 +49,7 @@ class Model:
     ) -> None:
         self.path, self._runtime, self._handle = package.path, runtime, handle
         self._kernels: Kernels | None = None
-        self._lock = RLock()
+        self._lock = Lock(reentrant=True)
         self._callables: WeakKeyDictionary[Callable, tuple[list[str], list[str]]] = WeakKeyDictionary()
         self._planner: Planner | None = None
         self._stored: IndexedPackage | None = None  # the package, for as long as its programs hold

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from _thread import RLock  # `threading` would add a millisecond to the first answer
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from mmrt._core import FORK_GATE
+from mmrt._core import FORK_GATE, Lock
 from mmrt.errors import NotFoundError
 
 Kernel = TypeVar("Kernel")
@@ -25,7 +24,7 @@ class OpSegment:
     """Maps a session's handle and a node to that node's kernel. Any number of threads may use it."""
 
     def __init__(self) -> None:
-        self._lock = RLock()  # re-entrant, because the garbage collector may drop a hold at any point
+        self._lock = Lock(reentrant=True)  # because the garbage collector may drop a hold at any point
         self._sessions: dict[Hashable, _Held] = {}
 
     def add_hold(self, handle: Hashable) -> None:

@@ -6,6 +6,7 @@ from cpython.ref cimport PyObject
 
 from mmrt._core cimport Guard
 
+from mmrt._core import enter_by_operator
 from mmrt.errors import DataLossError, FailedPreconditionError
 
 cdef PyObject* newest = NULL  # every pin that is held, as a list of borrowed references, for a forked child to walk
@@ -64,7 +65,9 @@ cdef class Pin:
     def __init__(self):
         raise TypeError("use Live.pin")
 
-    def __enter__(self):
+    __enter__ = enter_by_operator
+
+    def __pos__(self):
         global newest
         if self.held is not None:
             raise FailedPreconditionError(f"this pin of {self.slot.path} is held already. Call pin() for each request.")
@@ -89,7 +92,7 @@ cdef class Pin:
         self.end()
 
     async def __aenter__(self):
-        return self.__enter__()
+        return +self
 
     async def __aexit__(self, kind, error, traceback):
         self.end()

@@ -12,6 +12,8 @@ from mmrt._system cimport now_ns
 
 import sys
 
+from mmrt._core import enter_by_operator
+
 cdef extern from "Python.h":
     void PyEval_SetProfile(Py_tracefunc hook, PyObject* argument)
 
@@ -24,7 +26,9 @@ cdef class Yielding:
 
     cdef int64_t due
 
-    def __enter__(self):
+    __enter__ = enter_by_operator
+
+    def __pos__(self):
         if sys.getprofile() is None:
             self.due = now_ns() + TURN_NS
             PyEval_SetProfile(pause_if_due, <PyObject*>self)

@@ -13,7 +13,7 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from mmrt import formats
-from mmrt._core import FORK_GATE
+from mmrt._core import FORK_GATE, Lock
 from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, NotFoundError
 from mmrt.runtime.session import Session
 from mmrt.serving._pins import Pin, Slot, drop_pins_of_other_threads
@@ -68,8 +68,8 @@ class Live(Slot, Generic[Model]):
                 f"watch needs a local path, and {self.path} is a URL. Call reload() to fetch it."
             )
         self._load, self._check, self._settle, self._options = load, check, _seconds("settle", settle), options
-        self._lock = threading.Lock()  # for a whole swap
-        self._switch = threading.RLock()  # for the moment at which the live version changes
+        self._lock = Lock()  # for a whole swap
+        self._switch = Lock(reentrant=True)  # for the moment at which the live version changes
         self._swapper: int | None = None  # the thread that has the lock
         self._candidate: Loaded | None = None
         self._history = History()
@@ -313,7 +313,7 @@ class Live(Slot, Generic[Model]):
         self._watcher = None
         if self._swapper == threading.get_ident():
             return  # forked by `load` or `check`, which watching would call again, and so on without end
-        self._lock, self._swapper = threading.Lock(), None
+        self._lock, self._swapper = Lock(), None
         candidate, self._candidate = self._candidate, None
         if candidate is not None and candidate.retire():
             candidate.release()

@@ -31,7 +31,8 @@ MATRIX = [
     OLDEST := Way("python3.10", "wheel", oldest=True),
     Way("python3.11", "sdist", pins=("numpy==2.0.*",)),
     Way("python3.12", "git", pins=("numpy==1.26.*",)),
-    NEWEST := Way("python3.13", "folder"),
+    Way("python3.13", "wheel"),
+    NEWEST := Way("python3.14", "folder"),
 ]
 EVERY_WAY = os.environ.get("MMRT_TEST_INSTALLS") == "all"
 WAYS = MATRIX if EVERY_WAY else [Way(sys.executable, "wheel", oldest=sys.version_info < (3, 12))]
