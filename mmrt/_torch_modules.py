@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -153,6 +154,9 @@ class Binder:
 def changing(module: Any) -> Iterator[None]:
     """Let real parameters be set, even inside `empty_parameters`, and after an error put back what the module held."""
     slots, attributes = _slots(module), [(vars(part), dict(vars(part))) for part in module.modules()]
+    # Under this option torch keeps each tensor object, and swaps what it holds.
+    swaps = torch.__future__.get_swap_module_params_on_conversion()
+    contents = [(slot.tensor, copy.copy(slot.tensor)) for slot in slots if swaps]
     try:
         with _standing_in(None):
             yield
@@ -161,6 +165,8 @@ def changing(module: Any) -> Iterator[None]:
             held.update(before)
         for slot in slots:
             _put(slot, slot.tensor)
+        for tensor, before in contents:
+            torch.utils.swap_tensors(tensor, before)
         raise
 
 

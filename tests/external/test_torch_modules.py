@@ -99,6 +99,15 @@ def test_a_bind_that_fails_after_the_hooks_changes_nothing(torch, path, fault):
     assert torch.equal(model[0](x)[0], want)
 
 
+def test_a_bind_that_fails_changes_nothing_where_torch_swaps_tensors(torch, path, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    mmrt.torch.save(path, {"weight": torch.eye(2)})
+    want = (model := torch.nn.Linear(2, 2)).weight.tolist()
+    with pytest.raises(errors.InvalidArgumentError, match="bias"):
+        mmrt.torch.bind(model, path)
+    assert model.weight.tolist() == want and type(model.weight) is torch.nn.Parameter
+
+
 @pytest.fixture
 def partial(torch, path):
     """A model of two layers, of which the file held the first."""
