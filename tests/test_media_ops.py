@@ -8,6 +8,7 @@ import pytest
 import mmrt
 from benchmarks.builder import Builder
 from mmrt import errors
+from mmrt.ops._png_files import png_file
 from mmrt.ops.registry import find
 
 IMAGE = np.arange(4, dtype=np.float32).reshape(1, 2, 2, 1)
@@ -36,6 +37,7 @@ def text(value):
         ),
         ("DecodeWav", [text(WAV)], {"desired_samples": 3}, np.float32([[-1], [0.5], [0]])),
         ("AudioSpectrogram", [IMAGE[0, 0]], {"window_size": 5, "stride": 1}, np.zeros((1, 0, 5), "f")),
+        ("Mfcc", [np.ones((1, 1, 9), "f"), 4000], {}, np.zeros((1, 1, 13), "f")),
         ("StringToHashBucketFast", [text([b""])], {"num_buckets": 2**62}, np.int64([0x1AE16A3B2F90404F])),
         ("StringJoin", [text([b"a\0", b""]), text(b"\0")], {}, text([b"a\0\0", b"\0"])),
     ],
@@ -53,7 +55,6 @@ def test_an_edge_gives_tensorflows_value(run, op, inputs, attrs, expected):
         ("NonMaxSuppressionV2", [BOXES, BOXES[0], 9, 1.5], {}, "iou_threshold"),
         ("DecodeWav", [text(WAV[:-1])], {}, "ends inside its samples"),
         ("DecodeWav", [text(WAV.replace(b"\x10\0data", b"\x08\0data"))], {}, "16-bit"),
-        ("Mfcc", [np.ones((1, 1, 9), "f"), 4000], {}, "above half of the sample rate"),
         ("DecodeImage", [text(b"II*\0")], {}, "not a JPEG or PNG"),
         ("DecodeBase64", [text(b"YW+/")], {}, "web-safe"),
         ("DecodeRaw", [text([b"ab", b"abcd"])], {"out_type": np.int16}, "one length"),
@@ -70,10 +71,10 @@ def test_bad_input_is_an_error_that_names_the_node(run, op, inputs, attrs, cause
 
 
 def test_a_missing_extra_is_named(run, monkeypatch):
-    for module in ("re2", "PIL.PngImagePlugin"):
+    for module in ("re2", "PIL.Image"):
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(errors.UnimplementedError, match=r"image extra.*pip install pillow"):
-        run("DecodePng", text(b"\x89PNG\r\n\x1a\n"))
+        run("DecodePng", text(png_file(np.zeros((1, 1, 1), "u1"), 0)))
     with pytest.raises(errors.UnimplementedError, match=r"regex extra.*pip install google-re2"):
         run("StaticRegexReplace", text(b"a"), pattern="absent$", rewrite="")
     assert run("StaticRegexReplace", text(b"a, [b]!"), pattern=r"[!,\[\]]", rewrite="") == b"a b"

@@ -9,7 +9,11 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError, UnimplementedError
-from mmrt.ops._images import SIGNATURES, as_dtype, format_of, opened, pillow, png_file, read_bmp, read_gif, read_still
+from mmrt.ops._gif_files import read_gif
+from mmrt.ops._images import SIGNATURES, as_dtype, format_of, read_bmp, read_still
+from mmrt.ops._jpeg_files import Header
+from mmrt.ops._pixels import pillow
+from mmrt.ops._png_files import png_file
 from mmrt.ops._rows import as_bytes, tensor
 from mmrt.ops.common import integers
 from mmrt.ops.registry import Compute, handled, op, require
@@ -34,18 +38,13 @@ def decode_jpeg(
     fast = handled("dct_method", dct_method, ("", "INTEGER_FAST", "INTEGER_ACCURATE")) != "INTEGER_ACCURATE"
 
     def compute(contents: Array, window: Array | None = None) -> Array:
+        box = None if window is None else integers(window)
         try:
-            pixels = read_still(contents.item(), channels, np.uint8, ratio, fancy_upscaling, fast)
+            return read_still(contents.item(), channels, np.uint8, box, ratio, fancy_upscaling, fast)
         except InvalidArgumentError as error:
-            if try_recover_truncated and isinstance(error.__cause__, OSError):
+            if try_recover_truncated and error.__cause__ is not None:
                 raise UnimplementedError(f"{error}, and try_recover_truncated is not handled") from None
             raise
-        if window is None:
-            return pixels
-        top, left, height, width = box = integers(window)
-        cropped = pixels[top : top + height, left : left + width]
-        require(min(box) >= 0 and cropped.size and cropped.shape[:2] == (height, width), f"{box} is not in the image")
-        return cropped
 
     return compute
 
@@ -95,8 +94,9 @@ def decode_image(*, channels: int = 0, dtype: Any = np.uint8, expand_animations:
 @op("ExtractJpegShape", returns="output_type")
 def extract_jpeg_shape(*, output_type: Any = np.int32) -> Compute:
     def compute(contents: Array) -> Array:
-        with opened(contents.item(), "Jpeg") as image:
-            return np.array([image.height, image.width, image.layers], output_type)
+        format_of(contents.item(), "Jpeg")
+        header = Header(contents.item())
+        return np.array([header.height, header.width, len(header.samples)], output_type)
 
     return compute
 
@@ -135,7 +135,7 @@ def encode_jpeg(
             pixels.ndim == 3 and pixels.size and pixels.shape[2] in channels, f"{list(pixels.shape)} is not an image"
         )
         colour, file = pixels.shape[2] == 3, io.BytesIO()
-        pillow("Image").fromarray(pixels if colour else pixels[..., 0]).save(
+        pillow().fromarray(pixels if colour else pixels[..., 0]).save(
             file,
             "JPEG",
             quality=quality,
