@@ -31,7 +31,8 @@ _MOST_USED = ("movement", "indexing", "elementwise", "basic", "creation", "reduc
 _INERT = frozenset(
     ("N", "use_cudnn_on_gpu", "use_locking", "grad_a", "grad_b", "grad_x", "grad_y", "debug_name", "allowed_devices")
 )
-OWN_OPS = frozenset(("_Branch", "_Carried", "_Each", "_Loop", "_Mask", "_Pass"))  # which only mmrt's passes make
+# The ops that only mmrt's passes make.
+OWN_OPS = frozenset(("_Branch", "_Carried", "_Each", "_FullShape", "_Loop", "_Mask", "_Pass"))
 _RESULT_TYPES = ("dtype", "Tparams", "T")
 MAX_OUTPUTS = 1 << 20  # in one list of outputs
 READ_BY_NAME = "#outputs"  # on a user's op in a function, the `name:index` of each output that is read

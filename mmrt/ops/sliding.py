@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,8 @@ def _taps_inside(
 ) -> Iterator[tuple[Sizes, Array, Array]]:
     """As `_taps`, with the number of each pixel that is met, which is -1 in the padding."""
     numbers = _pad(np.arange(math.prod(x.shape[1:-1])).reshape(1, *x.shape[1:-1], 1), pads, -1)
+    if not x.size:
+        return
     both = (_taps(sliding, each, window, outputs) for each in (_pad(x, pads), numbers))
     for (tap, part), (_, inside) in zip(*both, strict=True):
         yield tap, part, inside
@@ -137,7 +139,7 @@ def dilation_2d(*, strides: Sizes, rates: Sizes, padding: str) -> Compute:
         outputs, pads = sliding.fit(x.shape[1:3], filters.shape[:2])
         result = filled((len(x), *outputs, x.shape[3]), limits(x.dtype).min, x.dtype)
         for tap, part, inside in _taps_inside(sliding, x, filters.shape[:2], outputs, pads):
-            np.maximum(result, part + filters[tap], out=result, where=inside >= 0)
+            np.fmax(result, part + filters[tap], out=result, where=inside >= 0)
         return result
 
     return compute
@@ -169,7 +171,11 @@ def _channel_pooling(ksize: Sizes, strides: Sizes) -> Compute:
 
     def compute(x: Array) -> Any:
         require(x.ndim == 4 and x.shape[3] % ksize[3] == 0, f"windows of {ksize[3]} do not divide {list(x.shape)}")
-        return reduce(np.maximum, [x[..., start :: ksize[3]] for start in range(ksize[3])])
+        best = x[..., :: ksize[3]]
+        for start in range(1, ksize[3]):  # as in TensorFlow, NaN stays only if it comes first
+            part = x[..., start :: ksize[3]]
+            best = np.where(part > best, part, best)
+        return best
 
     return compute
 
@@ -225,3 +231,24 @@ def max_pool_3d(*, ksize: Sizes, strides: Sizes, padding: str, data_format: str 
 @op("AvgPool3D")
 def avg_pool_3d(*, ksize: Sizes, strides: Sizes, padding: str, data_format: str = "NDHWC") -> Compute:
     return _pooling(Sliding(data_format, padding, strides), ksize, True)
+
+
+@op("_FullShape", returns="int32")
+def full_shape(*, window: Sizes = (1, 1)) -> Compute:
+    """The height and width, as an image's shape, of broadcasting images together and sliding a VALID window over that.
+
+    It raises what the ops would have, had a stride not been moved above them.
+    """
+    sliding = Sliding("NHWC", "VALID", (1, 1, 1, 1))
+
+    def compute(*shapes: Array) -> Array:
+        require(all(shape.shape == (4,) for shape in shapes), "an image must have rank 4")
+        sizes = [tuple(integers(shape)[1:3]) for shape in shapes]
+        agree = all(len(set(along_axis) - {1}) <= 1 for along_axis in zip(*sizes, strict=True))
+        require(
+            agree, f"images of sizes {' and '.join(str(list(each)) for each in sizes)} cannot be broadcast together"
+        )
+        outputs, _ = sliding.fit(np.broadcast_shapes(*sizes), window)
+        return np.array((1, *outputs, 1), np.int32)
+
+    return compute

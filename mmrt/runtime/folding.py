@@ -27,6 +27,9 @@ _GROWTH = 8  # of one op, which covers the widest expansion of a stored weight, 
 _ALL_GROWTH = 64  # of all ops together, over the constants that they start from
 _ALL_ADDED = 64 << 20  # bytes that all ops together may add to that
 _TINY = 256  # bytes that cost less than the node that gives them
+# A batch norm's mean is folded into its shift only while that loses at most this many of float32's 24 bits:
+_BITS_OF_SPREAD = 8  # of a result that is one standard deviation from the mean
+_BITS_OF_OFFSET = 20  # of the result at the mean itself, which thus keeps its sign, and is 0 where it should be
 
 
 class Folding:
@@ -101,7 +104,7 @@ class Folding:
         return array
 
     def split_batch_norm(self, node: Node, waits: Waits) -> None:
-        """Give an inference batch norm's first output as a product and a sum, which are a GEMM's epilogue.
+        """Give an inference batch norm's first output as a product and sums, which are a GEMM's epilogue.
 
         The node stays for its other outputs, and is pruned if nothing reads them.
         """
@@ -116,13 +119,24 @@ class Folding:
             layout = attrs.get("data_format", "NHWC")
             shape = (-1, *[1] * (len(layout) - 2)) if layout.startswith("NC") else (-1,)
             scale, offset, mean, variance = np.array(terms, np.float32)
-            factor, shift = batch_norm_terms(scale, offset, mean, variance, float(attrs.get("epsilon", 1e-4)))
+            steps = _batch_norm_steps(scale, offset, mean, variance, float(attrs.get("epsilon", 1e-4)))
             result = node.inputs[0]
-            for op, part, value in (("Mul", "factor", factor), ("AddV2", "shift", shift)):
+            for op, part, value in steps:
                 draft.constants[term := (f"{node.name}#{part}", 0)] = self._frozen(value.reshape(shape))
-                result = draft.add(f"{node.name}#{op}", op, (result, term), {"T": dtypes.FLOAT32}, waits)
+                result = draft.add(f"{node.name}#with_{part}", op, (result, term), {"T": dtypes.FLOAT32}, waits)
                 waits = draft.waits_of(result)
             draft.aliases[node.name, 0], draft.waits[node.name, 0] = result, waits
+
+
+def _batch_norm_steps(
+    scale: Array, offset: Array, mean: Array, variance: Array, epsilon: float
+) -> list[tuple[str, str, Array]]:
+    """Return each op that a batch norm comes to, with the name and the value of the constant that it applies."""
+    factor, shift = batch_norm_terms(scale, offset, mean, variance, epsilon)
+    most = np.minimum(abs(scale) * 2**_BITS_OF_SPREAD, abs(offset) * 2**_BITS_OF_OFFSET)
+    if np.isfinite(shift).all() and (abs(mean * factor) <= most).all():
+        return [("Mul", "factor", factor), ("AddV2", "shift", shift)]
+    return [("AddV2", "centre", -mean), ("Mul", "factor", factor), ("AddV2", "shift", offset)]
 
 
 def constant_ref(name: str, port: int, waits: Waits) -> Ref:

@@ -2,6 +2,9 @@
 
 A 1x1 convolution with a stride, as at the start of each stage of a ResNet, skips most of its input. Where nothing else
 reads that input, the stride moves up through elementwise ops and into the convolutions before them.
+
+Sizes that differ may agree once pixels are skipped. So the full sizes are still worked out and checked, from shapes
+alone, which happens once for each set of input shapes.
 """
 
 from __future__ import annotations
@@ -41,7 +44,11 @@ def subsample(nodes: dict[str, Node], constants: Mapping[Ref, Array], results: I
             wanted.setdefault(source, set()).add(None if port else read)
         wanted.update({control: {None} for control in node.controls})
 
-    made = [each for name, node in nodes.items() for each in _rewritten(node, windows.get(name), thinned, images)]
+    made: list[Node] = []
+    full_shapes: dict[str, Ref] = {}
+    for name, node in nodes.items():
+        checks = _checks(node, windows.get(name), images, full_shapes, made) if name in thinned else ()
+        made += _rewritten(node, windows.get(name), thinned, images, checks)
     return {node.name: node for node in made}
 
 
@@ -73,8 +80,35 @@ def _reads(node: Node, window: tuple[int, ...] | None, thinned: Strides | None) 
     return strides if window in (None, (1, 1)) and strides != _EVERY_PIXEL else None
 
 
+def _checks(
+    node: Node, window: tuple[int, ...] | None, images: set[str], full_shapes: dict[str, Ref], made: list[Node]
+) -> tuple[str, ...]:
+    """Add to `made` the nodes that give a thinned node's full shape, and return those that may refuse it.
+
+    `full_shapes` has, for each thinned node so far, a shape with the height and width that it would have had.
+    """
+    shapes = []
+    for position, ref in enumerate(node.inputs[:1] if window else node.inputs):
+        if ref[0] in full_shapes:
+            shapes.append(full_shapes[ref[0]])
+        elif window or ref[0] in images:
+            made.append(Node(f"{node.name}#shape{position}", "Shape", (ref,), {}))
+            shapes.append((made[-1].name, 0))
+    shrinks = window not in (None, (1, 1)) and node.attrs["padding"] == "VALID"
+    if len(shapes) == 1 and not shrinks:
+        full_shapes[node.name] = shapes[0]
+        return ()
+    made.append(Node(f"{node.name}#full", "_FullShape", tuple(shapes), {"window": window} if shrinks else {}))
+    full_shapes[node.name] = made[-1].name, 0
+    return (made[-1].name,)
+
+
 def _rewritten(
-    node: Node, window: tuple[int, ...] | None, thinned: Mapping[str, Strides], images: set[str]
+    node: Node,
+    window: tuple[int, ...] | None,
+    thinned: Mapping[str, Strides],
+    images: set[str],
+    checks: tuple[str, ...],
 ) -> list[Node]:
     strides = thinned.get(node.name)
     if strides is None and not (window and node.inputs[0][0] in thinned):
@@ -91,6 +125,6 @@ def _rewritten(
             inputs[position] = f"{ref[0]}#thinned", 0
         elif not window and ref[0] in images:
             pool = {"ksize": _EVERY_PIXEL, "strides": strides, "padding": "VALID"}
-            samplers.append(Node(f"{node.name}#sampled{position}", "MaxPool", (ref,), pool))
+            samplers.append(Node(f"{node.name}#sampled{position}", "AvgPool", (ref,), pool))  # MaxPool would drop NaN
             inputs[position] = samplers[-1].name, 0
-    return [*samplers, Node(node.name + "#thinned" * bool(strides), node.op, tuple(inputs), attrs)]
+    return [*samplers, Node(node.name + "#thinned" * bool(strides), node.op, tuple(inputs), attrs, checks)]
