@@ -26,7 +26,7 @@ HALVING = {"strides": [1, 2, 2, 1], "padding": "SAME"}
         ("Cast", [[1.0009]], {"DstT": np.float16, "Truncate": True}, np.float16([1])),
         ("Cast", [np.complex64([1j, 1])], {"DstT": bool}, np.array([False, True])),
         ("ArgMax", [[np.nan, 1.0, 3.0, np.nan], 0], {}, np.int64(2)),
-        ("TopK", [[1.0, np.nan, 3.0, 2.0]], {"k": 2}, np.float32([3, 2])),
+        ("TopK", [[1.0, np.nan, 3.0, 2.0]], {"k": 2}, np.float32([np.nan, 3])),
         ("TopKV2", [[5, 4, 3, 2, 1, 0], 4], {"sorted": False}, np.int32([2, 4, 3, 5])),
         ("Unique", [[3.0, np.nan, 1.0, 3.0, np.nan]], {}, np.float32([3, np.nan, 1, np.nan])),
         ("PadV2", [WORDS, [[0, 1]], WORDS[0, ...]], {}, WORDS[[0, 1, 0]]),

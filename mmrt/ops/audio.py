@@ -117,7 +117,6 @@ def _mel_filters(bins: int, rate: int, low: float, high: float, count: int) -> t
     require(bins > 1 and rate > 0, f"{bins} bins at a sample rate of {rate} are not a spectrum")
     step = 0.5 * rate / (bins - 1)
     used = slice(int(1.5 + low / step), int(high / step) + 1)
-    require(used.stop <= bins, f"upper_frequency_limit {high} is above half of the sample rate {rate}")
     places = (_mel(np.arange(bins)[used] * step) - _mel(low)) / (_mel(high) - _mel(low)) * (count + 1)
     return used, np.maximum(1 - abs(places[:, None] - np.arange(1, count + 1)), 0).astype(np.float32)
 
@@ -141,6 +140,8 @@ def mfcc(
         used, filters = _mel_filters(
             power.shape[2], sample_rate.item(), lower_frequency_limit, upper_frequency_limit, channels
         )
+        if used.stop > power.shape[2]:  # the upper limit is above half the sample rate, and TensorFlow gives zeros
+            return np.zeros((*power.shape[:2], dct_coefficient_count), np.float32)
         return np.log(np.maximum(np.sqrt(power[..., used]) @ filters, _LEAST_ENERGY)) @ cosines  # type: ignore[no-any-return]
 
     return compute

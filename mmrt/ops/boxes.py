@@ -11,6 +11,10 @@ from mmrt.ops._vision import suppress
 from mmrt.ops.common import padded, widen
 from mmrt.ops.registry import Compute, op, plain, require
 
+_BLANK = np.array(
+    [-1, -1, 0, 0, 0, 0], np.float32
+)  # the score, class and corners of a place that a class leaves unused
+
 
 def _choose(boxes: Array, scores: Array, limit: Array, *thresholds: Array) -> tuple[Array, Array]:
     require(boxes.ndim == 2 and scores.ndim == 1, "it needs a matrix of boxes and a vector of scores")
@@ -71,6 +75,17 @@ def _best_of_all_classes(
     return best
 
 
+def _with_blanks(best: Array, boxes: Array, scores: Array, per_class: int, threshold: float, least: float) -> Array:
+    """TensorFlow ranks the places that each class leaves unused among the detections, so they displace lower scores."""
+    higher = np.count_nonzero(best[:, 0] >= _BLANK[0])
+    if higher == len(best):
+        return best
+    count, classes = scores.shape
+    used = sum(len(suppress(boxes[:, n], scores[:, n], per_class, threshold, least)[0]) for n in range(classes))
+    blanks = np.tile(_BLANK, (min(min(per_class, count) * classes - used, len(best)), 1))
+    return np.concatenate((best[:higher], blanks, best[higher:]))[: len(best)]
+
+
 @op(
     "CombinedNonMaxSuppression",
     returns="nmsed_boxes:float32 nmsed_scores:float32 nmsed_classes:float32 valid_detections:int32",
@@ -90,6 +105,7 @@ def combined_non_max_suppression(*, pad_per_class: bool = False, clip_boxes: boo
         rows, counts = np.zeros((batch, total, 6), np.float32), np.zeros(batch, np.int32)
         for n in range(batch):
             best = _best_of_all_classes(boxes[n], scores[n], per_class, total, threshold, least)
+            best = _with_blanks(best, boxes[n], scores[n], per_class, threshold, least)
             rows[n, : len(best)], counts[n] = best, len(best)
         return rows[..., 2:].clip(0, 1) if clip_boxes else rows[..., 2:], rows[..., 0], rows[..., 1], counts
 

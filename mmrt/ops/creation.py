@@ -35,7 +35,9 @@ def _range(start: Array, limit: Array, delta: Array) -> Array:
 
 def _linspace(start: Array, stop: Array, num: Array) -> Array:
     require(num > 0, "num must be positive")
-    return narrow(np.linspace(start.item(), stop.item(), num.item()), start)
+    points = np.linspace(start.item(), stop.item(), num.item())
+    points[0] = start.item()  # even if the step is not finite
+    return narrow(points, start)
 
 
 plain("Range", _range, "Tidx")

@@ -28,14 +28,21 @@ def _merged(labels: list[int], merge: bool) -> list[int]:
     return [label for label, _ in groupby(labels)] if merge else labels
 
 
+def _likeliest(steps: Array) -> tuple[Array, Array]:
+    """Return each step's best class and its score. As in TensorFlow, NaN wins only if it comes first."""
+    labels = np.where(np.isnan(steps[:, 0]), 0, np.fmax(steps, _NEVER).argmax(1))
+    return labels, steps[np.arange(len(steps)), labels]
+
+
 @op("CTCGreedyDecoder", returns=_OUTPUTS.format(""))
 def ctc_greedy_decoder(*, merge_repeated: bool = False, blank_index: int = -1, T: Any = np.float32) -> Compute:
     def compute(logits: Array, lengths: Array) -> tuple[Array, ...]:
         sequences, classes = _sequences(logits, lengths), logits.shape[2]
         require(-classes <= blank_index < classes, f"blank_index {blank_index} is not one of {classes} classes")
-        paths = [_merged(steps.argmax(1).tolist(), merge_repeated) for steps in sequences]
+        choices = [_likeliest(steps) for steps in sequences]
+        paths = [_merged(labels.tolist(), merge_repeated) for labels, _ in choices]
         decoded = [[label for label in path if label != blank_index % classes] for path in paths]
-        costs = np.array([-steps.max(1).sum() for steps in sequences], logits.dtype)
+        costs = np.array([-scores.sum() for _, scores in choices], logits.dtype)
         return *as_sparse(decoded, np.int64), costs[:, None]
 
     return compute

@@ -120,7 +120,7 @@ def quantize_and_dequantize(
             return x
         if not range_given:
             others = tuple([each for each in range(x.ndim) if axis == -1 or each != axis_of(axis, x.ndim)])
-            low, high = np.asarray(x.min(others)), np.asarray(x.max(others))
+            low, high = np.asarray(np.fmin.reduce(x, others)), np.asarray(np.fmax.reduce(x, others))
         low, high = _ranges(x, low, high, axis)
         require(not (low > high).any(), "input_min exceeds input_max")
         lowest, highest = x.dtype.type(narrow_range - top if signed_input else 0), x.dtype.type(top - 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from heapq import heapify, heappop, heappush
 from typing import Any, Literal
 
@@ -9,7 +10,8 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
-from mmrt.ops.common import count_of, is_integer, narrow, widen
+from mmrt.ops._sorting import quickselect, quicksort
+from mmrt.ops.common import count_of, is_integer, items, narrow, widen
 from mmrt.ops.registry import Compute, op, plain, require
 
 _QUICK_SORT = 400  # elements up to which sorting them all is quicker than selecting first
@@ -54,18 +56,57 @@ def _heap_order(row: Array, k: int) -> list[int]:
     return [-column for _, column in heap]
 
 
+class _Entry:
+    """An element of a row. Of two that neither beats, as where one is NaN, the later ranks lower."""
+
+    __slots__ = ("column", "value")
+
+    def __init__(self, column: int, value: float) -> None:
+        self.column, self.value = column, value
+
+    def __lt__(self, other: _Entry) -> bool:
+        return self.value < other.value or (self.column > other.column and not self.value > other.value)
+
+
+def _top_with_nan(row: Array, k: int, in_order: bool) -> Array | list[int]:
+    """Return the columns that TensorFlow gives. NaN has no rank, so they depend on each comparison that it makes."""
+    if k == 1:
+        return [int(np.fmax(row, -np.inf).argmax())]
+    if k == len(row):
+        columns = quicksort(-row)
+        values = row[columns]
+        runs = np.concatenate(([0], (values[1:] != values[:-1]).cumsum()))
+        return columns[np.lexsort((columns, runs))]
+    heap = [_Entry(column, value) for column, value in enumerate(row[: k + 1].tolist())]
+    heapify(heap)
+    heappop(heap)
+    for column, value in enumerate(row[k + 1 :].tolist(), k + 1):
+        if value > heap[0].value:
+            heappop(heap)
+            heappush(heap, _Entry(column, value))
+    return [entry.column for entry in ([heappop(heap) for _ in range(k)][::-1] if in_order else heap)]
+
+
+def _rows_with_nan(rows: Array) -> list[int]:
+    if is_integer(rows) or not rows.size or not math.isnan(rows.item(rows.argmax())):  # NumPy's argmax picks NaN
+        return []
+    return items(np.flatnonzero(np.isnan(rows).any(1)))
+
+
 def _top_k(x: Array, k: int, in_order: bool, index_type: Any) -> tuple[Array, Array]:
     if not x.ndim or not 0 <= k <= x.shape[-1]:
         raise InvalidArgumentError(f"k is {k}, but its input has shape {list(x.shape)}")
     shape = (*x.shape[:-1], k)
-    if not x.size:
+    if not x.size or not k:
         return np.empty(shape, x.dtype), np.empty(shape, index_type)
     rows = x.reshape(-1, x.shape[-1])
-    if in_order or k in (0, 1, x.shape[-1]):
-        columns = _smallest(~rows if is_integer(x) else -widen(rows), k)
+    keys = widen(rows)
+    if in_order or k in (1, x.shape[-1]):
+        columns = _smallest(~keys if is_integer(x) else -keys, k)
     else:
-        keys = rows if is_integer(x) else np.fmax(widen(rows), -np.inf)
         columns = np.array([_heap_order(row, k) for row in keys])
+    for row in _rows_with_nan(keys[:, : k + 1]):  # a later NaN beats nothing, and so is passed over
+        columns[row] = _top_with_nan(keys[row], k, in_order)
     return _pick(rows, columns).reshape(shape), columns.astype(index_type).reshape(shape)
 
 
@@ -101,7 +142,11 @@ def nth_element(*, reverse: bool = False) -> Compute:
         rank = count_of(n, "n")
         require(x.ndim and rank < x.shape[-1], f"n is {rank}, but its input has shape {list(x.shape)}")
         column = x.shape[-1] - 1 - rank if reverse else rank
-        return narrow(np.partition(widen(x), column)[..., column].copy(), x)
+        rows = widen(x).reshape(-1, x.shape[-1])
+        found = np.partition(rows, column)[:, column].copy()
+        for row in _rows_with_nan(rows):
+            found[row] = rows[row, quickselect(rows[row], column)]
+        return narrow(found.reshape(x.shape[:-1]), x)
 
     return compute
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
-from mmrt.ops.common import check_indices, integers, zeros
+from mmrt.ops.common import check_indices, integers, is_integer, zeros
 from mmrt.ops.indexing import ignores_bad_indices, locate
 from mmrt.ops.movement import Slicer, clamped_box, slicing
 from mmrt.ops.registry import Compute, op, require
@@ -40,6 +40,14 @@ def combine_rows(target: Array, rows: Array, updates: Array, combine: np.ufunc |
             combine.at(target.reshape(-1), positions.reshape(-1), updates[first : first + step].reshape(-1))
 
 
+def _update_rows(target: Array, rows: Array, updates: Array, combine: np.ufunc | None) -> None:
+    """As `combine_rows`, but a minimum or a maximum passes over an update that is NaN. It keeps one in the target."""
+    if combine in (np.minimum, np.maximum) and not is_integer(updates):
+        never_chosen = updates.dtype.type(np.inf if combine is np.minimum else -np.inf)
+        updates = np.where(updates == updates, updates, never_chosen)
+    combine_rows(target, rows, updates, combine)
+
+
 def _as_rows(updates: Array, batch: tuple[int, ...], row: tuple[int, ...]) -> Array:
     if updates.shape != batch + row:
         raise InvalidArgumentError(f"the updates have shape {list(updates.shape)}, not {list(batch + row)}")
@@ -52,7 +60,7 @@ def row_writer(combine: np.ufunc | None) -> Writer:
         check_indices(indices, len(target))
         if not updates.ndim:
             updates = np.broadcast_to(updates, indices.shape + target.shape[1:])
-        combine_rows(target, indices.reshape(-1), _as_rows(updates, indices.shape, target.shape[1:]), combine)
+        _update_rows(target, indices.reshape(-1), _as_rows(updates, indices.shape, target.shape[1:]), combine)
 
     return write
 
@@ -67,7 +75,7 @@ def nd_writer(combine: np.ufunc | None, bad_indices_policy: str) -> Writer:
             indices = indices[:, None]
         table, rows, kept = locate(target, indices, lenient)
         updates = _as_rows(updates, indices.shape[:-1], table.shape[1:])
-        combine_rows(table, rows, updates if kept is None else updates[kept], combine)
+        _update_rows(table, rows, updates if kept is None else updates[kept], combine)
 
     return write
 

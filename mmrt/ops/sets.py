@@ -36,7 +36,10 @@ def unique(*, out_idx: Any = np.int32) -> Compute:
             at = 0
         else:
             at = axis_of(axis, x.ndim)
-        firsts = _first_equal(widen(x).swapaxes(0, at))
+        keys = widen(x)
+        if keys is not x and x.ndim == 1:  # TensorFlow hashes the bits of 16-bit floats, which sets -0 apart from 0
+            keys = np.where(keys == keys, x.view(np.uint16), keys)
+        firsts = _first_equal(keys.swapaxes(0, at))
         kept = (firsts == np.arange(len(firsts))).nonzero()[0]
         numbers = np.empty(len(firsts), out_idx)
         numbers[kept] = np.arange(len(kept))

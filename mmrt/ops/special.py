@@ -68,12 +68,13 @@ def _zeta(x: Array, q: Array) -> Array:
         total += number * term
         term *= (x + 2 * n - 1) * (x + 2 * n) / ((2 * n + 1) * (2 * n + 2) * far * far)
     total = np.where(_is_pole(q), np.where(x % 2 == 0, np.inf, np.nan), np.where(far > 0, total, np.nan))
+    total = np.where(np.maximum(x, q) == np.inf, np.maximum(q, 0) ** -x, total)  # the first term decides
     return np.where(x == 1, np.inf, np.where(x < 1, np.nan, total))
 
 
 def _polygamma(n: Array, x: Array) -> Array:
     derivative = (-1.0) ** (n + 1) * np.exp(_lgamma(n + 1)) * _zeta(n + 1, x)
-    return np.where(n == 0, _digamma(x), np.where(n > 0, derivative, np.nan))
+    return np.where((n == 0) & (x != 0), _digamma(x), np.where(n > 0, derivative, np.nan))
 
 
 def _continued_fraction(first: Array, term: Callable[[int], tuple[Any, Any]]) -> Array:
@@ -100,8 +101,9 @@ def _incomplete_gamma(a: Array, x: Array, upper: bool) -> Array:
         return np.where(is_low, low, n * (a - n)), np.where(is_low, a + n, x - a + 2 * n + 1)
 
     side = _continued_fraction(np.where(is_low, a, x - a + 1), term) * np.exp(a * np.log(x) - x - _lgamma(a))
-    side = np.where(x == np.inf, 0, side)
-    return np.where((a > 0) & (x >= 0), np.where(is_low == upper, 1 - side, side), np.nan)
+    side = np.where(np.maximum(a, x) == np.inf, 0, side)
+    result = np.where((a > 0) & (x >= 0), np.where(is_low == upper, 1 - side, side), np.nan)
+    return result if upper else np.where((x == 0) | ((a == np.inf) & (x > 0)), 0, result)
 
 
 def _incomplete_beta(first: Array, second: Array, given: Array) -> Array:
@@ -114,7 +116,9 @@ def _incomplete_beta(first: Array, second: Array, given: Array) -> Array:
 
     logarithm = a * np.log(x) + b * np.log1p(-x) + _lgamma(a + b) - _lgamma(a) - _lgamma(b)
     side = _continued_fraction(np.ones_like(x), term) * np.exp(logarithm) / a
-    return np.where((a > 0) & (b > 0), np.where(mirrored, 1 - side, side), np.nan)
+    is_invalid = (first < 0) | (second < 0) | ((first == 0) & (second == 0)) | (given < 0) | (given > 1)
+    limits = [is_invalid, first == 0, second == 0, (given == 0) | (given == 1)]
+    return np.select(limits, [np.nan, 1, 0, given], np.where(mirrored, 1 - side, side))
 
 
 def _scaled_bessel(order: int, x: Array) -> Any:

@@ -52,11 +52,11 @@ case("GatherNd")(lambda d: {"params": (x := tensor(d, d.shape(1), ANY)), **point
 def scattered(d, x):
     arguments = points(d, x)
     *batch, depth = arguments["indices"].shape
-    return {"updates": tensor(d, (*batch, *x.shape[depth:]), x.dtype), **arguments}
+    return {"updates": tensor(d, (*batch, *x.shape[depth:]), x.dtype, odd=True), **arguments}
 
 
 def tensor_scatter(names, key, dtypes):
-    case(names)(lambda d: {key: (x := tensor(d, d.shape(1), dtypes)), **scattered(d, x)})
+    case(names)(lambda d: {key: (x := tensor(d, d.shape(1), dtypes, odd=True)), **scattered(d, x)})
 
 
 tensor_scatter("TensorScatterUpdate", "tensor", ANY)
@@ -149,8 +149,8 @@ case("ParallelDynamicStitch")(lambda d: stitch(d, dealt(d)))
 
 
 def ranked(d):
-    x = tensor(d, (*shape(d, 0, 2), d.pick(1, 6, 9, 130, 700)), (*ORDERED, "f4", "f4"))
-    return {"input": x, "k": d.pick(0, 1, *[d.size(x.shape[-1])] * 4), "sorted": d.chance()}
+    x = tensor(d, (*shape(d, 0, 2), d.pick(1, 6, 9, 130, 700)), (*ORDERED, "f4", "f4"), d.chance())
+    return {"input": x, "k": d.pick(0, 1, x.shape[-1], *[d.size(x.shape[-1])] * 3), "sorted": d.chance()}
 
 
 case("TopKV2")(lambda d: ranked(d) | {"index_type": d.pick("int32", "int64")})
@@ -165,7 +165,7 @@ def _(d):
 
 @case("NthElement")
 def _(d):
-    x = tensor(d, [*shape(d, 0, 2), d.size()], ORDERED)
+    x = tensor(d, [*shape(d, 0, 2), d.pick(d.size(), 300)], ORDERED, d.chance())
     return {"input": x, "n": int(d.rng.integers(x.shape[-1])), "reverse": d.chance()}
 
 
@@ -208,8 +208,8 @@ def segments(d, dtypes, odd=False):
     return {"data": data, "segment_ids": np.sort(indices(d, 6, len(data)))}
 
 
-def unsorted(d, dtypes):
-    data = tensor(d, shape(d, 1, 3), dtypes)
+def unsorted(d, dtypes, odd=False):
+    data = tensor(d, shape(d, 1, 3), dtypes, odd)
     return {"data": data, "segment_ids": indices(d, 6, data.shape[: d.pick(1, 2)]) - 1, "num_segments": d.pick(5, 7)}
 
 
@@ -222,7 +222,7 @@ def lookups(d):
 case("SegmentSum SegmentProd SegmentMean")(lambda d: segments(d, PLAIN + COMPLEX))
 case("SegmentMin SegmentMax")(lambda d: segments(d, ORDERED, odd=True))
 case("UnsortedSegmentSum UnsortedSegmentProd")(lambda d: unsorted(d, PLAIN + COMPLEX))
-case("UnsortedSegmentMin UnsortedSegmentMax")(lambda d: unsorted(d, ORDERED))
+case("UnsortedSegmentMin UnsortedSegmentMax")(lambda d: unsorted(d, ORDERED, odd=True))
 case("SparseSegmentSum SparseSegmentMean SparseSegmentSqrtN")(lookups)
 case("SparseSegmentSumWithNumSegments SparseSegmentMeanWithNumSegments SparseSegmentSqrtNWithNumSegments")(
     lambda d: lookups(d) | {"num_segments": d.pick(6, 9)}

@@ -115,8 +115,7 @@ def _(d):
     batch, count, classes = d.size(3), d.size(65), d.size(9)
     return {
         "boxes": d.rng.uniform(-0.2, 1.2, (batch, count, d.pick(1, classes), 4)).astype("f"),
-        # Above -1, the score of the blanks that TensorFlow sorts in among its detections.
-        "scores": d.rng.uniform(-0.9, 5, (batch, count, classes)).astype("f"),
+        "scores": d.rng.uniform(-5, d.pick(-0.5, 5), (batch, count, classes)).astype("f"),
         "max_output_size_per_class": d.size(17),
         "max_total_size": d.size(65),
         "iou_threshold": d.pick(0.1, 0.5),
@@ -149,7 +148,7 @@ case("AudioSpectrogram")(
 case("Mfcc")(
     lambda d: {
         "spectrogram": d.array(d.size(2), d.size(9), d.pick(33, 257, 513)) ** 2 * d.pick(0, 1, 1, 1e4),
-        "sample_rate": d.pick(16000, 22050),
+        "sample_rate": d.pick(8000, 16000, 22050),
         "upper_frequency_limit": d.pick(4000.0, 7600.0, 8000.0),
         "lower_frequency_limit": d.pick(0.0, 20.0, 300.0),
         "filterbank_channel_count": d.pick(13, 40),
@@ -225,5 +224,11 @@ def logits(d, **attributes):
     return {"inputs": inputs, "sequence_length": lengths, "merge_repeated": d.chance(), **attributes}
 
 
-case("CTCGreedyDecoder")(lambda d: logits(d, blank_index=d.pick(-1, 0, -2)))
+@case("CTCGreedyDecoder")
+def _(d):
+    drawn = logits(d, blank_index=d.pick(-1, 0, -2))
+    drawn["inputs"][1, 0, d.pick(0, 1)] = d.pick(0, np.nan)
+    return drawn
+
+
 case("CTCBeamSearchDecoder")(lambda d: logits(d, beam_width=d.pick(3, 10, 100), top_paths=d.size(3)))

@@ -23,8 +23,8 @@ def _(d):
     return {"x": d.array(2, 3, 3, 3), **terms, **attrs}
 
 
-def image(d, dtypes=FLOATS):
-    return tensor(d, (d.pick(0, 1, 2, 2, 2), 8, 9, 4), dtypes)
+def image(d, dtypes=FLOATS, odd=False):
+    return tensor(d, (d.pick(0, 1, 2, 2, 2), 8, 9, 4), dtypes, odd)
 
 
 def pool(d):
@@ -33,7 +33,8 @@ def pool(d):
 
 def max_pool(d):
     if d.chance(0.2):
-        return {"input": d.array(2, 3, 3, 4), "ksize": [1, 1, 1, 2], "strides": [1, 1, 1, 2], "padding": "VALID"}
+        x = tensor(d, (2, 3, 3, 4), "f4", odd=True)
+        return {"input": x, "ksize": [1, 1, 1, 2], "strides": [1, 1, 1, 2], "padding": "VALID"}
     return {"input": image(d, (*FLOATS, "i4", "u1")), **pool(d)}
 
 
@@ -42,7 +43,11 @@ case("MaxPool")(
     lambda d: max_pool(d) if d.chance(0.7) else {"input": image(d), **d.window(), "ksize": [1, 3, 3, 1], **EXPLICIT}
 )
 case("MaxPoolWithArgmax")(
-    lambda d: {"input": tensor(d, (2, 8, 9, 3), ("f4", "i4")), **pool(d), "include_batch_in_index": d.chance()}
+    lambda d: {
+        "input": tensor(d, (2, 8, 9, 3), ("f4", "i4"), odd=True),
+        **pool(d),
+        "include_batch_in_index": d.chance(),
+    }
 )
 case("AvgPool")(lambda d: {"value": image(d), **pool(d)})
 case("MaxPool3D AvgPool3D")(
@@ -50,7 +55,7 @@ case("MaxPool3D AvgPool3D")(
 )
 case("Dilation2D")(
     lambda d: {
-        "input": (x := image(d, (*WIDE, "i4"))),
+        "input": (x := image(d, (*WIDE, "i4"), odd=True)),
         "filter": tensor(d, (d.size(3), d.size(3), 4), x.dtype),
         "rates": [1, d.size(2), d.size(3), 1],
         **d.window(),
