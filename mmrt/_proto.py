@@ -1,11 +1,13 @@
-"""Protobuf's varints, and message classes from a table in a private pool: no protoc, and no clash with TensorFlow."""
+"""Protobuf's wire format, and message classes from a table in a private pool: no protoc, no clash with TensorFlow."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 Message = Any
+
+_VARINT, _FIXED_SIZES, _DELIMITED = 0, {1: 8, 5: 4}, 2  # wire types
 
 
 def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
@@ -28,6 +30,26 @@ def varints(data: bytes | memoryview, at: int, count: int) -> tuple[list[int], i
         value, at = varint(data, at)
         values.append(value)
     return values, at
+
+
+def fields(view: memoryview, span: slice) -> Iterator[tuple[int, slice, slice]]:
+    """Yield each field of the message at `span`: its number, all its bytes, and those of its value."""
+    at = span.start
+    while at < span.stop:
+        key, start = varint(view, at)
+        if key & 7 == _DELIMITED:
+            size, start = varint(view, start)
+            end = start + size
+        elif key & 7 == _VARINT:
+            end = varint(view, start)[1]
+        elif key & 7 in _FIXED_SIZES:
+            end = start + _FIXED_SIZES[key & 7]
+        else:
+            raise ValueError(f"there is no field at offset {at}")
+        if end > span.stop:
+            raise ValueError(f"the field at offset {at} passes the end of its message")
+        yield key >> 3, slice(at, end), slice(start, end)
+        at = end
 
 
 def message_classes(

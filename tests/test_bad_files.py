@@ -19,7 +19,7 @@ ENTRY_POINTS = [mmrt.open, mmrt.load, mmrt.Session, lambda path: mmrt.convert(pa
         (b"\n<!DOCTYPE html><html>Not Found</html>", errors.DataLossError, "HTML"),
         (b"\xff\xd8\xff\xe0" + bytes(99), errors.DataLossError, "JPEG"),
         (b"\x08\x01\x12\x03abc", errors.DataLossError, "SavedModel"),
-        (b"\x80\x04cos\nsystem\n", errors.DataLossError, "pickle"),
+        (b"\x80\x04cos\nsystem\n", errors.UnimplementedError, "pickle"),
         (b'{"error": "gone"}', errors.DataLossError, "JSON"),
         (b"PK\x03\x04" + bytes(99), errors.DataLossError, "zip file that is truncated"),
         (bytes(100), errors.DataLossError, "not a package, a TensorFlow graph or a file of weights"),

@@ -82,7 +82,7 @@ def test_the_state_file_picks_a_checkpoint_in_its_own_folder(prefix, recorded):
         ("checkpoint", b'model_checkpoint_path: "gone"', ".", errors.NotFoundError, r"gone\.index.*only model\.index"),
         ("checkpoint", b'model_checkpoint_path: "mod', ".", errors.DataLossError, "truncated or damaged"),
         ("old", table([(b"", block([(b"", b"\n\0")]))]), "old", errors.UnimplementedError, "version 1.*save it again"),
-        ("model.h5", b"\x89HDF\r\n\x1a\n" + bytes(99), "model.h5", errors.DataLossError, r"model\.export"),
+        ("model.h5", b"\x89HDF\r\n\x1a\n" + bytes(99), "model.h5", errors.UnimplementedError, r"model\.export"),
     ],
 )
 def test_what_is_wrong_with_a_checkpoint_is_named(prefix, name, content, source, error, cause):
@@ -221,3 +221,14 @@ def test_strings_are_decoded_without_protobuf(tmp_path):
         print(array_of(mmrt.open(sys.argv[1])["words"])[1, 1], "google.protobuf" in sys.modules)
     """
     assert python(script, tmp_path / "model.mmrt").stdout == "b'z' False\n"
+
+
+@pytest.mark.parametrize("path", ["/trained/run/", "."], ids=["absolute", "relative"])
+def test_a_checkpoint_that_was_saved_to_a_folder_has_an_empty_prefix(tmp_path, path):
+    write_bundle(tmp_path / "run/x", NUMBERS)
+    for file in list((tmp_path / "run").iterdir()):
+        file.rename(file.with_name(file.name.removeprefix("x")))
+    assert_same(mmrt.load(f"{tmp_path}/run/"), NUMBERS)
+    (tmp_path / "run/checkpoint").write_text(f'model_checkpoint_path: "{path}"')
+    for name in ("", ".index", "checkpoint", ".data-00000-of-00001"):
+        assert_same(mmrt.load(f"{tmp_path}/run/{name}"), NUMBERS)

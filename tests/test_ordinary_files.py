@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import mmrt
-from tests.saved_models import write_bundle
+from benchmarks.builder import Builder
+from tests.saved_models import write_bundle, write_saved_model
 from tests.support import assert_same, python, write_safetensors
 
 TENSORS = {"w": np.arange(6, dtype=np.float32).reshape(2, 3), "é": np.array([7], np.int32)}
@@ -59,6 +60,28 @@ def test_a_folder_that_cannot_be_written_gives_the_tensors(tmp_path):
     finally:
         for path in (tmp_path, *tmp_path.rglob("*")):
             path.chmod(0o755)
+
+
+@pytest.mark.parametrize("closed", ["2/variables", "2"])
+def test_a_folder_that_cannot_be_read_is_never_taken_for_an_absent_one(tmp_path, closed):
+    (g := Builder()).input("x", [1])
+    for version in "12":
+        write_saved_model(tmp_path / version, g.graph, TENSORS, {}, "restore")
+    script = """
+        import mmrt, os, sys
+        os.chdir(sys.argv[1])
+        mmrt.load("."), os.chmod(".", 0o755), os.chmod(sys.argv[2], 0)
+        if not os.geteuid():
+            os.setuid(65534)
+        try:
+            mmrt.load(".")
+        except PermissionError as error:
+            print(error)
+    """
+    try:
+        assert f"{closed}/" in python(script, tmp_path, closed).stdout
+    finally:
+        (tmp_path / closed).chmod(0o755)
 
 
 def test_an_archives_comment_may_hold_any_json_values(tmp_path):

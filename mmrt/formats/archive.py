@@ -9,12 +9,13 @@ import zipfile
 from mmrt._core import Allocation
 from mmrt.errors import UnimplementedError
 from mmrt.formats.opened import Opened
-from mmrt.limits import MAX_GROWTH, check_header
+from mmrt.limits import MAX_GROWTH, MAX_HEADER, check_header
 
 _GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: MAX_GROWTH}
+_ENCRYPTED = 1  # among a member's flags
 
 
-class _Stream(io.RawIOBase):
+class Stream(io.RawIOBase):
     """A file object over an allocation, which `io.BytesIO` would copy."""
 
     def __init__(self, opened: Opened) -> None:
@@ -29,21 +30,27 @@ class _Stream(io.RawIOBase):
         self._position = max(0, offset + (0, self._position, len(self._view))[whence])
         return self._position
 
+    def tell(self) -> int:
+        return self._position
+
     def read(self, size: int = -1) -> bytes:
-        data = self._view[self._position :][: None if size < 0 else size]
-        check_header(len(data), self._path)  # only the list of members is read in one piece
+        data = self._view[self._position : None if size < 0 else self._position + size]
+        if len(data) > MAX_HEADER:  # only what lists the contents is read in one piece
+            check_header(len(data), self._path)
         self._position += len(data)
-        return bytes(data)
+        return data.tobytes()
 
 
 def open_archive(opened: Opened) -> zipfile.ZipFile:
     """Refuses an archive that could unpack to more than `MAX_GROWTH` times its size."""
-    archive = zipfile.ZipFile(_Stream(opened))
+    archive = zipfile.ZipFile(Stream(opened))
     for member in archive.infolist():
         if member.compress_type not in _GROWTH:  # of the others, zipfile unpacks gigabytes to read one byte
             raise UnimplementedError(
                 f"{opened.path}: {member.filename!r} is compressed, but not with deflate. Unpack it, and zip it again."
             )
+        if member.flag_bits & _ENCRYPTED:
+            raise UnimplementedError(f"{opened.path} is an encrypted zip archive. Unpack it first.")
         if member.file_size > _GROWTH[member.compress_type] * member.compress_size:
             raise ValueError(f"{member.filename!r} cannot unpack to {member.file_size} bytes")
     if sum(member.compress_size for member in archive.infolist()) > opened.file.nbytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -21,11 +22,13 @@ from mmrt.formats.folders import names_in
 from mmrt.formats.listed import ListedPackage, checked_shape, chunks, copied, placed, reading, unreadable
 from mmrt.formats.mistakes import LFS_POINTER, TABLE_MAGIC, mistake
 from mmrt.formats.opened import Opened
+from mmrt.limits import MAX_HEADER
 from mmrt.storage.package import Entry, Package
 
 FORMAT = "TensorFlow checkpoint"
 
 _VERSION = 1
+_VERSION_1_START = rb"(.{2,10})?\0\0[\x80-\xff]*[\0-\x7f]\n"  # a first record with no key that lists tensors
 _VARIANT = dtypes.BY_NAME["variant"]
 _MESSAGES = {
     "Header": "1:num_shards:int32 2:big_endian:bool 3:version:Version",
@@ -54,6 +57,11 @@ def read_prefix(beside: Opened, prefix: str) -> Package:
     return read(index_beside(beside, prefix))
 
 
+def prefix_of(opened: Opened) -> str:
+    """Return a file's name less its suffix. That is empty for a checkpoint that was saved to "folder/"."""
+    return os.path.basename(opened.path).rsplit(".", 1)[0]
+
+
 def index_beside(opened: Opened, prefix: str) -> Opened:
     """Open the index of the checkpoint that `opened` belongs to."""
     if opened.has_sibling(f"{prefix}.index"):
@@ -63,6 +71,13 @@ def index_beside(opened: Opened, prefix: str) -> Opened:
     others = [name for name in names_in(os.path.dirname(opened.path)) if name.endswith(".index")]
     remedy = f"Its folder has only {', '.join(others[:5])}." if others else "Copy all of the checkpoint's files."
     raise NotFoundError(f"{opened.path} needs the checkpoint {prefix}.index beside it, which is missing. {remedy}")
+
+
+def _version_1(path: str) -> UnimplementedError:
+    return UnimplementedError(
+        f"{path} is a checkpoint of version 1, as TensorFlow wrote before 0.12. "
+        "Restore it in TensorFlow and save it again."
+    )
 
 
 def _is_table(opened: Opened) -> bool:
@@ -105,6 +120,8 @@ class Bundle:
     def __init__(self, index: Opened) -> None:
         if not _is_table(index):
             raise mistake(index)
+        if index.file.nbytes > MAX_HEADER and re.match(_VERSION_1_START, memoryview(index.file)[:32], re.DOTALL):
+            raise _version_1(index.path)  # whose table holds the tensors themselves, so the limit is not the cause
         self._index = index
         self._homes: dict[int, Opened] = {}
         self._parts: list[tuple[str, Message]] = []  # all that has bytes and a checksum, under its tensor's name
@@ -124,15 +141,13 @@ class Bundle:
     def _read_header(self, key: bytes, value: bytes) -> Message:
         path = self._index.path
         if not key and value.startswith(b"\n"):
-            raise UnimplementedError(
-                f"{path} is a checkpoint of version 1, as TensorFlow wrote before 0.12. "
-                "Restore it in TensorFlow and save it again."
-            )
+            raise _version_1(path)
         header = messages()["Header"].FromString(value)
         if key or header.num_shards < 1:
             raise ValueError("it has no header")
         if header.version.min_consumer > _VERSION:
-            raise UnimplementedError(f"{path} needs a reader of version {header.version.min_consumer} of its format")
+            needed = header.version.min_consumer
+            raise UnimplementedError(f"{path} needs a reader of version {needed} of checkpoints. Upgrade mmrt.")
         return header
 
     def _open_shards(self, stored: list[Message]) -> None:
@@ -142,7 +157,7 @@ class Bundle:
                 raise ValueError("two of its tensors overlap")
             ends[each.shard_id] = each.offset + each.size
         index, count = self._index, self._header.num_shards
-        prefix = os.path.splitext(os.path.basename(index.path))[0]
+        prefix = prefix_of(index)
         for number, end in sorted(ends.items()):
             home = self._homes[number] = index.sibling(f"{prefix}.data-{number:05}-of-{count:05}", may_be_empty=True)
             if home.file.nbytes != end and memoryview(home.file)[: len(LFS_POINTER)] == LFS_POINTER:

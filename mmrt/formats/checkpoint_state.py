@@ -15,6 +15,9 @@ _State = message_classes({"CheckpointState": "1:model_checkpoint_path:string"})[
 
 def read(opened: Opened) -> Package:
     # The path is often absolute, and of the machine that trained the model, which may have run Windows.
-    if not (prefix := ntpath.basename(parse(opened, _State).model_checkpoint_path)):
+    if not (path := parse(opened, _State).model_checkpoint_path):
         raise ValueError("it has no model_checkpoint_path")
+    prefix = ntpath.basename(path)
+    if prefix == "." and not opened.has_sibling("..index"):  # an empty prefix, relative to its folder
+        prefix = ""
     return read_prefix(opened, prefix)

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import fnmatch
 import os
+import re
 
 from mmrt.errors import InvalidArgumentError, NotFoundError, from_os_error
+from mmrt.formats.opened import exists
+
+GGUF_PART = r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf"
 
 _SAVED_MODELS = ("saved_model.pb", "saved_model.pbtxt")
 _CHECKPOINT_SHARDS = "*.data-[0-9]*-of-[0-9]*"
@@ -44,15 +48,32 @@ def _model_in(folder: str) -> str:
             raise NotFoundError(
                 f"{folder} has shards, such as {found[0]}, but not their index. Is its download complete?"
             )
-        if len(found) > 1:
-            raise InvalidArgumentError(f"{folder} has more than one model, so name one of {found}")
         if found:
-            return os.path.join(folder, found[0])
+            return _only(folder, found)
     for version in sorted(filter(str.isdecimal, names), key=int, reverse=True):  # as TensorFlow Serving lays them out
         for name in _SAVED_MODELS:
-            if os.path.isfile(path := os.path.join(folder, version, name)):
+            if exists(path := os.path.join(folder, version, name)) and os.path.isfile(path):
                 return path
-    raise NotFoundError(
-        f"{folder} is a directory with no safetensors file, pytorch_model.bin, index of shards, SavedModel or "
-        "checkpoint in it"
+    if found := _one_part_of_each(fnmatch.filter(names, "*.gguf")):
+        return _only(folder, found)
+    from mmrt.formats import other_kinds
+
+    raise other_kinds.of_folder(folder, names) or NotFoundError(
+        f"{folder} is a directory with no safetensors file, pytorch_model.bin, index of shards, SavedModel, "
+        "checkpoint or GGUF file in it"
     )
+
+
+def _only(folder: str, found: list[str]) -> str:
+    if len(found) > 1:
+        raise InvalidArgumentError(f"{folder} has more than one model, so name one of {found}")
+    return os.path.join(folder, found[0])
+
+
+def _one_part_of_each(names: list[str]) -> list[str]:
+    """Keep the first part of each split GGUF model, from which its reader finds the rest."""
+    firsts: dict[object, str] = {}
+    for name in names:
+        part = re.fullmatch(GGUF_PART, name)
+        firsts.setdefault(part.group("stem", "count") if part else name, name)
+    return list(firsts.values())

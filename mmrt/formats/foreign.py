@@ -26,7 +26,7 @@ _READERS = tuple(
         (rb"PK\x03\x04|\x80.(\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46", "torch"),
         (rb"GGUF", "gguf"),
         (rb"....TFL3", "tflite"),
-        (rb"\x08[\x03-\x20]", "onnx"),
+        (rb"\x08[\x02-\x7f]", "onnx"),
         (BOM + rb"\s*\{", "sharded"),
     )
 )
@@ -65,4 +65,7 @@ def read_foreign(opened: Opened) -> Package:
             continue
         if package is not None:
             return package
-    raise first_error or mistake(opened)
+    from mmrt.formats import other_kinds
+
+    # A damaged file of ours may start like one of another kind, so a reader's complaint goes before such a guess.
+    raise other_kinds.of_message(opened) or first_error or other_kinds.of_file(opened) or mistake(opened)

@@ -13,7 +13,6 @@ TEXT_REACH = 1 << 16
 TABLE_MAGIC = bytes.fromhex("57fb808b247547db")  # ends the index of a checkpoint
 LFS_POINTER = b"version https://git-lfs"
 
-_EXPORT = "Load it in Keras, call `model.export('folder')`, and give mmrt that folder."
 _MISTAKES = (
     (LFS_POINTER, "is a Git LFS pointer ({size} bytes), not a model. Run `git lfs pull`."),
     (
@@ -22,15 +21,10 @@ _MISTAKES = (
     ),
     (rb"\xff\xd8\xff", "is a JPEG image, not a model."),
     (rb"\x89PNG", "is a PNG image, not a model."),
-    (rb"\x1f\x8b", "is compressed with gzip. Unpack it first."),
-    (rb"PK\x03\x04.{26}(metadata|config)\.json", f"is a .keras archive, which holds no graph. {_EXPORT}"),
-    (rb"PK\x03\x04", "is a zip archive, but neither a .npz nor a torch checkpoint."),
-    (rb"\x89HDF", f"is an HDF5 file, as Keras saves them. {_EXPORT}"),
     (
         rb"(.{2,5})?\0\0[\x02-\x0c]\x08.\x1a\x02\x08",
         "starts like the index of a TensorFlow checkpoint, but does not end like one: it is truncated or damaged.",
     ),
-    (rb"\x80[\x02-\x05]", "is a pickle, which mmrt does not read because loading one runs code."),
     (rb"\xff\xfe|\xfe\xff", "is UTF-16 text. Save it as UTF-8."),
     (BOM + rb"\s*[{\[]\s*[\"{]", "is JSON, but not an index of shards. Did its download fail?"),
     (rb"\n[\x80-\xff]*[\0-\x7f]\n", "starts like a binary GraphDef but cannot be parsed: it is truncated or damaged."),

@@ -36,7 +36,7 @@ class Opened:
         return Opened(_frozen_copy(self.file, reason), self.path, self.has_path, self.mode, self.huge_pages)
 
     def has_sibling(self, name: str) -> bool:
-        return os.path.lexists(self._beside(name))
+        return exists(self._beside(name))
 
     def _beside(self, name: str) -> str:
         if not self.has_path:
@@ -53,7 +53,7 @@ class Opened:
         path = self._beside(name)
         if not (names_below(name) and leads_below(path, os.path.dirname(self.path), self.path)):
             raise InvalidArgumentError(f"{self.path} names {name!r}, which lies outside its folder")
-        if not os.path.lexists(path):
+        if not exists(path):
             missing = OSError(errno.ENOENT, f"{os.strerror(errno.ENOENT)}. Was all of the model copied?")
             raise from_os_error(missing, f"read {self.path}, which needs {name} beside it")
         if may_be_empty and os.path.isfile(path) and not os.path.getsize(path):
@@ -62,6 +62,17 @@ class Opened:
             sibling = open_source(path, self.mode, 0, None, self.huge_pages)
         sibling.on_sibling = self.on_sibling
         return sibling
+
+
+def exists(path: str) -> bool:
+    """Unlike `os.path.lexists`, never take a file that may not be looked at for one that is absent."""
+    try:
+        os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return False
+    except OSError as error:
+        raise from_os_error(error, f"look for {path}") from None
+    return True
 
 
 def names_below(name: str) -> bool:

@@ -101,7 +101,7 @@ def test_tensorflow_reads_what_our_tests_write(tf, tmp_path, options):
 def test_a_keras_file_is_told_to_be_exported(tf, tmp_path, name):
     model = tf.keras.Sequential([tf.keras.Input([2]), tf.keras.layers.Dense(1)])
     (model.save_weights if "weights" in name else model.save)(tmp_path / name)
-    with pytest.raises(errors.DataLossError, match=r"model\.export"):
+    with pytest.raises(errors.UnimplementedError, match=r"model\.export"):
         mmrt.open(tmp_path / name)
 
 
