@@ -1,143 +1,184 @@
-"""torch's checkpoints, read by `torch.load(weights_only=True)`. Nested dicts and lists give dotted names."""
+"""torch's checkpoints and TorchScript's archives: a pickle, and beside or after it the records that its tensors view.
+
+The pickle is parsed and never loaded, so this needs no torch and runs none of the file's code.
+"""
 
 from __future__ import annotations
 
-import mmap
-import os
-import pickle
-import tempfile
-import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import copy
+import io
+import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
-from zipfile import ZipFile
+from zipfile import ZipFile, ZipInfo
+
+import numpy as np
 
 from mmrt import dtypes
-from mmrt._core import Allocation, MMapAllocation
-from mmrt.errors import InvalidArgumentError
-from mmrt.extras import library
-from mmrt.formats.archive import check_crcs, data_offset, open_archive
-from mmrt.formats.listed import ListedPackage, checked_shape, copied, from_array, placed, unreadable, unused_name
+from mmrt._core import Allocation
+from mmrt.dtypes import Array
+from mmrt.errors import UnimplementedError
+from mmrt.formats import pickles
+from mmrt.formats.archive import Stream, check_crcs, data_offset, open_archive
+from mmrt.formats.listed import ListedPackage, checked_shape, copied, from_array, placed, swap_bytes, unreadable
 from mmrt.formats.opened import Opened
-from mmrt.limits import MAX_NESTING, check_expansion, check_header, check_items, within
+from mmrt.formats.torch_names import Names
+from mmrt.formats.torch_tensors import Found, Unsupported, View, storage_of
+from mmrt.limits import check_header
 from mmrt.storage.package import Entry, Package
 
-_DESCRIPTIONS = "data.pkl", "byteorder"
+_LEGACY_VERSION = 1001
+_DESCRIPTIONS = "data.pkl", "constants.pkl", "byteorder"
 
 
-class _Size(NamedTuple):
-    items: int
-    nbytes: int  # of their names and values
+class _Record(NamedTuple):
+    """A storage's bytes, which lie in the file at `offset` unless they are compressed."""
+
+    offset: int | None
+    nbytes: int
+    read: Callable[[], bytes | Allocation]
+    big_endian: bool = False
 
 
 def read(opened: Opened) -> Package | None:
-    is_zip = bytes(memoryview(opened.file)[:2]) == b"PK"
-    archive = open_archive(opened) if is_zip else None
-    records = _records(opened, archive) if archive else {}
-    if records is None:
-        return None
-    torch = library("torch", "torch", f"reading {opened.path}")
-    try:
-        with _as_path(opened.file) as path, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they advise on calling torch.load, which the user did not do
-            loaded = torch.load(path, "cpu", weights_only=True, mmap=bool(records))
-    except pickle.UnpicklingError as error:
-        cause = next((line.strip() for line in str(error).splitlines() if "WeightsUnpickler" in line), "")
-        raise InvalidArgumentError(
-            f"{opened.path} holds objects that only running its code could load. "
-            f"Save a state_dict instead. {cause:.150}"
-        ) from None
-
-    size = _measure(torch, opened.path, loaded, 0, {})
-    check_items(size.items, opened.path)
-    check_expansion(size.nbytes, opened.file.nbytes, opened.path)
-    tensors: dict[str, Any] = {}
-    metadata: dict[str, str] = {}
-    for name, item in _flatten(loaded, ""):
-        if isinstance(item, torch.Tensor):
-            tensors[unused_name(name or "tensor", tensors)] = item.detach()
-        else:
-            metadata[name] = str(item)
-    dense = [t for t in tensors.values() if _is_dense(torch, t)]
-    base = _mapping_base({(t.untyped_storage().data_ptr(), t.untyped_storage().nbytes()) for t in dense}, records)
-    reason = "the checkpoint is compressed or big-endian" if is_zip else "the checkpoint is in torch's legacy format"
-    entries = {
-        name: _entry(torch, opened, name, tensor, base, bool(records), reason) for name, tensor in tensors.items()
-    }
-    check = partial(check_crcs, opened.file, archive) if archive else None
-    unchecked = [opened.file] if archive and any(m.file_size and not m.CRC for m in archive.infolist()) else []
-    return ListedPackage(opened, "torch", entries, metadata=metadata.copy, check=check, unchecked=unchecked)
-
-
-@contextmanager
-def _as_path(file: Allocation) -> Iterator[str]:
-    """Give a path to the same bytes, as torch maps nothing else."""
-    if (
-        isinstance(file, MMapAllocation)
-        and (file.offset, file.nbytes) == (0, (before := os.fstat(file.fileno())).st_size)
-        and os.path.exists(path := f"/dev/fd/{file.fileno()}")
-    ):
-        yield path  # the very file that is mapped, even if its name has moved on
-        if not os.path.samestat(before, os.fstat(file.fileno())):  # our mapping was preserved, but not torch's
-            raise ValueError("it was overwritten while it was being read")
-        return
-    with tempfile.NamedTemporaryFile() as spare:
-        spare.write(file)
-        spare.flush()
-        yield spare.name
-
-
-def _records(opened: Opened, archive: ZipFile) -> dict[int, int] | None:
-    """Return the size of the storage at each offset: none if they cannot be mapped, and None for another zip."""
+    if bytes(memoryview(opened.file)[:2]) != b"PK":
+        names, entries = _listed(opened, *_read_legacy(opened))
+        return ListedPackage(opened, "torch", entries, metadata=names.metadata.copy)
+    archive = open_archive(opened)
     members = {info.filename.partition("/")[2]: info for info in archive.infolist()}
     if "data.pkl" not in members:
         return None
+    names, entries = _listed(opened, *_read_zip(opened, archive, members))
+    return ListedPackage(
+        opened,
+        "TorchScript" if "constants.pkl" in members else "torch",
+        entries,
+        metadata=names.metadata.copy,
+        check=partial(check_crcs, opened.file, archive),
+        unchecked=[opened.file] if any(member.file_size and not member.CRC for member in members.values()) else [],
+    )
+
+
+def _listed(opened: Opened, roots: list[Any], records: dict[str, _Record]) -> tuple[Names, dict[str, Entry]]:
+    names = Names(opened, roots)
+    return names, {name: _entry(opened, name, found, records) for name, found in names.tensors.items()}
+
+
+def _read_zip(opened: Opened, archive: ZipFile, members: dict[str, ZipInfo]) -> tuple[list[Any], dict[str, _Record]]:
+    """The storages of NAME.pkl are the members of the folder NAME."""
     check_header(sum(info.file_size for key, info in members.items() if key in _DESCRIPTIONS), opened.path)
-    if "byteorder" in members and archive.read(members["byteorder"]) != b"little":
-        return {}
-    stored = [
-        (data_offset(opened.file, info), info.file_size) for key, info in members.items() if key.startswith("data/")
-    ]
-    return {} if any(at is None for at, _ in stored) else {at: size for at, size in stored if at and size}
+    big_endian = "byteorder" in members and _unpacked(archive, members["byteorder"]) == b"big"
+
+    def parse(name: str) -> Any:
+        stream = io.BytesIO(_unpacked(archive, members[f"{name}.pkl"]))
+        return pickles.parse(stream, opened.path, partial(storage_of, path=opened.path, folder=f"{name}/"))
+
+    roots = [parse("data")]
+    if "constants.pkl" in members:  # a frozen module keeps its weights here, and its code knows them by these names
+        constants = [(f"CONSTANTS.c{number}", each) for number, each in enumerate(parse("constants"))]
+        roots.append(pickles.Instance(pickles.DICT, pairs=constants))
+    return roots, {
+        key: _Record(data_offset(opened.file, info), info.file_size, partial(_unpacked, archive, info), big_endian)
+        for key, info in members.items()
+        if key.startswith(("data/", "constants/"))
+    }
 
 
-def _mapping_base(storages: set[tuple[int, int]], records: dict[int, int]) -> int | None:
-    """Return the address at which torch mapped the file, if every storage then lies on a record of its size."""
-    storages = {(address, size) for address, size in storages if size}
-    for offset in sorted(records) if storages else ():  # the first, unless something that is not dense lies before it
-        base = min(storages)[0] - offset
-        if base % mmap.PAGESIZE == 0 and all(records.get(address - base) == size for address, size in storages):
-            return base
-    return None
+def _unpacked(archive: ZipFile, member: ZipInfo) -> bytes:
+    if not member.CRC:  # torch can be told to write none, and zipfile checks one only if it is there
+        member = copy.copy(member)
+        del member.CRC
+    return archive.read(member)
 
 
-def _children(item: Any) -> Iterable[tuple[Any, Any]] | None:
-    return item.items() if isinstance(item, Mapping) else enumerate(item) if isinstance(item, list | tuple) else None
+def _read_legacy(opened: Opened) -> tuple[list[Any], dict[str, _Record]]:
+    """Five pickles follow each other, and then each record as its number of elements and its bytes."""
+    stream, view = Stream(opened), memoryview(opened.file)
+    itemsizes: dict[str, int] = {}
+
+    def persistent(identifier: tuple[Any, ...]) -> Any:
+        if identifier[0] == "module":  # a class, with its source code
+            return identifier[1]
+        storage = storage_of(identifier, opened.path)
+        itemsizes.setdefault(storage.key, storage.itemsize)
+        return storage
+
+    parse = partial(pickles.parse, stream, opened.path, persistent)
+    _magic, version = parse(), parse()
+    if isinstance(version, int) and version != _LEGACY_VERSION:
+        raise UnimplementedError(f"{opened.path} is a torch checkpoint of version {version}. Save it again in torch.")
+    _system, root, keys = parse(), parse(), parse()
+    records, at = {}, stream.tell()
+    for key in keys:
+        if not isinstance(key, str):
+            raise ValueError("a storage has no name")
+        start, nbytes = at + 8, int.from_bytes(view[at : at + 8], "little") * itemsizes[key]
+        if (at := start + nbytes) > len(view):
+            raise ValueError(f"the storage at offset {start} passes the end of the file")
+        records[key] = _Record(start, nbytes, partial(opened.file.slice, start, nbytes))
+    return [root], records
 
 
-def _measure(torch: Any, path: str, item: Any, depth: int, known: dict[int, _Size]) -> _Size:
-    """Say what `_flatten` would give, in one visit to each object: a pickle can hold one list many times over."""
-    if id(item) in known:
-        return known[id(item)]
-    if (children := _children(item)) is not None:
-        within(depth + 1, MAX_NESTING, f"{path} nests lists and dicts")
-        items, nbytes = 1, 0
-        for key, child in children:
-            size = _measure(torch, path, child, depth + 1, known)
-            items, nbytes = items + size.items, nbytes + size.nbytes + size.items * (len(str(key)) + 1)
-    elif isinstance(item, torch.Tensor):
-        items, nbytes = 1, item.numel() * item.element_size() if _is_dense(torch, item) else 0
-    else:
-        items, nbytes = 1, len(str(item))
-    return known.setdefault(id(item), _Size(items, nbytes))
+def _entry(opened: Opened, name: str, found: Found, records: dict[str, _Record]) -> Entry:
+    shape = checked_shape(opened, name, found.shape)
+    if isinstance(found, Unsupported):
+        return unreadable(opened, name, shape, found.kind)
+    if isinstance(found, View):
+        if found.storage.key not in records:
+            raise ValueError(f"the storage of {name!r} is missing")
+        return _view_entry(opened, name, found, records[found.storage.key])
+    dtype = dtypes.lookup(found.dtype)
+    return copied(opened, name, dtype, shape, "it lies inside a pickle", from_array(partial(found.astype, dtype.numpy)))
 
 
-def _flatten(item: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if (children := _children(item)) is None:
-        yield name, item
-    for key, child in children or ():
-        yield from _flatten(child, f"{name}.{key}" if name else str(key))
+def _view_entry(opened: Opened, name: str, view: View, record: _Record) -> Entry:
+    shape, dtype, quantization = view.shape, dtypes.BY_NAME.get(view.dtype), None
+    if (packed := dtypes.PACKED_BY_TORCH.get(view.dtype)) is not None:
+        *outer, last = shape or (1,)
+        dtype, quantization = dtypes.UINT8, {"type": packed.name, "shape": [*outer, last * 8 // packed.bits]}
+    if dtype is None or not dtype.itemsize:
+        return unreadable(opened, name, shape, f"a tensor of torch.{view.dtype}")
+    if 0 in shape:
+        return placed(opened, name, dtype, shape, 0, quantization=quantization)
+    start = view.storage.start + view.offset * dtype.itemsize
+    strides = tuple(stride * dtype.itemsize for stride in view.strides)
+    last_element = start + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if last_element + dtype.itemsize > record.nbytes:
+        raise ValueError(f"{name!r} passes the end of its storage")
+    if record.offset is not None and not (view.conjugated or view.negated):
+        return placed(
+            opened,
+            name,
+            dtype,
+            shape,
+            record.offset + start,
+            swapped=record.big_endian,
+            strides=None if _is_row_major(view) else strides,
+            quantization=quantization,
+        )
+
+    def fill(target: Array) -> None:
+        stored = np.ndarray(shape, f"V{dtype.itemsize}", memoryview(record.read()), start, strides)
+        target.view(stored.dtype).reshape(shape)[...] = stored
+        if record.big_endian:
+            swap_bytes(target, dtype)
+        elements = target.view(dtype.numpy)
+        if view.conjugated:
+            np.conjugate(elements, out=elements)
+        if view.negated:
+            np.negative(elements, out=elements)
+
+    reason = "it is compressed" if record.offset is None else "it is a conjugated or negated view"
+    return copied(opened, name, dtype, shape, reason, fill, quantization)
+
+
+def _is_row_major(view: View) -> bool:
+    """The stride of an axis of size 1 is never used."""
+    return all(
+        size == 1 or stride == math.prod(view.shape[axis + 1 :])
+        for axis, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True))
+    )
 
 
 def _is_dense(torch: Any, tensor: Any) -> bool:
@@ -152,17 +193,3 @@ def raw_bytes(torch: Any, tensor: Any) -> Any:
 
 def dtype_of(torch: Any, tensor: Any) -> dtypes.DType | None:
     return dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch.")) if _is_dense(torch, tensor) else None
-
-
-def _entry(torch: Any, opened: Opened, name: str, tensor: Any, base: int | None, is_mapped: bool, reason: str) -> Entry:
-    dtype, shape = dtype_of(torch, tensor), checked_shape(opened, name, () if tensor.is_nested else tensor.shape)
-    if dtype is None:
-        return unreadable(opened, name, shape, f"a {tensor.layout} tensor of {tensor.dtype} on {tensor.device}")
-    if not tensor.numel():
-        return placed(opened, name, dtype, shape, 0)
-    if base is None or tensor.is_conj() or tensor.is_neg():
-        reason = reason if base is None else "it is a conjugated or negated view"
-        tensor = tensor.clone() if is_mapped else tensor  # no guard covers torch's own mapping
-        return copied(opened, name, dtype, shape, reason, from_array(partial(raw_bytes, torch, tensor)))
-    strides = None if tensor.is_contiguous() else tuple(stride * dtype.itemsize for stride in tensor.stride())
-    return placed(opened, name, dtype, shape, tensor.data_ptr() - base, strides=strides)
