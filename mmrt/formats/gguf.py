@@ -1,82 +1,93 @@
-"""GGUF, read by its own library. A quantised tensor is its rows of blocks, as bytes."""
+"""GGUF, in one file or split into parts. A quantised tensor is its rows of blocks, as bytes."""
 
 from __future__ import annotations
 
-import inspect
-from functools import cache, partial
-from typing import Any
-
-import numpy as np
+import os
+import re
+from functools import partial
 
 from mmrt import dtypes
+from mmrt._core import Guard
+from mmrt.errors import DataLossError, FailedPreconditionError
 from mmrt.extras import library
-from mmrt.formats.listed import ListedPackage, as_metadata, checked_shape, placed, unreadable
+from mmrt.formats.folders import GGUF_PART
+from mmrt.formats.gguf_header import Header, Listed
+from mmrt.formats.listed import ListedPackage, as_metadata, placed, reading, unreadable
+from mmrt.formats.mistakes import mistake
 from mmrt.formats.opened import Opened
-from mmrt.limits import check_expansion, check_header, check_items
+from mmrt.limits import check_expansion
 from mmrt.storage.package import Entry, Package
+
+_PLAIN = {0: "F32", 1: "F16", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 30: "BF16"}  # as in safetensors
+_NUMBER, _PARTS, _TENSORS = _SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"
 
 
 def read(opened: Opened) -> Package:
+    parts = _parts(Header(opened))
+    entries: dict[str, Entry] = {}
+    for part in parts:
+        with reading(part.opened.path, "GGUF"):
+            for tensor in part.tensors:
+                if tensor.name in entries:
+                    raise ValueError(f"it lists {tensor.name!r}, which the model already has")
+                entries[tensor.name] = _entry(part, tensor)
+    if len(entries) != (expected := parts[0].whole_number(_TENSORS, len(entries))) and len(parts) > 1:
+        raise DataLossError(
+            f"the parts of {opened.path} hold {len(entries)} tensors, not {expected}. Are they of the same version?"
+        )
+    stored = sum(part.opened.file.nbytes for part in parts)
+    check_expansion(sum(entry.nbytes for entry in entries.values()), stored, opened.path)
+    siblings = {part.opened.path: part.opened for part in parts if part.opened is not opened}
+    return ListedPackage(opened, "GGUF", entries, metadata=partial(_metadata, parts[0]), siblings=siblings)
+
+
+def _parts(given: Header) -> list[Header]:
+    """Return the header of each of the model's files, in order. A file that was merged again has a count of 0."""
+    opened, count = given.opened, given.whole_number(_PARTS, 1)
+    if count <= 1:
+        return [given]
+    own = given.whole_number(_NUMBER, 0) + 1
+    named = re.fullmatch(GGUF_PART, os.path.basename(opened.path)) if opened.has_path else None
+    if not named or (int(named["number"]), int(named["count"])) != (own, count):
+        raise FailedPreconditionError(
+            f"{opened.path} is part {own} of {count} of a GGUF model, whose parts find each other by their names. "
+            f"Open it by a path that ends in -{own:05}-of-{count:05}.gguf, with the other parts beside it."
+        )
+    return [
+        given if number == own else _other_part(given, f"{named['stem']}-{number:05}-of-{count:05}.gguf", number)
+        for number in range(1, count + 1)
+    ]
+
+
+def _other_part(given: Header, name: str, number: int) -> Header:
+    opened = given.opened.sibling(name)
+    with Guard((opened.file,)), reading(opened.path, "GGUF"):
+        if bytes(memoryview(opened.file)[:4]) != b"GGUF":
+            raise mistake(opened)
+        part = Header(opened)
+        expected = [number - 1, given.whole_number(_PARTS, -1), given.whole_number(_TENSORS, -1)]
+        if [part.whole_number(key, -1) for key in _SPLIT_KEYS] != expected:
+            raise DataLossError(
+                f"{opened.path} is not part {number} of the same model as {given.opened.path}. "
+                "Are they of the same version?"
+            )
+        return part
+
+
+def _metadata(first: Header) -> dict[str, str]:
+    with Guard((first.opened.file,)):
+        return as_metadata({key: first.value(key) for key in first.keys if key not in _SPLIT_KEYS})
+
+
+def _entry(part: Header, tensor: Listed) -> Entry:
+    opened, name, shape, offset = part.opened, tensor.name, tensor.shape, part.data_start + tensor.offset
+    if tensor.type in _PLAIN:
+        return placed(opened, name, dtypes.BY_SAFETENSORS[_PLAIN[tensor.type]], shape, offset, swapped=part.big_endian)
     gguf = library("gguf", "gguf", f"reading {opened.path}")
-    reader = _reader_type(gguf)(opened)
-    entries = {tensor.name: _entry(opened, tensor, reader.byte_order == "S") for tensor in reader.tensors}
-    check_expansion(sum(entry.nbytes for entry in entries.values()), opened.file.nbytes, opened.path)
-    return ListedPackage(opened, "GGUF", entries, metadata=partial(_metadata, reader))
-
-
-@cache
-def _reader_type(gguf: Any) -> Any:
-    array = int(gguf.GGUFValueType.ARRAY)
-
-    class Reader(gguf.GGUFReader):  # type: ignore[misc]
-        """The library maps a file for itself, which no guard would cover. So it is given any file, and reads ours.
-
-        It also believes every count, and makes an array for each item, even past the end of the file.
-        """
-
-        data = property(lambda self: self.ours, lambda self, its_own: None)
-
-        def __init__(self, opened: Opened) -> None:
-            self.ours = np.frombuffer(opened.file, np.uint8)  # type: ignore[call-overload]
-            self.path, self.items = opened.path, 0
-            super().__init__(inspect.getfile(gguf))
-
-        def _expect(self, offset: int, count: int) -> None:
-            if offset + count > len(self.ours):
-                raise ValueError(f"the {count} items at offset {offset} pass the end of the file")
-            self.items += count
-            check_items(self.items, self.path)
-
-        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: str | None = None) -> Any:
-            if len(items := super()._get(offset, dtype, count, override_order)) != count:
-                raise ValueError(f"the data at offset {offset} passes the end of the file")
-            if not hasattr(self, "data_offset"):
-                check_header(offset + items.nbytes, self.path)
-            return items
-
-        def _get_field_parts(self, offset: int, kind: int) -> Any:
-            if kind == array:
-                self._expect(offset, int(self._get(offset + 4, np.uint64)[0]))
-            return super()._get_field_parts(offset, kind)
-
-        def _build_fields(self, offset: int, count: int) -> Any:
-            self._expect(offset, int(count) + self.fields["GGUF.tensor_count"].contents())
-            return super()._build_fields(offset, count)
-
-    return Reader
-
-
-def _metadata(reader: Any) -> dict[str, str]:
-    # Fields named GGUF.* are the header's counts.
-    return as_metadata({key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")})
-
-
-def _entry(opened: Opened, tensor: Any, swapped: bool) -> Entry:
-    kind, offset = tensor.tensor_type.name, int(tensor.data_offset)
-    shape = checked_shape(opened, tensor.name, tensor.shape.tolist()[::-1])
-    if kind in dtypes.BY_SAFETENSORS:  # GGUF spells them the same way
-        return placed(opened, tensor.name, dtypes.BY_SAFETENSORS[kind], shape, offset, swapped=swapped)
-    if swapped:
-        return unreadable(opened, tensor.name, shape, f"in big-endian {kind} blocks")
-    quantization = {"type": kind, "shape": list(shape)}
-    return placed(opened, tensor.name, dtypes.UINT8, tensor.data.shape, offset, quantization=quantization)
+    if tensor.type not in gguf.GGML_QUANT_SIZES:
+        return unreadable(opened, name, shape, f"of GGML's type {tensor.type}, unknown to the installed gguf library")
+    kind = gguf.GGMLQuantizationType(tensor.type)
+    if part.big_endian:
+        return unreadable(opened, name, shape, f"in big-endian {kind.name} blocks")
+    blocks = tuple(gguf.quant_shape_to_byte_shape(shape or (1,), kind))
+    return placed(opened, name, dtypes.UINT8, blocks, offset, quantization={"type": kind.name, "shape": list(shape)})

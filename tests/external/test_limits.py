@@ -125,7 +125,7 @@ CAUSES = {
     gguf_array_as_long_as_the_weights: "ResourceExhaustedError.*limit of 10,000,000",
     gguf_text_as_long_as_the_weights: "ResourceExhaustedError.*limit of 100,000,000 bytes",
     gguf_with_too_many_tensors: "ResourceExhaustedError.*limit of 10,000,000",
-    gguf_arrays_nested_deeply: "DataLossError.*recursion",
+    gguf_arrays_nested_deeply: "ResourceExhaustedError.*nests.*limit of 100",
     onnx_list_with_a_huge_shape: "ResourceExhaustedError.*expands",
     onnx_of_high_rank: "ResourceExhaustedError.*limit of 32",
     onnx_tensors_that_share_misaligned_bytes: "ResourceExhaustedError.*expands",
