@@ -31,7 +31,10 @@ def _onnx() -> bytes:
     where = [{"key": key, "value": value} for key, value in (("location", "data"), ("offset", "8"), ("length", "8"))]
     tensors.append(TensorProto(name="far", data_type=1, dims=[2], data_location="EXTERNAL", external_data=where))
     branch = helper.make_graph([], "branch", [], [], tensors[:1])
-    graph = helper.make_graph([helper.make_node("If", [], [], then_branch=branch)], "g", [], [], tensors)
+    sparse = helper.make_sparse_tensor(tensors[-3], numpy_helper.from_array(np.int64([0, 3])), [2, 2])
+    values = {"value": tensors[0], "value_ints": [1, 2], "sparse_value": sparse}
+    nodes = [helper.make_node("Constant", [], [key], **{key: value}) for key, value in values.items()]
+    graph = helper.make_graph([helper.make_node("If", [], [], then_branch=branch), *nodes], "g", [], [], tensors)
     helper.set_model_props(model := helper.make_model(graph), {"step": "9"})
     return model.SerializeToString()
 
@@ -45,13 +48,22 @@ def _tflite() -> bytes:
         return table
 
     scaled = made(schema.QuantizationParametersT, scale=[0.5], zeroPoint=[1])
+    blockwise = made(schema.QuantizationParametersT, detailsType=2, details=schema.BlockwiseQuantizationT(0, -1, 4))
+    rows = schema.DimensionMetadataT(1, 0, 1, schema.Int32VectorT([0, 2]), 1, schema.Int32VectorT([0, 3]))
     tensors = [
         made(schema.TensorT, name="w", shape=[2], type=schema.TensorType.FLOAT32, buffer=1),
         made(schema.TensorT, name="w", shape=[2, 4], type=schema.TensorType.INT8, buffer=1, quantization=scaled),
-        made(schema.TensorT, name="far", shape=[4], type=schema.TensorType.INT4, buffer=2),
+        made(schema.TensorT, name="far", shape=[4], type=schema.TensorType.INT4, buffer=2, quantization=blockwise),
+        made(
+            schema.TensorT, name="sparse", shape=[4], buffer=1, sparsity=schema.SparsityParametersT([0], None, [rows])
+        ),
+        made(schema.TensorT, name="outside", shape=[2], externalBuffer=1),
     ]
     buffers = [schema.BufferT(), made(schema.BufferT, data=list(range(8))), made(schema.BufferT, offset=8, size=2)]
     model = made(schema.ModelT, version=3, subgraphs=[made(schema.SubGraphT, tensors=tensors)], buffers=buffers)
+    vars(model).update(
+        externalBufferGroups=[schema.ExternalBufferGroupT("data")], externalBuffers=[schema.ExternalBufferT(1, 0, 8, 8)]
+    )
     builder = flatbuffers.Builder()
     builder.Finish(model.Pack(builder), b"TFL3")
     return bytes(builder.Output())

@@ -117,6 +117,15 @@ cdef class Index:
     cdef damaged(self, uint64_t position):
         return DataLossError(f"{self.path} is damaged: entry {position} of its index is corrupt")
 
+    cdef unknown_dtype(self, uint64_t position, code):
+        """A later mmrt may have written it, if the index matches its checksum."""
+        import xxhash
+
+        if xxhash.xxh3_128_digest(self.checked_bytes()) != self.content_id:
+            return self.damaged(position)
+        name = self.names(True)[position]
+        return UnimplementedError(f"{self.path}: {name!r} has dtype number {code}, which is unknown. Upgrade mmrt.")
+
     cdef const char* read_entry(self, uint64_t position, Entry* entry) except NULL:
         """Fill `entry`, and return where its name lies."""
         if position >= self.footer.entries:
@@ -131,7 +140,9 @@ cdef class Index:
         """Fill `dims`, and return the entry's dtype."""
         memcpy(dims, self.body + entry.record, 8 * entry.rank)
         dtype = dtypes.BY_CODE.get(entry.dtype)
-        cdef int64_t itemsize = 0 if dtype is None else dtype.itemsize
+        if dtype is None:
+            raise self.unknown_dtype(position, entry.dtype)
+        cdef int64_t itemsize = dtype.itemsize
         if (
             not itemsize
             or entry.offset % 64

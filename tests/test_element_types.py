@@ -3,9 +3,12 @@
 import json
 import math
 
+import numpy as np
 import pytest
 
 import mmrt
+from benchmarks.builder import Builder
+from fuzz.index import sealed
 from mmrt import errors
 
 
@@ -61,3 +64,26 @@ def test_an_unknown_dtype_of_safetensors_blocks_only_what_needs_it(tmp_path, suf
         with pytest.raises(errors.UnimplementedError, match=r"'novel'.*'F3'"):
             use()
     assert not list(tmp_path.iterdir())
+
+
+def test_an_unknown_dtype_in_a_package_is_damage_only_if_its_index_is(tmp_path):
+    mmrt.save(path := tmp_path / "a", {"novel": np.ones(1), "w": np.ones(1)})
+    data = bytearray(path.read_bytes())
+    data[mmrt.open(path).index.offset + 36] = 200  # the first entry's dtype
+    with pytest.raises(errors.DataLossError, match="entry 0"):
+        mmrt.open(data)["novel"]
+    package = mmrt.open(sealed(bytes(data)))
+    assert package["w"].numpy().tolist() == [1]
+    with pytest.raises(errors.UnimplementedError, match=r"'novel'.*200"):
+        package["novel"]
+
+
+def test_a_graphs_constant_of_an_unknown_dtype_is_never_dropped(tmp_path):
+    g = Builder()
+    g.const([1], "novel"), g.const([7], "w")
+    g.graph.node[0].attr["value"].tensor.dtype = g.graph.node[0].attr["dtype"].type = 77
+    path = g.save(tmp_path / "g.pb")
+    assert mmrt.open(path)["w"].numpy().tolist() == [7]
+    for use in (mmrt.load, lambda path: mmrt.convert(path, tmp_path / "a.safetensors")):
+        with pytest.raises(errors.UnimplementedError, match=r"'novel'.*77"):
+            use(path)

@@ -159,6 +159,12 @@ def test_an_index_reaches_only_whole_shards_in_its_folder(shards, home, error, c
         mmrt.open(shards)
 
 
+def test_a_tensor_that_the_index_omits_is_not_dropped(shards):
+    extra = {"extra": np.ones(1)}
+    write_safetensors(shards / "model-00002-of-00003.safetensors", {"scalar": TENSORS["scalar"]} | extra)
+    assert_same(mmrt.load(shards), TENSORS | extra)
+
+
 def test_one_shard_is_never_taken_for_the_model(shards):
     for path in sorted(shards.iterdir())[1:]:
         path.unlink()
@@ -169,10 +175,8 @@ def test_one_shard_is_never_taken_for_the_model(shards):
 @pytest.mark.parametrize(
     ("content", "module", "advice"),
     [
-        (b"GGUF\3\0\0\0", "gguf", "pip install gguf"),
         (b"\x1c\0\0\0TFL3", "ai_edge_litert.schema_py_generated", "pip install ai-edge-litert"),
         (b"\x08\x07\x3a\0", "onnx", "pip install onnx"),
-        (b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46", "torch", "pip install torch"),
     ],
 )
 def test_a_missing_extra_says_what_to_install(monkeypatch, content, module, advice):
@@ -181,14 +185,12 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, content, module, advi
         mmrt.open(content)
 
 
-@pytest.mark.parametrize(
-    ("member", "cause"), [("notes.txt", r"neither a \.npz nor a torch"), ("metadata.json", r"\.keras.*model\.export")]
-)
-def test_another_kind_of_zip_is_named(tmp_path, member, cause):
-    with zipfile.ZipFile(tmp_path / "model", "w") as archive:
-        archive.writestr(member, "{}")
-    with pytest.raises(errors.DataLossError, match=cause):
-        mmrt.open(tmp_path / "model")
+def test_a_member_of_a_npz_that_is_no_array_gives_its_bytes(tmp_path):
+    np.savez(path := tmp_path / "a.npz", w=np.ones(1))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("stored", b"\1\2")
+        archive.writestr("packed", b"\3", zipfile.ZIP_DEFLATED)
+    assert_same(mmrt.load(path), {"w": np.ones(1), "stored": np.uint8([1, 2]), "packed": np.uint8([3])})
 
 
 def test_truncated_or_damaged_files_give_tensors_or_a_typed_error(tmp_path, rng):

@@ -19,7 +19,7 @@ from mmrt.errors import (
     NotFoundError,
     ResourceExhaustedError,
 )
-from mmrt.formats.listed import ListedPackage, copied, from_array, reading, require_readable
+from mmrt.formats.listed import ListedPackage, copied, from_array, reading, require_readable, unreadable
 from mmrt.formats.messages import parse_binary, parse_text
 from mmrt.formats.mistakes import TEXT_REACH, TEXT_START
 from mmrt.formats.opened import Opened
@@ -92,8 +92,10 @@ def constants(opened: Opened, graph: Message) -> dict[str, Entry]:
     for name, node in named_nodes(graph):
         if node.op == "Const" and "value" in node.attr:
             stored = node.attr["value"].tensor
-            if isinstance(dtype := decode_dtype(stored.dtype), DType) and dtype.itemsize:
-                shape = tuple(dim.size for dim in stored.tensor_shape.dim)
+            shape = tuple(dim.size for dim in stored.tensor_shape.dim)
+            if not isinstance(dtype := decode_dtype(stored.dtype), DType):
+                entries[name] = unreadable(opened, name, shape, f"of TensorFlow's dtype number {stored.dtype}")
+            elif dtype.itemsize:
                 fill = from_array(partial(decode_tensor, stored))
                 entries[name] = copied(opened, name, dtype, shape, "it is a constant inside a graph", fill)
     return entries

@@ -23,14 +23,17 @@ from mmrt.formats.listed import (
     as_metadata,
     checked_shape,
     copied,
+    from_array,
     placed,
     require_readable,
     swap_bytes,
     unreadable,
+    unused_name,
 )
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import ALIGNMENT, Entry, Package
 
+_VERSION = 3
 _PIECE = 1 << 20
 _HEADER = 10_012  # NumPy refuses a longer one, but only once it has read it all
 _BAD_NAME = r"[\0\ud800-\udfff]|(^|[/\\])\.\.[/\\]"  # a name is a path to whoever unpacks the archive
@@ -49,6 +52,10 @@ def read(opened: Opened) -> Package | None:
         name: _entry(opened, name, partial(archive.open, member), data_offset(file, member), member.file_size)
         for name, member in members.items()
     }
+    for member in archive.infolist():
+        if not member.filename.endswith((".npy", "/")):
+            name = unused_name(member.filename, entries)
+            entries[name] = _bytes_entry(opened, name, archive, member)
     metadata = partial(_metadata, archive.comment)
     return ListedPackage(opened, "npz", entries, metadata=metadata, check=partial(check_crcs, file, archive))
 
@@ -57,11 +64,26 @@ def _metadata(comment: bytes) -> dict[str, str]:
     return as_metadata(json.loads(comment)) if comment.startswith(b'{"') else {}
 
 
+def _bytes_entry(opened: Opened, name: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry:
+    """List a member that is not an array as its bytes, as `numpy.load` does."""
+    shape = (member.file_size,)
+    if (offset := data_offset(opened.file, member)) is not None:
+        return placed(opened, name, dtypes.UINT8, shape, offset)
+    fill = from_array(lambda: np.frombuffer(archive.read(member), np.uint8))
+    return copied(opened, name, dtypes.UINT8, shape, "it is compressed", fill)
+
+
 def _entry(opened: Opened, name: str, reopen: Callable[[], Any], offset: int | None, size: int) -> Entry:
     with reopen() as stream:
         head = io.BytesIO(stream.read(_HEADER))
-    read_header = npy.read_array_header_1_0 if npy.read_magic(head) == (1, 0) else npy.read_array_header_2_0
-    sizes, column_major, stored = read_header(head)
+    if (version := npy.read_magic(head)[0]) > _VERSION:
+        return unreadable(opened, name, (), f"in version {version} of NumPy's format")
+    try:
+        sizes, column_major, stored = (npy.read_array_header_1_0 if version == 1 else npy.read_array_header_2_0)(head)
+    except ValueError as error:
+        if not str(error).startswith("descr is not a valid dtype"):
+            raise
+        return unreadable(opened, name, (), f"of a dtype that NumPy does not know ({str(error).split()[-1]:.40})")
     shape, start = checked_shape(opened, name, map(int, sizes)), head.tell()
     if stored.kind not in "biufc":
         return unreadable(opened, name, shape, f"an array of {stored}")

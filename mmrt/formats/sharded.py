@@ -36,6 +36,8 @@ def read(opened: Opened) -> Package | None:
         if name not in shards[home]:
             raise DataLossError(f"{opened.path} puts {name!r} in {home}, which lacks it. Are they of the same version?")
         entries[name] = shards[home].entry(name)
+    for shard in shards.values():  # an index may be older than its shards
+        entries |= {name: shard.entry(name) for name in shard if name not in entries}
     metadata = {key: value for shard in shards.values() for key, value in shard.metadata.items()}
 
     def check(unmap: bool) -> None:
