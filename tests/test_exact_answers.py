@@ -101,3 +101,9 @@ def test_a_moved_stride_passes_nan_on(start):
     x = g.Conv2D(g.input("x", [1, 2, 2, 1]), one, strides=EVERY_PIXEL, padding="SAME")
     y = g.Conv2D(g.AddV2(x, 1.0), one, strides=EVERY_OTHER, padding="SAME")
     assert np.isnan(start(g).run([y, x], {"x": np.full((1, 2, 2, 1), NAN, "f")})[0]).all()
+
+
+def test_the_mean_of_equal_pixels_is_their_value(run):
+    for count in (3, 7, 41, 47):
+        x = np.full((1, 2 * count, 7, 1), 200, "f")
+        assert run("ResizeArea", x, [2, 1]).ravel().tolist() == [200, 200]

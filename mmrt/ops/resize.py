@@ -160,12 +160,19 @@ def _area_taps(old: int, new: int, align_corners: bool) -> Taps:
     start, end = edges[:-1], edges[1:]
     indices = np.floor(start) + np.arange(int(scale) + 2, dtype=np.float32)
     covered = np.where((indices < start) & (indices + 1 > end), scale, end.clip(max=indices + 1) - start.clip(indices))
-    return np.where(indices < end, indices.clip(max=old - 1), -1).astype(np.int32), covered / scale
+    return np.where(indices < end, indices.clip(max=old - 1), -1).astype(np.int32), covered
 
 
 @op("ResizeArea", returns="float32")
 def resize_area(*, align_corners: bool = False) -> Compute:
-    return _resampling(lambda old, new: _area_taps(old, new, align_corners))
+    add_up = _resampling(lambda old, new: _area_taps(old, new, align_corners))
+
+    def compute(images: Array, size: Array) -> Array:
+        sums: Array = add_up(images, size)
+        down, across = (_scale(images.shape[axis], sums.shape[axis], align_corners) for axis in (1, 2))
+        return np.divide(sums, down * across, out=sums)
+
+    return compute
 
 
 def _lanczos(x: Array, radius: int) -> Array:
