@@ -16,7 +16,6 @@ INLINE vec horner(vec x, const float *highest_first, int count) {
 }
 
 INLINE vec clamp(vec x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
-INLINE vec absolute(vec x) { return (vec)((ivec)x & INT32_MAX); }
 
 /* x * 2^n for whole n. */
 INLINE vec scale_by_power(vec x, vec n) {

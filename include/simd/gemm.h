@@ -82,3 +82,37 @@ static void gemm(const Strip *s) {
         row += rows;
     }
 }
+
+/* `rows` rows and one vector of columns. Filler is a zero, so leaving it out matters only where A is not finite. */
+INLINE void tile_without_filler(const Strip *s, ptrdiff_t row, ptrdiff_t column, const int rows) {
+    const ptrdiff_t lanes = least(LANES, s->n - column);
+    const float *b = s->b + column / MMRT_PANEL * s->b_panel + column % MMRT_PANEL;
+    vec sums[CHAINS];
+    FOR_ROWS sums[i] = s->accumulate ? load_first(s->c + (row + i) * s->c_row + column, lanes) : splat(0);
+    for (const Span *span = s->spans; span < s->spans + s->span_count; span++)
+        for (ptrdiff_t k = span->offset; k < span->offset + span->length; k++, b += s->b_row) {
+            const vec weights = load(b);
+            const ivec is_weight = (ivec)weights != INT32_MIN;
+            FOR_ROWS sums[i] += choose(is_weight, splat(s->a[row + i][k]), splat(0)) * weights;
+        }
+    finish(sums, rows, 1, rows, lanes, s->epilogue, s->c, s->c_row, row, column);
+}
+
+static void gemm_without_filler(const Strip *s) {
+    for (ptrdiff_t column = 0; column < s->n; column += LANES) {
+        ptrdiff_t row = 0;
+        for (; row + CHAINS <= s->m; row += CHAINS) tile_without_filler(s, row, column, CHAINS);
+        for (; row < s->m; row++) tile_without_filler(s, row, column, 1);
+    }
+}
+
+static int has_nan(ptrdiff_t rows, ptrdiff_t columns, const Matrix *m) {
+    ivec found = {0};
+    if (m->row == columns) columns *= rows, rows = 1;
+    for (ptrdiff_t i = 0; i < rows; i++)
+        for (ptrdiff_t j = 0; j < columns; j += LANES) {
+            const vec x = load_first(m->data + i * m->row + j, least(LANES, columns - j));
+            found |= x != x;
+        }
+    return sum_of_lanes(choose(found, splat(1), splat(0))) > 0;
+}

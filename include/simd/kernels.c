@@ -6,8 +6,9 @@
 #include "window.h"
 #include "winograd.h"
 
-#define TABLE_(isa) \
-    const Kernels mmrt_kernels_##isa = {#isa, TILE_VECTORS * LANES, gemm, window, winograd_input, winograd_output, map}
+#define TABLE_(isa)                                                                                    \
+    const Kernels mmrt_kernels_##isa = {#isa, TILE_VECTORS * LANES, gemm, gemm_without_filler, has_nan, \
+                                        window, winograd_suits, winograd_input, winograd_output, map}
 #define TABLE(isa) TABLE_(isa)
 
 TABLE(MMRT_ISA);

@@ -61,6 +61,7 @@ typedef struct {
     ptrdiff_t rows, columns; /* for an input, a bit for each that is not padding; for an output, how many exist */
     float *points;
     ptrdiff_t point, channels;
+    int direct; /* skip the transform: the points are the pixels themselves, row by row */
 } Patch;
 
 typedef enum {
@@ -83,7 +84,11 @@ typedef struct {
     const char *name;
     ptrdiff_t strip_columns;
     void (*gemm)(const Strip *);
+    void (*gemm_without_filler)(const Strip *); /* slower; a -0 in B is filler, and multiplies nothing */
+    int (*has_nan)(ptrdiff_t rows, ptrdiff_t columns, const Matrix *);
     void (*window)(const WindowRow *);
+    /* Whether an input patch may be transformed, given each channel's gain and how many of its outputs exist. */
+    int (*winograd_suits)(const Patch *, const float *gains, ptrdiff_t rows, ptrdiff_t columns);
     void (*winograd_input)(const Patch *);
     void (*winograd_output)(const Patch *, const Epilogue *);
     /* out = op(a, b) over rows x columns; the MAP_ROW ops write one value per row. */

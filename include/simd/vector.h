@@ -88,4 +88,11 @@ INLINE vec minimum(vec a, vec b) { return choose(b != b, b, at_most(a, b)); }
 INLINE vec interleave_low(vec a, vec b) { return SHUFFLE(a, b, LOW_HALVES); }
 INLINE vec interleave_high(vec a, vec b) { return SHUFFLE(a, b, HIGH_HALVES); }
 
+INLINE vec absolute(vec x) { return (vec)((ivec)x & INT32_MAX); }
+
+INLINE float sum_of_lanes(vec x) {
+    UNROLL for (int round = 1; round < LANES; round *= 2) x = interleave_low(x, x) + interleave_high(x, x);
+    return x[0];
+}
+
 #endif

@@ -47,11 +47,11 @@ INLINE void window_row(const WindowRow *given, const WindowKind kind, const int 
     const WindowRow copy = *given, *w = &copy; /* so that stores cannot be taken to change it */
     for (ptrdiff_t pixel = 0; pixel < w->out_width; pixel += PIXELS) {
         const ptrdiff_t live = least(PIXELS, w->out_width - pixel), first = pixel * w->stride - w->left;
-        float terms[PIXELS]; /* where a maximum starts, or what turns a sum into a mean */
+        float terms[PIXELS]; /* where a maximum starts, or how many elements a mean has */
         for (int p = 0; p < PIXELS && (kind == WINDOW_MAX || kind == WINDOW_MEAN); p++) {
             const ptrdiff_t inside = columns_inside(w, first + p * w->stride);
             const int meets_zero = w->zero_padded && (w->clipped || inside < w->taps);
-            terms[p] = kind == WINDOW_MEAN ? 1.0f / (float)(inside * w->rows) : meets_zero ? 0 : -INFINITY;
+            terms[p] = kind == WINDOW_MEAN ? (float)(inside * w->rows) : meets_zero ? 0 : -INFINITY;
         }
         for (ptrdiff_t channel = 0; channel < w->channels; channel += LANES) {
             const ptrdiff_t lanes = least(LANES, w->channels - channel);
@@ -61,7 +61,7 @@ INLINE void window_row(const WindowRow *given, const WindowKind kind, const int 
                 convolve_known(w, sums, w->x + channel, w->weights + channel, first, lanes, taps, stride);
             else
                 slide_any(w, sums, w->x + channel, w->weights + channel, first, live, lanes, kind);
-            if (kind == WINDOW_MEAN) UNROLL for (int p = 0; p < PIXELS; p++) sums[p] *= terms[p];
+            if (kind == WINDOW_MEAN) UNROLL for (int p = 0; p < PIXELS; p++) sums[p] /= terms[p];
             finish(sums, PIXELS, 1, live, lanes, w->epilogue, w->out, w->out_pixel, pixel, channel);
         }
     }

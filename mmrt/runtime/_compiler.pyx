@@ -3,7 +3,7 @@
 cimport cython
 cimport numpy as cnp
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
-from libc.math cimport INFINITY, fabs
+from libc.math cimport INFINITY, fabs, frexp
 from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcmp, memcpy, memset
 

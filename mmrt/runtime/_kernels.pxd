@@ -49,6 +49,7 @@ cdef extern from "simd/kernels.h" nogil:
         ptrdiff_t row, pixel, rows, columns
         float* points
         ptrdiff_t point, channels
+        bint direct
 
     ctypedef enum MapOp:
         MAP_COPY, MAP_ADD, MAP_SUB, MAP_MUL, MAP_DIV, MAP_MAX, MAP_MIN, MAP_POW, MAP_LEAKY, MAP_ABS, MAP_SQRT
@@ -63,7 +64,10 @@ cdef extern from "simd/kernels.h" nogil:
         const char* name
         ptrdiff_t strip_columns
         void (*gemm)(const Strip*) noexcept nogil
+        void (*gemm_without_filler)(const Strip*) noexcept nogil
+        int (*has_nan)(ptrdiff_t, ptrdiff_t, const Matrix*) noexcept nogil
         void (*window)(const WindowRow*) noexcept nogil
+        int (*winograd_suits)(const Patch*, const float*, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*winograd_input)(const Patch*) noexcept nogil
         void (*winograd_output)(const Patch*, const Epilogue*) noexcept nogil
         void (*map)(MapOp, ptrdiff_t, ptrdiff_t, const Matrix*, const Matrix*, const Matrix*) noexcept nogil

@@ -6,9 +6,8 @@ from mmrt.ops.registry import Compute, Factory
 from mmrt.ops.windows import Pads, Sizes, Sliding, three_dimensional, two_dimensional
 from mmrt.runtime._compiler import PANEL, Value, convolve, expect, stored_filters, window, winograd
 
-
-def winograd_key(size: int) -> str:
-    return f"winograd {size}"
+# What pads a filter. The GEMM skips it where the input is not finite. Adding 0 to the true weights makes their zeros +0.
+FILLER = -0.0
 
 
 def abreast_key(stride: int) -> str:
@@ -38,15 +37,18 @@ def _abreast(x: Value, w: Value, strides: Sizes, pads: Pads, outputs: Sizes) -> 
     reach = (columns - 1) * pixels * strides[-1] + wide.shape[-3]
     pads = (*pads[:-1], (before, max(after, reach - before - x.shape[-2])))
     moves = (*strides[:-1], strides[-1] * pixels)
-    out = _direct(x, wide, moves, (1,) * len(strides), pads, (*outputs[:-1], columns))
+    out = _direct(x, wide, moves, (1,) * len(strides), pads, (*outputs[:-1], columns), has_filler=True)
     return out.reshape((*out.shape[:-2], columns * pixels, w.shape[-1]))[..., : outputs[-1], :]
 
 
-def _direct(x: Value, w: Value, strides: Sizes, dilations: Sizes, pads: Pads, outputs: Sizes) -> Value:
-    return convolve(x.padded(((0, 0), *pads, (0, 0))) if any(map(any, pads)) else x, w, strides, dilations, outputs)
+def _direct(
+    x: Value, w: Value, strides: Sizes, dilations: Sizes, pads: Pads, outputs: Sizes, has_filler: bool
+) -> Value:
+    x = x.padded(((0, 0), *pads, (0, 0))) if any(map(any, pads)) else x
+    return convolve(x, w, strides, dilations, outputs, has_filler)
 
 
-def convolution(sliding: Sliding) -> Compute:
+def convolution(sliding: Sliding, has_filler: bool = False) -> Compute:
     strides, dilations = sliding.strides, sliding.dilations
 
     def lower(given: Value, w: Value) -> Value:
@@ -63,10 +65,9 @@ def convolution(sliding: Sliding) -> Compute:
             if count < PANEL:
                 out = _abreast(x, w, strides, pads, outputs)
             elif (*taps, *strides) == (3, 3, 1, 1):
-                out = winograd(x, w, winograd_key(4), 4, pads, outputs) or winograd(
-                    x, w, winograd_key(2), 2, pads, outputs
-                )
-        return sliding.from_channels_last(out or _direct(x, w, strides, dilations, pads, outputs))  # type: ignore[no-any-return]
+                out = winograd(x, w, 4, pads, outputs) or winograd(x, w, 2, pads, outputs)
+        out = out or _direct(x, w, strides, dilations, pads, outputs, has_filler)
+        return sliding.from_channels_last(out)  # type: ignore[no-any-return]
 
     return lower
 

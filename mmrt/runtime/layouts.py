@@ -10,19 +10,18 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.graph.node import Node, Ref, Shape
-from mmrt.runtime import transposed
-from mmrt.runtime._compiler import PANEL, panels_key
-from mmrt.runtime.convolutions import abreast_key, abreast_shape, winograd_key
+from mmrt.runtime import transposed, winograd
+from mmrt.runtime._compiler import PANEL, panels_key, winograd_keys
+from mmrt.runtime.convolutions import FILLER, abreast_key, abreast_shape
 from mmrt.runtime.prepared import Graph
 
 _FITS_L1 = 8 << 10  # floats
 _USUAL_IMAGE = 224  # the side assumed for an input whose size is open
-_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}  # as in winograd.h; the last is at infinity
 
 
 def layouts_of(graph: Graph) -> Iterator[tuple[Ref, str, Array]]:
     """Yield a constant, the key under which a native step looks for its layout, and that layout."""
-    done = set()
+    done, sensitive = set(), winograd.sensitive_filters(graph.nodes)
     sides: dict[str, float] = {}
     for node in graph.nodes.values():
         sides[node.name] = _image_side(node, sides)
@@ -31,19 +30,21 @@ def layouts_of(graph: Graph) -> Iterator[tuple[Ref, str, Array]]:
         )
         if weights is None or weights.dtype != np.float32 or weights.ndim < 2 or not weights.size:
             continue
-        for key, make in _wanted(node, weights, sides[node.name]):
+        for key, make in _wanted(node, weights, sides[node.name], node.inputs[1] in sensitive):
             if (node.inputs[1], key) not in done:
                 done.add((node.inputs[1], key))
                 yield node.inputs[1], key, make()
 
 
-def _wanted(node: Node, weights: Array, side: float) -> Iterator[tuple[str, Callable[[], Array]]]:
+def _wanted(node: Node, weights: Array, side: float, sensitive: bool) -> Iterator[tuple[str, Callable[[], Array]]]:
     strides = _spatial_strides(node, weights)
-    if size := _winograd_size(node, weights, side):
-        yield winograd_key(size), partial(transform_filters, weights, size)
+    if not sensitive and (size := _winograd_size(node, weights, side)) and winograd.looks_learned(weights):
+        key, gains_key = winograd_keys(size)
+        yield key, lambda: np.stack([pack_panels(matrix) for matrix in winograd.at_points(weights, size)])
+        yield gains_key, partial(winograd.gains, weights)
     elif node.op in transposed.LOWERINGS:
         if strides and math.prod(transposed.phases_shape(weights.shape, strides)) <= 8 * weights.size:
-            yield transposed.phases_key(strides), lambda: _pack_filters(transposed.by_phase(weights, strides))
+            yield transposed.phases_key(strides), lambda: _pack_filters(transposed.by_phase(weights + 0, strides))
     elif (found := _as_matrix(node, weights)) is not None:
         if _packing_pays(*found):
             k, n = found[0].shape
@@ -68,17 +69,9 @@ def _winograd_size(node: Node, weights: Array, side: float) -> int:
     plain = all(node.attrs.get(name, (1,) * 4) == (1,) * 4 for name in ("strides", "dilations"))
     if node.op != "Conv2D" or not plain or weights.ndim != 4 or weights.shape[:2] != (3, 3):
         return 0
-    if min(weights.shape[2:]) < PANEL or not np.isfinite(weights).all():
+    if min(weights.shape[2:]) < PANEL:
         return 0
     return 4 if side > 10 else 2 if side > 5 else 0
-
-
-def transform_filters(weights: Array, size: int) -> Array:
-    """Return 3x3 filters at each of Winograd's points, as [point, panel, k, 16]."""
-    points = _POINTS[size]
-    rows = [[p**i / math.prod(p - q for q in points if q != p) for i in range(3)] for p in points] + [[0, 0, 1]]
-    mixed = np.tensordot(np.kron(rows, rows), weights.reshape(9, *weights.shape[2:]), 1).astype(np.float32)
-    return np.stack([pack_panels(matrix) for matrix in mixed])
 
 
 def _spatial_strides(node: Node, weights: Array) -> tuple[int, ...]:
@@ -96,9 +89,10 @@ def _abreast_pays(weights: Array, stride: int) -> bool:
 
 
 def _abreast(weights: Array, stride: int) -> Array:
-    filters, (width, _, count) = np.zeros(abreast_shape(weights.shape, stride), np.float32), weights.shape[-3:]
+    filters = np.full(abreast_shape(weights.shape, stride), FILLER, np.float32)
+    width, _, count = weights.shape[-3:]
     for pixel in range(filters.shape[-1] // count):
-        filters[..., pixel * stride : pixel * stride + width, :, pixel * count : (pixel + 1) * count] = weights
+        filters[..., pixel * stride : pixel * stride + width, :, pixel * count : (pixel + 1) * count] = weights + 0
     return filters
 
 

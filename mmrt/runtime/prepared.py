@@ -31,7 +31,7 @@ PLACEHOLDERS = frozenset(("Placeholder", "PlaceholderV2", "PlaceholderWithDefaul
 _FED = "#fed"  # no name that TensorFlow allows has a #
 
 # The number changes whenever the table, the passes or a layout changes meaning.
-TABLE = "plan.2"
+TABLE = "plan.3"
 
 
 class Graph:

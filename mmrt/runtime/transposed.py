@@ -9,8 +9,8 @@ from mmrt.dtypes import Array
 from mmrt.ops.common import integers, padded
 from mmrt.ops.registry import Compute, Factory
 from mmrt.ops.windows import Sizes, Sliding, three_dimensional, two_dimensional
-from mmrt.runtime._compiler import Value, expect, stored_filters
-from mmrt.runtime.convolutions import convolution
+from mmrt.runtime._compiler import Value, apply, expect, stored_filters
+from mmrt.runtime.convolutions import FILLER, convolution
 
 
 def phases_key(strides: Sizes) -> str:
@@ -23,10 +23,10 @@ def phases_shape(filters: Sizes, strides: Sizes) -> Sizes:
 
 
 def by_phase(filters: Any, strides: Sizes) -> Any:
-    """Return the ordinary convolution's filters, from an array or a Value."""
+    """Return the ordinary convolution's filters, from an array or a Value that holds no -0."""
     rank, shape = len(strides), phases_shape(filters.shape, strides)
     widths = [[0, -n % stride] for n, stride in zip(filters.shape, (*strides, 1, 1), strict=True)]
-    split = padded(filters, widths).reshape(
+    split = padded(filters, widths, FILLER).reshape(
         (*(n for pair in zip(shape, strides, strict=False) for n in pair), *filters.shape[-2:])
     )
     flipped = split[(slice(None, None, -1), slice(None)) * rank]
@@ -42,11 +42,12 @@ def _transposed(sliding: Sliding) -> Compute:
         batch, *spatial, count = [wanted[0], *wanted[2:], wanted[1]] if sliding.channels_first else wanted
         inputs, pads = sliding.fit(tuple(spatial), w.shape[:-2])
         expect(x.shape == (batch, *inputs, w.shape[-1]) and count == w.shape[-2])
-        filters = stored_filters(w, phases_key(strides), phases_shape(w.shape, strides)) or by_phase(w, strides)
+        has_filler = any(taps % stride for taps, stride in zip(w.shape, strides, strict=False))
+        filters = stored_filters(w, phases_key(strides), phases_shape(w.shape, strides))
+        filters = filters or by_phase(apply("add", w, 0.0) if has_filler else w, strides)
         border = [n - 1 for n in (1, *filters.shape[:-2], 1) for _ in range(2)]
-        y = convolution(Sliding("NHWC" if rank == 2 else "NDHWC", "EXPLICIT", (1,) * x.ndim, (), tuple(border)))(
-            x, filters
-        )
+        ordinary = Sliding("NHWC" if rank == 2 else "NDHWC", "EXPLICIT", (1,) * x.ndim, (), tuple(border))
+        y = convolution(ordinary, has_filler)(x, filters)
         order = 0, *(axis for i in range(1, rank + 1) for axis in (i, rank + i)), 2 * rank + 1
         reach = [n * stride for n, stride in zip(y.shape[1:], strides, strict=False)]
         y = y.reshape((*y.shape[:-1], *strides, count)).transpose(order).reshape((batch, *reach, count))

@@ -60,10 +60,10 @@ def stored_filters(Value weights not None, str key, tuple shape):
     return new_value(weights.recorder, buffer, 0, &axes)
 
 
-cdef Value gemm(Rows a, list spans, Value b, const Axes* shape, ssize groups, ssize group_stride):
+cdef Value gemm(Rows a, list spans, Value b, const Axes* shape, ssize groups, ssize group_stride, bint has_filler):
     """Multiply the rows `a` by `b`, which is one matrix or has all the leading axes of the result's `shape`.
 
-    `spans` has the offset and the length of each run of a row of `a`.
+    `spans` has the offset and the length of each run of a row of `a`. With `has_filler`, a -0 in `b` multiplies nothing.
     """
     cdef ssize last = b.axes.rank - 1, k = b.axes.sizes[last - 1], n = b.axes.sizes[last], batches = b.size // k // n
     cdef ssize b_row = b.axes.strides[last - 1], column = b.axes.strides[last] if n > 1 else 1
@@ -76,9 +76,9 @@ cdef Value gemm(Rows a, list spans, Value b, const Axes* shape, ssize groups, ss
         else even_rows(packed.buffer, 0, 1, 0, 1)
     )
     cdef ssize m = out.size // n // batches
-    fields = [batches, m, n, groups, packed is not None, group_stride, b_row, len(spans) // 2, *spans, a, weights]
+    fields = [batches, m, n, groups, packed is not None, has_filler, group_stride, b_row, len(spans) // 2, *spans, a, weights]
     cdef Head head = add_head(GEMM_STEP, out, fields, (a.buffer, weights.buffer), m)
-    head.keeps_partial_sums = packed is None or k > PACKED_DEPTH
+    head.keeps_partial_sums = packed is None or k > PACKED_DEPTH or has_filler
     head.is_one_gemm, head.has_small_b = batches == groups == 1, groups == 1 and k * n <= SMALL_WEIGHTS
     head.has_whole_rows = head.has_small_b and (m >= n or batches > 1 or n <= 64)
     if a.offset == 0 and a.steps_by(k) and spans == [0, k]:
@@ -98,10 +98,10 @@ def matmul(Value a not None, Value b not None):
     last[0], last[1] = m, k
     cdef Rows rows = a.with_unit_columns().rows(&shape)
     last[1] = n
-    return gemm(rows, [0, k], b, &shape, 1, 0)
+    return gemm(rows, [0, k], b, &shape, 1, 0, False)
 
 
-def convolve(Value x not None, Value w not None, tuple strides, tuple dilations, tuple outputs):
+def convolve(Value x not None, Value w not None, tuple strides, tuple dilations, tuple outputs, bint has_filler):
     """Convolve `x`, which is channels last and has its padding, as one GEMM that reads each window where it lies."""
     x = x.with_unit_columns()
     cdef ssize rank = len(outputs), depth = w.axes.sizes[rank], count = w.axes.sizes[rank + 1], axis, tap, taps, step
@@ -122,7 +122,7 @@ def convolve(Value x not None, Value w not None, tuple strides, tuple dilations,
     moves.sizes[rank + 1] = count
     cdef Rows rows = new_rows(x.buffer, x.offset, merged(rank + 1, moves.sizes, moves.strides), 1)
     spans = [word for offset in offsets for word in (offset, run)]
-    return gemm(rows, spans, w.reshape((w.size // count, count)), &moves, groups, depth)
+    return gemm(rows, spans, w.reshape((w.size // count, count)), &moves, groups, depth, has_filler)
 
 
 cdef list images(Value x, tuple pads, tuple outputs):
@@ -132,15 +132,23 @@ cdef list images(Value x, tuple pads, tuple outputs):
     return [rows, *x.shape, x.axes.strides[1], x.axes.strides[2], pads[0][0], pads[1][0], *outputs]
 
 
-def winograd(Value x not None, Value w not None, str key, ssize size, tuple pads, tuple outputs):
-    """Convolve through the transformed filters that the package has for `w` under `key`, or return None."""
+def winograd_keys(size):
+    """Return the keys of a filter's transform for patches of `size`, and of its gains."""
+    return f"winograd {size}", "winograd gains"
+
+
+def winograd(Value x not None, Value w not None, ssize size, tuple pads, tuple outputs):
+    """Convolve through the transformed filters that the package has for `w`, or return None."""
     cdef ssize depth = size_from_end(&w.axes, 2), count = size_from_end(&w.axes, 1)
+    key, gains_key = winograd_keys(size)
     cdef Value stored = stored_layout(w, key, ((size + 2) * (size + 2), ceil_div(count, MMRT_PANEL), depth, MMRT_PANEL))
-    if stored is None or not w.is_row_major():
+    cdef Value gains = stored_layout(w, gains_key, (depth,))
+    if stored is None or gains is None or not w.is_row_major():
         return None
     x = x.with_unit_columns()
     cdef Value out = x.recorder.new_of((x.axes.sizes[0], *outputs, count))
-    fields = [*images(x, pads, outputs), size // 2, count, even_rows(stored.buffer, 0, 1, 0, 1)]
+    fields = [*images(x, pads, outputs), size // 2, count]
+    fields += [even_rows((<Value>constant).buffer, 0, 1, 0, 1) for constant in (stored, w, gains)]
     add_head(WINOGRAD_STEP, out, fields, (x.buffer,), outputs[0] * outputs[1])
     return out
 

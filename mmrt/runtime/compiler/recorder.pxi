@@ -35,6 +35,12 @@ def apply(str op, Value a not None, b=None):
     return a.recorder.map(code, a, a.recorder.scalar(b) if type(b) is float else b)
 
 
+cdef bint has_exact_reciprocal(float number) noexcept:
+    """Say whether `number` is a power of two, far from both ends of float32."""
+    cdef int exponent
+    return fabs(frexp(number, &exponent)) == 0.5 and -100 < exponent < 100
+
+
 cdef bint repeats_short_rows(Value a, Value b, const Axes* shape) except -1:
     """Say whether one operand is a few short rows that repeat, as a group norm's are. They run faster as one row."""
     cdef ssize rows = size_from_end(shape, 2)
@@ -179,11 +185,11 @@ cdef class Recorder:
         return new_value(self, buffer, 0, &axes)
 
     cdef Value map(self, MapOp op, Value a, Value b):
-        # A factor of 1 is skipped, and a constant divisor becomes a factor, as by TensorFlow's optimiser.
+        # A factor of 1 is skipped, and a divisor whose reciprocal is exact becomes a factor.
         if op in (MAP_MUL, MAP_DIV) and b.is_number():
             if b.buffer.number == 1:
                 return a
-            if op == MAP_DIV and 1e-30 < fabs(b.buffer.number) < 1e30:
+            if op == MAP_DIV and has_exact_reciprocal(b.buffer.number):
                 op, b = MAP_MUL, self.scalar(1.0 / b.buffer.number)
         elif op == MAP_MUL and a.is_number() and a.buffer.number == 1:
             return b

@@ -6,7 +6,11 @@ cdef enum:
 
 
 def reduce_axes(str kind, Value x not None, tuple axes, bint keep_dims):
-    """`axes` are in increasing order."""
+    """`axes` are in increasing order. A mean is one division of the whole sum, so that counts give exact shares."""
+    cdef Value total
+    if kind == "mean":
+        total = reduce_axes("sum", x, axes, keep_dims)
+        return x.recorder.map(MAP_DIV, total, x.recorder.scalar(x.size // total.size))
     cdef list sizes = list(x.shape), order = list(axes[::-1])  # innermost first: a thread starts on rows that it wrote
     shape = [1 if axis in axes else size for axis, size in enumerate(sizes) if keep_dims or axis not in axes]
     if 1 < len(axes) == axes[-1] + 1 - axes[0] and (size := prod(sizes[axes[0] : axes[-1] + 1])) <= SHORT_SUM:
@@ -31,5 +35,4 @@ cdef Value reduce_axis(str kind, Value x, ssize axis):
         x = window(kind, x.reshape((outer, size, 1, inner)), None, (size, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1))
     else:
         x = x.recorder.reduce_rows(MAP_ROW_MAX if kind == "max" else MAP_ROW_SUM, x.reshaped(&rows))
-        x = x.recorder.map(MAP_DIV, x, x.recorder.scalar(size)) if kind == "mean" else x
     return x.reshaped(&shape)

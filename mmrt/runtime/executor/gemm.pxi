@@ -12,6 +12,8 @@ cdef enum:
 cdef enum Access:
     PACKED, IN_PLACE, STREAMED, COPIED
 
+ctypedef void (*Multiply)(const Strip*) noexcept nogil
+
 
 # Some columns, cut into as few strips as the kernels allow, of nearly equal width.
 ctypedef struct Strips:
@@ -36,6 +38,9 @@ cdef class GemmStep(Step):
     `a` has a row for each row of C, made of the (offset, length) `spans`. `b` has a row for each batch, saying where
     its matrix starts; it is packed in panels, or else `b_row` is its row stride. With `groups`, each
     group of columns reads the next `group_stride` floats of A.
+
+    If B `has_filler`, each -0 in it only pads a filter. That turns an infinity or a NaN from beyond the filter's reach
+    into NaN, so a block that holds one is computed again without the filler.
     """
 
     cdef Operand a, b
@@ -43,6 +48,7 @@ cdef class GemmStep(Step):
     cdef Span* spans
     cdef ssize* passes  # for each pass over part of k, its first span and its first row of B
     cdef Access access
+    cdef bint has_filler
     cdef Weights later  # of a later step, which it prefetches
     cdef double later_rate
     cdef ssize batches, m, n, k, b_row, groups, group_stride, pass_count, block_rows, row_parts, column_parts
@@ -51,6 +57,7 @@ cdef class GemmStep(Step):
         cdef ssize batches = tape.size(), m = tape.size(), n = tape.size(), groups = tape.size()
         cdef ssize rows = product(<double>batches * m)
         cdef bint packed = tape.flag()
+        self.has_filler = tape.flag()
         self.batches, self.m, self.n, self.groups = batches, m, n // groups, groups
         require(n % groups == 0 and (groups == 1 or not packed or self.n % MMRT_PANEL == 0), "its groups are uneven")
         self.group_stride = tape.stride()
@@ -176,6 +183,17 @@ cdef class GemmStep(Step):
 
         cdef Strip strip
         strip.a, strip.m, strip.c_row = starts, row_end - row, row_stride(&self.ending.out)
+        self.run_strips(self.kernels.gemm, &strip, frame, scratch, row, first, end)
+        cdef Matrix block
+        if self.has_filler:
+            block = Matrix(row_address(&self.ending.out, frame, row) + first, strip.c_row, 1)
+            if self.kernels.has_nan(strip.m, end - first, &block):
+                self.run_strips(self.kernels.gemm_without_filler, &strip, frame, scratch, row, first, end)
+        self.ending.complete(self.kernels, frame, scratch, row, row_end, first, end)
+
+    cdef inline void run_strips(
+        self, Multiply multiply, Strip* strip, const Frame* frame, float* scratch, ssize row, ssize first, ssize end
+    ) noexcept nogil:
         cdef const float* b = row_address(&self.b, frame, row // self.m)
         cdef Strips strips = cut_strips(self.kernels, first, end)
         cdef bint across = self.access == STREAMED  # a few rows of B, right across; or else a strip of C at a time
@@ -185,11 +203,11 @@ cdef class GemmStep(Step):
                 part = inner if across else outer
                 column = strip_start(&strips, part)
                 strip.n = strip_start(&strips, part + 1) - column
-                self.run_strip(&strip, frame, scratch, b, row, column, outer if across else inner)
-        self.ending.complete(self.kernels, frame, scratch, row, row_end, first, end)
+                self.run_strip(multiply, strip, frame, scratch, b, row, column, outer if across else inner)
 
     cdef inline void run_strip(
-        self, Strip* strip, const Frame* frame, float* scratch, const float* b, ssize row, ssize column, ssize number
+        self, Multiply multiply, Strip* strip, const Frame* frame, float* scratch, const float* b,
+        ssize row, ssize column, ssize number,
     ) noexcept nogil:
         cdef ssize* bounds = self.passes + 2 * number
         cdef ssize k = bounds[1], depth = bounds[3] - k
@@ -217,4 +235,4 @@ cdef class GemmStep(Step):
                 copy = Matrix(scratch, self.kernels.strip_columns, 1)
                 self.kernels.map(MAP_COPY, depth, strip.n, &copy, &source, &source)
                 strip.b, strip.b_row = scratch, copy.row
-        self.kernels.gemm(strip)
+        multiply(strip)

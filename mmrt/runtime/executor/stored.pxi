@@ -1,8 +1,8 @@
 # A stored program: what a callable runs when its feeds have the shapes that `convert` foresaw.
 
 # The number changes whenever a tape changes meaning. This section has the signatures, and starts the name of the others.
-PROGRAMS = "program.1"
-SMALL_CONSTANTS = "plan.2.constants"  # which programs share with the prepared graph
+PROGRAMS = "program.2"
+SMALL_CONSTANTS = "plan.3.constants"  # which programs share with the prepared graph
 ANY_THREADS = 0  # in the name of a program that suits every number of them
 
 
