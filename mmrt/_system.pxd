@@ -121,6 +121,13 @@ cdef extern from * nogil:
     #define mmrt_await_write_back(fd, offset, size) 0
     #endif
 
+    #ifdef __GLIBC__
+    #include <malloc.h>
+    #define mmrt_release_free_heap() malloc_trim(0)
+    #else
+    #define mmrt_release_free_heap() 0
+    #endif
+
     #ifdef SEEK_HOLE
     #define mmrt_first_hole(fd) lseek(fd, 0, SEEK_HOLE)
     #else
@@ -134,6 +141,7 @@ cdef extern from * nogil:
     void reserve "(void)mmrt_reserve"(int fd, size_t offset, size_t size)
     int start_write_back "mmrt_start_write_back"(int fd, size_t offset, size_t size)
     int await_write_back "mmrt_await_write_back"(int fd, size_t offset, size_t size)
+    void release_free_heap "(void)mmrt_release_free_heap"()
     off_t first_hole "mmrt_first_hole"(int fd)
 
 # Where threads run. Linux often queues a new or woken one behind the caller for milliseconds, though a CPU is idle.

@@ -14,6 +14,7 @@ LAYERS = [
     "extras",
     "text",
     "memory",
+    "cgroups",
     "threads",
     "_system",
     "_arrays",

@@ -12,6 +12,7 @@ from libc.string cimport memmove, memset
 
 from mmrt._arrays cimport is_unshared, references
 from mmrt._core cimport Allocation, Guard, enter_gate, leave_gate, root_of
+from mmrt.runtime._ceiling cimport LARGE_ALLOCATION
 from mmrt.runtime._kernels cimport *
 from mmrt.runtime._tape cimport *
 
@@ -39,7 +40,9 @@ include "executor/chain.pxi"
 include "executor/pair.pxi"
 include "executor/lookahead.pxi"
 include "executor/slices.pxi"
+include "executor/arenas.pxi"
 include "executor/program.pxi"
+include "executor/segment.pxi"
 include "executor/scalars.pxi"
 include "executor/routine.pxi"
 include "executor/stored.pxi"

@@ -6,7 +6,7 @@ from mmrt.ops.registry import Compute, Factory
 from mmrt.ops.windows import Pads, Sizes, Sliding, three_dimensional, two_dimensional
 from mmrt.runtime._compiler import PANEL, Value, convolve, expect, stored_filters, window, winograd
 
-# What pads a filter. The GEMM skips it where the input is not finite. Adding 0 to the true weights makes their zeros +0.
+# Pads a filter. The GEMM skips it where the input is not finite. Adding 0 to the true weights makes their zeros +0.
 FILLER = -0.0
 
 

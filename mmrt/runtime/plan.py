@@ -68,7 +68,7 @@ class _Planner:
             else:
                 stage.outputs = [ref for node in stage.nodes for ref in ports.pop(node.name, ())]
                 writes = [(position, slots[ref]) for position, ref in enumerate(stage.outputs)]
-                segment = Segment(partial(stage.specialise, self.again), stage.by_value)
+                segment = Segment(self.kernels.runtime, partial(stage.specialise, self.again), stage.by_value)
                 calls.append(Call(segment, "native steps", reads, writes, frees, tests))
         for refs in ports.values():
             raise NotFoundError(f"nothing gives the tensor {tensor_name(refs[0])}")

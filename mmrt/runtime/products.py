@@ -37,6 +37,8 @@ def _einsum(*, equation: str) -> Compute:
         sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
         expect(all(len(set(labels)) == len(labels) for labels in (left, right, result)))
         expect(tuple(sizes[label] for label in left) == a.shape and len(left) == a.ndim)
+        if result and result[-1] not in right and not b.is_constant:  # spares a transposition, as of attention's scores
+            a, b, left, right = b, a, right, left
         batch = [label for label in result if label in left and label in right]
         rows = [label for label in result if label not in right]
         columns = [label for label in result if label not in left]

@@ -11,6 +11,7 @@ from collections.abc import Container
 from mmrt import dtypes
 from mmrt.graph.node import Node, Ref
 from mmrt.ops import registry
+from mmrt.runtime import products
 from mmrt.runtime.lowering import LOWERINGS, WEIGHTED
 from mmrt.runtime.prepared import Graph
 
@@ -26,15 +27,13 @@ SHAPE_CONSTANT = 1024  # elements of a constant that arithmetic on shapes may re
 def schedule(
     graph: Graph, nodes: list[Node], given: Container[Ref], in_numpy: Container[str], growing: set[str]
 ) -> list[tuple[Node | Run, Guards]]:
-    """Put each of `nodes`, which are in order, in the earliest level of its kind.
+    """Put each of `nodes`, which are in order, in a level of its kind, as a rule the earliest.
 
     What is computed from a tensor that is `growing` has a new shape in each round of its loop. It stays in NumPy, which
     lays nothing out, until a product with weights.
     """
-    branches = {node.name for node in nodes if node.op == "_Branch"}
-    calls: list[list[tuple[Node | Run, Guards]]] = []
-    runs: list[dict[Guards, Run]] = []
     level_of: dict[str, int] = {}
+    values_of: dict[str, slice] = {}  # of the native nodes
     from_shapes: set[str] = set()
     for node in nodes:
         values = None
@@ -53,13 +52,21 @@ def schedule(
             level = max(level, level_of.get(name, 0))
         for name in node.controls:
             level = max(level, level_of.get(name, 0))
-        level_of[node.name] = level = level + (level + (values is not None)) % 2
-        if level // 2 == len(calls):
-            calls.append([])
-            runs.append({})
-        guards = tuple([name for name in node.controls if name in branches]) if branches else ()
+        level_of[node.name] = level + (level + (values is not None)) % 2
         if values is not None:
-            runs[level // 2].setdefault(guards, []).append((node, values))
+            values_of[node.name] = values
+    depth = max(level_of.values(), default=0) // 2 + 1
+    if depth > 1:
+        _delay_scores(graph, nodes, values_of.keys() - from_shapes, level_of)
+
+    branches = {node.name for node in nodes if node.op == "_Branch"}
+    calls: list[list[tuple[Node | Run, Guards]]] = [[] for _ in range(depth)]
+    runs: list[dict[Guards, Run]] = [{} for _ in range(depth)]
+    for node in nodes:
+        level = level_of[node.name]
+        guards = tuple([name for name in node.controls if name in branches]) if branches else ()
+        if node.name in values_of:
+            runs[level // 2].setdefault(guards, []).append((node, values_of[node.name]))
         elif node.op != "NoOp":
             calls[level // 2].append((node, guards))
     stages: list[tuple[Node | Run, Guards]] = []
@@ -67,6 +74,25 @@ def schedule(
         # A node has all the guards of those that it reads, so the fewest go first.
         stages += called + [(native[guards], guards) for guards in sorted(native, key=len)]
     return stages
+
+
+def _delay_scores(graph: Graph, nodes: list[Node], native: Container[str], level_of: dict[str, int]) -> None:
+    """Move each product of two computed tensors, and what follows from it, to the last native level that will do.
+
+    Attention's scores then wait for a mask that NumPy makes, and need not be held whole between two levels.
+    """
+    movable: set[str] = set()
+    for node in nodes:
+        is_scores = node.op in products.LOWERINGS and not _has_weights(graph, node)
+        if node.name in native and (is_scores or any(name in movable for name, _ in node.inputs)):
+            movable.add(node.name)
+    needed_at: dict[str, int] = {}
+    for node in reversed(nodes if movable else []):
+        if node.name in movable and node.name in needed_at:
+            latest = needed_at[node.name]
+            level_of[node.name] = latest if latest % 2 else latest - 1
+        for name in (*(name for name, _ in node.inputs), *node.controls):
+            needed_at[name] = min(needed_at.get(name, level_of[node.name]), level_of[node.name])
 
 
 def _has_weights(graph: Graph, node: Node) -> bool:

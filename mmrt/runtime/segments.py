@@ -12,11 +12,13 @@ from mmrt.errors import ResourceExhaustedError
 from mmrt.graph.node import Node, Ref
 from mmrt.ops import registry
 from mmrt.ops.registry import Compute
-from mmrt.runtime._compiler import Recorder, UnsupportedError, Value, expect, fuse
+from mmrt.runtime._ceiling import Ceiling
+from mmrt.runtime._compiler import Recorder, UnsupportedError, Value, bytes_behind, expect, fuse
 from mmrt.runtime._native import Program, Routine, thread_class
 from mmrt.runtime.kernels import Kernels
 from mmrt.runtime.lowering import LOWERINGS
 from mmrt.runtime.prepared import Graph
+from mmrt.runtime.repeats import keeping_repeats
 from mmrt.runtime.scheduling import SHAPE_OPS, Run
 
 Replan = Callable[[list[Node], list[Ref], list[Ref], set[str]], Routine]  # plans again, with some more ops in NumPy
@@ -51,7 +53,8 @@ class Native:
         try:
             reads, results = self.record(arrays, recorder)
             tape, sizes = fuse(recorder, thread_class(runtime.threads)), [arrays[each].size for each in reads]
-            return Program(runtime, tape, reads, sizes, results, recorder.arrays)
+            derived_bytes = bytes_behind([*recorder.arrays, *results], self._constants.values())
+            return Program(runtime, tape, reads, sizes, results, recorder.arrays, derived_bytes)
         except ResourceExhaustedError:
             raise
         except Exception as error:
@@ -71,7 +74,7 @@ class Native:
                 reads.append(position)
             else:  # only its shape can be used
                 known[ref] = np.broadcast_to(False, array.shape)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), Ceiling():
             recorder.lower(self._lines, known, self.graph.layouts, self._lowering)
         return reads, [_result(known[ref], recorder) for ref in self.outputs]
 
@@ -82,7 +85,7 @@ class Native:
                 factory = LOWERINGS[node.op][0]
                 lower = factory(**registry.bind(factory, node.attrs, {}))
             else:
-                lower = self.kernels.get(node)
+                lower = self.kernels.get(node) if on_values else keeping_repeats(node.op, self.kernels.get(node))
             self._by_attrs[key] = lower
         return lower
 

@@ -6,13 +6,8 @@ cdef enum:
 
 def fuse(Recorder recorder not None, ssize threads):
     """Return the tape of steps that do the recorded work on `threads`."""
-    cdef list groups = []
-    cdef Group group = None
-    for item in without_copies(recorder.work):
-        if type(item) is Map and group is not None and group.admits(<Map>item):
-            group.add(<Map>item)
-        else:
-            groups.append(group := Group(item))
+    cdef list groups = grouped(without_copies(recorder.work))
+    cdef Group group
     for group in groups:
         if group.head is None:
             group.widen(recorder)
@@ -29,6 +24,39 @@ def fuse(Recorder recorder not None, ssize threads):
     for stage in stages:
         (<Stage>stage).write(words)
     return words.written()
+
+
+cdef list grouped(list work):
+    """Add each map to the last group, if that admits it.
+
+    A GEMM with a large result first moves down to a map that it admits, past work that does not read it, such as the
+    preparing of attention's mask.
+    """
+    cdef list groups = []  # with None where one has moved from
+    cdef dict written_at = {}, read_at = {}  # by buffer, the position of the last group to do so
+    cdef Group group, last = None
+    cdef Map item
+    cdef Rows rows
+    for each in work:
+        item = each if type(each) is Map else None
+        for rows in () if item is None or not written_at else (item.a, item.b):
+            position = None if rows is None else written_at.get(rows.buffer)
+            group = None if position is None else groups[position]
+            if group is not None and group is not last and group.admits(item):
+                if all([read_at.get(buffer, 0) <= position for buffer in group.written]):
+                    groups[position] = None
+                    groups.append(last := group)
+                    break
+        if item is not None and last is not None and last.admits(item):
+            last.add(item)
+        else:
+            groups.append(last := Group(each))
+        position = len(groups) - 1
+        if last.head is not None and last.head.runs_in_bands and last.rows * last.columns >= LARGE_RESULT:
+            written_at.update(dict.fromkeys(last.written, position))
+        if written_at:
+            read_at.update(dict.fromkeys(last.reads, position))
+    return [group for group in groups if group is not None]
 
 
 cdef list without_copies(list work):

@@ -2,6 +2,7 @@
 
 cdef enum:
     SMALL_WEIGHTS = 128 << 10  # floats that every thread can afford to read
+    SCORES_OVER_KEYS = 4       # how many times larger than its B a product's A or result is in long attention
 
 
 @cython.final
@@ -15,7 +16,7 @@ cdef class Head(Work):
     cdef ssize evenly          # its output's rows need one stride only within runs of this many
     cdef bint has_whole_rows   # it loses little by doing whole rows in each task, so it can take reductions
     cdef bint is_one_gemm      # of one batch and one group, so that any range of its rows can be computed
-    cdef bint has_small_b      # a GEMM of one group, whose B stays in L2
+    cdef bint runs_in_bands    # a GEMM of one group, whose B stays in L2 or is small beside what a band saves
     cdef bint keeps_partial_sums  # in its output
     cdef Buffer pixels         # its input, if it reads that in order, as `pixel_count` rows of `depth`
     cdef ssize pixel_count, depth
@@ -79,8 +80,10 @@ cdef Value gemm(Rows a, list spans, Value b, const Axes* shape, ssize groups, ss
     fields = [batches, m, n, groups, packed is not None, has_filler, group_stride, b_row, len(spans) // 2, *spans, a, weights]
     cdef Head head = add_head(GEMM_STEP, out, fields, (a.buffer, weights.buffer), m)
     head.keeps_partial_sums = packed is None or k > PACKED_DEPTH or has_filler
-    head.is_one_gemm, head.has_small_b = batches == groups == 1, groups == 1 and k * n <= SMALL_WEIGHTS
-    head.has_whole_rows = head.has_small_b and (m >= n or batches > 1 or n <= 64)
+    cdef bint has_small_b = k * n <= SMALL_WEIGHTS
+    cdef bint is_long_attention = not has_small_b and b.buffer.base != CONSTANT and m >= SCORES_OVER_KEYS * min(k, n)
+    head.is_one_gemm, head.runs_in_bands = batches == groups == 1, groups == 1 and (has_small_b or is_long_attention)
+    head.has_whole_rows = head.runs_in_bands and (m >= n or batches > 1 or n <= 64 or is_long_attention)
     if a.offset == 0 and a.steps_by(k) and spans == [0, k]:
         head.pixels, head.pixel_count, head.depth = a.buffer, head.rows, k
     return out

@@ -25,7 +25,7 @@ cdef list pair_gemms(list stages, ssize threads):
     cdef Group group, first
     for position, stage in enumerate(stages):
         group = stage if type(stage) is Group else None
-        if group is None or group.head is None or not group.head.has_small_b:
+        if group is None or group.head is None or not group.head.runs_in_bands:
             continue
         earlier = waiting.pop(group.head.pixels, None)
         first = None if earlier is None else stages[earlier]

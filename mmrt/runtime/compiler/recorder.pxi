@@ -196,8 +196,18 @@ cdef class Recorder:
         cdef Axes shape = a.axes
         if b is not None:
             broadcast_shapes(&shape, &a.axes, &b.axes)
-            if repeats_short_rows(a, b, &shape):
-                return self.map(op, self.with_joined_rows(a, &shape), self.with_joined_rows(b, &shape)).reshaped(&shape)
+        if a.repeats() or b is not None and b.repeats():  # each distinct result is computed once
+            for value in (a, a if b is None else b):
+                (<Value>value).spread(&shape)  # fails unless it fits
+            return self.map(op, a.without_repeats(), None if b is None else b.without_repeats()).broadcast(&shape)
+        if b is not None and repeats_short_rows(a, b, &shape):
+            return self.record_map(op, self.with_joined_rows(a, &shape), self.with_joined_rows(b, &shape)).reshaped(&shape)
+        return self.record_map(op, a, b)
+
+    cdef Value record_map(self, MapOp op, Value a, Value b):
+        cdef Axes shape = a.axes
+        if b is not None:
+            broadcast_shapes(&shape, &a.axes, &b.axes)
         cdef Rows first = self.readable(a, &shape), second = None if b is None else self.readable(b, &shape)
         cdef Value out = self.new(&shape)
         self.record(op, &shape, out.rows(&shape), first, second)
@@ -267,3 +277,21 @@ cdef class Recorder:
             b.buffer.readers += 1
         self.work.append(item)
         return 0
+
+
+def bytes_behind(arrays, shared):
+    """Return the bytes that NumPy allocated for `arrays`, apart from those of the `shared` ones. Other items count 0."""
+    cdef dict owners = {id(owner): owner for item in arrays if (owner := owner_of(item)) is not None}
+    if owners:
+        for item in shared:
+            owners.pop(id(owner_of(item)), None)
+    return sum([owner.nbytes for owner in owners.values()])
+
+
+cdef object owner_of(item):
+    """Return the array that allocated the memory of `item`, or None."""
+    while cnp.PyArray_Check(item):
+        if cnp.PyArray_CHKFLAGS(<cnp.ndarray>item, cnp.NPY_ARRAY_OWNDATA):
+            return item
+        item = item.base
+    return None

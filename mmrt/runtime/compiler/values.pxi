@@ -89,6 +89,10 @@ cdef class Value:
         """The value of a constant scalar, or else None."""
         return self.buffer.number if self.is_number() else None
 
+    @property
+    def is_constant(self):
+        return self.buffer is not None and self.buffer.base == CONSTANT
+
     cdef inline bint is_number(self) noexcept:
         return not self.axes.rank and self.buffer is not None and self.buffer.is_number
 
@@ -99,6 +103,20 @@ cdef class Value:
                 return False
             stride *= self.axes.sizes[axis]
         return True
+
+    cdef bint repeats(self) noexcept:
+        """Say whether it is a broadcast view."""
+        for axis in range(self.axes.rank):
+            if self.axes.sizes[axis] > 1 and not self.axes.strides[axis]:
+                return True
+        return False
+
+    cdef Value without_repeats(self):
+        """Return the value that this one is a broadcast view of."""
+        cdef Axes axes = self.axes
+        for axis in range(axes.rank):
+            axes.sizes[axis] = axes.sizes[axis] if axes.strides[axis] else 1
+        return self.view(0, &axes)
 
     cdef inline Buffer memory(self):
         if self.buffer is None:

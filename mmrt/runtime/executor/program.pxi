@@ -1,15 +1,10 @@
 # Program: native steps for one set of input shapes, run without the GIL. Runtime: what a Session's programs share.
 
-from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
-
-from mmrt._system cimport prefer_huge_pages
-
 cdef enum:
     SHARED_PROGRAM_COST = 3_000_000  # below this, waking a thread takes longer than the run
     SHARED_AWAKE_COST = 600_000      # the same for runs so close together, as a loop's are, that threads stay awake
     BACK_TO_BACK_NS = 200_000
-    HUGE_PAGE = 2 << 20
-    OVERSIZED_RUNS = 256             # after this many runs that used under a quarter of it, an arena is given back
+    STEP_BYTES_PER_WORD = 64         # about what a step takes in memory, for each word of its tape
 
 cdef tuple STEPS = (FormulaStep, GemmStep, WindowStep, WinogradStep, ChainStep, PairStep)  # in the order of their numbers
 cdef object MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
@@ -23,35 +18,8 @@ def instruction_sets():
 
 @cython.final
 @cython.no_gc
-@cython.internal
-cdef class Arena:
-    """The memory of one run in progress."""
-
-    cdef void* mapping
-    cdef char* data
-    cdef size_t size, mapped
-    cdef int oversized_runs
-
-    def __cinit__(self, size_t size):
-        if size % HUGE_PAGE > HUGE_PAGE // 3:  # one fault is quicker than hundreds
-            size += HUGE_PAGE - size % HUGE_PAGE
-        cdef size_t slack = HUGE_PAGE if size >= HUGE_PAGE else 1
-        cdef void* mapping = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
-        if mapping == MAP_FAILED:
-            raise ResourceExhaustedError(f"cannot allocate the {size} bytes that this run needs. Is the batch too large?")
-        self.mapping, self.mapped, self.size = mapping, size + slack, size
-        self.data = <char*>((<size_t>mapping + slack - 1) // slack * slack)
-        prefer_huge_pages(self.data, size // HUGE_PAGE * HUGE_PAGE)
-
-    def __dealloc__(self):
-        if self.mapping:
-            munmap(self.mapping, self.mapped)
-
-
-@cython.final
-@cython.no_gc
 cdef class Runtime:
-    """A Session's kernels, threads and arenas. The GIL guards its state."""
+    """A Session's kernels, threads, arenas and kept programs. The GIL guards its state."""
 
     cdef const Kernels* kernels
     cdef readonly ssize threads
@@ -60,8 +28,11 @@ cdef class Runtime:
     cdef uint64_t pool_forks
     cdef bint pool_busy
     cdef int64_t last_run  # when the last one that was worth sharing ended
-    cdef Arena arena  # the last that was given back
-    cdef list arenas  # the others
+    cdef Arenas arenas
+    cdef KeptPrograms programs
+    cdef bint is_watched  # by the thread that releases idle memory, which a fork leaves behind
+    cdef uint64_t watch_forks
+    cdef object __weakref__
 
     def __cinit__(self, ssize threads, str instruction_set=None):
         cdef const Kernels* found[3]
@@ -70,7 +41,7 @@ cdef class Runtime:
         if instruction_set and instruction_set not in names:
             raise InvalidArgumentError(f"this CPU has no instruction set {instruction_set!r}, only {', '.join(names)}")
         self.kernels = found[<int>names.index(instruction_set) if instruction_set else 0]
-        self.threads, self.arenas = threads, []
+        self.threads, self.arenas, self.programs = threads, Arenas(), KeptPrograms()
 
     def __dealloc__(self):
         self.drop_pool()
@@ -82,7 +53,6 @@ cdef class Runtime:
     def close(self):
         """Stop the threads and free the arenas, each as soon as no run is using it."""
         self.closed = True
-        self.arena = None
         self.arenas.clear()
         if not self.pool_busy:
             self.drop_pool()
@@ -111,21 +81,28 @@ cdef class Runtime:
         if self.closed:
             self.drop_pool()
 
-    cdef Arena take_arena(self, size_t size):
-        cdef Arena arena = self.arena
-        self.arena = self.arenas.pop() if self.arenas else None
-        if arena is not None and arena.size >= size:
-            arena.oversized_runs = arena.oversized_runs + 1 if size < arena.size // 4 and arena.size > HUGE_PAGE else 0
-            if arena.oversized_runs < OVERSIZED_RUNS:
-                return arena
-        arena = None
-        return Arena(size)
-
     cdef int return_arena(self, Arena arena) except -1:
-        if self.arena is not None:
-            self.arenas.append(self.arena)
-        self.arena = None if self.closed else arena
+        self.arenas.give_back(arena)
+        if self.closed:
+            self.arenas.clear()
+        return self.watch_if_large()
+
+    cdef inline bint holds_much(self) noexcept:
+        return self.arenas.nbytes > KEPT_ARENA_BYTES or self.programs.nbytes > KEPT_PROGRAM_BYTES
+
+    cdef inline int watch_if_large(self) except -1:
+        if self.holds_much() and not (self.is_watched and self.watch_forks == forks):
+            from mmrt.runtime.idle import watch
+
+            self.is_watched, self.watch_forks = watch(self), forks
         return 0
+
+    def release_idle(self):
+        """Give back what no run has used since the last call. Return whether much is still held."""
+        self.arenas.release_idle()
+        self.programs.release_idle()
+        self.is_watched = self.holds_much()
+        return self.is_watched
 
 
 @cython.final
@@ -135,11 +112,15 @@ cdef class Program:
 
     Each of `results` is an array that is known already, or the shape of one that the steps fill. The tape's constants
     lie in `constants`: a file, or a list of the arrays whose addresses it holds. `numbers` has those that it made.
+    `derived_bytes` are those of the constants and results that were worked out for this program alone.
     """
 
     cdef Runtime runtime
     cdef tuple steps
     cdef readonly size_t arena_bytes
+    cdef size_t work_bytes    # of a run's arena, with the threads' scratch
+    cdef size_t result_bytes
+    cdef size_t nbytes        # that keeping it holds
     cdef tuple reads, results
     cdef object constants
     cdef bytes numbers
@@ -148,7 +129,9 @@ cdef class Program:
     cdef double shared_cost  # of the steps that threads could share
     cdef bint is_long
 
-    def __cinit__(self, Runtime runtime not None, bytes words not None, reads, sizes, results, constants):
+    def __cinit__(
+        self, Runtime runtime not None, bytes words not None, reads, sizes, results, constants, size_t derived_bytes=0
+    ):
         self.runtime, self.reads, self.results, self.constants = runtime, tuple(reads), tuple(results), constants
         cdef Tape tape = Tape(words)
         self.arena_bytes = tape.between(0, MAX_SIZE) * 64
@@ -157,6 +140,8 @@ cdef class Program:
         filled = [prod(result) * sizeof(float) for result in self.results if type(result) is tuple]
         if (needed := self.arena_bytes + sum(filled)) > MEMORY:  # the system might grant it, and then kill the process
             raise ResourceExhaustedError(f"this run needs {needed} bytes, but the machine has {MEMORY}")
+        self.result_bytes = sum(filled)
+        self.nbytes = derived_bytes + len(self.numbers) + (tape.end - tape.next) * STEP_BYTES_PER_WORD
         if type(constants) is not list:
             self.origin = (<Allocation?>constants).data
         tape.sizes = [len(constants) if self.origin else 1 << 62, len(self.numbers), self.arena_bytes, 0, 0]
@@ -171,17 +156,31 @@ cdef class Program:
             self.scratch = max(self.scratch, ceil_div(step.scratch, 32) * 32)
             self.shared_cost += step.cost if runtime.threads > 1 and step.tasks > 1 else 0
             total += step.cost
+        self.work_bytes = self.arena_bytes + self.scratch * sizeof(float) * (runtime.threads if self.shared_cost else 1)
         self.is_long = total > runtime.threads * SLICE_COST
 
     cdef list run(self, list inputs, list timings):
         cdef char* few[32]
         cdef ssize count = len(self.reads) + len(self.results)
         cdef char** bases = &few[0] if count <= 32 else <char**>allocate(count, sizeof(char*))
+        cdef size_t fresh = self.result_bytes + (0 if self.runtime.arenas.has_one_of(self.work_bytes) else self.work_bytes)
         try:
-            return self.run_with(inputs, bases, timings)
+            if fresh < LARGE_ALLOCATION:
+                return self.run_with(inputs, bases, timings)
+            with self.reserved(fresh):
+                return self.run_with(inputs, bases, timings)
         finally:
             if bases != <char**>few:
                 PyMem_Free(bases)
+
+    cdef reserved(self, size_t fresh):
+        """Return a reservation of `fresh` bytes under the cgroup's limit, giving up the spare arenas if that helps."""
+        from mmrt.runtime._ceiling import Reservation, has_room
+
+        if has_room(fresh):
+            return Reservation(fresh)
+        self.runtime.arenas.clear()
+        return Reservation(self.result_bytes + self.work_bytes)
 
     cdef list run_with(self, list inputs, char** bases, list timings):
         cdef ssize used = 0, position, axis
@@ -210,9 +209,8 @@ cdef class Program:
         cdef cnp.ndarray clocks = None if timings is None else np.zeros(len(self.steps) + 1, np.int64)
         cdef bint borderline = SHARED_AWAKE_COST <= self.shared_cost < SHARED_PROGRAM_COST
         cdef bint shared = now_ns() - self.runtime.last_run < BACK_TO_BACK_NS if borderline else self.shared_cost >= SHARED_PROGRAM_COST
-        cdef size_t scratch_bytes = self.scratch * sizeof(float) * (self.runtime.threads if self.shared_cost else 1)
         cdef bint sliced = self.is_long and timings is None and handles_signals()
-        cdef Arena arena = self.runtime.take_arena(self.arena_bytes + scratch_bytes)
+        cdef Arena arena = self.runtime.arenas.take(self.work_bytes)
         cdef Pool* pool = self.runtime.take_pool() if shared else NULL
         cdef PyObject** steps = tuple_items(self.steps)
         cdef ssize count = len(self.steps)
@@ -231,12 +229,12 @@ cdef class Program:
         finally:
             if pool and forks == forks_before:
                 self.runtime.return_pool()
+            self.runtime.return_arena(arena)
         if self.shared_cost >= SHARED_AWAKE_COST:
             self.runtime.last_run = now_ns()
         if clock:
             for step, spent in zip(self.steps, np.diff(clocks) / 1e9):
                 timings.append(((<Step>step).label(), spent, (<Step>step).flops, True))
-        self.runtime.return_arena(arena)
         return results
 
 

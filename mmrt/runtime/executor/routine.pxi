@@ -3,12 +3,6 @@
 cdef extern from "Python.h":
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
 
-cdef enum:
-    # A segment keeps as many programs as have this many steps in all, but between these two numbers of them.
-    KEPT_STEPS = 8192
-    FEWEST_KEPT = 128
-    MOST_KEPT = 1024
-
 cdef str NO_VALUE = "an input has no value, as it comes from a branch or a loop that did not run"
 
 
@@ -34,61 +28,6 @@ cdef object as_array(item):
     if isinstance(item, bytes):
         return np.array(item, object)
     return np.asarray(item) if isinstance(item, (cnp.ndarray, np.generic, int, float, complex)) else item
-
-
-@cython.final
-cdef class Segment:
-    """Nodes that run natively. `specialise` gives a Program, or a Routine, for each new set of input shapes.
-
-    The inputs marked in `by_value` are shapes or axes themselves, so their values count too.
-    """
-
-    cdef object specialise
-    cdef bytes by_value, last_key  # comparing with the last is quicker than hashing
-    cdef object last_program
-    cdef readonly dict programs
-
-    def __cinit__(self, specialise, by_value):
-        self.specialise, self.by_value, self.programs = specialise, bytes(by_value), {}
-
-    cdef bytes key(self, list inputs):
-        cdef ssize size = 0
-        cdef cnp.ndarray array
-        for item in inputs:
-            if not cnp.PyArray_CheckExact(item):
-                raise InvalidArgumentError(NO_VALUE if item is None else f"a {type(item).__name__} was given where a tensor is needed")
-            size += 2 + (<cnp.ndarray>item).ndim
-        cdef bytes key = PyBytes_FromStringAndSize(NULL, size * sizeof(ssize))
-        cdef ssize* cursor = <ssize*>PyBytes_AS_STRING(key)
-        for array in inputs:
-            cursor[0], cursor[1] = array.descr.type_num * 2 + cnp.PyArray_ISNOTSWAPPED(array), array.ndim
-            for size in range(array.ndim):
-                cursor[2 + size] = array.shape[size]
-            cursor += 2 + array.ndim
-        for size in range(len(inputs)):
-            if self.by_value[size]:
-                array = inputs[size]
-                key += repr(array.tolist()).encode() if array.descr.type_num == cnp.NPY_OBJECT else array.tobytes()
-        return key
-
-    cdef list run(self, list inputs, list timings):
-        key = self.key(inputs)
-        program = self.last_program if key == self.last_key else self.programs.get(key)
-        if program is None:
-            enter_gate()
-            try:
-                program = self.specialise(inputs)
-            finally:
-                leave_gate()
-            size = len((<Program>program).steps if type(program) is Program else (<Routine?>program).calls)
-            if len(self.programs) >= min(max(KEPT_STEPS // (size + 1), FEWEST_KEPT), MOST_KEPT):
-                # Not the oldest, which a loop over more shapes than that would always want next.
-                self.programs.pop(list(self.programs)[<size_t>hash(key) % <size_t>len(self.programs)], None)
-            self.programs[key] = program
-        self.last_key, self.last_program = key, program
-        if type(program) is Program:
-            return (<Program>program).run(inputs, timings)
-        return (<Routine?>program).run(inputs, timings)
 
 
 cdef ssize* numbers(values) except NULL:
@@ -202,10 +141,15 @@ cdef class Routine:
     cdef list slots
     cdef tuple results
     cdef bint in_numpy
+    cdef object within_limit
 
     def __cinit__(self, calls, list slots, results):
         self.calls, self.slots, self.results = tuple(calls), slots, tuple(results)
         self.in_numpy = any([type((<Call?>call).kernel) is not Segment for call in self.calls])
+        if self.in_numpy:
+            from mmrt.runtime._ceiling import Ceiling
+
+            self.within_limit = Ceiling
 
     def __call__(self, *inputs):
         return self.run(list(inputs), None)
@@ -213,7 +157,7 @@ cdef class Routine:
     cdef list run(self, list inputs, list timings):
         if not self.in_numpy:
             return self.run_calls(inputs, timings)
-        with np.errstate(all="ignore"):  # Inf and NaN are answers, as in TensorFlow
+        with np.errstate(all="ignore"), self.within_limit():  # Inf and NaN are answers, as in TensorFlow
             return self.run_calls(inputs, timings)
 
     cdef list run_calls(self, list inputs, list timings, ssize surrendered=0):

@@ -74,6 +74,6 @@ def stored_routine(
 
     slots, first = [feeds.index(feed) for feed in given], len(feeds)
     writes = [(position, first + position) for position in range(len(wanted))]
-    call = Call(Segment(specialise, bytes(first)), "native steps", slots, writes, slots, ())
+    call = Call(Segment(runtime, specialise, bytes(first)), "native steps", slots, writes, slots, ())
     routine = Routine([call], [None] * (first + len(wanted)), [first + wanted.index(fetch) for fetch in fetches])
     return routine, [declared[given.index(feed)] for feed in feeds]
