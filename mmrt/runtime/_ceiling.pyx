@@ -18,6 +18,7 @@ from mmrt._system cimport O_CLOEXEC, release_free_heap
 import os
 
 from mmrt import cgroups
+from mmrt._core import enter_by_operator
 from mmrt.errors import ResourceExhaustedError
 
 cdef extern from *:
@@ -89,7 +90,9 @@ cdef class Reservation:
     def __cinit__(self, int64_t size):
         self.size = size
 
-    def __enter__(self):
+    __enter__ = enter_by_operator
+
+    def __pos__(self):
         global reserved
         if self.size > (left := room()):
             raise ResourceExhaustedError(
@@ -160,7 +163,9 @@ cdef class Ceiling:
 
     cdef object before
 
-    def __enter__(self):
+    __enter__ = enter_by_operator
+
+    def __pos__(self):
         if limits and PyDataMem_GetHandler() is <object>PyDataMem_DefaultHandler:  # an outer ceiling stays
             self.before = PyDataMem_SetHandler(CGROUP_HANDLER)
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import time
-from _thread import allocate_lock, start_new_thread
+from _thread import start_new_thread
+from contextlib import suppress
 from typing import TYPE_CHECKING
 from weakref import ref
 
-from mmrt._core import FORK_GATE
+from mmrt._core import FORK_GATE, Lock
 from mmrt.runtime._ceiling import trim_heap
 
 if TYPE_CHECKING:
@@ -17,42 +18,42 @@ if TYPE_CHECKING:
 _PERIOD = 1.0  # seconds. Memory that no run needed for one whole period goes back
 
 _watched: set[ref[Runtime]] = set()
-_running = allocate_lock()  # held by the thread
+_lock = Lock(reentrant=True)  # a signal handler may run a Session
+_is_running = False
 
 
 def watch(runtime: Runtime) -> bool:
     """Call `runtime.release_idle` each period, until it holds little or is gone. Return False if no thread can."""
-    _watched.add(ref(runtime))
-    try:
-        if not _running.locked():
+    global _is_running
+    with FORK_GATE, _lock, suppress(RuntimeError):
+        _watched.add(ref(runtime))
+        if not _is_running:
             start_new_thread(_serve, ())
-    except RuntimeError:
-        return False
-    return True
+            _is_running = True
+    return _is_running
 
 
 def _serve() -> None:
-    while _watched and _running.acquire(blocking=False):
-        try:
-            time.sleep(_PERIOD)
-            with FORK_GATE:
-                _visit()
-        finally:
-            _running.release()
+    while True:
+        time.sleep(_PERIOD)
+        with FORK_GATE, _lock:
+            if not _visit():
+                break
+    trim_heap()
 
 
-def _visit() -> None:
+def _visit() -> bool:
+    global _is_running
     for reference in list(_watched):
-        _watched.discard(reference)  # first, so that a run which ends meanwhile puts it back
-        if (runtime := reference()) is not None and runtime.release_idle():
-            _watched.add(reference)
-    if not _watched:
-        trim_heap()
+        if (runtime := reference()) is None or not runtime.release_idle():
+            _watched.discard(reference)
+    _is_running = bool(_watched)
+    return _is_running
 
 
 def _forget_thread() -> None:
-    global _running
-    _running = allocate_lock()
+    global _is_running
+    _is_running = False
 
 
 os.register_at_fork(after_in_child=_forget_thread)

@@ -25,7 +25,7 @@ def keeping_repeats(op: str, compute: Compute) -> Compute:
     def fill(dims: Array, value: Array) -> Array:
         shape = integers(dims)
         is_large = math.prod(shape) >= _LARGE
-        return np.broadcast_to(compute(np.ones_like(dims), value), shape) if is_large else compute(dims, value)  # type: ignore[no-any-return]
+        return np.broadcast_to(compute(np.ones_like(dims), value), shape) if is_large else compute(dims, value)
 
     def elementwise(*arrays: Array) -> Array:
         if not any(array.size >= _LARGE and 0 in array.strides for array in arrays):
