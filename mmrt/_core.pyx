@@ -8,17 +8,19 @@ from cpython.buffer cimport (
 )
 from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
-from cpython.ref cimport Py_DECREF, Py_INCREF
+from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
 from libc.errno cimport EAGAIN, EINTR, errno
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdio cimport SEEK_SET, snprintf
-from libc.stdlib cimport atexit, calloc, free, getenv
+from libc.stdlib cimport atexit, atoi, calloc, free, getenv
 from libc.string cimport memcmp, memcpy, memset, strcmp, strrchr, strstr
-from posix.fcntl cimport O_CREAT, O_NONBLOCK, O_RDONLY, O_RDWR, fcntl, open as c_open
-from posix.mman cimport (
-    MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mmap, mprotect, munlock, munmap,
+from posix.fcntl cimport (
+    F_GETFL, F_SETFL, O_ACCMODE, O_APPEND, O_CREAT, O_NONBLOCK, O_RDONLY, O_RDWR, fcntl, open as c_open,
 )
-from posix.signal cimport sigaddset, sigemptyset, sigset_t
+from posix.mman cimport (
+    MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mlock, mmap, mprotect, munlock,
+    munmap,
+)
 from posix.stat cimport S_ISDIR, S_ISREG, fstat, struct_stat
 from posix.types cimport off_t
 from posix.unistd cimport _SC_PAGESIZE, close, ftruncate, geteuid, lseek, pread, read, sysconf, usleep
@@ -38,6 +40,8 @@ from mmrt.errors import (
 cnp.import_array()
 
 include "_lock.pxi"
+include "_descriptor.pxi"
+include "storage/_entries.pxi"
 include "_watch.pxi"
 include "_faults.pxi"
 include "_preserve.pxi"
@@ -45,6 +49,7 @@ include "_allocation.pxi"
 include "_file_allocation.pxi"
 include "_guard.pxi"
 include "_fork_gate.pxi"
+include "_shelter.pxi"
 include "_residency.pxi"
 include "_disk.pxi"
 include "_tensor.pxi"

@@ -35,7 +35,7 @@ def has_writer(path):
     cdef bint refused
     with nogil:
         # NFS and SMB refuse with the same error when their server has not delegated the file.
-        refused = not take_lease(fd, 0) and errno == EAGAIN and not is_networked(fd)
+        refused = not take_lease(fd, 0) and errno == EAGAIN and not is_networked(file_system(fd))
         release_lease(fd)  # a child forked just now would keep it
         close(fd)
     return refused

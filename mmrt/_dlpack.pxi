@@ -1,7 +1,6 @@
 # DLPack export. Consumers ignore the read-only flag, so they are given memory that is harmless to write.
 
 from cpython.pycapsule cimport PyCapsule_Destructor, PyCapsule_New
-from cpython.ref cimport PyObject
 
 cdef extern from "Python.h":
     bint Py_IsInitialized() nogil

@@ -30,9 +30,14 @@ cdef int open_regular(source, str name, Py_ssize_t* size, int64_t* modified) exc
         if b"\0" in encoded:
             raise InvalidArgumentError(f"the path {name!r} holds a NUL character")
         path = encoded
-        with nogil:
-            fd = c_open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)  # a FIFO would otherwise wait for a writer
-            code = errno
+        while True:
+            with nogil:
+                fd = c_open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)  # a FIFO would otherwise wait for a writer
+                code = errno
+                if fd >= 0 or code != EAGAIN or stat(path, &status) or not S_ISREG(status.st_mode):
+                    break
+                usleep(LOCK_POLL_US)  # for a file server to give up its write lease, which the kernel sees to
+            PyErr_CheckSignals()
     if fd < 0:
         raise os_failure(code, f"open {name}")
     with nogil:
@@ -56,11 +61,13 @@ cdef class MMapAllocation(Allocation):
     writes land in private copies of the pages. Unless `guarded` is off, the file is watched for changes.
     """
 
-    cdef int fd
+    cdef Opening file
+    cdef bytes homes
+    cdef public bint may_move  # to the host's copy, before views go out that nothing else would protect
     cdef void* mapping
     cdef size_t mapped
     cdef readonly Py_ssize_t offset
-    cdef bint huge_pages
+    cdef bint huge_pages, is_hosts_copy
     cdef dict own_twin
     cdef Watch* watch
     cdef Stamp refused  # how the file was when it was last found to have changed, or of size 0
@@ -69,10 +76,14 @@ cdef class MMapAllocation(Allocation):
     cdef readonly bint is_vouched_for
 
     def __cinit__(self, path_or_fd, offset=0, length=None, *, bint map_private=False, bint huge_pages=True, bint guarded=True):
-        self.fd, self.huge_pages, self.own_twin = -1, huge_pages, {}
+        self.file.number, self.huge_pages, self.own_twin = -1, huge_pages, {}
         cdef Py_ssize_t size
         name = self.name = describe_source(path_or_fd)
-        self.fd = open_regular(path_or_fd, name, &size, &self.modified)
+        cdef bint borrowed = isinstance(path_or_fd, int)
+        cdef int fd = open_regular(path_or_fd, name, &size, &self.modified)
+        if not borrowed:
+            mark(fd)
+        keep_opening(&self.file, fd)
         if size == 0:
             raise InvalidArgumentError(f"{name} is empty (0 bytes). Was its download or copy interrupted?")
         length = check_range(offset, length, size, name)
@@ -86,11 +97,10 @@ cdef class MMapAllocation(Allocation):
         cdef int sharing = MAP_PRIVATE | UNRESERVED if map_private else MAP_SHARED
         cdef void* mapping
         cdef int code
-        cdef bint borrowed = isinstance(path_or_fd, int)
         with nogil:
             if borrowed:  # it may hold a lease, which a mapping would keep alive in every child
-                reopen(self.fd)
-            mapping = mmap(NULL, span, protection, sharing, self.fd, self.offset - slack)
+                reopen(&self.file)
+            mapping = mmap(NULL, span, protection, sharing, fd, self.offset - slack)
             code = errno
             if mapping != MAP_FAILED and huge_pages:
                 prefer_huge_pages(mapping, span)
@@ -103,9 +113,14 @@ cdef class MMapAllocation(Allocation):
             self.start_watching(self.offset - slack)
 
     cdef start_watching(self, int64_t offset):
-        cdef bint may_lease = leases_are_allowed()
+        cdef Watch wanted
+        memset(&wanted, 0, sizeof(wanted))
+        self.homes = list_homes()
+        wanted.owner, wanted.file, wanted.homes = <PyObject*>self, &self.file, self.homes
+        wanted.start, wanted.span, wanted.offset = <char*>self.mapping, self.mapped, offset
+        wanted.private, wanted.huge_pages, wanted.may_lease = self.writable, self.huge_pages, leases_are_allowed()
         with nogil:
-            self.watch = start_watch(self.fd, <char*>self.mapping, self.mapped, offset, self.writable, may_lease)
+            self.watch = start_watch(&wanted)
         if not self.watch:
             raise MemoryError
         if self.watch.stamp.size < offset + <int64_t>self.mapped:
@@ -117,25 +132,69 @@ cdef class MMapAllocation(Allocation):
         pass  # all is done in __cinit__, which cannot be called a second time under a live view
 
     def __dealloc__(self):
+        if self.watch:
+            self.watch.owner = NULL
         with nogil:
             if self.watch:
                 end_watch(self.watch)
             if self.mapping:
                 munmap(self.mapping, self.mapped)
-            if self.fd >= 0:
-                close(self.fd)
+            close_opening(&self.file)
+
+    cdef int descriptor(self) noexcept:
+        """Return one on the mapped bytes, opened again if the host has closed it; or -1 if no file has them."""
+        cdef int fd = number_of(&self.file)
+        if fd < 0:
+            with nogil:
+                pthread_mutex_lock(&registry)
+                if self.watch and self.watch.state != PRESERVED:
+                    regain(self.watch)
+                elif self.file.number >= 0 and number_of(&self.file) < 0:
+                    recover_opening(&self.file, self.mapping)
+                fd = self.file.number
+                pthread_mutex_unlock(&registry)
+        return fd
 
     def fileno(self):
         """Return the allocation's own descriptor, which closes with it. It follows the bytes to a preserved copy."""
-        return self.fd
+        cdef int fd = self.descriptor()
+        if fd < 0:
+            raise FailedPreconditionError(f"the bytes of {self.name} are no longer in a file that can be opened")
+        return fd
+
+    cdef int open_again(self) except -1:
+        """Return a descriptor of the caller's own on the same bytes. Unlike `os.dup`'s, it shares no lease."""
+        cdef int own = self.fileno(), fd = open_again(own)
+        if fd >= 0:
+            mark(fd)
+        elif (fd := fcntl(own, F_DUPFD_CLOEXEC, 0)) < 0:
+            raise os_failure(errno, f"keep {self.name} open")
+        return fd
 
     def duplicate(self):
-        """Return a descriptor of the caller's own on the same bytes. Unlike `os.dup`'s, it shares no lease."""
-        cdef int fd = fcntl(self.fd, F_DUPFD_CLOEXEC, 0)
-        if fd < 0:
-            raise os_failure(errno, f"keep {self.name} open")
-        reopen(fd)
-        return fd
+        """Return a Descriptor of the caller's own on the same bytes, or None if no file has them."""
+        if self.descriptor() < 0:
+            return None
+        cdef Descriptor duplicate = Descriptor.__new__(Descriptor)
+        duplicate.name = self.name
+        keep_opening(&duplicate.opening, self.open_again())
+        return duplicate
+
+    @property
+    def path(self):
+        """Where the mapped file lies now, with links resolved."""
+        cdef char found[PATH_SIZE]
+        cdef Py_ssize_t size = path_of(self.descriptor(), found, sizeof(found))
+        return os.fsdecode(found[:size]) if size > 0 else os.path.realpath(self.name)
+
+    @property
+    def version(self):
+        """A file name that stands for these very bytes on this host, until it boots again; None if they are unguarded."""
+        cdef char version[VERSION_SIZE]
+        if not self.watch:
+            return None
+        name_version(version, &self.watch.stamp, self.watch.offset, self.watch.span)
+        return version.decode()
 
     def vouch_with(self, verifier):
         """Say how to tell whether a file that was touched still has its bytes.
@@ -158,17 +217,34 @@ cdef class MMapAllocation(Allocation):
         if key not in twins:  # another thread may get there first, while the GIL is released
             with Guard((self,)):
                 twins.setdefault(key, self.twin())
-        return twins[key]
+        cdef MMapAllocation twin = twins[key]
+        if twin is not None and twin.watch and self.watch.exposed:
+            twin.watch.exposed = True
+        return twin
 
     cdef MMapAllocation twin(self):
+        """Return a copy-on-write mapping of the same bytes, or None if no file has them."""
         cdef Stamp seen
-        cdef bint was_preserved = not self.watch or self.watch.state == PRESERVED
-        cdef MMapAllocation twin = MMapAllocation(self.fd, self.offset, self.nbytes, map_private=True, huge_pages=self.huge_pages)
-        twin.name = self.name
-        if not was_preserved and self.watch.state != WATCHED:  # a writer may have come too soon for the twin's own lease
+        cdef Watch* watch = self.watch
+        if watch and watch.overlaid and watch.state != PRESERVED and watch.stamp.changed != watch.opened:
+            shelter(self)  # a new mapping might be of another layer's file, for which our guard could not speak
+        cdef bint is_safe = not watch or watch.state == PRESERVED
+        cdef int fd = self.descriptor()
+        if fd < 0:
+            return None
+        cdef MMapAllocation twin = MMapAllocation(
+            fd, self.offset, self.nbytes, map_private=True, huge_pages=self.huge_pages, guarded=not is_safe
+        )
+        twin.name, twin.may_move = self.name, self.may_move
+        if is_safe:
+            if watch or self.is_hosts_copy:
+                flock(twin.file.number, LOCK_SH | LOCK_NB)  # which keeps the host's copy from being evicted
+            return twin
+        twin.watch.twin_of, watch.has_twins = watch, True
+        if watch.state != WATCHED:  # a writer may have come too soon for the twin's own lease
             with nogil:
-                examine(self.watch, &seen)
-            if self.watch.state == PRESERVED:
+                examine(watch, &seen)
+            if watch.state == PRESERVED:
                 return self.twin()
         return twin
 

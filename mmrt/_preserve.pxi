@@ -1,22 +1,20 @@
-# The keeper: a thread that moves a mapping to a copy of its file, while the kernel makes a writer wait.
-# It never takes the GIL, so the writer may be this very process. All but `keep` is called with the registry locked.
-
-cdef extern from "<fcntl.h>" nogil:
-    enum: O_DIRECTORY, O_NOFOLLOW
-    int openat(int, const char*, int, ...)
-
-cdef extern from "<sys/file.h>" nogil:
-    enum: LOCK_EX, LOCK_UN
-    int flock(int, int)
-
-cdef extern from "<unistd.h>" nogil:
-    int unlinkat(int, const char*, int)
+# Moving a mapping to the host's copy of its file, at the same address. The keeper thread does that while the kernel makes
+# a writer wait. It never takes the GIL, so the writer may be this very process.
+# Uses _watch.pxi, _faults.pxi and storage/_entries.pxi. All but `keep` and `copy_file` is called with the registry locked.
 
 cdef enum:
     COPY_STEP = 16 << 20
-    MEETING_NS = 250_000_000  # how long a copy keeps its name. Without one, nothing is left if we are killed
+    TIMED_AFTER_NS = 1_000_000_000  # how long a copy runs before its speed is believed
+    RAM_SHARE = 4                   # a copy in memory may take a quarter of the machine's
+
+ctypedef struct Copying:
+    int fd
+    Stamp stamp
+    int64_t start, end
+    int64_t deadline  # by the coarse clock, or 0
 
 cdef int keeper = 0  # its thread's id
+cdef int64_t keeper_woke = 0  # no writer that it has yet to answer came much before this. It is 0 while it sleeps
 
 
 cdef bint start_keeper() noexcept nogil:
@@ -28,14 +26,15 @@ cdef bint start_keeper() noexcept nogil:
 
 
 cdef void* keep(void* unused) noexcept nogil:
-    # The signal is sent to this thread alone and is only waited for, so no handler of the host's is touched.
-    cdef sigset_t wanted
-    cdef int received
+    # The signal is sent to this thread alone and is only waited for, so no handler of the host's is touched. Nothing
+    # tells it that the host has closed a descriptor, and so ended a lease, so it also looks now and then.
+    global keeper_woke
     cdef Watch* watch
-    sigemptyset(&wanted)
-    sigaddset(&wanted, LEASE_SIGNAL)
     while True:
-        sigwait(&wanted, &received)
+        if not await_lease_signal(0):
+            keeper_woke = 0
+            await_lease_signal(CONFIRM_EVERY_NS)
+            keeper_woke = coarse_ns()
         pthread_mutex_lock(&registry)
         watch = watches
         while watch:
@@ -45,38 +44,55 @@ cdef void* keep(void* unused) noexcept nogil:
 
 
 cdef void answer_break(Watch* watch) noexcept nogil:
-    if watch.state != LEASED or holds_lease(watch.fd):
+    if watch.state != LEASED:
+        return
+    regain(watch)
+    if watch.state != LEASED or holds_lease(watch.file.number):
         return
     cdef Stamp before = watch.stamp, seen
-    read_stamp(watch.fd, &seen)
-    cdef int copy = find_copy(watch, &seen), original = fcntl(watch.fd, F_DUPFD_CLOEXEC, 0)
-    if copy < 0 or original < 0 or not move_to(watch, copy):
+    cdef int original = fcntl(watch.file.number, F_DUPFD_CLOEXEC, 0)
+    read_stamp(original, &seen)
+    cdef int copy = copy_in_time(watch, original, &seen) if original >= 0 else -1
+    if original < 0 or not move_to(watch, copy, original):
         catch_faults(SIGBUS, True)
         atomic_store(&watch.state, WATCHED, ORDERED)
         start_notes(watch)
-        if not release_lease(watch.fd):
-            reopen(watch.fd)
+        if not release_lease(watch.file.number):
+            reopen(watch.file)
+    # A lease that is still there has kept every writer out. One that ran out while we were stopped has not.
+    elif watch.local and lease_remains(original) or has_stamp(original, &before):
+        move_twins(watch, copy, original)
+        leave_file(watch, copy)
     else:
-        replace_descriptor(copy, watch.fd)
-        watch.stamp = seen
-        # A lease that is still there has kept every writer out. One that ran out while we were stopped has not.
-        if watch.local and lease_remains(original) or read_stamp(original, &seen) and same_stamp(&seen, &before):
-            atomic_store(&watch.state, PRESERVED, RELEASE)
-        else:
-            watch.ruined, watch.may_lease = True, False
-            atomic_store(&watch.state, WATCHED, RELEASE)
+        watch.ruined, watch.may_lease = True, False
+        atomic_store(&watch.state, WATCHED, RELEASE)
+    if original >= 0:
         release_lease(original)  # a process that has given up its privileges can end it only by closing
-    close(copy)
-    close(original)
+        close(original)
+    if copy >= 0:
+        close(copy)
 
 
 cdef bint lease_remains(int fd) noexcept nogil:
     """`holds_lease` cannot tell one that a writer waits for from one that has run out."""
     cdef char text[1024]
-    cdef int described = open_facts(fd)
-    text[max(read(described, text, sizeof(text) - 1), 0)] = 0
-    close(described)
+    read_text(open_facts(fd), text, sizeof(text))
     return strstr(text, "LEASE") != NULL
+
+
+cdef void read_text(int fd, char* text, size_t size) noexcept nogil:
+    """Read a short file, which is empty if `fd` is -1, and close it."""
+    text[0] = 0
+    if fd >= 0:
+        text[max(read(fd, text, size - 1), 0)] = 0
+        close(fd)
+
+
+cdef int64_t lease_break_ns() noexcept nogil:
+    """Return how long the kernel makes a writer wait."""
+    cdef char text[32]
+    read_text(c_open("/proc/sys/fs/lease-break-time", O_RDONLY | O_CLOEXEC), text, sizeof(text))
+    return <int64_t>(atoi(text) if atoi(text) > 0 else 45) * 1_000_000_000
 
 
 cdef void finish_copying() noexcept nogil:
@@ -87,75 +103,168 @@ cdef void finish_copying() noexcept nogil:
 atexit(finish_copying)
 
 
-cdef int find_copy(Watch* watch, const Stamp* stamp) noexcept nogil:
-    """Return a descriptor on a file that has the mapping's bytes at the same offset, or -1."""
-    cdef Watch* other = watches
-    while other:
-        if other.state == PRESERVED and other.offset == watch.offset and other.span == watch.span:
-            if same_stamp(&other.stamp, stamp):
-                return fcntl(other.fd, F_DUPFD_CLOEXEC, 0)
-        other = other.next
+cdef bint fits_in_memory(size_t size) noexcept nogil:
+    return size <= <size_t>sysconf(PHYSICAL_PAGES) * sysconf(_SC_PAGESIZE) // RAM_SHARE
 
-    cdef char beside[4096]
-    beside[max(path_of(watch.fd, beside, sizeof(beside) - 1), 0)] = 0
-    if strrchr(beside, b"/"):
-        strrchr(beside, b"/")[0] = 0
-    cdef const char* folders[5]
-    folders[:] = [temporary_folder, "/var/tmp", beside, "/tmp", "/dev/shm"]
-    cdef int attempt, folder, copy = -1
-    for attempt in range(10):  # first those on a disk, from which the kernel can evict the pages
-        folder = c_open(folders[attempt % 5], O_RDONLY | O_DIRECTORY | O_CLOEXEC)
-        if folder >= 0:
-            if is_in_memory(folder) == (attempt >= 5):
-                copy = copy_into(folder, watch, stamp)
-            close(folder)
-        if copy >= 0:
-            break
+
+cdef char boot[24]
+
+
+cdef void name_version(char* version, const Stamp* stamp, int64_t offset, size_t span) noexcept nogil:
+    """Name these bytes of a file until the next boot, which a copy that was never synced may not survive whole."""
+    cdef char found[14]
+    if not boot[0]:
+        read_text(c_open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC), found, sizeof(found))
+        if not found[0]:
+            snprintf(found, sizeof(found), "%llx", <long long>((coarse_wall_ns() - coarse_ns()) // 1_000_000_000 // 10))
+        memcpy(boot + 1, found + 1, sizeof(found) - 1)
+        boot[0] = found[0]
+    snprintf(
+        version, VERSION_SIZE, "%llx-%llx-%llx-%llx-%llx-%llx-%llx-%s", <long long>stamp.device, <long long>stamp.inode,
+        <long long>stamp.size, <long long>stamp.modified, <long long>stamp.changed, <long long>offset, <long long>span,
+        boot,
+    )
+
+
+cdef Copying plan_copying(Watch* watch, int fd, const Stamp* stamp, int64_t deadline) noexcept nogil:
+    cdef Copying copying
+    copying.fd, copying.deadline = fd, deadline
+    copying.start, copying.end = watch.offset, watch.offset + watch.span
+    copying.stamp = stamp[0]
+    return copying
+
+
+cdef int copy_in_time(Watch* watch, int fd, const Stamp* stamp) noexcept nogil:
+    """Return a descriptor on a file that has the mapping's bytes at the same offset, or -1.
+
+    A disk that would take more than two thirds of the writer's wait is given up for a home in memory.
+    """
+    cdef char source[PATH_SIZE]
+    cdef char version[VERSION_SIZE]
+    cdef int64_t began = keeper_woke or coarse_ns(), patience = lease_break_ns()
+    cdef Copying copying = plan_copying(watch, fd, stamp, began + patience)
+    cdef Order order
+    source[max(path_of(fd, source, sizeof(source) - 1), 0)] = 0
+    name_version(version, stamp, watch.offset, watch.span)
+    order.homes, order.purpose, order.source, order.version = watch.homes, "snapshot", source, version
+    order.size, order.in_memory_only, order.context = watch.span, False, &copying
+    order.fill, order.may_wait, order.make_room = fill_in_time, is_in_time, NULL
+    if fits_in_memory(watch.span):
+        copying.deadline = began + patience * 2 // 3
+    cdef int copy = obtain_copy(&order)
+    if copy < 0 and fits_in_memory(watch.span):
+        order.in_memory_only, copying.deadline = True, began + patience
+        copy = obtain_copy(&order)
+    if order.made:
+        announce_later(&order)
     return copy
 
 
-cdef int copy_into(int folder, Watch* watch, const Stamp* stamp) noexcept nogil:
-    """Every process that maps the file gets here at once, so they meet at one name, and the first makes the copy."""
-    cdef char name[160]
-    cdef struct_stat status
-    cdef int64_t began
-    cdef bint named = True
-    cdef off_t done = watch.offset, end = watch.offset + watch.span
-    snprintf(
-        name, sizeof(name), ".mmrt-%x-%llx-%llx-%llx-%llx-%llx", <unsigned>geteuid(), <long long>stamp.device,
-        <long long>stamp.inode, <long long>stamp.changed, <long long>done, <long long>end,
-    )
-    cdef int copy = openat(folder, name, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC | O_NONBLOCK, 0o600)
+cdef bint is_in_time(Order* order) noexcept nogil:
+    return coarse_ns() < (<Copying*>order.context).deadline
+
+
+cdef Outcome fill_in_time(Order* order, const char* path) noexcept nogil:
+    return copy_file(<Copying*>order.context, order, path)
+
+
+cdef Outcome copy_file(Copying* copying, Order* order, const char* path) noexcept nogil:
+    """Create `path` with the bytes that `copying` names. It gives up if the file changes meanwhile."""
+    cdef int copy = c_open(path, O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0o600)
     if copy < 0:
-        return -1
-    cdef bint ours = not fstat(copy, &status) and status.st_uid == geteuid() and status.st_nlink <= 1
-    if ours and S_ISREG(status.st_mode) and not status.st_mode & 0o77 and not flock(copy, LOCK_EX):
-        if not fstat(copy, &status) and status.st_size == end:
-            done = end
-        elif not ftruncate(copy, 0) and lseek(copy, done, SEEK_SET) == done:
-            began = coarse_ns()
-            while done < end and send_file(copy, watch.fd, &done, min(end - done, <off_t>COPY_STEP)) > 0:
-                if named and coarse_ns() - began > MEETING_NS:
-                    named = unlinkat(folder, name, 0) != 0
-        if named and not fstat(copy, &status) and status.st_nlink:
-            unlinkat(folder, name, 0)
-        flock(copy, LOCK_UN)
-    if done == end and reopen(copy):
-        return copy
-    close(copy)
-    return -1
+        return NOT_HERE
+    cdef Outcome outcome = DONE
+    if is_in_memory(file_system(copy)):
+        outcome = read_into_file(copying, copy)
+    elif not reflink(copy, copying.fd):
+        outcome = send_to_file(copying, order, copy)
+    if close(copy):
+        outcome = NOT_HERE
+    if has_stamp(copying.fd, &copying.stamp) or is_local(file_system(copying.fd)) and lease_remains(copying.fd):
+        return outcome
+    return GIVEN_UP
 
 
-cdef bint move_to(Watch* watch, int copy) noexcept nogil:
-    """Put the same bytes of `copy` at the mapping's address, in one step."""
-    if not watch.private:
-        if mmap(watch.start, watch.span, PROT_READ, MAP_SHARED | MAP_FIXED, copy, watch.offset) == MAP_FAILED:
+cdef Outcome send_to_file(Copying* copying, Order* order, int copy) noexcept nogil:
+    cdef off_t done = copying.start
+    cdef int64_t began = coarse_ns(), spent
+    cdef double share
+    if lseek(copy, done, SEEK_SET) != done:
+        return NOT_HERE
+    while done < copying.end:
+        if not order.may_wait(order):
+            return GIVEN_UP
+        if send_file(copy, copying.fd, &done, min(copying.end - done, <off_t>COPY_STEP)) <= 0:
+            return NOT_HERE
+        spent, share = coarse_ns() - began, <double>(done - copying.start) / (copying.end - copying.start)
+        if copying.deadline and share < 1 and spent > TIMED_AFTER_NS and began + spent / share > copying.deadline:
+            return GIVEN_UP
+    return DONE
+
+
+cdef Outcome read_into_file(Copying* copying, int copy) noexcept nogil:
+    """Fill a file that lies in memory. Its pages are set aside first, as a fault could not report a lack of them."""
+    cdef size_t span = copying.end - copying.start
+    if not fits_in_memory(span) or not set_aside(copy, copying.start, span):
+        return NOT_HERE
+    cdef char* pages = <char*>mmap(NULL, span, PROT_READ | PROT_WRITE, MAP_SHARED, copy, copying.start)
+    if pages == <char*>MAP_FAILED:
+        return NOT_HERE
+    cdef bint whole = read_fully(copying.fd, pages, span, copying.start)
+    munmap(pages, span)
+    return DONE if whole else NOT_HERE
+
+
+cdef bint read_fully(int fd, char* target, size_t size, int64_t offset) noexcept nogil:
+    cdef size_t done = 0
+    cdef Py_ssize_t count
+    while done < size:
+        count = pread(fd, target + done, min(size - done, <size_t>COPY_STEP), offset + done)
+        if count == 0 or count < 0 and errno != EINTR:
             return False
-        return True
-    # Truncation discards even the pages that were written, so they are carried over while their writers wait.
-    cdef char* fresh = <char*>mmap(NULL, watch.span, PROT_READ | PROT_WRITE, MAP_PRIVATE | UNRESERVED, copy, watch.offset)
-    if fresh == <char*>MAP_FAILED:
+        done += max(count, 0)
+    return True
+
+
+cdef char* map_replacement(Watch* watch, int copy, int original) noexcept nogil:
+    """Map `copy` as the watch's file is mapped, or return NULL.
+
+    With no copy, views that nothing else would protect get memory of this process's own, read from `original`.
+    """
+    cdef int sharing = MAP_PRIVATE | UNRESERVED if watch.private else MAP_SHARED
+    cdef int access = PROT_READ | PROT_WRITE if watch.private else PROT_READ
+    cdef void* fresh = MAP_FAILED
+    if copy >= 0:
+        fresh = mmap(NULL, watch.span, access, sharing, copy, watch.offset)
+        if fresh != MAP_FAILED and watch.huge_pages:
+            prefer_huge_pages(fresh, watch.span)
+    elif watch.exposed and fits_in_memory(watch.span):
+        fresh = mmap(NULL, watch.span, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0)
+        if fresh != MAP_FAILED:
+            if not read_fully(original, <char*>fresh, watch.span, watch.offset) or mprotect(fresh, watch.span, access):
+                munmap(fresh, watch.span)
+                return NULL
+    return NULL if fresh == MAP_FAILED else <char*>fresh
+
+
+cdef bint move_to(Watch* watch, int copy, int original) noexcept nogil:
+    """Put the same bytes of `copy` at the mapping's address, in one step."""
+    cdef char* fresh = map_replacement(watch, copy, original)
+    if not fresh:
         return False
+    if watch.private:
+        carry_writes_over(watch, fresh)
+    cdef bint moved = move_mapping(fresh, watch.span, watch.start)
+    if not moved:
+        munmap(fresh, watch.span)
+    if watch.private:
+        mprotect(watch.start, watch.span, PROT_READ | PROT_WRITE)
+        atomic_store(&watch.moved, coarse_ns(), ORDERED)
+    return moved
+
+
+cdef void carry_writes_over(Watch* watch, char* fresh) noexcept nogil:
+    """Truncation discards even the pages that were written, so they are copied. Their writers wait until `moved` is set."""
     cdef size_t page = sysconf(_SC_PAGESIZE), at = 0, size
     catch_faults(SIGSEGV, True)
     catch_faults(SIGBUS, True)
@@ -166,14 +275,27 @@ cdef bint move_to(Watch* watch, int copy) noexcept nogil:
         if memcmp(fresh + at, watch.start + at, size):
             memcpy(fresh + at, watch.start + at, size)
         at += page
-    cdef bint moved = move_mapping(fresh, watch.span, watch.start)
-    if not moved:
-        munmap(fresh, watch.span)
-        mprotect(watch.start, watch.span, PROT_READ | PROT_WRITE)
-    atomic_store(&watch.moved, coarse_ns(), ORDERED)
-    return moved
 
 
-# Read now, as the keeper cannot read the environment while Python changes it.
-cdef bytes temporary_name = os.environb.get(b"TMPDIR", b"")
-cdef const char* temporary_folder = temporary_name
+cdef void move_twins(Watch* watch, int copy, int original) noexcept nogil:
+    """Move the copy-on-write mappings that were made from this one and have no lease, as its guard speaks for them.
+
+    If one cannot follow, calls on either are refused from then on.
+    """
+    cdef Watch* twin = watches
+    while twin:
+        if twin.state == WATCHED and twin.twin_of == watch:
+            if move_to(twin, copy, original):
+                leave_file(twin, copy)
+            else:
+                watch.ruined = True
+        twin = twin.next
+
+
+cdef void leave_file(Watch* watch, int copy) noexcept nogil:
+    """Note that the mapping no longer depends on its file. Its descriptor follows it to `copy`, unless that is -1."""
+    if copy >= 0 and number_of(watch.file) >= 0:
+        replace_opening(watch.file, copy)
+    else:
+        close_opening(watch.file)
+    atomic_store(&watch.state, WATCHED if watch.ruined else PRESERVED, RELEASE)

@@ -1,7 +1,7 @@
 # Which of an allocation's pages are in memory.
 
 from libc.errno cimport EINVAL
-from posix.mman cimport MADV_DONTNEED, MADV_WILLNEED, madvise, mlock
+from posix.mman cimport MADV_DONTNEED, MADV_WILLNEED, madvise
 
 cdef enum:
     PREFETCH_STEP = 64 << 20  # bounds the wait for Ctrl-C
@@ -66,4 +66,4 @@ cdef evict_pages(Allocation part, bint from_cache):
         with nogil:
             madvise(start, size, MADV_DONTNEED)
             if from_cache:
-                drop_cache(mapping.fd, mapping.offset + (start - mapping.data), size)
+                drop_cache(number_of(&mapping.file), mapping.offset + (start - mapping.data), size)

@@ -30,7 +30,6 @@ cdef extern from "<pthread.h>" nogil:
 cdef extern from "<signal.h>" nogil:
     enum: SIGBUS, SIGSEGV
     int pthread_sigmask(int, const sigset_t*, sigset_t*)
-    int sigwait(const sigset_t*, int*)
 
 cdef extern from * nogil:
     enum:
@@ -51,7 +50,10 @@ cdef extern from * nogil:
     #include <sched.h>
     #include <signal.h>
     #include <stdio.h>
+    #include <stdlib.h>
+    #include <string.h>
     #include <sys/mman.h>
+    #include <sys/stat.h>
     #include <time.h>
     #include <unistd.h>
 
@@ -68,10 +70,14 @@ cdef extern from * nogil:
     }
     #define mmrt_now_ns() mmrt_clock(CLOCK_MONOTONIC)
 
+    #define mmrt_touch(path) utimensat(AT_FDCWD, path, NULL, AT_SYMLINK_NOFOLLOW)
+
     #ifdef __APPLE__
+    #define mmrt_accessed_ns(status) MMRT_NS((status)->st_atimespec)
     #define mmrt_modified_ns(status) MMRT_NS((status)->st_mtimespec)
     #define mmrt_changed_ns(status) MMRT_NS((status)->st_ctimespec)
     #else
+    #define mmrt_accessed_ns(status) MMRT_NS((status)->st_atim)
     #define mmrt_modified_ns(status) MMRT_NS((status)->st_mtim)
     #define mmrt_changed_ns(status) MMRT_NS((status)->st_ctim)
     #endif
@@ -93,6 +99,9 @@ cdef extern from * nogil:
     #endif
     """
     void set_errno "mmrt_set_errno"(int code)
+    enum: PHYSICAL_PAGES "_SC_PHYS_PAGES"
+    void touch_path "(void)mmrt_touch"(const char* path)
+    int64_t accessed_ns "mmrt_accessed_ns"(struct_stat* status)
     int64_t modified_ns "mmrt_modified_ns"(struct_stat* status)
     int64_t changed_ns "mmrt_changed_ns"(struct_stat* status)
     int64_t now_ns "mmrt_now_ns"()
@@ -184,7 +193,9 @@ cdef extern from * nogil:
     """
     #ifdef MMRT_LINUX
     #include <sys/inotify.h>
+    #include <sys/ioctl.h>
     #include <sys/sendfile.h>
+    #include <sys/statvfs.h>
     #include <sys/vfs.h>
 
     static inline const char *mmrt_describing(char *path, const char *table, int fd) {
@@ -203,6 +214,27 @@ cdef extern from * nogil:
         char path[40];
         return readlink(mmrt_describing(path, "fd", fd), found, size);
     }
+    static inline int mmrt_path_mapped_at(const void *address, char *found, size_t size) {
+        FILE *maps = fopen("/proc/self/maps", "re");
+        char *line = NULL;
+        size_t room = 0;
+        unsigned long start, end, at = (unsigned long)address;
+        found[0] = 0;
+        while (maps && getline(&line, &room, maps) > 0) {
+            if (sscanf(line, "%lx-%lx", &start, &end) == 2 && start <= at && at < end && strchr(line, '/')) {
+                line[strlen(line) - 1] = 0;
+                snprintf(found, size, "%s", strchr(line, '/'));
+                break;
+            }
+        }
+        free(line);
+        if (maps) fclose(maps);
+        return found[0] != 0;
+    }
+    #define MMRT_STATUS_ONLY O_PATH
+    #define MMRT_NO_ACCESS_TIMES ST_NOATIME
+    #define mmrt_reflink(to, from) (ioctl(to, _IOW(0x94, 9, int), from) == 0) /* FICLONE */
+    #define mmrt_allocate(fd, offset, size) (fallocate(fd, 0, offset, size) == 0)
     #define mmrt_replace_descriptor(from, to) dup3(from, to, O_CLOEXEC)
     #define mmrt_send_file sendfile
     #define mmrt_move_mapping(from, size, to) (mremap(from, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, to) != MAP_FAILED)
@@ -214,6 +246,13 @@ cdef extern from * nogil:
         struct f_owner_ex owner = {F_OWNER_TID, thread};
         if (fcntl(fd, F_SETSIG, SIGURG) || (thread && fcntl(fd, F_SETOWN_EX, &owner))) return 0;
         return !fcntl(fd, F_SETLEASE, F_RDLCK);
+    }
+    static inline int mmrt_await_lease_signal(long long ns) {
+        struct timespec patience = {ns / 1000000000, ns % 1000000000};
+        sigset_t wanted;
+        sigemptyset(&wanted);
+        sigaddset(&wanted, SIGURG);
+        return sigtimedwait(&wanted, NULL, &patience) > 0;
     }
     /* The id of a thread's CPU clock is made from its own, which spares waiting for the thread to start and tell it. */
     static inline int mmrt_adopt_thread(pthread_t thread, const char *name) {
@@ -228,6 +267,10 @@ cdef extern from * nogil:
         struct statfs status;
         return fstatfs(fd, &status) ? 0 : (unsigned)status.f_type;
     }
+    static inline unsigned mmrt_file_system_at(const char *path) {
+        struct statfs status;
+        return statfs(path, &status) ? 0 : (unsigned)status.f_type;
+    }
 
     typedef struct { int wd; uint32_t mask, cookie, len; } mmrt_note;
     #define MMRT_NOTED_WRITE (IN_MODIFY | IN_CLOSE_WRITE)
@@ -241,8 +284,20 @@ cdef extern from * nogil:
     #define mmrt_open_again(fd) -1
     #define mmrt_open_facts(fd) -1
     #define mmrt_path_of(fd, found, size) -1
-    #define mmrt_replace_descriptor(from, to) 0
-    #define mmrt_send_file(...) -1
+    #define mmrt_path_mapped_at(address, found, size) 0
+    #define MMRT_STATUS_ONLY O_RDONLY
+    #define MMRT_NO_ACCESS_TIMES 0
+    #define mmrt_reflink(to, from) 0
+    #define mmrt_allocate(fd, offset, size) 0
+    #define mmrt_await_lease_signal(ns) 0
+    #define mmrt_file_system_at(path) 0
+    #define mmrt_replace_descriptor(from, to) (dup2(from, to), fcntl(to, F_SETFD, FD_CLOEXEC))
+    static inline ssize_t mmrt_send_file(int to, int from, off_t *offset, size_t size) {
+        char block[1 << 16];
+        ssize_t count = pread(from, block, size < sizeof block ? size : sizeof block, *offset);
+        if (count > 0 && (count = write(to, block, count)) > 0) *offset += count;
+        return count;
+    }
     #define mmrt_move_mapping(...) 0
     #define mmrt_holds_lease(fd) 0
     #define mmrt_release_lease(fd) 0
@@ -258,7 +313,8 @@ cdef extern from * nogil:
     #endif
     """
     enum:
-        LEASE_SIGNAL "SIGURG"  # harmless, should it ever reach another thread
+        STATUS_ONLY "MMRT_STATUS_ONLY"  # a flag for open, which then needs no right to read
+        NO_ACCESS_TIMES "MMRT_NO_ACCESS_TIMES"  # a flag of a mount
         NOTED_WRITE "MMRT_NOTED_WRITE"
     ctypedef struct Note "mmrt_note":
         int wd
@@ -266,6 +322,9 @@ cdef extern from * nogil:
     int open_again "mmrt_open_again"(int fd)
     int open_facts "mmrt_open_facts"(int fd)  # a text that lists the descriptor's locks
     Py_ssize_t path_of "mmrt_path_of"(int fd, char* found, size_t size)
+    bint path_mapped_at "mmrt_path_mapped_at"(const void* address, char* found, size_t size)
+    bint reflink "mmrt_reflink"(int target, int source)
+    bint set_aside "mmrt_allocate"(int fd, size_t offset, size_t size)
     void replace_descriptor "(void)mmrt_replace_descriptor"(int source, int target)
     Py_ssize_t send_file "mmrt_send_file"(int target, int source, off_t* offset, size_t size)
     bint move_mapping "mmrt_move_mapping"(void* source, size_t size, void* target)
@@ -273,27 +332,37 @@ cdef extern from * nogil:
     bint release_lease "mmrt_release_lease"(int fd)
     bint could_lease "mmrt_could_lease"(int fd)
     bint take_lease "mmrt_take_lease"(int fd, int thread)  # 0 for any thread
+    bint await_lease_signal "mmrt_await_lease_signal"(int64_t ns)  # SIGURG: harmless, should it reach another thread
     int adopt_thread "mmrt_adopt_thread"(pthread_t thread, const char* name)
     uint32_t file_system "mmrt_file_system"(int fd)
+    uint32_t file_system_at "mmrt_file_system_at"(const char* path)
     int open_notes "mmrt_open_notes"()
     int add_note "mmrt_add_note"(int notes, int fd)
     void remove_note "(void)mmrt_remove_note"(int notes, int note)
 
 
-cdef inline bint is_in_memory(int fd) noexcept nogil:
-    return file_system(fd) == 0x01021994u
+# Each of these takes what `file_system` returns.
+
+cdef inline bint is_in_memory(uint32_t kind) noexcept nogil:
+    return kind == 0x01021994u  # tmpfs
 
 
-cdef inline bint is_local(int fd) noexcept nogil:
-    cdef uint32_t kind = file_system(fd)
-    return kind in (  # ext, XFS, Btrfs, tmpfs, overlay, F2FS, ZFS, bcachefs, SquashFS and EROFS
-        0xEF53u, 0x58465342u, 0x9123683Eu, 0x01021994u, 0x794C7630u,
-        0xF2F52010u, 0x2FC12FC1u, 0xCA451A4Eu, 0x73717368u, 0xE0F5E1E2u,
-    )
+cdef inline bint is_overlay(uint32_t kind) noexcept nogil:
+    return kind == 0x794C7630u
 
 
-cdef inline bint is_networked(int fd) noexcept nogil:
-    cdef uint32_t kind = file_system(fd)
+cdef inline bint is_read_only_by_design(uint32_t kind) noexcept nogil:
+    return kind in (0x73717368u, 0xE0F5E1E2u)  # SquashFS and EROFS
+
+
+cdef inline bint is_local(uint32_t kind) noexcept nogil:
+    if is_in_memory(kind) or is_overlay(kind) or is_read_only_by_design(kind):
+        return True
+    # ext, XFS, Btrfs, F2FS, ZFS and bcachefs
+    return kind in (0xEF53u, 0x58465342u, 0x9123683Eu, 0xF2F52010u, 0x2FC12FC1u, 0xCA451A4Eu)
+
+
+cdef inline bint is_networked(uint32_t kind) noexcept nogil:
     return kind in (0x6969u, 0xFF534D42u, 0xFE534D42u)  # NFS, CIFS and SMB 2
 
 

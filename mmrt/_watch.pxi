@@ -1,4 +1,5 @@
 # Watch: what is known of the file behind a mapping. Native threads, fork and signal handlers use it, so it is plain C.
+# Uses _descriptor.pxi, and the keeper from _preserve.pxi.
 
 cdef enum:
     CONFIRM_EVERY_NS = 1_000_000_000  # far below the 45 s after which the kernel takes a lease from a stopped process
@@ -7,7 +8,7 @@ cdef enum State:
     UNUSED
     LEASED     # a writer must wait for us
     WATCHED    # a write is only noticed
-    PRESERVED  # the mapping has moved to a copy that nobody can name
+    PRESERVED  # the mapping no longer depends on a file that anybody writes
 
 cdef enum Verdict:
     INTACT
@@ -22,14 +23,19 @@ ctypedef struct Watch:
     Watch* next   # among all that were ever made. None is freed, so a signal handler can walk them
     Watch* spare
     uint64_t state
-    int fd        # never mapped, so that its lease ends when it is closed
+    PyObject* owner  # its allocation, which owns the next two. It is read and cleared under the GIL
+    Opening* file    # never mapped, so that its lease ends when it is closed
+    const char* homes
     char* start
     size_t span
     int64_t offset
-    bint private, local, may_lease, wants_notes
+    Watch* twin_of   # the mapping that this copy-on-write one was made from
+    bint private, huge_pages, local, overlaid, may_lease, wants_notes, has_twins
+    bint exposed     # views of it have gone out that no guard covers
     int note      # its inotify watch, or -1
     uint32_t events
     Stamp stamp
+    int64_t opened   # the file's time of change when it was mapped
     int64_t confirmed
     uint64_t ruined  # some of the mapping is no longer the file
     uint64_t moved   # when its pages were last protected, or 1 while they are
@@ -38,8 +44,9 @@ ctypedef struct Watch:
 cdef Watch* watches = NULL
 cdef Watch* spare_watches = NULL
 cdef pthread_mutex_t registry  # never held while waiting for the GIL
-cdef int notes = -1
+cdef Opening notes
 
+notes.number = -1
 pthread_mutex_init(&registry, NULL)
 
 
@@ -58,17 +65,13 @@ cdef inline bint same_stamp(const Stamp* a, const Stamp* b) noexcept nogil:
     return memcmp(a, b, sizeof(Stamp)) == 0
 
 
-cdef bint reopen(int fd) noexcept nogil:
-    """Make `fd` a fresh, read-only opening of its file, which no mapping and no other process shares."""
-    cdef int fresh = open_again(fd)
-    if fresh < 0:
-        return False
-    replace_descriptor(fresh, fd)
-    close(fresh)
-    return True
+cdef inline bint has_stamp(int fd, const Stamp* stamp) noexcept nogil:
+    cdef Stamp seen
+    return read_stamp(fd, &seen) and same_stamp(&seen, stamp)
 
 
-cdef Watch* start_watch(int fd, char* start, size_t span, int64_t offset, bint private, bint may_lease) noexcept nogil:
+cdef Watch* start_watch(const Watch* wanted) noexcept nogil:
+    """`wanted` is zero, but for what describes the mapping, and `may_lease`."""
     pthread_mutex_lock(&registry)
     global watches, spare_watches
     cdef Watch* watch = spare_watches
@@ -81,11 +84,13 @@ cdef Watch* start_watch(int fd, char* start, size_t span, int64_t offset, bint p
             return NULL
         watch.next = watches
         atomic_store(<uint64_t*>&watches, <uint64_t>watch, RELEASE)
-    watch.fd, watch.start, watch.span, watch.offset, watch.private = fd, start, span, offset, private
-    watch.local, watch.may_lease = is_local(fd), may_lease and reopen(fd)
-    watch.wants_notes = watch.events = watch.ruined = watch.moved = watch.calls = 0
-    watch.note = -1
-    read_stamp(fd, &watch.stamp)
+    cdef Watch fresh = wanted[0]
+    cdef uint32_t kind = file_system(fresh.file.number)
+    fresh.next, fresh.note, fresh.local, fresh.overlaid = watch.next, -1, is_local(kind), is_overlay(kind)
+    watch[0] = fresh
+    watch.may_lease = watch.may_lease and reopen(watch.file)
+    read_stamp(watch.file.number, &watch.stamp)
+    watch.opened = watch.stamp.changed
     atomic_store(&watch.state, WATCHED, RELEASE)
     try_lease(watch)
     cdef bint leased = watch.state == LEASED
@@ -106,16 +111,33 @@ cdef void outwait_tick(int64_t changed) noexcept nogil:
 cdef void end_watch(Watch* watch) noexcept nogil:
     global spare_watches
     pthread_mutex_lock(&registry)
-    if watch.state == LEASED:
-        release_lease(watch.fd)  # a duplicate of the descriptor would keep it
+    if watch.state == LEASED and number_of(watch.file) >= 0:
+        release_lease(watch.file.number)  # a duplicate of the descriptor would keep it
     atomic_store(&watch.state, UNUSED, RELEASE)
-    cdef Watch* other = watches if watch.note >= 0 else NULL
-    while other and not (other.state != UNUSED and other.note == watch.note):
+    cdef bint shares_note = False
+    cdef Watch* other = watches if watch.note >= 0 or watch.has_twins else NULL
+    while other:
+        shares_note |= other.state != UNUSED and other.note == watch.note
+        if other.twin_of == watch:
+            other.twin_of = NULL
         other = other.next
-    if watch.note >= 0 and not other:
-        remove_note(notes, watch.note)
+    if watch.note >= 0 and not shares_note and number_of(&notes) >= 0:
+        remove_note(notes.number, watch.note)
     watch.spare, spare_watches = spare_watches, watch
     pthread_mutex_unlock(&registry)
+
+
+cdef void regain(Watch* watch) noexcept nogil:
+    """If the host has closed the watch's descriptor, and with it the lease, get both again."""
+    if watch.state == PRESERVED or number_of(watch.file) >= 0:
+        return
+    atomic_store(&watch.state, WATCHED, ORDERED)
+    cdef Recovery recovery = recover_opening(watch.file, watch.start)
+    if recovery == NAMELESS and watch.local:
+        leave_file(watch, -1)
+    elif recovery == RECOVERED:
+        try_lease(watch)
+        start_notes(watch)
 
 
 cdef bint leases_are_allowed() noexcept:
@@ -124,14 +146,14 @@ cdef bint leases_are_allowed() noexcept:
 
 
 cdef void try_lease(Watch* watch) noexcept nogil:
-    cdef Stamp seen
+    cdef int fd = watch.file.number
     watch.confirmed = coarse_ns()
     # Asking first spares a thread to a process that may not have leases.
-    if watch.may_lease and (keeper or could_lease(watch.fd)) and start_keeper() and take_lease(watch.fd, keeper):
-        if read_stamp(watch.fd, &seen) and same_stamp(&seen, &watch.stamp):
+    if watch.may_lease and (keeper or could_lease(fd)) and start_keeper() and take_lease(fd, keeper):
+        if has_stamp(fd, &watch.stamp):
             atomic_store(&watch.state, LEASED, RELEASE)
         else:
-            release_lease(watch.fd)
+            release_lease(fd)
     elif errno != EAGAIN:  # which only says that a writer has the file open now
         watch.may_lease = False
 
@@ -144,22 +166,32 @@ cdef inline bint is_shielded(Watch* watch) noexcept nogil:
 
 cdef void start_notes(Watch* watch) noexcept nogil:
     """Have the kernel list the file's writes, which tells a chmod from a `cp -p` where no checksum can."""
-    global notes
-    cdef Stamp seen
-    if not watch.wants_notes or watch.note >= 0 or is_shielded(watch):
+    if not watch.wants_notes or watch.note >= 0 or is_shielded(watch) or number_of(watch.file) < 0:
         return
-    if notes < 0:
-        notes = open_notes()
-    watch.note = add_note(notes, watch.fd)
-    if not (read_stamp(watch.fd, &seen) and same_stamp(&seen, &watch.stamp)):
+    cdef int fd
+    if notes_descriptor() < 0 and (fd := open_notes()) >= 0:
+        mark(fd)
+        keep_opening(&notes, fd)
+    watch.note = add_note(notes.number, watch.file.number)
+    if not has_stamp(watch.file.number, &watch.stamp):
         watch.events |= NOTED_WRITE
+
+
+cdef int notes_descriptor() noexcept nogil:
+    """Return that of the inotify instance, or -1. If the host has closed it, every note has gone with it."""
+    cdef Watch* watch = watches if notes.number >= 0 and number_of(&notes) < 0 else NULL
+    while watch:
+        notes.number = watch.note = -1
+        watch = watch.next
+    return notes.number
 
 
 cdef void read_notes() noexcept nogil:
     cdef Note listed[64]  # an event on a file, and not in a folder, has no name after it
     cdef Py_ssize_t size, position
     cdef Watch* watch
-    while notes >= 0 and (size := read(notes, listed, sizeof(listed))) > 0:
+    cdef int fd = notes_descriptor()
+    while fd >= 0 and (size := read(fd, listed, sizeof(listed))) > 0:
         for position in range(size // <Py_ssize_t>sizeof(Note)):
             watch = watches
             while watch:
@@ -173,15 +205,15 @@ cdef void read_notes() noexcept nogil:
 cdef inline bint is_surely_intact(Watch* watch) noexcept nogil:
     """Answer without waiting, and under a lease without a system call."""
     cdef int64_t now = coarse_ns()
-    cdef Stamp seen
     if is_shielded(watch) and (watch.state == PRESERVED or now - watch.confirmed < CONFIRM_EVERY_NS):
         return True
-    if not (read_stamp(watch.fd, &seen) and same_stamp(&seen, &watch.stamp)) or atomic_load(&watch.ruined, ACQUIRE):
+    if not has_stamp(watch.file.number, &watch.stamp) or atomic_load(&watch.ruined, ACQUIRE):
         return False
     if now - watch.confirmed >= CONFIRM_EVERY_NS and not pthread_mutex_trylock(&registry):
+        regain(watch)
         if watch.state == WATCHED:
             try_lease(watch)
-        elif watch.state == LEASED and holds_lease(watch.fd):
+        elif watch.state == LEASED and holds_lease(watch.file.number):
             watch.confirmed = now
         pthread_mutex_unlock(&registry)
     return True
@@ -191,7 +223,8 @@ cdef Verdict examine(Watch* watch, Stamp* seen) noexcept nogil:
     pthread_mutex_lock(&registry)
     cdef int64_t now = coarse_ns()
     cdef Verdict verdict = SUSPECT
-    read_stamp(watch.fd, seen)
+    regain(watch)
+    read_stamp(watch.file.number, seen)
     answer_break(watch)
     read_notes()
     if watch.ruined or watch.state != PRESERVED and seen.size < watch.offset + <int64_t>watch.span:
@@ -205,19 +238,36 @@ cdef Verdict examine(Watch* watch, Stamp* seen) noexcept nogil:
             verdict = RELABELLED
     if verdict == INTACT and watch.state != PRESERVED:
         watch.stamp, watch.confirmed, watch.events = seen[0], now, 0
+        start_notes(watch)
     pthread_mutex_unlock(&registry)
     return verdict
 
 
 cdef bint accept(Watch* watch, const Stamp* vetted) noexcept nogil:
     """Take the file as it was found to be right, unless it has changed again."""
-    cdef Stamp seen
     pthread_mutex_lock(&registry)
-    cdef bint same = read_stamp(watch.fd, &seen) and same_stamp(&seen, vetted) and not watch.ruined
+    cdef bint apart = watch.overlaid and watch.state == WATCHED and differs_from_file(watch)
+    cdef bint same = has_stamp(watch.file.number, vetted) and not watch.ruined
     if same:
-        watch.stamp, watch.events = seen, 0
+        watch.stamp, watch.events = vetted[0], 0
+        if apart:
+            leave_file(watch, -1)
     pthread_mutex_unlock(&registry)
     return same
+
+
+cdef bint differs_from_file(Watch* watch) noexcept nogil:
+    """On overlayfs, a write to a file of the image goes to a copy. Descriptors then show that, and mappings do not."""
+    cdef char block[1 << 14]
+    cdef size_t at = 0, size
+    while at < watch.span:
+        size = min(sizeof(block), watch.span - at)
+        if not read_fully(watch.file.number, block, size, watch.offset + at):
+            return False
+        if memcmp(block, watch.start + at, size):
+            return True
+        at += size
+    return False
 
 
 cdef void before_fork() noexcept nogil:
@@ -226,9 +276,11 @@ cdef void before_fork() noexcept nogil:
     read_notes()
     cdef Watch* watch = watches
     while watch:
-        if watch.state == LEASED and watch.local and read_stamp(watch.fd, &seen):
+        if watch.state == LEASED and watch.local:
+            regain(watch)
+            read_stamp(watch.file.number, &seen)
             answer_break(watch)
-            if watch.state == LEASED:
+            if watch.state == LEASED and seen.size:
                 watch.stamp = seen
         watch = watch.next
 
@@ -239,18 +291,20 @@ cdef void after_fork() noexcept nogil:
 
 cdef void after_fork_in_child() noexcept nogil:
     """A lease and its signal belong to the parent, which may exit first, so the child takes its own."""
-    global keeper, notes
+    global keeper, keeper_woke
     cdef int code = errno
-    if notes >= 0:
-        close(notes)
-    keeper, notes = 0, -1
+    close_opening(&notes)
+    keeper = keeper_woke = 0
     cdef Watch* watch = watches
     while watch:
         if watch.state in (LEASED, WATCHED):
             watch.state, watch.note = WATCHED, -1
-            watch.may_lease = watch.may_lease and reopen(watch.fd)
-            try_lease(watch)
-            start_notes(watch)
+            if number_of(watch.file) < 0:
+                regain(watch)
+            else:
+                watch.may_lease = watch.may_lease and reopen(watch.file)
+                try_lease(watch)
+                start_notes(watch)
         watch = watch.next
     pthread_mutex_unlock(&registry)
     set_errno(code)

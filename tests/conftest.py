@@ -7,6 +7,25 @@ import mmrt
 from benchmarks.builder import Builder
 from tests.support import dense_model
 
+_homes = itertools.count()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _spare_the_real_home(tmp_path_factory):
+    """For fixtures that outlive a test."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MMRT_STAGE", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def home(_spare_the_real_home, tmp_path_factory):
+    """Where the host's copies go, in this test and its children. It is made with the first of them."""
+    folder = tmp_path_factory.getbasetemp() / "homes" / str(next(_homes))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MMRT_STAGE", str(folder))
+        yield folder
+
 
 @pytest.fixture
 def rng():

@@ -220,10 +220,8 @@ def test_forked_children_are_guarded_on_their_own(model, other, state, parent, c
     assert outcomes == ["right" if state == "leased" else "refused"] * (1 + (parent == "stays"))
 
 
-def test_workers_share_one_nameless_copy_that_the_kernel_can_evict(tmp_path, leased, monkeypatch):
+def test_workers_share_one_copy_that_the_kernel_can_evict(tmp_path, leased, home):
     mmrt.save(path := tmp_path / "w.mmrt", {"w": np.ones(16 << 20, np.float32)})
-    (folder := tmp_path / "temporary").mkdir()
-    monkeypatch.setenv("TMPDIR", str(folder))
     code = """import mmrt, os, sys
 w = (package := mmrt.open(sys.argv[1]))["w"].numpy()
 print(flush=True), input()
@@ -236,9 +234,8 @@ print(w.min(), os.fstat(package.file.fileno()).st_ino, package.memory().private,
         print(file=worker.stdin, flush=True)
     (report,) = {worker.stdout.readline() for worker in workers}
     assert [worker.communicate("\n")[0] for worker in workers] == [""] * 3
-    assert (
-        report.split()[::2] == ["1.0", "0"] and int(report.split()[1]) != path.stat().st_ino and not os.listdir(folder)
-    )
+    (copy,) = (file for file in home.glob("*/*") if file.name != "lock")
+    assert report.split() == ["1.0", str(copy.stat().st_ino), "0"]
 
 
 def test_written_pages_survive_with_writers_at_work(tmp_path, leased):

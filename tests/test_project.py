@@ -21,6 +21,7 @@ LAYERS = [
     "_proto",
     "_core",
     "storage",
+    "staging",
     "graph",
     "formats",
     "ops",

@@ -14,9 +14,9 @@ import pytest
 
 import mmrt
 from mmrt import errors
-from mmrt.formats import remotes
-from mmrt.formats.remotes import without_secrets
-from mmrt.formats.staging import stage
+from mmrt.formats.staged import stage
+from mmrt.staging import remotes
+from mmrt.staging.remotes import without_secrets
 from tests.saved_models import write_bundle, write_saved_model
 from tests.support import assert_same, dense_model, flip_bit, mappings, python, write_safetensors
 
@@ -85,7 +85,7 @@ def test_the_source_is_never_mapped_and_fsspec_is_not_needed(source, cache, monk
     code = """
         import sys
         sys.modules["fsspec"] = None
-        from mmrt.formats.staging import stage
+        from mmrt.formats.staged import stage
         print(stage(*sys.argv[1:]).identity)
         stage("http://127.0.0.1:1/m?token=hunter2", sys.argv[2])
     """
@@ -156,7 +156,7 @@ def test_field_report_28_a_damaged_source_is_refused_by_its_own_name(tmp_path, c
 def test_a_full_disk_is_an_error_that_leaves_nothing(source, cache):
     code = """
         import resource, sys
-        from mmrt.formats.staging import stage
+        from mmrt.formats.staged import stage
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
         stage(*sys.argv[1:])
     """

@@ -96,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("models", nargs="+", metavar="model")
 
     sub = command("memory", sharing.memory, "show how much of a model is cached, and which processes map it")
-    sub.add_argument("model")
+    sub.add_argument("model", nargs="?", help="without one, list this host's copies")
     sub.add_argument("--json", action="store_true", help="print JSON")
 
     run = command("run", running.run, "run a model on .npy files")

@@ -28,7 +28,7 @@ class File(NamedTuple):
 
     def is_mapped_by(self, area: Area) -> bool:
         if area.file != self.key:
-            return False
+            return self._copy_in(area) == self.status.st_ctime_ns
         with suppress(OSError):  # btrfs lists all its subvolumes as one device, and each numbers its own inodes
             other = os.stat(area.path)
             return other.st_ino != self.status.st_ino or other.st_dev == self.status.st_dev
@@ -36,10 +36,15 @@ class File(NamedTuple):
 
     def has_replaced(self, area: Area) -> bool:
         """It was renamed over the area's file, or was overwritten and the guard moved the area to a copy."""
-        preserved = rf"/\.mmrt-\w+-{self.status.st_dev:x}-{self.status.st_ino:x}-"
         return area.file != self.key and (
-            area.path == f"{self.path} (deleted)" or bool(re.search(preserved, area.path))
+            area.path == f"{self.path} (deleted)" or self._copy_in(area) not in (None, self.status.st_ctime_ns)
         )
+
+    def _copy_in(self, area: Area) -> int | None:
+        """If the area maps one of the host's copies of this file, return the file's time of change at the copying."""
+        inode = f"{self.status.st_dev:x}-{self.status.st_ino:x}"
+        found = re.search(rf"/mmrt-[a-z]+-\w+/{inode}-\w+-\w+-(\w+)-", area.path)  # as a mapping's `version` is made
+        return int(found[1], 16) if found else None
 
 
 class Process(NamedTuple):

@@ -17,6 +17,7 @@ from mmrt.formats.folders import file_behind
 from mmrt.formats.listed import reading
 from mmrt.formats.opened import open_source
 from mmrt.formats.sharded import open_shards
+from mmrt.storage import copies
 from mmrt.storage.filesystem import os_errors
 from mmrt.text import printable, size_of, table
 
@@ -44,7 +45,7 @@ def _named_by(path: str) -> list[str]:
         return []
     with formats.open(path, huge_pages=False) as package:
         mapped = [file for file in package.files if isinstance(file, MMapAllocation)]
-        return [os.readlink(f"/proc/self/fd/{file.fileno()}") for file in mapped]
+        return [file.path for file in mapped]
 
 
 def describe(model: str) -> dict[str, Any]:
@@ -63,7 +64,31 @@ def describe(model: str) -> dict[str, Any]:
         ],
         "total": {key: sum(getattr(each.memory, key) for each in found) for key in _SIZES},
         "unreadable_processes": unreadable,
+        "copies": _describe_copies({file.path for file in files} | {os.path.abspath(model)}),
     }
+
+
+def _describe_copies(sources: set[str] | None = None) -> list[dict[str, Any]]:
+    """List the host's copies that were made from these files, or all of them, from the last that was used."""
+    return [
+        {
+            "source": each.source,
+            "purpose": each.purpose,
+            "folder": each.folder,
+            "bytes": each.nbytes,
+            "in_use": each.is_in_use,
+        }
+        for each in reversed(copies.entries())
+        if sources is None or each.source in sources
+    ]
+
+
+def _copies_table(found: list[dict[str, Any]]) -> str:
+    rows = [
+        [each["source"], each["purpose"], each["folder"], "yes" if each["in_use"] else "no", size_of(each["bytes"])]
+        for each in found
+    ]
+    return table(["host's copy of", "purpose", "folder", "in use", "size"], rows, 1) if rows else ""
 
 
 def _bar(part: int, whole: int) -> str:
@@ -98,6 +123,7 @@ def _report(facts: dict[str, Any]) -> str:
         users = [_process_row(f"{each['pid']}{'*' * each['replaced']}", each["command"], each, whole) for each in found]
         users.append(_process_row("total", _processes(len({each["pid"] for each in found})), facts["total"], whole))
         parts.append(table(["pid", "command", "share", *_SIZES], users, 3))
+    parts.append(_copies_table(facts["copies"]))
     notes = [] if found else [f"No process maps {printable(facts['path'])}."]
     if any(each["replaced"] for each in found):
         notes.append("* still maps an older version, which has been replaced or overwritten.")
@@ -111,5 +137,9 @@ def _report(facts: dict[str, Any]) -> str:
 def memory(args: argparse.Namespace) -> None:
     if not os.path.exists("/proc/self/smaps"):
         raise UnimplementedError("`mmrt memory` needs Linux's /proc")
-    facts = describe(args.model)
-    print(json.dumps(facts, indent=2) if args.json else _report(facts))
+    if args.model is None:
+        facts = {"copies": _describe_copies()}
+        text = _copies_table(facts["copies"]) or "This host has no copies of yours."
+    else:
+        text = _report(facts := describe(args.model))
+    print(json.dumps(facts, indent=2) if args.json else text)

@@ -38,12 +38,12 @@ def open_expecting(
     """A staged copy that has this `identity` is taken without asking the source."""
     location = staged = None
     if stage is not None or is_url(source):
-        from mmrt.formats import staging
+        from mmrt.formats.staged import stage as copy_to_host
 
         if not isinstance(source, str | os.PathLike):
             raise InvalidArgumentError("only a path or a URL can be staged")
         location, stage = str(source) if is_url(source) else absolute(source), stage and absolute(stage)
-        source, staged = staging.stage(location, stage, identity)
+        source, staged = copy_to_host(location, stage, identity)
     try:
         opened = open_source(source, mode, offset, length, huge_pages)
     except NotFoundError:
@@ -52,6 +52,10 @@ def open_expecting(
         if not isinstance(source, str | os.PathLike) or (path := file_behind(os.fsdecode(source))) is None:
             raise
         opened = open_source(path, mode, offset, length, huge_pages)
+    if staged:
+        from mmrt.storage.copies import hold
+
+        hold(opened.file)
     package = read(opened)
     if opened.has_path:
         options = mode, offset, length, huge_pages, stage

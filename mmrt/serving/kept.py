@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import weakref
 from typing import Any
 
 from mmrt import formats
-from mmrt._core import Allocation, MMapAllocation
+from mmrt._core import Allocation, Descriptor, MMapAllocation
 from mmrt.errors import DataLossError, InvalidArgumentError, NotFoundError
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import Package
@@ -16,20 +14,18 @@ from mmrt.storage.package import Package
 class _File:
     """A file that was read into memory has no descriptor, so its bytes are kept."""
 
+    _kept: Descriptor | Allocation
+
     def __init__(self, file: Allocation, path: str) -> None:
-        self._path, self._copy = path, None
+        self._path, self._kept, self._span = path, file, (0, file.nbytes)
         if isinstance(file, MMapAllocation):
-            self._descriptor = file.duplicate()
-            self._span = file.offset, file.nbytes
-            weakref.finalize(self, os.close, self._descriptor).atexit = False
-        else:
-            self._copy = file
+            self._kept, self._span = file.duplicate() or file, (file.offset, file.nbytes)
 
     def open(self, huge_pages: bool) -> Allocation:
-        if self._copy is not None:
-            return self._copy
+        if isinstance(self._kept, Allocation):
+            return self._kept
         try:
-            file = MMapAllocation(self._descriptor, *self._span, huge_pages=huge_pages)
+            file = MMapAllocation(self._kept.fileno(), *self._span, huge_pages=huge_pages)
         except (DataLossError, InvalidArgumentError):
             raise DataLossError(f"{self._path} was cut short") from None
         file.name = self._path

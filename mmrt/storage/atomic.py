@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import stat
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any
 
-from mmrt._core import reserve_disk, write_back
+from mmrt._core import Descriptor, reserve_disk, write_back
 from mmrt.errors import FailedPreconditionError, InvalidArgumentError, from_os_error
 from mmrt.storage.filesystem import Path, os_errors
 from mmrt.storage.temporary import Temporary, has_its_name
@@ -102,15 +101,17 @@ class AtomicFile:
         finally:
             self.discard()
 
-    def require_open(self) -> io.FileIO:
-        if self._temporary is None or self._temporary.file is None:
+    def require_open(self) -> Descriptor:
+        if self._temporary is None or self._temporary.file is None or self._temporary.file.closed:
             raise FailedPreconditionError(f"the writer of {self.path} is closed")
         return self._temporary.file
 
     def _drain(self, parts: list[memoryview]) -> None:
         file = self.require_open()
         try:
-            reserve_disk(file.fileno(), file.tell(), sum(map(len, parts)))  # a third faster on ext4
+            reserve_disk(
+                file.fileno(), os.lseek(file.fileno(), 0, os.SEEK_CUR), sum(map(len, parts))
+            )  # a third faster on ext4
             while any(parts):
                 done = os.writev(file.fileno(), parts)
                 for position, part in enumerate(parts):

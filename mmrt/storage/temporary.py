@@ -11,26 +11,27 @@ import io
 import itertools
 import os
 from contextlib import suppress
-from functools import partial
 
 import xxhash
+
+from mmrt._core import Descriptor
 
 
 class Temporary:
     def __init__(self, target: str) -> None:
-        self.file: io.FileIO | None = None
+        self.file: Descriptor | None = None
         self._folder, name = os.path.split(target)
         self._prefix = f".mmrt-{xxhash.xxh32_hexdigest(os.fsencode(name))}-"
         self._mark, self._owner = self._path("several"), os.getpid()
 
-    def claim(self, mode: int) -> io.FileIO:
+    def claim(self, mode: int) -> Descriptor:
         """Create and lock the first name that no live writer holds."""
         self._clear()
         for number in itertools.count():
             if number:
                 self._leave_mark()
             with suppress(FileExistsError):
-                self.file = io.FileIO(self._path(number), "x", opener=partial(os.open, mode=mode))
+                self.file = Descriptor(self._path(number), os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
                 if _lock(self.file) is not False:  # else another writer took it for abandoned before it was locked
                     if number:
                         self._leave_mark()  # again, as it may have been cleared meanwhile
@@ -76,7 +77,7 @@ class Temporary:
         return os.path.join(self._folder, f"{self._prefix}{label}.tmp")
 
 
-def has_its_name(file: io.FileIO) -> bool:
+def has_its_name(file: Descriptor | io.FileIO) -> bool:
     with suppress(FileNotFoundError):
         return os.path.samestat(os.fstat(file.fileno()), os.lstat(file.name))
     return False
@@ -92,7 +93,7 @@ def _remove_if_abandoned(path: str) -> None:
                 os.unlink(path)
 
 
-def _lock(file: io.FileIO) -> bool | None:
+def _lock(file: Descriptor | io.FileIO) -> bool | None:
     """Say whether `file` is now locked and still has its name; None if the mount has no locks."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -18,7 +18,7 @@ import pytest
 
 import mmrt
 from mmrt import errors
-from mmrt.formats.staging import stage
+from mmrt.formats.staged import stage
 from tests.support import ROOT, assert_same, flip_bit, is_mapped_from, python
 from tests.test_staging import saved, staged_files, weights, write_served, write_shards
 from tests.web import Server
@@ -27,7 +27,7 @@ WORKER = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
 import aiohttp, fsspec
-from mmrt.formats.staging import stage
+from mmrt.formats.staged import stage
 print("ready", flush=True)
 sys.stdin.read()
 print(*set(ThreadPoolExecutor(3).map(lambda _: stage(*sys.argv[1:]).path, range(3))))
@@ -96,7 +96,7 @@ def test_a_child_forked_during_a_download_waits_for_it_and_can_fetch_too(server,
     server.midway = lambda: time.sleep(0.5)
     code = """
         import os, pathlib, sys, threading, time
-        from mmrt.formats.staging import stage
+        from mmrt.formats.staged import stage
         url, cache = sys.argv[1:]
         (thread := threading.Thread(target=stage, args=(url, cache))).start()
         while not list(pathlib.Path(cache).rglob("*.tmp")): time.sleep(0.01)

@@ -15,13 +15,11 @@ from contextlib import contextmanager
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Protocol
 from urllib.parse import quote, unquote, urlsplit
 
 from mmrt import errors
 from mmrt.extras import library
-from mmrt.formats.folders import file_behind
-from mmrt.formats.opened import leads_below, names_below
 
 _CHUNK = 4 << 20
 _PATIENCE = 30  # seconds of silence after which a server counts as unreachable
@@ -47,6 +45,16 @@ class Stamp(NamedTuple):
     fresh: bool = False  # written in this tick of the source's clock, so another write might leave `version` as it is
 
 
+class Folders(Protocol):
+    """What the formats know of how a model's files lie."""
+
+    def main_file(self, path: str) -> str | None:
+        """Return the file that a local folder or a checkpoint's prefix stands for."""
+
+    def confines(self, name: str, folder: str | None = None, asker: str = "") -> bool:
+        """Say whether a name stays in or below its folder. Given a local `folder`, its links are followed too."""
+
+
 def without_secrets(source: str) -> str:
     """Return a URL without its user, password and query. A path is returned as it is."""
     if "://" not in source:
@@ -64,24 +72,30 @@ def _is_fresh(modified: object, now: float | None = None) -> bool:
     return isinstance(seconds, int | float) and seconds % _TICK == 0 and 0 <= (now or time.time()) - seconds < _TICK
 
 
-def remote_at(source: str) -> Remote:
+def remote_at(source: str, folders: Folders) -> Remote:
     if "\0" in source:
         raise errors.InvalidArgumentError(f"{without_secrets(source)!r} holds a NUL character")
     if "://" not in source:
-        return Mount(source)
+        return Mount(source, folders)
     if source.startswith("file:///"):
-        return Mount(unquote(source.removeprefix("file://")))
-    return Web(source) if re.match("https?://", source) else Store(source)
+        return Mount(unquote(source.removeprefix("file://")), folders)
+    return (Web if re.match("https?://", source) else Store)(source, folders)
 
 
 class Remote:
     """A model's files, by their names relative to the folder of its main file."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, folders: Folders) -> None:
         self.shown = without_secrets(source)
-        self.folder = ""
+        self.folder, self._folders = "", folders
         # The same whatever the password, which must not be guessable from a hash in a file's name.
         self.address = re.sub(_CREDENTIALS, lambda found: found[0].partition(":")[0].rstrip("@") + "@", source)
+
+    def __enter__(self) -> Remote:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
 
     def locate(self) -> str:
         """Set `folder`, and return the name of the main file, which a folder or a checkpoint's prefix only implies."""
@@ -105,7 +119,7 @@ class Remote:
 
     def confines(self, name: str, main: str) -> bool:
         """Say whether a file that the model names lies in or below its folder."""
-        return names_below(name)
+        return self._folders.confines(name)
 
     def stamp(self, name: str) -> Stamp:
         with self._failures(name):
@@ -171,17 +185,17 @@ def _translated(error: BaseException, action: str) -> errors.Error:
 class Mount(Remote):
     """A path, which is read and never mapped."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, folders: Folders) -> None:
         self.source = source if os.path.isabs(source) else os.path.join(os.getcwd(), source)
-        super().__init__(str(Path(self.source)))
+        super().__init__(str(Path(self.source)), folders)
 
     def locate(self) -> str:
-        path = self.source if os.path.isfile(self.source) else file_behind(self.source) or self.source
+        path = self.source if os.path.isfile(self.source) else self._folders.main_file(self.source) or self.source
         self.folder, name = os.path.split(path)
         return name
 
     def confines(self, name: str, main: str) -> bool:
-        return names_below(name) and leads_below(self.path(name), self.folder, self.path(main))
+        return self._folders.confines(name, self.folder, self.path(main))
 
     def _stamp(self, name: str) -> Stamp:
         status = os.stat(self.path(name))
@@ -197,8 +211,8 @@ class Mount(Remote):
 class Store(Remote):
     """A file system of fsspec's that can list its folders, such as an object store."""
 
-    def __init__(self, source: str) -> None:
-        super().__init__(source)
+    def __init__(self, source: str, folders: Folders) -> None:
+        super().__init__(source, folders)
         self._source, self._fsspec = source, library("fsspec", "remote", f"opening {self.shown}")
 
     def locate(self) -> str:
@@ -222,7 +236,7 @@ class Store(Remote):
                     Path(outline, name).parent.mkdir(exist_ok=True)
                     Path(outline, name).touch()
             with renamed(outline, self.shown):
-                return os.path.relpath(str(file_behind(outline)), outline)
+                return os.path.relpath(str(self._folders.main_file(outline)), outline)
 
     def title(self, name: str) -> str:
         return self.shown if self.path(name) == self._path else f"{self.place(name)} of {self.shown}"
@@ -244,8 +258,8 @@ class Store(Remote):
 class Web(Remote):
     """An HTTP server. It cannot list a folder, but serves the files that a model names, under the same query."""
 
-    def __init__(self, source: str) -> None:
-        super().__init__(source)
+    def __init__(self, source: str, folders: Folders) -> None:
+        super().__init__(source, folders)
         fsspec, aiohttp = (library(name, "remote", f"opening {self.shown}") for name in ("fsspec", "aiohttp"))
         logging.getLogger("fsspec.http").addFilter(_scrub_record)
         with self._failures():

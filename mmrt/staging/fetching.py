@@ -1,4 +1,4 @@
-"""One verified local copy per host of a model that lies at a URL, or on a mount that should not be mapped."""
+"""Deciding whether a source has changed, and fetching and checking a new copy of it."""
 
 from __future__ import annotations
 
@@ -6,21 +6,22 @@ import json
 import logging
 import os
 import posixpath
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import xxhash
 
-from mmrt import formats
 from mmrt._core import FOOTER_SIZE
-from mmrt.errors import DataLossError, Error, InvalidArgumentError, NotFoundError, from_os_error
-from mmrt.formats.opened import open_source
-from mmrt.formats.remotes import Changed, Remote, Stamp, Unreachable, remote_at, renamed
-from mmrt.formats.shelf import Copy, Record, Shelf
+from mmrt.errors import DataLossError, Error, InvalidArgumentError, NotFoundError, PermissionDeniedError, from_os_error
+from mmrt.staging.cache import Copy, Record, StagingCache, caches_for
+from mmrt.staging.remotes import Changed, Remote, Stamp, Unreachable, renamed
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.package import IndexedPackage, Package
 
 _ATTEMPTS = 3  # at a source that changes while it is read
+
+# Opens the model at a local path. It calls back with a file's path and each name in it, before it looks for that name.
+Read = Callable[[str, Callable[[str, str], None]], Package]
 
 _log = logging.getLogger("mmrt")
 
@@ -30,44 +31,43 @@ class Staged(NamedTuple):
     identity: str  # the same on every host for the same bytes
 
 
-def stage(source: str, directory: str | None, expected: str | None = None) -> Staged:
-    """Return a copy of what `source` holds now, in `directory` or else the user's cache.
+def fetch(remote: Remote, read: Read, directory: str | None, expected: str | None) -> Staged:
+    """Return a copy of what `remote` holds, from `directory` or else the first of the host's homes that will do."""
+    failure: Error = PermissionDeniedError(f"cannot stage {remote.shown}: no folder can be written. Set MMRT_STAGE.")
+    for cache in caches_for(directory, remote.shown, remote.address):
+        try:
+            copy = (cache.copy(expected) if expected else None) or _latest(remote, read, cache)
+        except Error:
+            raise
+        except OSError as error:
+            failure = from_os_error(error, f"stage {remote.shown} in {cache.home}")
+            if not isinstance(failure, PermissionDeniedError):
+                break
+        else:
+            cache.note_use()
+            return Staged(str(copy.path), copy.identity)
+    raise failure
 
-    A copy whose identity is `expected` is returned without asking the source. If the source cannot be reached, the
-    last copy is returned, and a warning is logged.
-    """
-    remote = remote_at(source)
-    shelf = Shelf(directory, remote.shown, remote.address)
-    try:
-        copy = (shelf.copy(expected) if expected else None) or _latest(remote, shelf)
-    except Error:
-        raise
-    except OSError as error:
-        raise from_os_error(error, f"stage {remote.shown} in {shelf.root}") from None
-    shelf.note_use()
-    return Staged(str(copy.path), copy.identity)
 
-
-def _latest(remote: Remote, shelf: Shelf) -> Copy:
-    seen = shelf.record()
+def _latest(remote: Remote, read: Read, cache: StagingCache) -> Copy:
+    seen = cache.record()
     try:
         main = remote.locate()
-        if seen and (copy := _unchanged(remote, shelf, main, seen)):
+        if seen and (copy := _unchanged(remote, cache, main, seen)):
             return copy
     except Unreachable as error:
-        if not (seen and (copy := shelf.copy(seen.identity))):
+        if not (seen and (copy := cache.copy(seen.identity))):
             raise
         _log.warning("%s. Using the copy that was staged earlier, %s.", error, copy.identity)
         return copy
-    with shelf.locked():
-        record = shelf.record()
-        if record and record != seen and (copy := _unchanged(remote, shelf, main, record, awaited=True)):
+    with cache.locked():
+        record = cache.record()
+        if record and record != seen and (copy := _unchanged(remote, cache, main, record, awaited=True)):
             return copy
-        shelf.tidy_others()
-        return _fetch(remote, shelf, main)
+        return _fetch(remote, read, cache, main)
 
 
-def _unchanged(remote: Remote, shelf: Shelf, main: str, record: Record, *, awaited: bool = False) -> Copy | None:
+def _unchanged(remote: Remote, cache: StagingCache, main: str, record: Record, *, awaited: bool = False) -> Copy | None:
     """Return the record's copy if the source still holds it.
 
     A source that has no versions is trusted only for a download that ended while the caller was waiting for it.
@@ -75,7 +75,7 @@ def _unchanged(remote: Remote, shelf: Shelf, main: str, record: Record, *, await
     if record.main != remote.place(main):
         remote.stamp(main)  # raises if a folder was taken for a file only because it could not be reached
         return None
-    if not (copy := shelf.copy(record.identity)):
+    if not (copy := cache.copy(record.identity)):
         return None
     stamps = {name: _stamp_or_none(remote, name) for name in record.stamps}
     if not all(_agrees(stamps[name], recorded) for name, recorded in record.stamps.items()):
@@ -112,20 +112,20 @@ def _same_footer(remote: Remote, main: str, stamp: Stamp | None, copy: Copy) -> 
         return theirs == os.pread(file.fileno(), len(copy.footer), copy.footer.start)
 
 
-def _fetch(remote: Remote, shelf: Shelf, main: str) -> Copy:
+def _fetch(remote: Remote, read: Read, cache: StagingCache, main: str) -> Copy:
     for _ in range(_ATTEMPTS):
         stamp = remote.settled_stamp(main)
         # A package that was uploaded again, or whose URL was signed again, needs no download.
-        if copy := next((each for each in shelf.copies() if _same_footer(remote, main, stamp, each)), None):
-            shelf.remember(copy, remote.place(main), {main: _recorded(stamp)})
+        if copy := next((each for each in cache.copies() if _same_footer(remote, main, stamp, each)), None):
+            cache.remember(copy, remote.place(main), {main: _recorded(stamp)})
             return copy
-        download = _Download(remote, shelf.start(), main)
+        download = _Download(remote, read, cache, main)
         try:
             identity, footer = download.verified(stamp)
         except Changed:
             continue
-        copy = shelf.finish(identity, main, download.digests, footer)
-        shelf.remember(copy, remote.place(main), download.stamps)
+        copy = cache.finish(identity, main, download.digests, footer)
+        cache.remember(copy, remote.place(main), download.stamps)
         return copy
     raise DataLossError(
         f"{remote.shown} changed while it was being fetched, {_ATTEMPTS} times. Is it still being written?"
@@ -135,8 +135,8 @@ def _fetch(remote: Remote, shelf: Shelf, main: str) -> Copy:
 class _Download:
     """Fetches the main file, and then each file that its reader asks for."""
 
-    def __init__(self, remote: Remote, folder: Path, main: str) -> None:
-        self.remote, self.folder, self.main = remote, folder, main
+    def __init__(self, remote: Remote, read: Read, cache: StagingCache, main: str) -> None:
+        self.remote, self.read, self.cache, self.folder, self.main = remote, read, cache, cache.start(), main
         self.stamps: dict[str, list[Any] | None] = {}
         self.digests: dict[str, str] = {}
 
@@ -145,7 +145,7 @@ class _Download:
         path, title = str(self.folder / self.main), self.remote.title(self.main)
         try:
             self._copy(self.main, stamp)
-            with renamed(f"{self.folder}/", ""), renamed(path, title), self._read(path) as package:
+            with renamed(f"{self.folder}/", ""), renamed(path, title), self.read(path, self._want) as package:
                 if package.has_checksums:
                     package.verify(unmap=True)
                 end = package.index.directory_offset if isinstance(package, IndexedPackage) else None
@@ -155,11 +155,6 @@ class _Download:
             raise
         self._check_unchanged()
         return identity, None if end is None else range(end - FOOTER_SIZE, end)
-
-    def _read(self, path: str) -> Package:
-        opened = open_source(path, "auto", 0, None, True)
-        opened.on_sibling = self._want
-        return formats.read(opened)
 
     def _hash(self) -> str:
         others = sorted(item for item in self.digests.items() if item[0] != self.main)
@@ -189,6 +184,7 @@ class _Download:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:  # a reader would take it for damage
             raise from_os_error(error, f"create {path.parent}") from None
+        self.cache.make_room(stamp.size or 0)
         with AtomicFile(path) as file:
             for chunk in self.remote.chunks(name, stamp):
                 file.write(chunk)

@@ -1,6 +1,5 @@
-"""The local copies of one source, in a folder of their own.
+"""StagingCache: the local copies of one source, which are one entry among the host's copies.
 
-mmrt-HASH/lock               held by whoever changes anything here
 mmrt-HASH/HASH.json          a Record, for each user and query that the source was asked with
 mmrt-HASH/IDENTITY/files/    a verified copy, which appears by one rename and is never written again
 mmrt-HASH/IDENTITY/manifest  what those files were when they were verified
@@ -9,9 +8,7 @@ mmrt-HASH/partial/           a copy in the making
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
-import io
 import json
 import os
 import re
@@ -21,26 +18,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import xxhash
 
+from mmrt._core import EntryLock
+from mmrt.storage import copies
 from mmrt.storage.atomic import AtomicFile
-from mmrt.storage.temporary import has_its_name
 
-_KEPT_UNUSED = 30 * 24 * 3600  # seconds
 _HASH = "[0-9a-f]{32}"
-
-_locks: WeakSet[io.FileIO] = WeakSet()
-
-
-def _drop_inherited_locks() -> None:
-    """A child would otherwise keep the lock of a parent that is killed."""
-    for file in list(_locks):
-        file.close()
-
-
-os.register_at_fork(after_in_child=_drop_inherited_locks)
 
 
 class Record(NamedTuple):
@@ -88,15 +73,21 @@ def _read_record(path: Path) -> Record | None:
         return None
 
 
-class Shelf:
-    def __init__(self, directory: str | None, source: str, address: str) -> None:
-        """`source` has no secrets. `address` tells apart the users and queries that it is asked with."""
-        cache = os.environ.get("XDG_CACHE_HOME", "")
-        default = os.path.join(cache if os.path.isabs(cache) else os.path.expanduser("~/.cache"), "mmrt")
-        self.root = Path(directory or os.environ.get("MMRT_STAGE") or default).absolute()
-        self._mode = 0o777 if directory else 0o700
-        self._folder = self.root / f"mmrt-{_hashed(source.rstrip('/'))}"
-        self._record = self._folder / f"{_hashed(address.rstrip('/'))}.json"
+def caches_for(directory: str | None, source: str, address: str) -> Iterator[StagingCache]:
+    """Yield the places for a source's copies, best first.
+
+    `source` has no secrets. `address` tells apart the users and queries that it is asked with.
+    """
+    name = f"mmrt-{_hashed(source.rstrip('/'))}"
+    for folder in [os.path.join(directory, name)] if directory else copies.folders_for(name):
+        yield StagingCache(Path(folder).absolute(), source, address, private=not directory)
+
+
+class StagingCache:
+    def __init__(self, folder: Path, source: str, address: str, *, private: bool) -> None:
+        self.home, self._folder, self._has_new_copy = folder.parent, folder, False
+        self._lock = EntryLock(folder, f"{copies.STAGED}\n{source}", private)
+        self._record = folder / f"{_hashed(address.rstrip('/'))}.json"
 
     def record(self) -> Record | None:
         return _read_record(self._record)
@@ -123,17 +114,21 @@ class Shelf:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Wait until no other thread or process is changing the shelf. It is tidied afterwards."""
-        while True:
-            self.root.mkdir(self._mode, parents=True, exist_ok=True)
-            self._folder.mkdir(self._mode, exist_ok=True)
-            with _lock(self._folder, fcntl.LOCK_EX) as held:
-                if held:
-                    try:
-                        yield
-                    finally:
-                        _tidy(self._folder)
-                    return
+        """Wait until no other thread or process is changing these copies. They are tidied afterwards."""
+        self.home.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+            try:
+                yield
+            finally:
+                self._tidy()
+        finally:
+            self._lock.release()
+        if self._has_new_copy:
+            copies.announce(str(self._folder))
+
+    def make_room(self, nbytes: int) -> None:
+        copies.make_room(str(self.home), nbytes)
 
     def start(self) -> Path:
         """Return an empty folder for the files of a new copy."""
@@ -152,6 +147,7 @@ class Shelf:
         _write(partial / "manifest", {"main": main, "files": files, "footer": footer and (footer.start, footer.stop)})
         shutil.rmtree(home, ignore_errors=True)
         partial.rename(home)
+        self._has_new_copy = True
         return Copy(identity, home / "files" / main, footer)
 
     def remember(self, copy: Copy, main: str, stamps: dict[str, list[Any] | None]) -> None:
@@ -159,44 +155,12 @@ class Shelf:
         previous = None if last is None else last.previous if last.identity == copy.identity else last.identity
         _write(self._record, Record(copy.identity, previous, main, stamps, time.time_ns())._asdict())
 
-    def tidy_others(self) -> None:
-        for folder in self.root.iterdir():
-            if folder != self._folder and re.fullmatch(f"mmrt-{_HASH}", folder.name):
-                with suppress(OSError), _lock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB) as held:
-                    if held:
-                        _tidy(folder)
-
-
-@contextmanager
-def _lock(folder: Path, operation: int) -> Iterator[bool]:
-    """Give False if the last holder removed the folder."""
-    try:
-        file = io.FileIO(folder / "lock", "a")  # not a bare descriptor, which a Ctrl-C could leave locked for ever
-    except FileNotFoundError:
-        file = None
-    if file is None:
-        yield False
-        return
-    with file:
-        _locks.add(file)
-        try:
-            fcntl.flock(file, operation)
-            yield has_its_name(file)
-        finally:
-            if not file.closed:
-                fcntl.flock(file, fcntl.LOCK_UN)
-
-
-def _tidy(folder: Path) -> None:
-    """Remove all that no recent record names. Unlinking leaves a mapped file as it is."""
-    kept: set[str | None] = set()
-    for path in folder.glob("*.json"):
-        if (record := _read_record(path)) and time.time() - path.stat().st_mtime < _KEPT_UNUSED:
-            kept |= {path.name, record.identity, record.previous}
-    for path in folder.iterdir():
-        if path.name not in kept and path.name != "lock":
-            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
-    if not kept:
-        with suppress(OSError):  # a newcomer may have made a new lock already
-            (folder / "lock").unlink()
-            folder.rmdir()
+    def _tidy(self) -> None:
+        """Remove all that no recent record names. Unlinking leaves a mapped file as it is."""
+        kept: set[str | None] = {"lock"}
+        for path in self._folder.glob("*.json"):
+            if (record := _read_record(path)) and time.time() - path.stat().st_mtime < copies.KEPT_UNUSED:
+                kept |= {path.name, record.identity, record.previous}
+        for path in self._folder.iterdir():
+            if path.name not in kept:
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
