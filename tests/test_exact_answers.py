@@ -43,6 +43,15 @@ def test_a_scatter_passes_over_an_update_that_is_nan(run, op, expected):
     np.testing.assert_array_equal(got, np.float32(expected))
 
 
+@pytest.mark.parametrize(
+    ("width", "expected"), [(3, [2, 2, 2, LOWEST, LOWEST, INF]), (1, [LOWEST, 2, 1, LOWEST, LOWEST, INF])]
+)
+def test_a_max_pool_passes_over_nan_but_a_reduction_does_not(run, width, expected):
+    x, attrs = TRIPLES.reshape(6, 1, 3, 1).repeat(2, 3), {"strides": [1, 1, 3, 1], "padding": "VALID"}
+    assert run("MaxPool", x, ksize=[1, 1, width, 1], **attrs)[:, 0, 0, 1].tolist() == expected
+    np.testing.assert_array_equal(run("Max", x, [2]), x.max(2))
+
+
 def test_a_dilation_passes_over_nan(run):
     attrs = {"strides": EVERY_PIXEL, "rates": EVERY_PIXEL, "padding": "VALID"}
     got = run("Dilation2D", TRIPLES.reshape(6, 1, 3, 1), np.zeros((1, 3, 1), "f"), **attrs)

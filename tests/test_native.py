@@ -85,7 +85,7 @@ def test_nan_and_infinity_pass_through_fused_steps(isa, tmp_path):
         g.Minimum(x, 1.0),
         g.Softmax(x),
         g.Max(x, [1]),
-        g.MaxPool(image, ksize=[1, 1, 2, 1], strides=[1] * 4, padding="SAME"),
+        g.MaxPool(image, ksize=[1, 2, 2, 1], strides=[1] * 4, padding="SAME"),
         g.Pow(x, 1.5),
     ]
     feeds = {"x": np.array([[np.nan, 1], [2, -np.inf], [np.inf, 3]], np.float32)}

@@ -36,7 +36,8 @@ typedef struct {
     const Epilogue *epilogue; /* NULL while more of k is to come */
 } Strip;
 
-typedef enum { WINDOW_DEPTHWISE, WINDOW_MAX, WINDOW_SUM, WINDOW_MEAN } WindowKind;
+/* WINDOW_MAX passes NaN on, as a reduction does. WINDOW_MAX_POOL passes over it, and starts at the lowest finite float. */
+typedef enum { WINDOW_DEPTHWISE, WINDOW_MAX, WINDOW_SUM, WINDOW_MEAN, WINDOW_MAX_POOL } WindowKind;
 
 /* One output row of a depthwise convolution or a pooling, channels last. */
 typedef struct {

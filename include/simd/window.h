@@ -1,4 +1,6 @@
 /* Depthwise convolution and pooling: a few output pixels of one vector of channels at a time. */
+#include <float.h>
+
 #include "epilogue.h"
 
 enum { PIXELS = 8, WIDEST_FILTER = 7 };
@@ -32,7 +34,8 @@ INLINE void slide_any(const WindowRow *w, vec *sums, const float *x, const float
                 if (p >= live) break;
                 if ((size_t)column >= (size_t)w->width) continue;
                 vec value = load_first(x + column * w->x_pixel, lanes);
-                sums[p] = kind == WINDOW_MAX ? maximum(value, sums[p]) : sums[p] + value * filter;
+                if (kind == WINDOW_MAX_POOL) sums[p] = at_least(sums[p], value);
+                else sums[p] = kind == WINDOW_MAX ? maximum(value, sums[p]) : sums[p] + value * filter;
             }
         }
 }
@@ -45,18 +48,20 @@ INLINE ptrdiff_t columns_inside(const WindowRow *w, ptrdiff_t first) {
 /* `taps` is 0 where the filter's width is not known at compile time. */
 INLINE void window_row(const WindowRow *given, const WindowKind kind, const int taps, const int stride) {
     const WindowRow copy = *given, *w = &copy; /* so that stores cannot be taken to change it */
+    const int is_max = kind == WINDOW_MAX || kind == WINDOW_MAX_POOL;
+    const float lowest = kind == WINDOW_MAX_POOL ? -FLT_MAX : -INFINITY;
     for (ptrdiff_t pixel = 0; pixel < w->out_width; pixel += PIXELS) {
         const ptrdiff_t live = least(PIXELS, w->out_width - pixel), first = pixel * w->stride - w->left;
         float terms[PIXELS]; /* where a maximum starts, or how many elements a mean has */
-        for (int p = 0; p < PIXELS && (kind == WINDOW_MAX || kind == WINDOW_MEAN); p++) {
+        for (int p = 0; p < PIXELS && (is_max || kind == WINDOW_MEAN); p++) {
             const ptrdiff_t inside = columns_inside(w, first + p * w->stride);
             const int meets_zero = w->zero_padded && (w->clipped || inside < w->taps);
-            terms[p] = kind == WINDOW_MEAN ? (float)(inside * w->rows) : meets_zero ? 0 : -INFINITY;
+            terms[p] = kind == WINDOW_MEAN ? (float)(inside * w->rows) : meets_zero ? 0 : lowest;
         }
         for (ptrdiff_t channel = 0; channel < w->channels; channel += LANES) {
             const ptrdiff_t lanes = least(LANES, w->channels - channel);
             vec sums[PIXELS];
-            UNROLL for (int p = 0; p < PIXELS; p++) sums[p] = splat(kind == WINDOW_MAX ? terms[p] : 0);
+            UNROLL for (int p = 0; p < PIXELS; p++) sums[p] = splat(is_max ? terms[p] : 0);
             if (taps)
                 convolve_known(w, sums, w->x + channel, w->weights + channel, first, lanes, taps, stride);
             else
@@ -79,6 +84,7 @@ static void window(const WindowRow *w) {
         KNOWN(7, 1);
         return window_row(w, WINDOW_DEPTHWISE, 0, 0);
     case WINDOW_MAX: return window_row(w, WINDOW_MAX, 0, 0);
+    case WINDOW_MAX_POOL: return window_row(w, WINDOW_MAX_POOL, 0, 0);
     case WINDOW_SUM: return window_row(w, WINDOW_SUM, 0, 0);
     case WINDOW_MEAN: return window_row(w, WINDOW_MEAN, 0, 0);
     }

@@ -11,7 +11,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import UnimplementedError
-from mmrt.ops.common import extreme, filled, integers, limits, narrow, padded, widen
+from mmrt.ops.common import filled, integers, limits, narrow, padded, widen
 from mmrt.ops.registry import Compute, op, require
 from mmrt.ops.windows import Pads, Sizes, Sliding, three_dimensional, two_dimensional
 
@@ -159,8 +159,8 @@ def _pooling(sliding: Sliding, ksize: Sizes, average: bool) -> Compute:
         x = widen(sliding.to_channels_last(given))
         if average:  # padding does not count towards the mean
             result = fold(x, np.add, 0) / fold(np.ones((1, *x.shape[1:-1], 1), x.dtype), np.add, 0)
-        else:
-            result = fold(x, np.maximum, extreme(x, -1))
+        else:  # as in TensorFlow, NaN is passed over, and no result is below the lowest finite value
+            result = fold(x, np.fmax, limits(given.dtype).min)
         return narrow(sliding.from_channels_last(result), given)
 
     return compute

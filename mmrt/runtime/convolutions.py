@@ -97,14 +97,14 @@ def _pooling(kind: str) -> Factory:
     ) -> Compute:
         sliding = Sliding(data_format, padding, strides, (), explicit_paddings)
         taps = sliding.spatial("ksize", ksize)
-        expect(kind == "max" or not explicit_paddings)
+        expect(kind == "max pool" or not explicit_paddings)
 
         def lower(given: Value) -> Value:
             x = sliding.to_channels_last(given)
             outputs, pads = sliding.fit(x.shape[1:3], taps)
-            if taps == (1, 1) and not explicit_paddings:
+            if taps == (1, 1) and kind == "mean":
                 return sliding.from_channels_last(x[:, :: sliding.strides[0], :: sliding.strides[1]])  # type: ignore[no-any-return]
-            source, pads = _zero_border(x, pads) if kind == "max" and not any(map(any, pads)) else (x, pads)
+            source, pads = _zero_border(x, pads) if kind == "max pool" and not any(map(any, pads)) else (x, pads)
             out = window(kind, source, None, taps, sliding.strides, sliding.dilations, pads, outputs, source is not x)
             return sliding.from_channels_last(out)  # type: ignore[no-any-return]
 
@@ -117,6 +117,6 @@ LOWERINGS: dict[str, Factory] = {
     "Conv2D": two_dimensional(convolution),
     "Conv3D": three_dimensional(convolution),
     "DepthwiseConv2dNative": two_dimensional(_depthwise),
-    "MaxPool": _pooling("max"),
+    "MaxPool": _pooling("max pool"),
     "AvgPool": _pooling("mean"),
 }

@@ -1,6 +1,8 @@
 # WindowStep: depthwise convolution and pooling, an output row at a time.
 
-WINDOW_KINDS = {"depthwise": WINDOW_DEPTHWISE, "max": WINDOW_MAX, "sum": WINDOW_SUM, "mean": WINDOW_MEAN}
+WINDOW_KINDS = {
+    "depthwise": WINDOW_DEPTHWISE, "max": WINDOW_MAX, "sum": WINDOW_SUM, "mean": WINDOW_MEAN, "max pool": WINDOW_MAX_POOL
+}
 
 
 # A batch of images, channels last, and where a window's outputs lie on each. `x` has a row for each image.
@@ -45,7 +47,7 @@ cdef class WindowStep(Step):
         cdef WindowRow* row = &self.template
         cdef Images* images = &self.images
         cdef ssize pixels = read_images(tape, images)
-        row.kind, row.zero_padded = <WindowKind>tape.between(0, WINDOW_MEAN), tape.flag()
+        row.kind, row.zero_padded = <WindowKind>tape.between(0, WINDOW_MAX_POOL), tape.flag()
         self.taps, row.taps = tape.between(1, MAX_WINDOW), tape.between(1, MAX_WINDOW)
         self.stride, row.stride = tape.between(1, MAX_WINDOW), tape.between(1, MAX_WINDOW)
         self.dilation, row.dilation = tape.between(1, MAX_WINDOW), tape.between(1, MAX_WINDOW)

@@ -35,12 +35,14 @@ def max_pool(d):
     if d.chance(0.2):
         x = tensor(d, (2, 3, 3, 4), "f4", odd=True)
         return {"input": x, "ksize": [1, 1, 1, 2], "strides": [1, 1, 1, 2], "padding": "VALID"}
-    return {"input": image(d, (*FLOATS, "i4", "u1")), **pool(d)}
+    return {"input": image(d, (*FLOATS, "i4", "u1"), odd=True), **pool(d)}
 
 
 case("MaxPoolV2")(max_pool)
 case("MaxPool")(
-    lambda d: max_pool(d) if d.chance(0.7) else {"input": image(d), **d.window(), "ksize": [1, 3, 3, 1], **EXPLICIT}
+    lambda d: (
+        max_pool(d) if d.chance(0.7) else {"input": image(d, odd=True), **d.window(), "ksize": [1, 3, 3, 1], **EXPLICIT}
+    )
 )
 case("MaxPoolWithArgmax")(
     lambda d: {
