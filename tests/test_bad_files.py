@@ -20,6 +20,7 @@ ENTRY_POINTS = [mmrt.open, mmrt.load, mmrt.Session, lambda path: mmrt.convert(pa
         (b"\xff\xd8\xff\xe0" + bytes(99), errors.DataLossError, "JPEG"),
         (b"\x08\x01\x12\x03abc", errors.DataLossError, "SavedModel"),
         (b"\x80\x04cos\nsystem\n", errors.UnimplementedError, "pickle"),
+        (b'// edited\n{"weight_map": {}}', errors.DataLossError, "index of shards, but not plain JSON"),
         (b'{"error": "gone"}', errors.DataLossError, "JSON"),
         (b"PK\x03\x04" + bytes(99), errors.DataLossError, "zip file that is truncated"),
         (bytes(100), errors.DataLossError, "not a package, a TensorFlow graph or a file of weights"),

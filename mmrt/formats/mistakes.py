@@ -26,6 +26,7 @@ _MISTAKES = (
         "starts like the index of a TensorFlow checkpoint, but does not end like one: it is truncated or damaged.",
     ),
     (rb"\xff\xfe|\xfe\xff", "is UTF-16 text. Save it as UTF-8."),
+    (rb'[^{]+\{.*"weight_map"', "is an index of shards, but not plain JSON. Remove what comes before its first brace."),
     (BOM + rb"\s*[{\[]\s*[\"{]", "is JSON, but not an index of shards. Did its download fail?"),
     (rb"\n[\x80-\xff]*[\0-\x7f]\n", "starts like a binary GraphDef but cannot be parsed: it is truncated or damaged."),
     (rb"", "is not a package, a TensorFlow graph or a file of weights: it is truncated, damaged or of another kind."),
