@@ -94,6 +94,11 @@ def inspect(args: argparse.Namespace) -> None:
         kind = tensor["quantization"].get("type", "quantised") if "quantization" in tensor else None
         return f"{tensor['dtype']} ({kind})" if kind else str(tensor["dtype"])
 
+    def tensors_of(value: dict[str, Any]) -> str:
+        if "parts" in value:
+            return f"{value['kind']}: {', '.join(str(part['tensor']) for part in value['parts'])}"
+        return value["tensor"] or "composite"
+
     def shape_of(item: dict[str, Any]) -> str:
         return "any" if item["shape"] is None else str(Shape(item["shape"]))
 
@@ -109,7 +114,7 @@ def inspect(args: argparse.Namespace) -> None:
     section(
         ["signature", "side", "key", "dtype", "shape", "tensor"],
         [
-            [name, side[:-1], key, each["dtype"] or "?", shape_of(each), each["tensor"] or "sparse or ragged"]
+            [name, side[:-1], key, each["dtype"] or "?", shape_of(each), tensors_of(each)]
             for name, sides in facts["signatures"].items()
             for side, described in sides.items()
             for key, each in described.items()

@@ -17,6 +17,7 @@ from mmrt.dtypes import Array
 from mmrt.errors import DataLossError, InvalidArgumentError
 from mmrt.memory import process_memory
 from mmrt.runtime._native import Callable
+from mmrt.runtime.composites import in_parts
 from mmrt.runtime.session import Session
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.filesystem import os_errors
@@ -72,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
             if feeds or not target.inputs:
                 raise
             raise InvalidArgumentError(f"{str(error).rstrip('.')}. Give each input with -i NAME=FILE.npy.") from None
-    results = {name: np.asarray(result) for name, result in returned.items() if result is not None}
+    results = {name: np.asarray(result) for name, result in in_parts(returned).items() if result is not None}
     if args.out is None:
         endings = [f"\n{np.array2string(array, threshold=100)}" for array in results.values()]
     else:

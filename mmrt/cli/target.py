@@ -20,7 +20,7 @@ class Target:
         if args.signature or (session.signatures and not args.fetch):
             only = next(iter(session.signatures)) if len(session.signatures) == 1 else "serving_default"
             self.signature = session.signatures[args.signature or only]
-        self.inputs = (self.signature or session).inputs
+        self.inputs = self.signature.dense_inputs if self.signature else session.inputs
 
     def named(self, arguments: list[str]) -> dict[str, str]:
         """Split each NAME=VALUE. Without a name, it is for the only input."""

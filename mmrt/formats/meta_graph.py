@@ -2,8 +2,8 @@
 
 Its package's `serving` holds, as JSON could:
 
-    signatures  {name: {"inputs": {key: {"tensor", "dtype", "shape"}}, "outputs": the same}}. A sparse or composite
-                value has no tensor.
+    signatures  {name: {"inputs": {key: {"tensor", "dtype", "shape"}}, "outputs": the same}}. A composite value has no
+                tensor. If its "kind" is "sparse" or "ragged", it has "parts", each described in the same way.
     restore     the node that restores the variables, or None if there is no saver or no checkpoint
     init        the nodes to run once after that
     assets      {tensor to feed: the entry that holds its file}
@@ -26,6 +26,13 @@ from mmrt.graph.node import parse_tensor_name
 from mmrt.graph.schema import REFERENCE, GraphDef
 from mmrt.storage.package import Package
 
+_SPECS = {
+    **dict(enumerate(("SPARSE_TENSOR", "INDEXED_SLICES", "RAGGED_TENSOR", "TENSOR_ARRAY", "DATA_DATASET"), 1)),
+    **dict(enumerate(("DATA_ITERATOR", "OPTIONAL", "PER_REPLICA", "VARIABLE", "ROW_PARTITION"), 6)),
+    **dict(enumerate(("REGISTERED_TYPE", "EXTENSION_TYPE"), 12)),
+}
+_KINDS = {"SPARSE_TENSOR": "sparse", "RAGGED_TENSOR": "ragged"}
+
 MESSAGES = message_classes(
     {
         "SavedModel": "1:saved_model_schema_version:int64 2:meta_graphs:MetaGraphDef*",
@@ -38,10 +45,17 @@ MESSAGES = message_classes(
         "BytesList": "1:value:bytes*",
         "AnyList": "1:value:Any*",
         "SignatureDef": "1:inputs:string>TensorInfo 2:outputs:string>TensorInfo",
-        "TensorInfo": "1:name:string 2:dtype:DataType 3:tensor_shape:TensorShapeProto",
+        "TensorInfo": """1:name:string 2:dtype:DataType 3:tensor_shape:TensorShapeProto 4:coo_sparse:CooSparse
+            5:composite_tensor:CompositeTensor""",
+        "CooSparse": "1:values_tensor_name:string 2:indices_tensor_name:string 3:dense_shape_tensor_name:string",
+        "CompositeTensor": "1:type_spec:TypeSpecProto 2:components:TensorInfo*",
+        "TypeSpecProto": "1:type_spec_class:TypeSpecClass 2:type_state:StructuredValue",
+        "StructuredValue": "31:tensor_shape_value:TensorShapeProto 52:tuple_value:TupleValue",
+        "TupleValue": "1:values:StructuredValue*",
         "AssetFileDef": "1:tensor_info:TensorInfo 2:filename:string",
         "VariableDef": "2:initializer_name:string",
     },
+    {"TypeSpecClass": {"UNKNOWN": 0, **{f"{name}_SPEC": number for number, name in _SPECS.items()}}},
     extending=GraphDef,
 )
 
@@ -105,13 +119,34 @@ def package_of(
 
 
 def _described(tensors: Mapping[str, Message]) -> dict[str, dict[str, Any]]:
-    described: dict[str, dict[str, Any]] = {}
-    for key, info in sorted(tensors.items()):
-        dtype = dtypes.BY_CODE.get(info.dtype % REFERENCE)
-        has_rank = info.HasField("tensor_shape") and not info.tensor_shape.unknown_rank
-        described[key] = {
-            "tensor": info.name or None,
-            "dtype": dtype and dtype.name,
-            "shape": [dim.size for dim in info.tensor_shape.dim] if has_rank else None,
-        }
-    return described
+    return {key: _plain(info) | _composite(info) for key, info in sorted(tensors.items())}
+
+
+def _shape(holder: Message, field: str) -> list[int] | None:
+    shape = getattr(holder, field)
+    return [dim.size for dim in shape.dim] if holder.HasField(field) and not shape.unknown_rank else None
+
+
+def _plain(info: Message) -> dict[str, Any]:
+    dtype = dtypes.BY_CODE.get(info.dtype % REFERENCE)
+    return {"tensor": info.name or None, "dtype": dtype and dtype.name, "shape": _shape(info, "tensor_shape")}
+
+
+def _composite(info: Message) -> dict[str, Any]:
+    """Return what more there is to say of a sparse or ragged tensor."""
+    if info.HasField("coo_sparse"):
+        whole, names = _plain(info), info.coo_sparse
+        rank = -1 if whole["shape"] is None else len(whole["shape"])
+        parts = [
+            {"tensor": names.indices_tensor_name, "dtype": "int64", "shape": [-1, rank]},
+            {"tensor": names.values_tensor_name, "dtype": whole["dtype"], "shape": [-1]},
+            {"tensor": names.dense_shape_tensor_name, "dtype": "int64", "shape": [rank]},
+        ]
+        return {"kind": "sparse", "parts": parts}
+    spec, parts = info.composite_tensor.type_spec, [*map(_plain, info.composite_tensor.components)]
+    kind, state = _KINDS.get(_SPECS.get(spec.type_spec_class, "")), spec.type_state.tuple_value.values
+    if kind is None or len(parts) < 2 or (kind == "sparse" and len(parts) != 3):
+        return {}
+    values = parts[1 if kind == "sparse" else 0]
+    shape = _shape(state[0], "tensor_shape_value") if state else None
+    return {"kind": kind, "parts": parts, "dtype": values["dtype"], "shape": shape}

@@ -58,4 +58,4 @@ def _tensors(side: Mapping[str, Any]) -> list[Ref]:
 
 def tensors_of(described: Mapping[str, Any]) -> list[Ref]:
     """Return the graph's tensors behind one input or output of a signature."""
-    return [parse_tensor_name(described["tensor"])] if described["tensor"] else []
+    return [parse_tensor_name(part["tensor"]) for part in described.get("parts", [described]) if part["tensor"]]

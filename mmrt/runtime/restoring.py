@@ -15,9 +15,11 @@ from mmrt.graph.node import TARGET, Node, Ref, Shape, ordered, origin, parse_ten
 from mmrt.ops import registry
 from mmrt.runtime.folding import Keep
 from mmrt.runtime.inlining import INSIDE
-from mmrt.runtime.passes import Passes, sinks
+from mmrt.runtime.needs import tensors_of
+from mmrt.runtime.passes import Passes
+from mmrt.runtime.predictions import guess_outputs
 from mmrt.runtime.prepared import PLACEHOLDERS
-from mmrt.runtime.variables import VARIABLES, Key, key_of, may_write
+from mmrt.runtime.variables import VARIABLES, Key, key_of
 from mmrt.storage.filesystem import FileSystem
 from mmrt.storage.package import Package
 
@@ -69,6 +71,8 @@ class Serving:
         return ref
 
     def checked(self, signature: str, described: Mapping[str, Any]) -> dict[str, Any]:
+        if "parts" in described:
+            described = {**described, "parts": [self.checked(signature, part) for part in described["parts"]]}
         tensor = described["tensor"]
         op = tensor and self.nodes[self.known(tensor, f"the signature {signature!r}")[0]].op
         return {**described, "optional": op == "PlaceholderWithDefault"}
@@ -77,24 +81,14 @@ class Serving:
         return self.tensors("inputs")
 
     def outputs(self) -> list[Ref]:
-        """Return what the signatures give or, where there are none, the last tensors before training starts."""
+        """Return what the signatures give or, where there are none, a guess at the model's predictions."""
         if "outputs" in self.described:
             return [(name, port) for name, port in self.described["outputs"]]
-        if self.signatures:
-            return self.tensors("outputs")
-        usable: dict[str, Node] = {}
-        barred: set[str] = set()
-        for node in ordered(self.nodes, self.nodes):
-            trains = registry.find(node.op) is None or may_write(node) or node.name.startswith("gradients")
-            if trains or not barred.isdisjoint((*node.controls, *(name for name, _ in node.inputs))):
-                barred.add(node.name)
-            elif node.op == "Placeholder" or any(name in usable for name, _ in node.inputs):
-                usable[node.name] = node
-        return [ref for ref in sinks(usable) if INSIDE not in ref[0]]
+        return self.tensors("outputs") if self.signatures else guess_outputs(self.nodes)
 
     def tensors(self, side: str) -> list[Ref]:
-        names = [each["tensor"] for sides in self.signatures.values() for each in sides[side].values()]
-        return list(dict.fromkeys(parse_tensor_name(name) for name in names if name))
+        described = [each for sides in self.signatures.values() for each in sides[side].values()]
+        return list(dict.fromkeys(ref for each in described for ref in tensors_of(each)))
 
     def stored(self, name: str) -> Array:
         if name not in self.package:
@@ -161,7 +155,7 @@ class Serving:
         self.signatures = {
             name: sides
             for name, sides in self.signatures.items()
-            if all(parse_tensor_name(each["tensor"] or "") in outputs for each in sides["outputs"].values())
+            if all((refs := tensors_of(each)) and {*refs} <= {*outputs} for each in sides["outputs"].values())
         }
         return {**self.described, "signatures": self.signatures, "omitted": sorted(self.omitted), "outputs": outputs}
 

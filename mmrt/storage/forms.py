@@ -13,7 +13,8 @@ _TENSOR = {"tensor": (str, NoneType), "dtype": (str, NoneType), "shape": ([int],
 
 
 def _signatures(tensor: dict[str, Any]) -> dict[type, Any]:
-    return {str: {"inputs": {str: tensor}, "outputs": {str: tensor}}}
+    value = tensor, tensor | {"kind": str, "parts": [tensor]}  # the second is a sparse or ragged tensor
+    return {str: {"inputs": {str: value}, "outputs": {str: value}}}
 
 
 SIGNATURES = _signatures(_TENSOR | {"optional": bool})
