@@ -9,25 +9,15 @@ import numpy as np
 import mmrt
 from benchmarks.builder import Builder
 from fuzz._graphs import on_a_small_machine
-from mmrt._proto import message_classes
-from mmrt.ops import examples
 from mmrt.ops.audio import encode_wav
+from mmrt.ops.serialising import _serialised
 from tests.external.cases import Draw, codecs
 
 EXTERNAL = True
 
 
-def _example(g: Builder, x: str) -> str:
-    keys = [np.array(names, object) for names in ([b"s"], [b"f", b"i"], [b"s"])]
-    name = g.ParseExampleV2(x, keys[0][:0], *keys, np.float32([1, 2]), np.int64(0), num_sparse=1)
-    attrs = g.graph.node[-1].attr
-    attrs["Tdense"].list.type.extend(["DT_FLOAT", "DT_INT64"])
-    attrs["ragged_split_types"].list.type.append("DT_INT64")
-    for key in ("sparse_types", "ragged_value_types"):
-        attrs[key].list.type.append("DT_STRING")
-    for size in (2, -1):
-        attrs["dense_shapes"].list.shape.add().dim.add(size=size)
-    return name
+def _csv(g: Builder, x: str) -> str:
+    return g.DecodeCSV(x, np.float32([1]), np.array([b""], object), np.int64([2]))
 
 
 def _text(g: Builder, x: str) -> list[str]:
@@ -38,6 +28,8 @@ def _text(g: Builder, x: str) -> list[str]:
         g.UnicodeDecode(x, input_encoding="UTF-16-BE", errors="ignore"),
         g.StringLower(x, encoding="utf-8"),
         g.StaticRegexReplace(x, pattern=r"(\pL)|\s*", rewrite=r"\1\0"),
+        g.StringToHashBucket(x, num_buckets=7),
+        g.StringSplitV2(g.Reshape(x, [1]), np.array(b"", object)),
         g.Substr(x, 0, 3, unit="UTF8_CHAR"),
     ]
 
@@ -49,7 +41,8 @@ _DECODERS = {
     "gif": lambda g, x: g.DecodeGif(x),
     "bmp": lambda g, x: g.DecodeImage(x, channels=3, dtype=np.float32),
     "wav": lambda g, x: g.DecodeWav(x, desired_channels=2),
-    "example": _example,
+    "csv": _csv,
+    "tensor": lambda g, x: g.ParseTensor(x, out_type=np.float32),
     "text": _text,
     "number": lambda g, x: g.StringToNumber(x),
     "base64": lambda g, x: g.DecodeRaw(g.DecodeBase64(x), out_type=np.int16),
@@ -66,11 +59,6 @@ def _callables(folder: Path) -> list:
 
 
 def seeds(folder: Path) -> Iterator[bytes]:
-    example = message_classes(examples._MESSAGES)["Example"]()
-    features = example.features.feature
-    features["s"].bytes_list.value.append(b"a")
-    features["f"].float_list.value.extend([1, 2])
-    features["i"].int64_list.value.append(3)
     makers = {
         "jpeg": lambda d: codecs.jpeg(d, ("L", "RGB", "RGB", "CMYK")),
         "small jpeg": codecs.jpeg,
@@ -78,7 +66,8 @@ def seeds(folder: Path) -> Iterator[bytes]:
         "gif": codecs.gif,
         "bmp": lambda d: codecs.bmp(d)["contents"],
         "wav": lambda d: encode_wav()(d.array(d.size(9), d.size(2)), np.array(8000)),
-        "example": lambda d: example.SerializeToString(deterministic=True),
+        "csv": lambda d: d.pick(b'1.5,"a,""b",7', b",x,\n3"),
+        "tensor": lambda d: _serialised(d.pick(d.array(2, 3), np.array([b"ab", b""], object))),
         "text": lambda d: ("İß é😀" * d.size(17)).encode(),
         "number": lambda d: d.pick(b" -1.5e3", b"0x1.8p3", b"nan(a)"),
         "base64": lambda d: b"AQIDBA==",

@@ -1,12 +1,18 @@
 # cython: boundscheck=False, wraparound=False
-"""The hashes that put strings in buckets, FarmHash's Fingerprint64 and SipHash-2-4, on a little-endian machine."""
+"""The hashes that put strings in buckets, on a little-endian machine: Fingerprint64, SipHash-2-4 and MurmurHash64A."""
 
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
-from libc.string cimport memcpy
+cimport cython
+cimport numpy as cnp
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.string cimport memcmp, memcpy
 
-import numpy as np
+from mmrt.ops._vectors cimport contiguous, string_at
+
+cnp.import_array()
 
 cdef uint64_t K0 = 0xC3A5C85C97CB3127ULL, K1 = 0xB492B66FBE98F273ULL, K2 = 0x9AE16A3B2F90404FULL
+cdef uint64_t MURMUR = 0xC6A4A7935BD1E995ULL, MURMUR_SEED = 0xDECAFCAFFEULL  # the seed is TensorFlow's
 
 cdef struct Pair:
     uint64_t first, second
@@ -108,15 +114,106 @@ cdef uint64_t sip_hash(const uint8_t* s, size_t size, uint64_t key0, uint64_t ke
     return v[0] ^ v[1] ^ v[2] ^ v[3]
 
 
-def hashes(list strings not None, tuple key=None):
-    """Return the fingerprint of each string, or its SipHash under a `key` of two numbers."""
-    result = np.empty(len(strings), np.uint64)
-    cdef uint64_t[::1] out = result
-    cdef uint64_t key0, key1
+cdef inline uint64_t scrambled(uint64_t x) noexcept:
+    return fold(x * MURMUR) * MURMUR
+
+
+cdef uint64_t murmur_hash(const uint8_t* s, size_t size) noexcept:
+    cdef uint64_t state = MURMUR_SEED ^ size * MURMUR
+    cdef size_t i
+    for i in range(size // 8):
+        state = (state ^ scrambled(word(s + 8 * i))) * MURMUR
+    if size % 8:
+        state = (state ^ word(s + size // 8 * 8, size % 8)) * MURMUR
+    return fold(fold(state) * MURMUR)
+
+
+def hashes(strings, uint64_t buckets=0, tuple key=None, bint murmur=False):
+    """Return each string's hash as the bits of an int64, or else its remainder by a number of `buckets`.
+
+    It is the fingerprint, unless there is a `key` of two numbers for SipHash, or `murmur` is asked for.
+    """
+    cdef cnp.ndarray given = contiguous(strings, cnp.NPY_OBJECT)
+    cdef cnp.ndarray result = cnp.PyArray_SimpleNew(given.ndim, given.shape, cnp.NPY_INT64)
+    cdef uint64_t key0, key1, value
     cdef Py_ssize_t i
     cdef bytes text
     key0, key1 = key or (0, 0)
-    for i in range(out.shape[0]):
-        text = <bytes?>strings[i]
-        out[i] = sip_hash(text, len(text), key0, key1) if key else fingerprint(text, len(text))
+    for i in range(cnp.PyArray_SIZE(given)):
+        text = string_at(given, i)
+        if key:
+            value = sip_hash(text, len(text), key0, key1)
+        else:
+            value = murmur_hash(text, len(text)) if murmur else fingerprint(text, len(text))
+        (<uint64_t*>result.data)[i] = value % buckets if buckets else value
     return result
+
+
+def joined_hashes(list parts not None, seed, uint64_t buckets):
+    """Mix vectors of hashes, place by place, into `seed` or else into the first. Return each place's bucket."""
+    cdef list vectors = [contiguous(part, cnp.NPY_INT64) for part in parts]
+    if not buckets or len({vector.size for vector in vectors}) != 1:
+        raise ValueError("it needs buckets, and features of one size")
+    cdef cnp.ndarray vector, result = vectors[0].copy()
+    cdef uint64_t* state = <uint64_t*>result.data
+    cdef Py_ssize_t i, size = cnp.PyArray_SIZE(result)
+    if seed is None:
+        del vectors[0]
+    else:
+        result.view("u8").fill(seed)
+    for vector in vectors:
+        for i in range(size):
+            state[i] = fold(scrambled(state[i] ^ MURMUR ^ scrambled((<uint64_t*>vector.data)[i])))
+    for i in range(size):
+        state[i] %= buckets
+    return result
+
+
+cdef struct Slot:
+    uint64_t hash
+    const char* key  # NULL if the slot is empty
+    size_t size
+    int64_t number
+
+
+@cython.final
+cdef class Vocabulary:
+    """A fixed table from strings to numbers. A dict takes longer to hash a new string than this takes to find it."""
+
+    cdef list keys  # which own the bytes
+    cdef Slot* slots
+    cdef size_t mask
+
+    def __cinit__(self, dict entries not None):
+        self.keys, self.mask = [], (2 << (<object>len(entries)).bit_length()) - 1  # under half full
+        self.slots = <Slot*>PyMem_Calloc(self.mask + 1, sizeof(Slot))
+        if self.slots == NULL:
+            raise MemoryError
+        cdef bytes key
+        cdef uint64_t value
+        for key, number in entries.items():
+            self.keys.append(key)
+            value = fingerprint(key, len(key))
+            self.slot_of(key, value)[0] = Slot(value, key, len(key), number)
+
+    def __dealloc__(self):
+        PyMem_Free(self.slots)
+
+    cdef inline Slot* slot_of(self, bytes key, uint64_t value) noexcept:
+        """Return the slot that has `key`, whose hash is `value`, or else the empty one in which it belongs."""
+        cdef size_t at = value, size = len(key)
+        cdef Slot* slot = &self.slots[at & self.mask]
+        while slot.key != NULL and (slot.hash != value or slot.size != size or memcmp(slot.key, <char*>key, size)):
+            at += 1
+            slot = &self.slots[at & self.mask]
+        return slot
+
+    def find(self, keys, int64_t default):
+        cdef cnp.ndarray given = contiguous(keys, cnp.NPY_OBJECT), result = hashes(given)
+        cdef int64_t* found = <int64_t*>result.data
+        cdef Py_ssize_t i
+        cdef Slot* slot
+        for i in range(cnp.PyArray_SIZE(given)):
+            slot = self.slot_of(string_at(given, i), found[i])
+            found[i] = default if slot.key == NULL else slot.number
+        return result

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmrt.dtypes import Array
+from mmrt.ops._sparse import sparse_rows
 from mmrt.ops.common import items
 from mmrt.ops.registry import Compute, require
 
@@ -25,8 +26,10 @@ def mapping(function: Callable[[Any], Any], dtype: Any = object) -> Compute:
     return lambda x: tensor(map(function, items(x)), x.shape, dtype)
 
 
-def splits_of(lengths: Iterable[int], dtype: Any = np.int64) -> Array:
-    return np.fromiter(chain((0,), lengths), dtype).cumsum(dtype=dtype)
+def splits_of(lengths: Array | Sequence[int], dtype: Any = np.int64) -> Array:
+    splits = np.zeros(len(lengths) + 1, dtype)
+    np.add.accumulate(lengths, 0, dtype, splits[1:])
+    return splits
 
 
 def row_lengths(splits: Array, total: int) -> Array:
@@ -47,16 +50,15 @@ def rows_of(values: Array, splits: Array) -> list[list[Any]]:
 
 def places(lengths: Array) -> tuple[Array, Array]:
     """Return the row and the column of each value in rows of these lengths."""
-    rows = np.arange(len(lengths), dtype=np.int64).repeat(lengths)
-    return rows, np.arange(len(rows)) - (lengths.cumsum() - lengths).repeat(lengths)
+    indices, _ = sparse_rows(lengths)
+    return indices[:, 0], indices[:, 1]
 
 
-def as_ragged(rows: Sequence[Sequence[Any]], dtype: Any = object, splits: Any = np.int64) -> tuple[Array, Array]:
-    return tensor(chain.from_iterable(rows), dtype=dtype), splits_of(map(len, rows), splits)
+def sparse_matrix(values: Array, lengths: Array) -> tuple[Array, Array, Array]:
+    """Return the indices, values and shape of a sparse matrix whose rows have these lengths."""
+    indices, shape = sparse_rows(lengths)
+    return indices, values, shape
 
 
 def as_sparse(rows: Sequence[Sequence[Any]], dtype: Any = object) -> tuple[Array, Array, Array]:
-    """Return the indices, values and shape of a sparse matrix with these rows."""
-    lengths = tensor(map(len, rows), dtype=np.int64)
-    shape = np.array([len(rows), lengths.max(initial=0)], np.int64)
-    return np.stack(places(lengths), 1), tensor(chain.from_iterable(rows), dtype=dtype), shape
+    return sparse_matrix(tensor(chain.from_iterable(rows), dtype=dtype), tensor(map(len, rows), dtype=np.int64))

@@ -89,7 +89,7 @@ def unicode_decode(
 
     def compute(x: Array) -> tuple[Array, Array, Array]:
         texts = [text.decode(codec, "mmrt.mark") for text in items(x)]
-        splits = splits_of(map(len, texts))
+        splits = splits_of([*map(len, texts)])
         points = np.frombuffer("".join(texts).encode("utf-32-le", "surrogatepass"), "<i4")
         malformed = points >> 11 == _SURROGATES >> 11
         require(errors != "strict" or not malformed.any(), f"its input is not valid {input_encoding}")

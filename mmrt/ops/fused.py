@@ -1,4 +1,4 @@
-"""The ops into which TensorFlow's optimiser merges a product and what follows it."""
+"""The ops into which TensorFlow's optimisers merge a product and what comes before or after it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from mmrt.dtypes import Array
 from mmrt.errors import UnimplementedError
 from mmrt.graph.node import Node
+from mmrt.ops.common import narrow
 from mmrt.ops.registry import Compute, create_kernel, op, require
 from mmrt.ops.windows import Sizes
 
@@ -73,3 +74,18 @@ def fused_conv_2d(
     window = {"strides": strides, "padding": padding, "explicit_paddings": explicit_paddings, "dilations": dilations}
     product = _kernel("Conv2D", data_format=data_format, **window)
     return _followed_by(product, fused_ops, data_format, epsilon, leakyrelu_alpha)
+
+
+@op("FusedPadConv2D")
+def fused_pad_conv_2d(*, mode: str, strides: Sizes, padding: str) -> Compute:
+    pad, convolve = _kernel("MirrorPad", mode=mode), _kernel("Conv2D", strides=strides, padding=padding)
+    return lambda x, paddings, filters: convolve(pad(x, paddings), filters)
+
+
+@op("FusedResizeAndPadConv2D")
+def fused_resize_and_pad_conv_2d(
+    *, mode: str, strides: Sizes, padding: str, resize_align_corners: bool = False
+) -> Compute:
+    resize = _kernel("ResizeBilinear", align_corners=resize_align_corners)
+    rest = fused_pad_conv_2d(mode=mode, strides=strides, padding=padding)
+    return lambda x, size, paddings, filters: rest(narrow(resize(x, size), x), paddings, filters)

@@ -44,6 +44,15 @@ def batch_mat_mul_v3(*, Tout: np.dtype[Any], adj_x: bool = False, adj_y: bool = 
     return lambda a, b: product(a.astype(Tout, copy=False), b.astype(Tout, copy=False))
 
 
+@op("SparseMatMul", returns="float32")
+def sparse_mat_mul(
+    *, transpose_a: bool = False, transpose_b: bool = False, a_is_sparse: bool = False, b_is_sparse: bool = False
+) -> Compute:
+    """Both matrices are dense. The attributes only hint that they hold many zeros."""
+    product = mat_mul(transpose_a=transpose_a, transpose_b=transpose_b)
+    return lambda a, b: product(widen(a), widen(b))
+
+
 @op("Einsum")
 def einsum(*, equation: str) -> Compute:
     labels = equation.partition("->")[2].replace("...", "")

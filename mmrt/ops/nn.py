@@ -56,6 +56,17 @@ def fused_batch_norm(
     return compute
 
 
+@op("BatchNormWithGlobalNormalization")
+def old_batch_norm(*, variance_epsilon: float, scale_after_normalization: bool) -> Compute:
+    normalise = fused_batch_norm(epsilon=variance_epsilon, is_training=False)
+
+    def compute(x: Array, mean: Array, variance: Array, offset: Array, scale: Array) -> Array:
+        scale = scale if scale_after_normalization else np.ones_like(scale)
+        return normalise(x, *map(widen, (scale, offset, mean, variance)))[0]  # type: ignore[no-any-return]
+
+    return compute
+
+
 @op("LRN")
 def local_response_norm(*, depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5) -> Compute:
     def compute(given: Array) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from mmrt.dtypes import Array
 from mmrt.ops._rows import places, row_lengths, splits_of
 from mmrt.ops.common import check_indices, integers
 from mmrt.ops.registry import Compute, handled, op, require
+from mmrt.ops.variants import boxed, unboxed
 
 
 def _coordinates(levels: Sequence[Array]) -> tuple[list[Array], list[int]]:
@@ -93,9 +95,14 @@ def ragged_range(*, Tsplits: Any = np.int64, T: Any = np.int32) -> Compute:
         require((counts <= np.iinfo(Tsplits).max).all(), "a range is too long")
         counts = counts.clip(0).astype(np.int64)
         rows, columns = places(counts)
-        return splits_of(counts.tolist(), Tsplits), starts[rows] + columns.astype(starts.dtype) * deltas[rows]
+        return splits_of(counts, Tsplits), starts[rows] + columns.astype(starts.dtype) * deltas[rows]
 
     return compute
+
+
+def _uniform_splits(shape: tuple[int, ...], dtype: Any) -> list[Array]:
+    """Return splits that stand for each axis of `shape` after the first."""
+    return [np.arange(math.prod(shape[:axis]) + 1, dtype=dtype) * shape[axis] for axis in range(1, len(shape))]
 
 
 @op("RaggedGather", returns="output_nested_splits:Tsplits*OUTPUT_RAGGED_RANK output_dense_values:Tvalues")
@@ -104,12 +111,9 @@ def ragged_gather(*, PARAMS_RAGGED_RANK: int, OUTPUT_RAGGED_RANK: int, Tsplits: 
         *splits, values, indices = inputs
         levels = _levels(splits, values)
         check_indices(indices, len(levels[0]))
-        shape, chosen = indices.shape, indices.reshape(-1)
-        gathered = [
-            np.arange(math.prod(shape[:axis]) + 1, dtype=Tsplits) * shape[axis] for axis in range(1, len(shape))
-        ]
+        chosen, gathered = indices.reshape(-1), _uniform_splits(indices.shape, Tsplits)
         for starts, lengths in zip(splits, levels, strict=True):
-            gathered.append(splits_of(lengths[chosen].tolist(), Tsplits))
+            gathered.append(splits_of(lengths[chosen], Tsplits))
             rows, columns = places(lengths[chosen])
             chosen = starts[chosen][rows] + columns
         return [*gathered, values[chosen]]
@@ -117,19 +121,45 @@ def ragged_gather(*, PARAMS_RAGGED_RANK: int, OUTPUT_RAGGED_RANK: int, Tsplits: 
     return compute
 
 
-@op("RaggedBincount")
-def ragged_bincount(*, binary_output: bool = False) -> Compute:
-    def compute(splits: Array, values: Array, size: Array, weights: Array) -> Array:
-        lengths = row_lengths(splits, values.size)
-        require(values.min(initial=0) >= 0, "its values must not be negative")
-        require(weights.size in (0, values.size), "it needs a weight for each value, or none")
-        kept = values.reshape(-1) < size.item()
-        at = places(lengths)[0][kept], values.reshape(-1)[kept]
-        counts = np.zeros((len(lengths), size.item()), weights.dtype)
-        if binary_output:
-            counts[at] = 1
-        else:
-            np.add.at(counts, at, weights.reshape(-1)[kept] if weights.size else weights.dtype.type(1))
-        return counts
+def _rows(splits: Sequence[Array], values: Array) -> list[tuple[Array, ...]]:
+    """Return the splits and the values of each row."""
+    if not splits:
+        return [(values[row, ...],) for row in range(len(values))]
+    _levels(splits, values)
+    rows = []
+    for start, end in pairwise(splits[0].tolist()):
+        inner = []
+        for level in splits[1:]:
+            inner.append(level[start : end + 1] - level[start])
+            start, end = level[start], level[end]
+        rows.append((*inner, values[start:end]))
+    return rows
+
+
+@op("RaggedTensorToVariant", returns="variant")
+def ragged_tensor_to_variant(*, RAGGED_RANK: int, batched_input: bool) -> Compute:
+    return lambda *parts: boxed(_rows(parts[:-1], parts[-1])) if batched_input else boxed([parts]).reshape(())
+
+
+@op("RaggedTensorFromVariant", returns="output_nested_splits:Tsplits*output_ragged_rank output_dense_values:Tvalues")
+def ragged_tensor_from_variant(
+    *, input_ragged_rank: int, output_ragged_rank: int, Tvalues: Any, Tsplits: Any = np.int64
+) -> Compute:
+    def compute(encoded: Array) -> list[Array]:
+        rows, rank = unboxed(encoded), max(output_ragged_rank - encoded.ndim, 0)
+        require(
+            input_ragged_rank in (-1, rank) and all(len(row) == rank + 1 and row[-1].dtype == Tvalues for row in rows),
+            f"it needs rows of {Tvalues} that have {rank} ragged axes",
+        )
+        values = [row[-1] for row in rows]
+        if not encoded.ndim:
+            return [*(splits.astype(Tsplits) for splits in rows[0][:-1]), values[0]]
+        if not output_ragged_rank:
+            return [np.stack(values) if rows else np.zeros(0, Tvalues)]
+        levels = [[len(row[0]) - (rank > 0) for row in rows]]
+        levels += [[length for row in rows for length in np.diff(row[level])] for level in range(rank)]
+        splits = [*_uniform_splits(encoded.shape, Tsplits), *(splits_of(lengths, Tsplits) for lengths in levels)]
+        filled = [each for each in values if len(each)] or values[:1]  # an empty row need not know its inner sizes
+        return [*splits, np.concatenate(filled) if rows else np.zeros(0, Tvalues)]
 
     return compute

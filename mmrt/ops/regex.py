@@ -51,6 +51,12 @@ def _compiled(pattern: bytes) -> Any:
         raise InvalidArgumentError(f"the pattern {pattern!r} is not valid: {error}") from None
 
 
+def _single_characters(compiled: Any) -> bytes:
+    """Return the characters of a simple pattern that is just one set, or nothing for any other pattern."""
+    is_simple = isinstance(compiled, re.Pattern)
+    return bytes(code for code in range(128) if is_simple and compiled.fullmatch(bytes([code])))
+
+
 @lru_cache(maxsize=64)
 def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[bytes], bytes]:
     compiled = _compiled(pattern)
@@ -60,6 +66,8 @@ def _replacer(pattern: bytes, rewrite: bytes, everywhere: bool) -> Callable[[byt
         f"the rewrite {rewrite!r} has a stray backslash, or names a group that the pattern lacks",
     )
     parts = [int(group) if group else text.replace(b"\\\\", b"\\") for group, text, _ in pieces]
+    if everywhere and not rewrite and (deleted := _single_characters(compiled)):  # as Keras strips punctuation
+        return lambda text: text.translate(None, deleted)
     if isinstance(compiled, re.Pattern) and b"\\" not in rewrite:
         return lambda text: compiled.sub(rewrite, text, 0 if everywhere else 1)
 

@@ -1,10 +1,8 @@
-"""Ops that reduce or count the rows that share an id."""
+"""Ops that reduce the rows that share an id."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -72,42 +70,3 @@ plain("SegmentMean", _sorted(np.add, np.asarray))
 _sparse("SparseSegmentSum", None)
 _sparse("SparseSegmentMean", np.asarray)
 _sparse("SparseSegmentSqrtN", np.sqrt)
-
-
-def _bincount(values: Array, size: Array, weights: Array, batch: tuple[int, ...] = (), binary: bool = False) -> Array:
-    count = count_of(size, "size")
-    require(values.min(initial=0) >= 0, "it cannot count negative values")
-    require(not weights.size or weights.shape == values.shape, "the weights and the values differ in shape")
-    kept = values < count
-    bins = (values + np.arange(len(values))[:, None] * count if batch else values)[kept]
-    totals = np.zeros(math.prod(batch) * count, weights.dtype)
-    if binary:
-        totals[bins] = 1
-    else:
-        combine_rows(totals, bins, weights[kept] if weights.size else np.ones(len(bins), weights.dtype), np.add)
-    return totals.reshape((*batch, count))
-
-
-plain("Bincount", _bincount)
-
-
-@op("DenseBincount")
-def dense_bincount(*, binary_output: bool = False) -> Compute:
-    def compute(values: Array, size: Array, weights: Array) -> Array:
-        require(values.ndim <= 2, f"its input must have rank 2 or less, not shape {list(values.shape)}")
-        return _bincount(values, size, weights, values.shape[:-1], binary_output)
-
-    return compute
-
-
-@op("HistogramFixedWidth", returns="dtype")
-def histogram_fixed_width(*, dtype: Any = np.int32) -> Compute:
-    def compute(values: Array, value_range: Array, nbins: Array) -> Array:
-        (low, high), count = value_range.astype(float), nbins.item()
-        require(low < high and count > 0, f"cannot divide [{low}, {high}] into {count} bins")
-        require((values == values).all(), "the values hold NaN")
-        offsets = np.maximum(values.astype(float).reshape(-1), low) - low
-        bins = np.minimum(offsets / (high / count - low / count), count - 1).astype(np.intp)
-        return np.bincount(bins, minlength=count).astype(dtype)
-
-    return compute

@@ -1,15 +1,20 @@
-"""Ops that treat a vector as a set, and keep its elements in the order in which they first occur."""
+"""Ops that treat a vector as a set, or the last axis of a dense or sparse tensor."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
 from mmrt.dtypes import Array
+from mmrt.ops._coordinates import Sparse, check_order, sizes_of
+from mmrt.ops._rows import as_sparse
 from mmrt.ops.common import axis_of, widen
-from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.registry import Compute, handled, op, require
+
+Sets = tuple[dict[tuple[int, ...], set[Any]], list[int]]  # the sets by their index, and the shape that those index
 
 _QUICK_HASH = 200  # elements up to which hashing in Python is quicker than sorting in NumPy
 
@@ -65,5 +70,78 @@ def list_diff(*, out_idx: Any = np.int32) -> Compute:
         require(x.ndim == y.ndim == 1, "its inputs must be vectors")
         kept = (_first_equal(widen(np.concatenate((y, x))))[len(y) :] >= len(y)).nonzero()[0]
         return x[kept], kept.astype(out_idx)
+
+    return compute
+
+
+def _dense_sets(x: Array) -> Sets:
+    require(x.ndim >= 2, f"sets need rank 2 or more, not shape {list(x.shape)}")
+    rows = x.reshape(-1, x.shape[-1]).tolist() if x.size else []
+    return dict(zip(np.ndindex(x.shape[:-1]), map(set, rows), strict=True)) if rows else {}, list(x.shape[:-1])
+
+
+def _sparse_sets(indices: Array, values: Array, shape: Array, ordered: bool) -> Sets:
+    sizes, sets = sizes_of(indices, values, shape), defaultdict(set)
+    require(len(sizes) >= 2, f"sets need rank 2 or more, not shape {sizes}")
+    if ordered:
+        check_order(indices)
+    for index, value in zip(indices[:, :-1].tolist(), values.tolist(), strict=True):
+        sets[tuple(index)].add(value)
+    return sets, sizes[:-1]
+
+
+_OPERATIONS: dict[str, Compute] = {
+    "a-b": set.difference,
+    "b-a": lambda a, b: b - a,
+    "intersection": set.intersection,
+    "union": set.union,
+}
+
+
+def _combined(operation: str, first: Sets, second: Sets, dtype: np.dtype[Any]) -> Sparse:
+    (a, batch), (b, other_batch) = first, second
+    require(batch == other_batch, f"its sets are laid out as {batch} and as {other_batch}")
+    combine, places = _OPERATIONS[handled("set_operation", operation.lower(), _OPERATIONS)], sorted(a.keys() | b.keys())
+    indices, values, shape = as_sparse([sorted(combine(a.get(at, set()), b.get(at, set()))) for at in places], dtype)
+    leading = np.array(places, np.int64).reshape(len(places), len(batch))[indices[:, 0]]
+    return np.column_stack((leading, indices[:, 1])), values, np.array([*batch, shape[1]], np.int64)
+
+
+_RESULT = "result_indices:int64 result_values:T result_shape:int64"
+
+
+@op("DenseToDenseSetOperation", returns=_RESULT)
+def dense_to_dense(*, set_operation: str, validate_indices: bool = True) -> Compute:
+    return lambda a, b: _combined(set_operation, _dense_sets(a), _dense_sets(b), a.dtype)
+
+
+@op("DenseToSparseSetOperation", returns=_RESULT)
+def dense_to_sparse(*, set_operation: str, validate_indices: bool = True) -> Compute:
+    def compute(a: Array, indices: Array, values: Array, shape: Array) -> Sparse:
+        return _combined(set_operation, _dense_sets(a), _sparse_sets(indices, values, shape, validate_indices), a.dtype)
+
+    return compute
+
+
+@op("SparseToSparseSetOperation", returns=_RESULT)
+def sparse_to_sparse(*, set_operation: str, validate_indices: bool = True) -> Compute:
+    def compute(*inputs: Array) -> Sparse:
+        a, b = (
+            _sparse_sets(indices, values, shape, validate_indices)
+            for indices, values, shape in (inputs[:3], inputs[3:])
+        )
+        return _combined(set_operation, a, b, inputs[1].dtype)
+
+    return compute
+
+
+@op("SetSize", returns="int32")
+def set_size(*, validate_indices: bool = True) -> Compute:
+    def compute(indices: Array, values: Array, shape: Array) -> Array:
+        sets, batch = _sparse_sets(indices, values, shape, validate_indices)
+        sizes = np.zeros(batch, np.int32)
+        for place, members in sets.items():
+            sizes[place] = len(members)
+        return sizes
 
     return compute

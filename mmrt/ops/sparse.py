@@ -1,21 +1,15 @@
-"""Sparse tensors, as parsed and crossed features use them."""
+"""Sparse tensors: making them dense, and moving their values."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from itertools import product
-from typing import Any
 
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops._hashes import hashes
-from mmrt.ops._rows import as_sparse, rows_of, splits_of, tensor
-from mmrt.ops.common import check_indices, integers, items
+from mmrt.ops._coordinates import PARTS, Sparse, by_part, row_major_order, sizes_of
+from mmrt.ops.common import axis_of, check_indices, integers
 from mmrt.ops.registry import Compute, op, plain, require
-
-_MULTIPLIER = 0xC6A4A7935BD1E995
 
 
 def _flat(indices: Array, shape: list[int]) -> Array:
@@ -71,38 +65,65 @@ plain(
 )
 
 
-def _joined_hash(seed: int, fingerprints: Iterable[int]) -> int:
-    def mixed(x: int) -> int:
-        x = x * _MULTIPLIER % 2**64
-        return x ^ x >> 47
-
-    for fingerprint in fingerprints:
-        seed = mixed(mixed(seed ^ _MULTIPLIER ^ mixed(fingerprint) * _MULTIPLIER))
-    return seed
+def _fill_empty_ragged_rows(rows: Array, values: Array, count: Array, default: Array) -> tuple[Array, ...]:
+    indices, *others = _fill_empty_rows(rows.reshape(-1, 1), values, count.reshape(1), default)
+    return indices[:, 0], *others
 
 
-@op("SparseCross", returns="output_indices:int64 output_values:out_type output_shape:int64")
-def sparse_cross(*, N: int, hashed_output: bool, num_buckets: int, hash_key: int, out_type: Any) -> Compute:
-    """Its inputs are N indices, N values, N shapes, and then the dense features."""
+plain(
+    "RaggedFillEmptyRows",
+    _fill_empty_ragged_rows,
+    "output_value_rowids:int64 output_values:T empty_row_indicator:bool reverse_index_map:int64",
+)
 
-    def features(values: Array) -> Array:
-        if not hashed_output:
-            return values if values.dtype.hasobject else tensor((b"%d" % n for n in items(values)), values.shape)
-        return hashes(items(values)).reshape(values.shape) if values.dtype.hasobject else values.astype(np.uint64)
 
-    def crossed(parts: tuple[Any, ...]) -> Any:
-        return (
-            _joined_hash(hash_key % 2**64, parts) % (num_buckets or 2**63 - 1) if hashed_output else b"_X_".join(parts)
-        )
+def _reorder(indices: Array, values: Array, shape: Array) -> tuple[Array, Array]:
+    sizes_of(indices, values, shape)
+    order = row_major_order(indices)
+    return indices[order], values[order]
 
-    def compute(*inputs: Array) -> tuple[Array, Array, Array]:
-        columns = []
-        for indices, values, shape in zip(inputs[:N], inputs[N : 2 * N], inputs[2 * N : 3 * N], strict=True):
-            check_indices(indices[:, 0], shape.item(0))
-            columns.append(rows_of(features(values), splits_of(np.bincount(indices[:, 0], minlength=shape.item(0)))))
-        require(all(dense.ndim == 2 for dense in inputs[3 * N :]), "a dense feature must be a matrix")
-        columns += [features(dense).tolist() for dense in inputs[3 * N :]]
-        require(len(set(map(len, columns))) <= 1, "its features differ in their batch")
-        return as_sparse([list(map(crossed, product(*row))) for row in zip(*columns, strict=True)], out_type)
+
+@op("SparseConcat", returns=PARTS)
+def sparse_concat(*, concat_dim: int, N: int) -> Compute:
+    """Its inputs are N indices, N values and N shapes."""
+
+    def compute(*inputs: Array) -> Sparse:
+        shapes = [sizes_of(*inputs[which::N]) for which in range(N)]
+        axis, total = axis_of(concat_dim, len(shapes[0])), 0
+        moved = [indices.copy() for indices in inputs[:N]]
+        for indices, sizes in zip(moved, shapes, strict=True):
+            indices[:, axis] += total
+            total, sizes[axis] = total + sizes[axis], 0
+        require(all(sizes == shapes[0] for sizes in shapes), f"its inputs may differ only along axis {axis}")
+        shape = np.array([*shapes[0][:axis], total, *shapes[0][axis + 1 :]], np.int64)
+        return *_reorder(np.concatenate(moved), np.concatenate(inputs[N : 2 * N]), shape), shape
 
     return compute
+
+
+def _slice(indices: Array, values: Array, shape: Array, start: Array, size: Array) -> Sparse:
+    sizes_of(indices, values, shape)
+    require(start.shape == size.shape == shape.shape, "start and size must each have an element for every axis")
+    require((start >= 0).all() and (size >= 0).all(), "start and size must not be negative")
+    moved = indices - start
+    kept = ((moved >= 0) & (moved < size)).all(1)
+    return moved[kept], values[kept], np.minimum(size, np.maximum(shape - start, 0))
+
+
+@op("SparseSplit", returns=" ".join(f"{part}*num_split" for part in PARTS.split()))
+def sparse_split(*, num_split: int) -> Compute:
+    def compute(split_dim: Array, indices: Array, values: Array, shape: Array) -> list[Array]:
+        sizes = sizes_of(indices, values, shape)
+        axis, start, size, parts = axis_of(split_dim, len(sizes)), np.zeros_like(shape), shape.copy(), []
+        require(1 <= num_split <= sizes[axis], f"cannot split {sizes[axis]} into {num_split} parts")
+        for part in range(num_split):
+            size[axis] = sizes[axis] // num_split + (part < sizes[axis] % num_split)
+            parts.append(_slice(indices, values, shape, start, size))
+            start[axis] += size[axis]
+        return by_part(parts)
+
+    return compute
+
+
+plain("SparseReorder", _reorder, "output_indices:int64 output_values:T")
+plain("SparseSlice", _slice, PARTS)

@@ -12,7 +12,8 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops._hashes import hashes
-from mmrt.ops._rows import as_bytes, as_ragged, as_sparse, mapping, rows_of, tensor
+from mmrt.ops._rows import as_bytes, as_sparse, mapping, row_lengths, sparse_matrix, splits_of, tensor
+from mmrt.ops._text import ngrams, words
 from mmrt.ops.common import axis_of, check_indices, integers, items, reduction_axes, zeros
 from mmrt.ops.registry import Compute, handled, op, plain, require
 
@@ -140,7 +141,11 @@ def string_split_v2(*, maxsplit: int = -1) -> Compute:
             tokens.append(b"")  # unlike Python, TensorFlow keeps what is left even if that is nothing
         return tokens
 
-    return lambda x, separator: as_sparse([split(text, separator.item()) for text in _texts(x)])
+    def compute(x: Array, separator: Array) -> tuple[Array, Array, Array]:
+        texts, mark = _texts(x), separator.item()
+        return as_sparse([split(text, mark) for text in texts]) if mark or maxsplit >= 0 else sparse_matrix(*words(x))
+
+    return compute
 
 
 @op("StringNGrams", returns="ngrams:string ngrams_splits:Tsplits")
@@ -155,34 +160,31 @@ def string_ngrams(
     Tsplits: Any = np.int64,
 ) -> Compute:
     require(min(ngram_widths, default=1) > 0, "ngram_widths must be positive")
-    join, left, right = as_bytes(separator).join, [as_bytes(left_pad)], [as_bytes(right_pad)]
-
-    def ngrams(tokens: list[bytes]) -> list[bytes]:
-        found: list[bytes] = []
-        for width in ngram_widths:
-            pad = width - 1 if pad_width < 0 else min(pad_width, width - 1)
-            padded = left * pad + tokens + right * pad
-            if width <= len(padded):
-                found += map(join, zip(*(padded[start:] for start in range(width)), strict=False))
-        if preserve_short_sequences and tokens and not found:
-            require(pad_width >= 0, "pad_width must not be negative when there are no ngram_widths")
-            found.append(join(left * pad_width + tokens + right * pad_width))
-        return found
+    windows = [(width, width - 1 if pad_width < 0 else min(pad_width, width - 1)) for width in ngram_widths]
+    whole = pad_width if preserve_short_sequences else None
+    marks = as_bytes(separator), as_bytes(left_pad), as_bytes(right_pad)
 
     def compute(data: Array, splits: Array) -> tuple[Array, Array]:
-        return as_ragged([ngrams(row) if data.size else [] for row in rows_of(data, splits)], splits=splits.dtype)
+        require(data.ndim == 1, "its values must be a vector")
+        found, counts = ngrams(data, row_lengths(splits, len(data)), windows if data.size else [], whole, *marks)
+        return found, splits_of(counts, splits.dtype)
 
     return compute
 
 
-def _bucketing(count: int, key: tuple[int, ...] | None) -> Compute:
+def _bucketing(count: int, key: tuple[int, ...] | None = None, murmur: bool = False) -> Compute:
     require(count > 0, "num_buckets must be positive")
-    return lambda x: (hashes(items(x), key) % np.uint64(count)).view(np.int64).reshape(x.shape)
+    return lambda x: hashes(x, count, key, murmur)
+
+
+@op("StringToHashBucket", returns="int64")
+def string_to_hash_bucket(*, num_buckets: int) -> Compute:
+    return _bucketing(num_buckets, murmur=True)
 
 
 @op("StringToHashBucketFast", returns="int64")
 def string_to_hash_bucket_fast(*, num_buckets: int) -> Compute:
-    return _bucketing(num_buckets, None)
+    return _bucketing(num_buckets)
 
 
 @op("StringToHashBucketStrong", returns="int64")

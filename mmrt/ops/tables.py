@@ -12,6 +12,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import FailedPreconditionError, InvalidArgumentError, OutOfRangeError, UnimplementedError
 from mmrt.graph.node import Shape
+from mmrt.ops._hashes import Vocabulary
 from mmrt.ops._rows import as_bytes, tensor
 from mmrt.ops.common import items
 from mmrt.ops.printing import parse_number
@@ -20,6 +21,7 @@ from mmrt.ops.registry import NOTHING, Compute, Factory, op, require
 Assets = Callable[[bytes], bytes]  # gives a file that is stored with the model; a graph can read no other
 
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
+_MANY_KEYS = 64  # in one lookup, from which a table of strings is worth indexing again
 
 
 class Table:
@@ -31,6 +33,7 @@ class Table:
         self.changes = 0
         # For fixed, small integer keys: each one's value, and whether it has one.
         self.dense: tuple[Array, Array] | None = None
+        self.vocabulary: Vocabulary | None = None  # for fixed strings, once many are looked up
 
     def _filled(self) -> dict[Any, Any]:
         if self.entries is None:
@@ -60,8 +63,15 @@ class Table:
     def _tensor(self, values: Iterable[Any], shape: tuple[int, ...]) -> Array:
         return np.array(list(values), self.value_dtype).reshape(shape + self.value_shape)
 
+    def _is_vocabulary(self, keys: Array, default: Array) -> bool:
+        fits = (keys.dtype, default.dtype) == (self.key_dtype, self.value_dtype)
+        return fits and keys.dtype.hasobject and default.dtype == np.int64 and not (self.mutable or default.ndim)
+
     def find(self, keys: Array, default: Array) -> Array:
         shared = default.shape == self.value_shape
+        if keys.size >= _MANY_KEYS and shared and self._is_vocabulary(keys, default):
+            self.vocabulary = self.vocabulary or Vocabulary(self._filled())
+            return self.vocabulary.find(keys, default.item())
         if self.dense is not None and shared and (keys.dtype, default.dtype) == (self.key_dtype, self.value_dtype):
             values, known = self.dense  # whose first and last places are for every key out of range
             places = keys.reshape(-1).astype(np.int64) + 1  # the greatest key wraps round to the first place

@@ -1,7 +1,8 @@
-"""The values of dtype variant that pass between kernels: lists and optionals."""
+"""The values of dtype variant that pass between kernels: lists, optionals, and encoded ragged tensors."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,25 @@ class Optional(Variant):
 
     def __init__(self, values: tuple[Array, ...] | None) -> None:
         self.values = values
+
+
+class Box(Variant):
+    """Arrays that are one element of a tensor of variants."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, parts: tuple[Array, ...]) -> None:
+        self.parts = parts
+
+
+def boxed(elements: Iterable[tuple[Array, ...]]) -> Array:
+    return np.fromiter(map(Box, elements), object)
+
+
+def unboxed(variants: Array) -> list[tuple[Array, ...]]:
+    if not all(isinstance(element, Box) for element in variants.flat):
+        raise InvalidArgumentError("its input does not hold encoded ragged tensors")
+    return [element.parts for element in variants.flat]
 
 
 class TensorList(Variant):

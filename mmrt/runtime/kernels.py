@@ -12,6 +12,7 @@ from mmrt.graph.node import Node
 from mmrt.ops import registry
 from mmrt.ops.registry import Compute
 from mmrt.runtime._native import Runtime, blame
+from mmrt.runtime._quick import quickened
 from mmrt.runtime.op_segment import OpSegment
 
 
@@ -29,9 +30,10 @@ class Kernels:
     def get(self, node: Node) -> Compute:
         def create() -> Compute:
             try:
-                return registry.create_kernel(
+                kernel = registry.create_kernel(
                     node, share=self.share, node_name=node.name, assets=partial(_asset, self.assets)
                 )
+                return quickened(node.op, node.attrs, kernel)
             except Exception as error:
                 raise blame(error, str(node)) from error
 

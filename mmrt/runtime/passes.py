@@ -17,6 +17,7 @@ from mmrt.runtime.flow import Flow
 from mmrt.runtime.folding import Folding, Keep, constant_ref
 from mmrt.runtime.masks import Masks
 from mmrt.runtime.prepared import PLACEHOLDERS, Graph, fed_name
+from mmrt.runtime.splitting import split
 from mmrt.runtime.subsampling import subsample
 from mmrt.runtime.variables import VARIABLES, Key, Variables
 from mmrt.storage.filesystem import FileSystem
@@ -156,8 +157,8 @@ class Passes:
         self.draft.add(node.name, node.op, node.inputs, node.attrs, waits, effect)
         if node.op in PLACEHOLDERS:  # once it is fed, nothing before it runs
             self.draft.waits[node.name] &= self.draft.guards
-        elif node.op.startswith("FusedBatchNorm"):
-            self.folding.split_batch_norm(node, waits)
+        else:
+            split(self.folding, node, waits)
 
     def take_constant(self, node: Node, waits: Waits) -> bool:
         if node.op not in ("Const", "ImmutableConst"):

@@ -1,0 +1,104 @@
+"""Dense and sparse tensors as strings, each a TensorProto. A sparse tensor is three, even as a variant."""
+
+from __future__ import annotations
+
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from mmrt import dtypes
+from mmrt.dtypes import Array
+from mmrt.errors import InvalidArgumentError
+from mmrt.ops._coordinates import Sparse, check_order, sizes_of
+from mmrt.ops._rows import tensor
+from mmrt.ops.common import items
+from mmrt.ops.registry import Compute, op, plain, require
+
+
+@cache
+def _tensor_proto() -> Any:
+    from mmrt.graph.schema import GraphDef  # imports protobuf, and the search for any op may import this module
+
+    return type(GraphDef().node.add().attr[""].tensor)
+
+
+def _as_varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _as_varint(number >> 7)
+
+
+def _serialised(x: Array) -> bytes:
+    content = b"".join([*map(_as_varint, map(len, items(x))), *items(x)]) if x.dtype.hasobject else x.tobytes()
+    shape = {"dim": [{"size": size} for size in x.shape]}
+    message = _tensor_proto()(dtype=dtypes.lookup(x.dtype).code, tensor_shape=shape, tensor_content=content)
+    return message.SerializeToString()  # type: ignore[no-any-return]
+
+
+def _parsed(data: bytes) -> Array:
+    from google.protobuf.message import DecodeError
+
+    from mmrt.graph.graphdef import decode_tensor
+
+    try:
+        found = decode_tensor(_tensor_proto().FromString(data))
+    except DecodeError:
+        raise InvalidArgumentError("its input is not a serialised tensor") from None
+    if not isinstance(found, np.ndarray):
+        raise InvalidArgumentError(f"its input is {found}")
+    return found
+
+
+plain("SerializeTensor", _serialised, "string")
+
+
+@op("ParseTensor", returns="out_type")
+def parse_tensor(*, out_type: Any) -> Compute:
+    def compute(data: Array) -> Array:
+        require(data.ndim == 0, "its input must be a scalar")
+        found = _parsed(data.item())
+        require(found.dtype == out_type, f"its input holds {found.dtype}, not {out_type}")
+        return found
+
+    return compute
+
+
+def _serialise_sparse(indices: Array, values: Array, shape: Array) -> Array:
+    require((indices.ndim, values.ndim, shape.ndim) == (2, 1, 1), "its inputs are not a sparse tensor")
+    return tensor(map(_serialised, (indices, values, shape)))
+
+
+def _serialise_rows(indices: Array, values: Array, shape: Array) -> Array:
+    sizes = sizes_of(indices, values, shape)
+    require(len(sizes) > 1, "its input must have rank 2 or more")
+    check_order(indices)
+    bounds = indices[:, 0].searchsorted(np.arange(sizes[0] + 1)).tolist()
+    rows = [_serialise_sparse(indices[start:end, 1:], values[start:end], shape[1:]) for start, end in pairwise(bounds)]
+    return np.array(rows, object).reshape(-1, 3)
+
+
+plain("SerializeSparse", _serialise_sparse, "out_type")
+plain("SerializeManySparse", _serialise_rows, "out_type")
+
+
+@op("DeserializeSparse", "DeserializeManySparse", returns="sparse_indices:int64 sparse_values:dtype sparse_shape:int64")
+def deserialize_sparse(*, dtype: Any) -> Compute:
+    def read(parts: list[bytes]) -> Sparse:
+        indices, values, shape = map(_parsed, parts)
+        require(
+            indices.dtype == shape.dtype == np.int64 and values.dtype == dtype, f"it needs sparse tensors of {dtype}"
+        )
+        sizes_of(indices, values, shape)
+        return indices, values, shape
+
+    def compute(serialized: Array) -> Sparse:
+        """Stack the tensors, in the shape that holds the largest."""
+        require(serialized.shape[-1:] == (3,) and serialized.size, "it needs one or more rows of three strings")
+        indices, values, shapes = zip(*map(read, serialized.reshape(-1, 3).tolist()), strict=True)
+        require(len(set(map(len, shapes))) == 1, "its sparse tensors differ in rank")
+        batch = serialized.shape[:-1]
+        places = np.argwhere(np.ones(batch, bool)).repeat([*map(len, values)], 0)
+        shape = np.array([*batch, *np.max(shapes, 0)], np.int64)
+        return np.column_stack((places, np.concatenate(indices))), np.concatenate(values), shape
+
+    return compute

@@ -1,0 +1,11 @@
+from collections.abc import Mapping
+from typing import Any
+
+from mmrt.ops.registry import Compute
+
+class Quick:
+    attempt: Compute
+    definition: Compute
+    def __call__(self, *inputs: Any) -> Any: ...
+
+def quickened(op: str, attrs: Mapping[str, Any], definition: Compute) -> Compute: ...
