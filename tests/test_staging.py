@@ -15,8 +15,9 @@ import pytest
 import mmrt
 from mmrt import errors
 from mmrt.formats.staged import stage
-from mmrt.staging import remotes
-from mmrt.staging.remotes import without_secrets
+from mmrt.staging import fetching, remotes
+from mmrt.staging.failures import Unreachable, translated
+from mmrt.staging.urls import address_of, without_secrets
 from tests.saved_models import write_bundle, write_saved_model
 from tests.support import assert_same, dense_model, flip_bit, mappings, python, write_safetensors
 
@@ -208,6 +209,7 @@ def test_a_mount_that_fails_falls_back_on_the_last_copy(tmp_path, cache, monkeyp
         return stat_of(path, **options)
 
     monkeypatch.setattr(os, "stat", failing)
+    monkeypatch.setattr(fetching, "_PAUSES", ())
     assert stage(str(folder), cache) == staged and os.strerror(errno.ESTALE) in caplog.text
 
 
@@ -244,3 +246,66 @@ def test_a_model_cannot_have_a_file_outside_its_folder_staged(tmp_path, cache, r
 )
 def test_a_url_is_shown_without_its_secrets(url, shown):
     assert without_secrets(url) == shown
+
+
+@pytest.mark.parametrize(
+    ("url", "address"),
+    [
+        ("/m?X-Amz-Date=1&X-Amz-Credential=c&versionId=7&X-Amz-Signature=s", "/m?versionId=7"),
+        ("/m?X-Goog-Algorithm=a&X-Goog-Expires=9&X-Goog-Signature=s&generation=3", "/m?generation=3"),
+        ("/m?sv=1&se=2&sp=r&sr=b&sig=s", "/m"),
+        ("/m?Expires=1&Policy=p&Signature=s&Key-Pair-Id=k", "/m"),
+        ("/m.mmrt?token=t&expires=1", "/m.mmrt"),
+        ("/download?token=t", "/download?token=t"),
+        ("/get.php?token=t", "/get.php?token=t"),
+        ("/m.mmrt?date=1&sv=2", "/m.mmrt?date=1&sv=2"),
+    ],
+)
+def test_a_signature_is_no_part_of_a_files_address_but_all_else_is(url, address):
+    for start in ("https://a.b", "zip://m::https://a.b"):
+        assert address_of(start + url) == start + address
+
+
+def raised(name, *arguments, base=Exception, cause=None, **facts):
+    """Return an exception as a store's library makes it."""
+    error = type(name, (base,), facts)(*arguments)
+    error.__cause__ = cause
+    return error
+
+
+def by_s3fs(code, status):
+    answer = raised("ClientError", response={"ResponseMetadata": {"HTTPStatusCode": status}})
+    return raised("OSError", code, "text", base=OSError, cause=answer)
+
+
+def as_missing(cause):
+    return raised("FileNotFoundError", "path", base=FileNotFoundError, cause=cause)
+
+
+@pytest.mark.parametrize(
+    ("error", "meaning"),
+    [
+        (as_missing(StopIteration()), errors.NotFoundError),
+        (as_missing(raised("RepositoryNotFoundError", base=OSError)), errors.NotFoundError),
+        (raised("error_perm", "550 No such file or directory."), errors.NotFoundError),
+        (raised("error_perm", "530 Authentication failed."), errors.PermissionDeniedError),
+        (OSError("Forbidden: bucket/m"), errors.PermissionDeniedError),
+        (raised("HttpError", code=401), errors.PermissionDeniedError),
+        (raised("NoCredentialsError"), errors.PermissionDeniedError),
+        (
+            as_missing(raised("GatedRepoError", response=raised("Response", status_code=403))),
+            errors.PermissionDeniedError,
+        ),
+        (by_s3fs(errno.EIO, 400), errors.InvalidArgumentError),
+        (raised("NeverSeenError"), errors.UnknownError),
+        (OSError("never seen"), errors.UnknownError),
+        (by_s3fs(errno.EBUSY, 503), Unreachable),
+        (raised("HttpError", code=429), Unreachable),
+        (raised("EndpointConnectionError"), Unreachable),
+        (raised("error_temp", "421 Too many connections."), Unreachable),
+        (as_missing(ConnectionRefusedError()), Unreachable),
+        (raised("RefreshError", cause=raised("TransportError")), Unreachable),
+    ],
+)
+def test_only_a_failure_that_is_known_to_pass_is_an_outage(error, meaning):
+    assert type(translated(error, "fetch it")) is meaning

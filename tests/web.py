@@ -20,6 +20,8 @@ class Server(ThreadingHTTPServer):
         self.files, self.requests, self.downloads = {}, [], []
         self.behind = {}  # what the next GET of a name gives, as from a replica that lags
         self.gives, self.status, self.midway = {"etag", "length"}, None, lambda: None
+        self.rule = lambda request: None  # may give a status and headers to answer with
+        self.on_head = {}  # headers that HEAD gives otherwise than GET; None leaves one out
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def publish(self, name, content, age=100):
@@ -42,6 +44,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         server, name = self.server, unquote(urlsplit(self.path).path[1:])
         server.requests.append((self.command, self.path, self.headers))
+        if ruled := server.rule(self):
+            self.send_response(ruled[0])
+            for header in {"Content-Length": 0, **ruled[1]}.items():
+                self.send_header(*header)
+            return self.end_headers()
         if server.status or name not in server.files:
             return self.send_error(server.status or 404)
         body, modified = (self.command == "GET" and server.behind.pop(name, None)) or server.files[name]
@@ -54,11 +61,16 @@ class _Handler(BaseHTTPRequestHandler):
         }
         if ranged := "ranges" in server.gives and self.headers["Range"]:
             first, last = map(int, ranged.removeprefix("bytes=").split("-"))
-            body = body[first : last + 1]
+            whole, body = len(body), body[first : last + 1]
         headers["length"] = "Content-Length", len(body)
         self.send_response(206 if ranged else 200)
-        for key in server.gives:
-            self.send_header(*headers[key])
+        for key, value in (
+            dict(map(headers.get, server.gives)) | (server.on_head if self.command == "HEAD" else {})
+        ).items():
+            if value is not None:
+                self.send_header(key, value)
+        if ranged:
+            self.send_header("Content-Range", f"bytes {first}-{last}/{whole}")
         self.end_headers()
         return body
 

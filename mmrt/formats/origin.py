@@ -37,7 +37,7 @@ def reopen(location: str, options: tuple[Any, ...], identity: str) -> Package:
     package = open_expecting(location, identity, *options)
     if package.origin.identity != identity:
         package.close()
-        from mmrt.staging.remotes import without_secrets
+        from mmrt.staging.urls import without_secrets
 
         raise FailedPreconditionError(f"{without_secrets(location)} has changed since this reference to it was pickled")
     return package

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from mmrt import formats
 from mmrt.formats.folders import file_behind
 from mmrt.formats.opened import leads_below, names_below, open_source
-from mmrt.staging.fetching import Staged, fetch
-from mmrt.staging.remotes import remote_at
+from mmrt.staging.fetching import Staged, fetch, remote_at
 from mmrt.storage.package import Package
 
 

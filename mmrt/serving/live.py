@@ -328,7 +328,7 @@ def _seconds(name: str, value: object) -> float:
 
 
 def _without_secrets(url: str) -> str:
-    from mmrt.staging.remotes import without_secrets  # slow to import, and needed only for a URL
+    from mmrt.staging.urls import without_secrets  # needed only for a URL
 
     return without_secrets(url)
 

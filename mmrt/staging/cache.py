@@ -16,6 +16,7 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from mmrt.storage import copies
 from mmrt.storage.atomic import AtomicFile
 
 _HASH = "[0-9a-f]{32}"
+_MOST_RECORDS = 1000  # for one source, whose query may be new each time
 
 
 class Record(NamedTuple):
@@ -92,6 +94,14 @@ class StagingCache:
     def record(self) -> Record | None:
         return _read_record(self._record)
 
+    def records(self) -> dict[Path, Record]:
+        """Return those of every user and query that are in use, from the last that was."""
+        used = {path: path.stat().st_mtime for path in self._folder.glob("*.json")}
+        recent = [
+            path for path in sorted(used, key=lambda path: -used[path]) if time.time() - used[path] < copies.KEPT_UNUSED
+        ]
+        return {path: record for path in recent if (record := _read_record(path))}
+
     def copy(self, identity: str) -> Copy | None:
         """Return the copy, unless it is absent or damaged. A file that was touched since its check is read again."""
         home = self._folder / identity
@@ -155,11 +165,16 @@ class StagingCache:
         previous = None if last is None else last.previous if last.identity == copy.identity else last.identity
         _write(self._record, Record(copy.identity, previous, main, stamps, time.time_ns())._asdict())
 
+    def _size(self, identity: str) -> int:
+        return sum(path.stat().st_size for path in (self._folder / identity).glob("files/**/*"))
+
     def _tidy(self) -> None:
-        """Remove all that no recent record names. Unlinking leaves a mapped file as it is."""
+        """Remove all that no recent record names, or that passes the home's limit. A mapped file stays as it is."""
         kept: set[str | None] = {"lock"}
-        for path in self._folder.glob("*.json"):
-            if (record := _read_record(path)) and time.time() - path.stat().st_mtime < copies.KEPT_UNUSED:
+        room = copies.limit_of(str(self.home))
+        for path, record in islice(self.records().items(), _MOST_RECORDS):
+            if room > 0 or path == self._record:
+                room -= sum(self._size(each) for each in {record.identity, record.previous} - kept if each)
                 kept |= {path.name, record.identity, record.previous}
         for path in self._folder.iterdir():
             if path.name not in kept:

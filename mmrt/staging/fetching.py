@@ -6,19 +6,28 @@ import json
 import logging
 import os
 import posixpath
+import random
+import re
+import time
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import xxhash
 
 from mmrt._core import FOOTER_SIZE
 from mmrt.errors import DataLossError, Error, InvalidArgumentError, NotFoundError, PermissionDeniedError, from_os_error
 from mmrt.staging.cache import Copy, Record, StagingCache, caches_for
-from mmrt.staging.remotes import Changed, Remote, Stamp, Unreachable, renamed
+from mmrt.staging.failures import Changed, CutShort, Silent, Unreachable
+from mmrt.staging.remotes import Folders, Mount, Remote, Stamp, Store, renamed
+from mmrt.staging.urls import without_caches, without_secrets
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.package import IndexedPackage, Package
 
 _ATTEMPTS = 3  # at a source that changes while it is read
+_PAUSES = (0.2, 0.6, 1.5)  # the most seconds before each new try at a source that failed
+_CONTENT_HASH = r'"?[0-9a-f]{32,}(-[0-9]+)?"?'  # an ETag like S3's, which no two files share
 
 # Opens the model at a local path. It calls back with a file's path and each name in it, before it looks for that name.
 Read = Callable[[str, Callable[[str, str], None]], Package]
@@ -29,6 +38,20 @@ _log = logging.getLogger("mmrt")
 class Staged(NamedTuple):
     path: str  # the local copy of the model's main file
     identity: str  # the same on every host for the same bytes
+
+
+def remote_at(source: str, folders: Folders) -> Remote:
+    if "\0" in source:
+        raise InvalidArgumentError(f"{without_secrets(source)!r} holds a NUL character")
+    if "://" not in (source := without_caches(source)):
+        return Mount(source, folders)
+    if source.startswith("file:///"):
+        return Mount(unquote(source.removeprefix("file://")), folders)
+    if not re.match("https?://", source):
+        return Store(source, folders)
+    from mmrt.staging.web import Web  # asyncio is slow to import
+
+    return Web(source, folders)
 
 
 def fetch(remote: Remote, read: Read, directory: str | None, expected: str | None) -> Staged:
@@ -50,15 +73,25 @@ def fetch(remote: Remote, read: Read, directory: str | None, expected: str | Non
 
 
 def _latest(remote: Remote, read: Read, cache: StagingCache) -> Copy:
-    seen = cache.record()
-    try:
-        main = remote.locate()
-        if seen and (copy := _unchanged(remote, cache, main, seen)):
+    """Ask the source, again after a failure that may pass. If it stays out of reach, return the last copy."""
+    pauses = iter(_PAUSES)
+    while True:
+        try:
+            return _current(remote, read, cache)
+        except (Unreachable, CutShort) as error:
+            if not isinstance(error, Silent) and (pause := next(pauses, None)) is not None:
+                time.sleep(pause * random.SystemRandom().uniform(0.5, 1))  # so that a fleet does not come back in step
+                continue
+            record = cache.record()
+            if not (isinstance(error, Unreachable) and record and (copy := cache.copy(record.identity))):
+                raise
+            _log.warning("%s. Using the copy that was staged earlier, %s.", error, copy.identity)
             return copy
-    except Unreachable as error:
-        if not (seen and (copy := cache.copy(seen.identity))):
-            raise
-        _log.warning("%s. Using the copy that was staged earlier, %s.", error, copy.identity)
+
+
+def _current(remote: Remote, read: Read, cache: StagingCache) -> Copy:
+    seen, main = cache.record(), remote.locate()
+    if seen and (copy := _unchanged(remote, cache, main, seen)):
         return copy
     with cache.locked():
         record = cache.record()
@@ -112,11 +145,19 @@ def _same_footer(remote: Remote, main: str, stamp: Stamp | None, copy: Copy) -> 
         return theirs == os.pread(file.fileno(), len(copy.footer), copy.footer.start)
 
 
+def _already_here(remote: Remote, cache: StagingCache, main: str, stamp: Stamp) -> Copy | None:
+    """Return a copy of the same file from before it was uploaded again, or from under another query."""
+    if re.fullmatch(_CONTENT_HASH, stamp.version or ""):
+        for record in cache.records().values():
+            if record.stamps == {main: _recorded(stamp)} and (copy := cache.copy(record.identity)):
+                return copy
+    return next((copy for copy in cache.copies() if _same_footer(remote, main, stamp, copy)), None)
+
+
 def _fetch(remote: Remote, read: Read, cache: StagingCache, main: str) -> Copy:
     for _ in range(_ATTEMPTS):
         stamp = remote.settled_stamp(main)
-        # A package that was uploaded again, or whose URL was signed again, needs no download.
-        if copy := next((each for each in cache.copies() if _same_footer(remote, main, stamp, each)), None):
+        if copy := _already_here(remote, cache, main, stamp):
             cache.remember(copy, remote.place(main), {main: _recorded(stamp)})
             return copy
         download = _Download(remote, read, cache, main)
@@ -185,8 +226,8 @@ class _Download:
         except OSError as error:  # a reader would take it for damage
             raise from_os_error(error, f"create {path.parent}") from None
         self.cache.make_room(stamp.size or 0)
-        with AtomicFile(path) as file:
-            for chunk in self.remote.chunks(name, stamp):
+        with AtomicFile(path) as file, closing(self.remote.chunks(name, stamp)) as chunks:
+            for chunk in chunks:
                 file.write(chunk)
                 digest.update(chunk)
             if stamp.size not in (None, file.position):

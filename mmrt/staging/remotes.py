@@ -1,40 +1,29 @@
-"""Where a staged model comes from: a path, any file system that fsspec has, or an HTTP server."""
+"""Where a staged model comes from: a path, or any file system that fsspec has."""
 
 from __future__ import annotations
 
-import errno
 import logging
 import os
 import posixpath
-import re
 import stat
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from datetime import datetime
-from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
-from urllib.parse import quote, unquote, urlsplit
 
 from mmrt import errors
 from mmrt.extras import library
+from mmrt.staging.failures import translated
+from mmrt.staging.urls import address_of, links_of, scrubbed, without_secrets
 
-_CHUNK = 4 << 20
-_PATIENCE = 30  # seconds of silence after which a server counts as unreachable
+CHUNK = 4 << 20
 _TICK = 1.0  # seconds; HTTP and some mounts give times no finer
 _TAGS = ("etag", "versionid", "generation", "md5hash", "sha", "blob_id", "crc", "ino")  # as fsspec's backends name them
+_LOGGERS = ("fsspec", "fsspec.asyn", "fsspec.caching", "fsspec.http")  # which quote URLs whole
 _TIMES = ("mtime", "lastmodified", "last_modified", "updated", "modify", "modificationtime", "created")
-_STATUSES = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}
-
-# A colon that no port follows starts a password, even one with a bare "/" in it.
-_CREDENTIALS = r"(?<=://)(?:[^/?#:\[]*:(?!\d*(?:[/?#]|$))[^?]*?@(?![^/?#]*@)|[^/?#]*@)"
-_QUERY = r"[?#].*?(?=::\w+://|$)"
-
-
-class Unreachable(errors.UnknownError):
-    """The source gave no answer, or one that may be different soon."""
 
 
 class Stamp(NamedTuple):
@@ -55,31 +44,10 @@ class Folders(Protocol):
         """Say whether a name stays in or below its folder. Given a local `folder`, its links are followed too."""
 
 
-def without_secrets(source: str) -> str:
-    """Return a URL without its user, password and query. A path is returned as it is."""
-    if "://" not in source:
-        return source
-    links = re.split(r"(::)(?=\w+://)", source)  # fsspec chains URLs
-    return "".join(re.sub(_QUERY, "", re.sub(_CREDENTIALS, "", link), flags=re.DOTALL) for link in links)
-
-
-def _scrubbed(text: str) -> str:
-    return re.sub(r"\w+://[^\s'\"]+", lambda url: without_secrets(url[0]), text)
-
-
-def _is_fresh(modified: object, now: float | None = None) -> bool:
+def is_fresh(modified: object, now: float | None = None) -> bool:
+    """Say whether a time in whole seconds is of this very second."""
     seconds = modified.timestamp() if isinstance(modified, datetime) else modified
     return isinstance(seconds, int | float) and seconds % _TICK == 0 and 0 <= (now or time.time()) - seconds < _TICK
-
-
-def remote_at(source: str, folders: Folders) -> Remote:
-    if "\0" in source:
-        raise errors.InvalidArgumentError(f"{without_secrets(source)!r} holds a NUL character")
-    if "://" not in source:
-        return Mount(source, folders)
-    if source.startswith("file:///"):
-        return Mount(unquote(source.removeprefix("file://")), folders)
-    return (Web if re.match("https?://", source) else Store)(source, folders)
 
 
 class Remote:
@@ -88,8 +56,7 @@ class Remote:
     def __init__(self, source: str, folders: Folders) -> None:
         self.shown = without_secrets(source)
         self.folder, self._folders = "", folders
-        # The same whatever the password, which must not be guessable from a hash in a file's name.
-        self.address = re.sub(_CREDENTIALS, lambda found: found[0].partition(":")[0].rstrip("@") + "@", source)
+        self.address = address_of(source)
 
     def __enter__(self) -> Remote:
         return self
@@ -104,7 +71,7 @@ class Remote:
     def _stamp(self, name: str) -> Stamp:
         raise NotImplementedError
 
-    def _open(self, name: str, stamp: Stamp) -> IO[bytes]:
+    def _open(self, name: str) -> IO[bytes]:
         raise NotImplementedError
 
     def path(self, name: str) -> str:
@@ -134,9 +101,13 @@ class Remote:
         # Some servers give the time of the request for the time of the file.
         return Stamp(stamp.size, None) if stamp.fresh and stamp.version != first.version else stamp
 
-    def chunks(self, name: str, stamp: Stamp) -> Iterator[bytes]:
-        with self._failures(name), self._open(name, stamp) as file:
-            while chunk := file.read(_CHUNK):
+    def chunks(self, name: str, stamp: Stamp) -> Generator[bytes, None, None]:
+        with self._failures(name):
+            yield from self._chunks(name, stamp)
+
+    def _chunks(self, name: str, stamp: Stamp) -> Iterator[bytes]:
+        with self._open(name) as file:
+            while chunk := file.read(CHUNK):
                 yield chunk
 
     def read_range(self, name: str, start: int, end: int) -> bytes | None:
@@ -145,41 +116,18 @@ class Remote:
             return self._read_range(name, start, end)
 
     def _read_range(self, name: str, start: int, end: int) -> bytes | None:
-        with self._open(name, Stamp(None, None)) as file:
+        with self._open(name) as file:
             file.seek(start)
             return file.read(end - start)
 
     @contextmanager
     def _failures(self, name: str | None = None) -> Iterator[None]:
-        """Each backend has exceptions of its own, and they quote the URL whole."""
         try:
             yield
         except errors.Error:
             raise
         except Exception as error:
-            raise _translated(error, f"fetch {self.shown if name is None else self.title(name)}") from None
-
-
-def _translated(error: BaseException, action: str) -> errors.Error:
-    code = getattr(error, "errno", None)
-    if isinstance(error, FileNotFoundError) and code is None and error.__cause__:
-        return _translated(error.__cause__, action)  # fsspec's answer to any failure of HTTP
-    if isinstance(error, FileNotFoundError | PermissionError) and code is None:
-        code = errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EACCES
-        return errors.from_os_error(OSError(code, os.strerror(code)), action)
-    if isinstance(error, ImportError | ValueError):
-        kind = errors.UnimplementedError if isinstance(error, ImportError) else errors.InvalidArgumentError
-        # The text of an error about a malformed URL may hold any part of it.
-        reason = str(error) if re.match("Protocol not known|(Please )?[Ii]nstall", str(error)) else type(error).__name__
-        return kind(f"cannot {action}: {_scrubbed(reason)}")
-    if type(error).__name__ == "ClientPayloadError":
-        return errors.DataLossError(f"cannot {action}: the connection ended before all of the file had come")
-    reason = _scrubbed(getattr(error, "strerror", None) or type(error).__name__)
-    translated = errors.from_os_error(OSError(code, reason), action)
-    is_tls = any("SSL" in kind.__name__ for kind in type(error).__mro__)  # its errno is OpenSSL's
-    return (
-        Unreachable(f"cannot {action}: {reason}") if is_tls or type(translated) is errors.UnknownError else translated
-    )
+            raise translated(error, f"fetch {self.shown if name is None else self.title(name)}") from None
 
 
 class Mount(Remote):
@@ -202,9 +150,9 @@ class Mount(Remote):
         if not stat.S_ISREG(status.st_mode):
             raise errors.InvalidArgumentError(f"{self.title(name)} is not a regular file")
         version = f"{status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
-        return Stamp(status.st_size, version, _is_fresh(status.st_ctime))
+        return Stamp(status.st_size, version, is_fresh(status.st_ctime))
 
-    def _open(self, name: str, stamp: Stamp) -> IO[bytes]:
+    def _open(self, name: str) -> IO[bytes]:
         return open(self.path(name), "rb")
 
 
@@ -214,18 +162,38 @@ class Store(Remote):
     def __init__(self, source: str, folders: Folders) -> None:
         super().__init__(source, folders)
         self._source, self._fsspec = source, library("fsspec", "remote", f"opening {self.shown}")
+        for logger in _LOGGERS:
+            logging.getLogger(logger).addFilter(_scrub_record)
 
     def locate(self) -> str:
         with self._failures():
-            self._fs, path = self._fsspec.core.url_to_fs(self._source)
-            self._fs.invalidate_cache()
+            # A file system that fsspec has cached may have lost its connection, and would look unreachable for ever.
+            self._fs, path = self._fsspec.core.url_to_fs(
+                self._source, skip_instance_cache=True, **self._inner_options()
+            )
             if self._fs.isdir(path):
                 path = posixpath.join(path, self._main_in(path))
             elif not self._fs.exists(path) and self._fs.exists(f"{path}.index"):
                 path += ".index"
-        self.folder, name = posixpath.split(str(path))
-        self._path = self.path(name)
-        return name
+        self._path = str(path)
+        self.folder, self._name = posixpath.split(self._path.partition("?")[0])  # a query may be a secret
+        return self._name
+
+    def _inner_options(self) -> dict[str, Any]:
+        """A signed URL further down a chain must reach its server unchanged, also after a redirect."""
+        options = {}
+        for link in links_of(self._source)[1:]:
+            if (scheme := link.partition("://")[0]) in ("http", "https"):
+                configured = self._fsspec.config.apply_config(self._fsspec.get_filesystem_class(scheme), {})
+                client = configured.get("client_kwargs", {}) | {"requote_redirect_url": False}
+                options[scheme] = {"encoded": link.isascii() and " " not in link, "client_kwargs": client}
+        return options
+
+    def path(self, name: str) -> str:
+        return self._path if name == self._name else super().path(name)
+
+    def place(self, name: str) -> str:
+        return without_secrets(super().path(name))
 
     def _main_in(self, folder: str) -> str:
         """Lay the listing out as empty files, so that a model is chosen as it is in a local folder."""
@@ -239,119 +207,25 @@ class Store(Remote):
                 return os.path.relpath(str(self._folders.main_file(outline)), outline)
 
     def title(self, name: str) -> str:
-        return self.shown if self.path(name) == self._path else f"{self.place(name)} of {self.shown}"
+        return self.shown if name == self._name else f"{self.place(name)} of {self.shown}"
 
     def _stamp(self, name: str) -> Stamp:
         self._fs.invalidate_cache()
         facts = {key.lower(): value for key, value in self._fs.info(self.path(name)).items()}
         tags, times = ([str(facts[key]) for key in keys if facts.get(key)] for keys in (_TAGS, _TIMES))
-        fresh = not tags and any(_is_fresh(facts.get(key)) for key in _TIMES)
+        fresh = not tags and any(is_fresh(facts.get(key)) for key in _TIMES)
         return Stamp(facts.get("size"), " ".join(tags + times) or None, fresh)
 
-    def _open(self, name: str, stamp: Stamp) -> IO[bytes]:
+    def _open(self, name: str) -> IO[bytes]:
         return self._fs.open(self.path(name), "rb")  # type: ignore[no-any-return]
 
     def _read_range(self, name: str, start: int, end: int) -> bytes | None:
         return bytes(self._fs.cat_file(self.path(name), start, end))
 
 
-class Web(Remote):
-    """An HTTP server. It cannot list a folder, but serves the files that a model names, under the same query."""
-
-    def __init__(self, source: str, folders: Folders) -> None:
-        super().__init__(source, folders)
-        fsspec, aiohttp = (library(name, "remote", f"opening {self.shown}") for name in ("fsspec", "aiohttp"))
-        logging.getLogger("fsspec.http").addFilter(_scrub_record)
-        with self._failures():
-            url = urlsplit(quote(source, safe="%/:?#[]@!$&'()*+,;="))  # a signed URL must reach the server unchanged
-            url.port  # noqa: B018  # raises if a password's bare "/" has cut the host off
-            self._headers: dict[str, str] = {}
-            self._fs = fsspec.filesystem(
-                "http",
-                encoded=True,
-                skip_instance_cache=True,
-                raise_for_status=_Inspector(self._headers),
-                timeout=aiohttp.ClientTimeout(sock_connect=_PATIENCE, sock_read=_PATIENCE),
-            )
-        self._fs.kwargs["headers"] = {**self._fs.kwargs.get("headers", {}), "Accept-Encoding": "identity"}
-        folder, _, self._main = url.path.rpartition("/")
-        self.folder, self._query = f"{url.scheme}://{url.netloc}{folder}", url.query and f"?{url.query}"
-
-    def locate(self) -> str:
-        if self._main in ("", ".", ".."):
-            raise errors.InvalidArgumentError(
-                f"{self.shown} is a folder, which HTTP cannot list. Name the model's main file, such as "
-                "saved_model.pb or model.safetensors.index.json, and the rest is fetched with it."
-            )
-        return self._name
-
-    @property
-    def _name(self) -> str:
-        return posixpath.basename(unquote(self._main)).replace("\0", "").lstrip(".")[-200:] or "model"
-
-    def path(self, name: str) -> str:
-        return f"{self.folder}/{self._main if name == self._name else quote(name)}{self._query}"
-
-    def _stamp(self, name: str) -> Stamp:
-        size = self._fs.info(self.path(name))["size"]
-        modified, now = (_seconds(self._headers.get(key)) for key in ("last-modified", "date"))
-        return Stamp(size, self._version(), _is_fresh(modified, now))
-
-    def _version(self) -> str | None:
-        return self._headers.get("etag") or self._headers.get("last-modified")
-
-    def _open(self, name: str, stamp: Stamp) -> IO[bytes]:
-        file: IO[bytes] = self._fs.open(self.path(name), "rb", block_size=0, size=1)  # given a size, it asks for none
-        if stamp.version and self._version() not in (None, stamp.version):  # as from a replica that is behind
-            file.close()
-            raise Changed
-        return file
-
-    def _read_range(self, name: str, start: int, end: int) -> bytes | None:
-        if self._headers.get("accept-ranges") != "bytes":
-            return None
-        try:
-            return bytes(self._fs.cat_file(self.path(name), start, end))
-        except _RangeIgnored:
-            return None
-
-
-class Changed(errors.DataLossError):
-    """The source changed while it was being read."""
-
-
-class _RangeIgnored(Exception):
-    pass
-
-
-class _Inspector(NamedTuple):
-    """Sees each response before its body is read, and keeps the headers that fsspec does not pass on."""
-
-    headers: dict[str, str]
-
-    async def __call__(self, response: Any) -> None:
-        self.headers.clear()
-        self.headers.update((key.lower(), value) for key, value in response.headers.items())
-        if response.status >= 400:
-            response.close()
-            passing = response.status >= 500 or response.status in (408, 429)
-            code = _STATUSES.get(response.status, errno.EIO if passing else errno.EINVAL)
-            raise OSError(code, f"the server answered {response.status} {response.reason}")
-        if "Range" in response.request_info.headers and response.status != 206:
-            response.close()
-            raise _RangeIgnored
-
-
-def _seconds(date: str | None) -> float | None:
-    try:
-        return parsedate_to_datetime(date or "").timestamp()
-    except ValueError:
-        return None
-
-
 def _scrub_record(record: logging.LogRecord) -> bool:
     cause = f" {record.exc_info[1]}" if record.exc_info else ""
-    record.msg, record.args, record.exc_info = _scrubbed(record.getMessage() + cause), (), None
+    record.msg, record.args, record.exc_info = scrubbed(record.getMessage() + cause), (), None
     return True
 
 

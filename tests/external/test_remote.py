@@ -1,5 +1,6 @@
 """Staging URLs, against a loopback server that counts what it is asked."""
 
+import asyncio
 import base64
 import itertools
 import logging
@@ -19,6 +20,7 @@ import pytest
 import mmrt
 from mmrt import errors
 from mmrt.formats.staged import stage
+from mmrt.staging import fetching
 from tests.support import ROOT, assert_same, flip_bit, is_mapped_from, python
 from tests.test_staging import saved, staged_files, weights, write_served, write_shards
 from tests.web import Server
@@ -38,6 +40,11 @@ print(*set(ThreadPoolExecutor(3).map(lambda _: stage(*sys.argv[1:]).path, range(
 def server():
     yield (server := Server())
     server.stop()
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(fetching, "_PAUSES", (0, 0))
 
 
 @pytest.fixture
@@ -266,3 +273,112 @@ def test_a_member_of_an_archive_is_staged_through_a_chained_url(cache, tmp_path)
             archive.write(saved(tmp_path / "m.mmrt", value), "m.mmrt")
         url = f"zip://m.mmrt::{(tmp_path / 'models.zip').as_uri()}"
         assert value_at(url, cache) == value and Path(stage(url, cache).path).name == "m.mmrt"
+
+
+def test_a_redirect_is_followed_to_the_exact_bytes_of_a_signed_url(server, publish, cache):
+    signed = publish(1).removeprefix(server.url) + "?disposition=a%3B+b*%3D%27m&Signature=a%2Fb~"
+    server.rule = lambda request: {signed: None, "/m": (302, {"Location": signed})}.get(request.path, (403, {}))
+    assert value_at(f"{server.url}/m", cache) == 1
+
+
+def test_a_url_that_is_signed_afresh_is_the_same_source(server, publish, cache):
+    server.gives, queries = {"time", "length"}, (f"?Expires={n}&Signature={n}" for n in itertools.count())
+    for value in range(4):
+        url = publish(value, age=100 - 10 * value)
+        assert [value_at(url + next(queries), cache) for _ in range(2)] == [value] * 2
+    assert len(server.downloads) == 4 and len(staged_files(cache)) == 2
+    server.status = 503
+    assert value_at(url + next(queries), cache) == 3
+
+
+def test_a_query_that_names_another_file_never_gets_the_firsts_copy(server, publish, cache):
+    server.gives, url = {"time", "length"}, publish(1)
+    ((name, (_, modified)),) = server.files.items()
+    assert value_at(f"{url}?id=1&sig=a", cache) == 1
+    publish(2)
+    server.files[name] = server.files[name][0], modified
+    assert value_at(f"{url}?id=2&sig=a", cache) == 2
+    server.status = 503
+    assert [value_at(f"{url}?id={n}&sig=b", cache) for n in (1, 2)] == [1, 2]
+    with pytest.raises(errors.UnknownError, match="503"):
+        stage(f"{url}?id=3&sig=b", cache)
+
+
+def test_a_query_of_an_unknown_kind_downloads_nothing_twice_and_stays_in_bounds(server, publish, cache, monkeypatch):
+    url = publish(0)
+    assert stage(f"{url}?ticket=a", cache) == stage(f"{url}?ticket=b", cache) and len(server.downloads) == 1
+    monkeypatch.setenv("MMRT_STAGE_BYTES", "500000")
+    assert [value_at(f"{publish(n)}?ticket={n}", cache) for n in range(5)] == [*range(5)]
+    assert len(staged_files(cache)) == 2
+
+
+def test_a_download_that_fails_is_tried_again_and_then_the_last_copy_serves(server, publish, cache, caplog):
+    failures = iter([(503, {}), (429, {})])
+    server.rule = lambda request: request.command == "GET" and next(failures, None)
+    assert value_at(publish(1), cache) == 1
+    hangups = iter(["hang up"])
+    server.midway = lambda: next(hangups, None)
+    assert value_at(publish(2), cache) == 2 and "staged earlier" not in caplog.text
+    failures = itertools.repeat((503, {}))
+    assert value_at(publish(3), cache) == 2 and "staged earlier" in caplog.text
+
+
+@pytest.mark.parametrize("gives", [set(), {"time"}, {"ranges"}], ids=str)
+@pytest.mark.parametrize("on_head", [{"ETag": None}, {"Content-Length": 0}, 403, 405], ids=str)
+def test_a_server_that_answers_head_badly_is_asked_by_get(server, publish, cache, gives, on_head):
+    server.gives |= gives
+    if isinstance(on_head, dict):
+        server.on_head = on_head
+    else:
+        server.rule = lambda request: request.command == "HEAD" and (on_head, {})
+    for value in (1, 2):
+        url = publish(value, age=100 - 10 * value)
+        assert [value_at(url, cache), value_at(url, cache)] == [value] * 2
+    assert len(server.downloads) == 2
+
+
+def test_a_chained_url_keeps_its_secrets_too(server, cache, tmp_path, caplog):
+    caplog.set_level(logging.DEBUG)
+    server.gives |= {"ranges"}
+    with zipfile.ZipFile(tmp_path / "m.zip", "w") as archive:
+        archive.write(saved(tmp_path / "m.mmrt", 1), "m.mmrt")
+    for start, name in (("zip://m.mmrt::", "m.zip"), ("simplecache::", "m.mmrt")):
+        assert value_at(f"{start}{server.publish(name, tmp_path / name)}?sig=sesame%2F", cache) == 1
+    assert all(path.endswith("?sig=sesame%2F") for _, path, _ in server.requests)
+    told = [caplog.text, *(f"{path} {path.is_file() and path.read_bytes()}" for path in cache.rglob("*"))]
+    assert "sesame" not in "".join(told)
+
+
+def test_a_model_that_a_store_no_longer_gives_is_not_served(cache, tmp_path, monkeypatch):
+    import fsspec
+
+    store, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}.mmrt"
+    store.put(str(saved(tmp_path / "m.mmrt", 1)), url)
+    assert value_at(url, cache) == 1
+    store.rm(url)
+
+    def fail(*arguments, **options):
+        raise error
+
+    monkeypatch.setattr(type(store), "info", fail)
+    error = ConnectionResetError()
+    assert value_at(url, cache) == 1
+    error = OSError("Forbidden: no access")
+    with pytest.raises(errors.PermissionDeniedError):
+        stage(url, cache)
+
+
+def test_a_download_works_inside_an_event_loop_and_leaves_no_descriptor_or_thread(server, publish, cache):
+    async def request():
+        return stage(url, cache)
+
+    url = publish(1)
+    code = """
+        import os, sys, threading
+        from mmrt.formats.staged import stage
+        before = os.listdir("/proc/self/fd")
+        stage(*sys.argv[1:])
+        print(os.listdir("/proc/self/fd") == before, threading.active_count())
+    """
+    done = python(code, url, cache / "other")
+    assert (done.stdout, done.stderr) == ("True 1\n", "") and os.path.exists(asyncio.run(request()).path)
