@@ -15,7 +15,7 @@ if platform.machine() in ("x86_64", "amd64"):
     INSTRUCTION_SETS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
 
 KERNEL_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-g0", "-Wall"]
-EXECUTOR = "mmrt.runtime._native"
+EXECUTOR = "mmrt.executor._executor"
 PIXEL_LOOPS = ("mmrt.ops._jpeg", "mmrt.ops._vision")
 PIXEL_FLAGS = ["-O3", "-fno-trapping-math", "-ffp-contract=off"]  # vectorised, but rounding as TensorFlow does
 MODULES = sorted(path.removesuffix(".pyx").replace("/", ".") for path in glob("mmrt/**/*.pyx", recursive=True))

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks.corpus import one_round
 from benchmarks.probe import Predict, start_mmrt
 from benchmarks.runtimes import MODELS, call, prepare
-from mmrt.runtime._native import instruction_sets
+from mmrt.executor._executor import instruction_sets
 from mmrt.text import table
 
 WINDOW = 0.4  # seconds over which throughput is counted

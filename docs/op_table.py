@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
+from mmrt.compiler.lowering import LOWERINGS
 from mmrt.ops.registry import builtin_ops, find
-from mmrt.runtime.lowering import LOWERINGS
 
 PAGE = Path(__file__).with_name("ops.md")
 _HEADER = "| family | native in float32 | the rest |\n"

@@ -17,15 +17,15 @@ from google.protobuf.message import DecodeError
 
 import mmrt
 from mmrt import dtypes
+from mmrt._ceiling import call_under
 from mmrt._core import MAX_RANK
 from mmrt._proto import Message
+from mmrt.compiler import partition
 from mmrt.errors import Error, ResourceExhaustedError
+from mmrt.executor._executor import Program
 from mmrt.graph.graphdef import decode_dtype, decode_tensor
 from mmrt.graph.schema import GraphDef
 from mmrt.ops import printing, registry
-from mmrt.runtime import segments
-from mmrt.runtime._ceiling import call_under
-from mmrt.runtime._native import Program
 
 MEMORY = 2 << 20  # the largest array that a graph may ask for, so that an honest job is a short one
 EDGES = [-1, -2, 1 << 16, (1 << 20) - 1, 1 << 20, 2**31 - 1, -(2**31), 1 << 32, 1 << 40, 1 << 62, 2**63 - 1, -(2**63)]
@@ -204,7 +204,7 @@ def on_a_small_machine(work: Callable[[], Any], **environment: str) -> Any:
     with (
         warnings.catch_warnings(),
         mock.patch.dict(os.environ, environment),
-        mock.patch.object(segments, "Program", _small_program),
+        mock.patch.object(partition, "Program", _small_program),
         mock.patch.object(registry, "MAX_OUTPUTS", 1000),
         mock.patch.object(printing, "_write", lambda stream, text: None),
     ):

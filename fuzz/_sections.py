@@ -7,8 +7,8 @@ from unittest import mock
 
 import mmrt
 from fuzz._weights import SEPARATOR, joined
-from mmrt.runtime._native import PROGRAMS
-from mmrt.runtime.prepared import TABLE
+from mmrt.executor._executor import PROGRAMS
+from mmrt.runtime.plan_store import TABLE
 from mmrt.storage.package import SERVING, IndexedPackage
 from tests.random_graphs import GENERATORS
 from tests.test_stored_programs import converted

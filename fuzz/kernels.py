@@ -15,9 +15,9 @@ from benchmarks.builder import Builder
 from fuzz._graphs import edited, example, for_at_most, on_a_small_machine, parsed, set_sizes
 from mmrt import dtypes
 from mmrt.errors import Error
+from mmrt.executor._executor import instruction_sets
 from mmrt.graph.graphdef import decode_nodes
-from mmrt.runtime._native import instruction_sets
-from mmrt.runtime.prepared import declared
+from mmrt.graph.model import declared
 from tests.random_graphs import GENERATORS, Case
 from tests.support import by_definition
 from tests.test_native import against_a_wall

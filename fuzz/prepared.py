@@ -17,9 +17,9 @@ from fuzz import _graphs, graphdef
 from fuzz._graphs import FLOATS, Editor, on_a_small_machine, use
 from fuzz._sections import edited, input_for, random_packages, replaced
 from mmrt.cli.inspection import describe
+from mmrt.executor._executor import PROGRAMS
 from mmrt.graph.node import Shape
-from mmrt.runtime._native import PROGRAMS
-from mmrt.runtime.prepared import TABLE
+from mmrt.runtime.plan_store import TABLE
 from mmrt.storage.package import SERVING
 from tests.saved_models import write_saved_model
 from tests.test_saved_models import strings, with_saver

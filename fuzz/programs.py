@@ -10,7 +10,7 @@ import numpy as np
 import mmrt
 from fuzz._graphs import Editor, example, for_at_most, on_a_small_machine
 from fuzz._sections import edited, input_for, random_packages, replaced
-from mmrt.runtime._native import ANY_THREADS, PROGRAMS, instruction_sets
+from mmrt.executor._executor import ANY_THREADS, PROGRAMS, instruction_sets
 
 THREADS = 2
 

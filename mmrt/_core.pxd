@@ -43,3 +43,4 @@ cdef class Guard:
 cpdef Allocation root_of(owner)
 cdef void enter_gate() noexcept
 cdef void leave_gate() noexcept
+cpdef list as_results(returned)

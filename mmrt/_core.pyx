@@ -31,6 +31,8 @@ from mmrt._system cimport *
 import os
 from operator import getitem, index as as_integer
 
+import numpy as np
+
 from mmrt import dtypes
 from mmrt.errors import (
     DataLossError, Error, FailedPreconditionError, InvalidArgumentError, NotFoundError, ResourceExhaustedError,
@@ -56,3 +58,4 @@ include "_tensor.pxi"
 include "_dlpack.pxi"
 include "_index.pxi"
 include "_index_builder.pxi"
+include "_results.pxi"

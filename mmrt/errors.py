@@ -71,3 +71,12 @@ def from_os_error(error: OSError, action: str) -> Error:
     if isinstance(translated, OSError):
         translated.errno = error.errno
     return translated
+
+
+def blame(error: BaseException, culprit: str) -> Error:
+    """Return `error` as an mmrt error that starts by naming `culprit`, a file or a node."""
+    if isinstance(error, Error):
+        kind = type(error) if type(error).__module__ == __name__ else InvalidArgumentError
+    else:
+        kind = ResourceExhaustedError if isinstance(error, MemoryError) else InvalidArgumentError
+    return kind(f"{culprit}: {error}")

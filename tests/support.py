@@ -12,10 +12,10 @@ import numpy as np
 import mmrt
 from benchmarks.builder import Builder
 from mmrt import dtypes
+from mmrt._core import as_results
 from mmrt.graph.graphdef import decode_nodes
 from mmrt.graph.node import Shape, ordered, parse_tensor_name
 from mmrt.ops.registry import create_kernel
-from mmrt.runtime._native import as_results
 from mmrt.storage import directory
 
 ROOT = Path(__file__).parent.parent

@@ -11,8 +11,8 @@ import pytest
 import mmrt
 from benchmarks.builder import Builder
 from mmrt import errors, limits
+from mmrt.executor._executor import SHORTCUTS, Loop, ProgramCache
 from mmrt.graph.node import FunctionName, Shape
-from mmrt.runtime._native import SHORTCUTS, Loop, Segment
 from tests.random_programs import Eager, first_state, program
 from tests.support import assert_close, is_mapped_from
 
@@ -224,7 +224,7 @@ def test_a_loop_whose_past_grows_lays_out_its_native_steps_once(start, rng):
         past = np.concatenate([past, np.tanh(past.mean(0, keepdims=True) @ weights)])
     assert_close(call(x), past, 1e-4)
     (loop,) = (each.kernel for each in call.routine.calls if isinstance(each.kernel, Loop))
-    assert [len(each.kernel.programs) for each in loop.body.calls if isinstance(each.kernel, Segment)] == [1]
+    assert [len(each.kernel.programs) for each in loop.body.calls if isinstance(each.kernel, ProgramCache)] == [1]
 
 
 def test_an_endless_loop_can_be_interrupted(start):

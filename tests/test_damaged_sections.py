@@ -9,8 +9,8 @@ import mmrt
 from fuzz._sections import input_for, replaced
 from fuzz._weights import SEPARATOR
 from mmrt.errors import DataLossError
-from mmrt.runtime._native import PROGRAMS
-from mmrt.runtime.prepared import TABLE
+from mmrt.executor._executor import PROGRAMS
+from mmrt.runtime.plan_store import TABLE
 from mmrt.storage.package import SERVING
 from tests.saved_models import write_saved_model
 from tests.support import dense_model

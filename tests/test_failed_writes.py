@@ -15,8 +15,8 @@ import pytest
 
 import mmrt
 from mmrt import errors
+from mmrt._ceiling import call_under
 from mmrt.converter import spill
-from mmrt.runtime._ceiling import call_under
 from mmrt.storage import atomic
 from tests.disruption import Child, interrupted, kill, killed, points_in
 from tests.support import ROOT, assert_same, dense_model

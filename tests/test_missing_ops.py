@@ -111,6 +111,6 @@ def test_stored_programs_answer_without_the_graph(model, opening):
         path = sys.argv[1]
         with {opening} as session:
             session.run("y", {{"x": np.ones((1, 64), "f")}})
-        print({{"mmrt.runtime.prepared", "mmrt.ops.registry"}} & sys.modules.keys())
+        print({{"mmrt.runtime.plan_store", "mmrt.ops.registry"}} & sys.modules.keys())
     """
     assert python(code, model).stdout == "set()\n"

@@ -10,7 +10,7 @@ import pytest
 
 import mmrt
 from benchmarks.builder import Builder
-from mmrt.runtime._native import instruction_sets
+from mmrt.executor._executor import instruction_sets
 from tests.random_graphs import GENERATORS, Case, anything
 from tests.support import address, assert_close, by_definition
 

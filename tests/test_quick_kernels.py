@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from mmrt import dtypes
+from mmrt._core import as_results
 from mmrt.graph.node import Node
+from mmrt.ops._quick import quickened
 from mmrt.ops.registry import create_kernel
-from mmrt.runtime._native import as_results
-from mmrt.runtime._quick import quickened
 from tests.external.cases import Draw
 from tests.support import assert_matches
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.builder import Builder
-from mmrt import cgroups, errors
-from mmrt.runtime import _ceiling
+from mmrt import _ceiling, cgroups, errors
 from mmrt.threads import default_threads
 from tests.support import assert_close, by_definition, python
 

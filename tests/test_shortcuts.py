@@ -5,8 +5,8 @@ import pytest
 
 import mmrt
 from benchmarks.builder import Builder
-from mmrt.runtime import winograd
-from mmrt.runtime._native import instruction_sets
+from mmrt.compiler import winograd
+from mmrt.executor._executor import instruction_sets
 from tests.support import by_definition
 
 SAME = {"strides": [1] * 4, "padding": "SAME"}

@@ -10,7 +10,7 @@ import mmrt
 from benchmarks.builder import Builder
 from benchmarks.mobilenet import mobilenet_v2
 from mmrt.errors import DataLossError, Error, FailedPreconditionError, InvalidArgumentError
-from mmrt.runtime._native import ANY_THREADS, Runtime, instruction_sets, stored_name, stored_routine
+from mmrt.executor._executor import ANY_THREADS, Runtime, instruction_sets, stored_name, stored_routine
 from tests.random_graphs import GENERATORS, Case
 from tests.saved_models import write_saved_model
 from tests.support import assert_close, by_definition, dense_model, flip_bit, python
@@ -48,7 +48,7 @@ def test_the_first_answer_imports_nothing_that_plans(model):
     code = """
         import sys, numpy, mmrt
         mmrt.Session(sys.argv[1]).run("y", {"x": numpy.ones((1, 64), "f")})
-        print([name for name in sys.modules if name.startswith(("mmrt.ops", "mmrt.runtime.plan", "json", "google.p"))])
+        print([name for name in sys.modules if name.startswith(("mmrt.ops", "mmrt.compiler", "json", "google.p"))])
     """
     assert python(code, model).stdout.strip() == "[]"
 

@@ -1,4 +1,4 @@
-/* Winograd's transforms for 3x3 filters, F(2x2) and F(4x4). runtime/winograd.py transforms the filters to match. */
+/* Winograd's transforms for 3x3 filters, F(2x2) and F(4x4). compiler/winograd.py transforms the filters to match. */
 #include "epilogue.h"
 
 /* F(4x4) samples at 0, +-NEAR, +-FAR and infinity, which loses fewer digits than the usual 1 and 2. */

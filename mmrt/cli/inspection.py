@@ -12,7 +12,7 @@ from mmrt.errors import DataLossError, Error
 from mmrt.formats.graphdef import has_graph
 from mmrt.graph.node import Shape, parse_tensor_name
 from mmrt.ops import registry
-from mmrt.runtime import needs, prepared
+from mmrt.runtime import needs, plan_store
 from mmrt.runtime.source import Source
 from mmrt.storage.package import IndexedPackage, Package
 from mmrt.text import count_of, printable, size_of, table
@@ -40,7 +40,7 @@ def describe(package: Package) -> dict[str, Any]:
     }
     if has_graph(package):
         source = Source(package)
-        graph = (isinstance(package, IndexedPackage) and prepared.read(package)) or source.prepare_whole()
+        graph = (isinstance(package, IndexedPackage) and plan_store.read(package)) or source.prepare_whole()
         facts["inputs"] = [
             {"name": name, "dtype": dtype and dtype.name, "shape": shape}
             for name, (dtype, shape) in graph.inputs().items()
@@ -71,8 +71,8 @@ def _remark_on_graph(package: Package) -> str:
     if not has_graph(package):
         return ""
     try:
-        graph = (isinstance(package, IndexedPackage) and prepared.read(package)) or Source(package).prepare_whole()
-        with prepared.relying_on(package.path, (Error,)):
+        graph = (isinstance(package, IndexedPackage) and plan_store.read(package)) or Source(package).prepare_whole()
+        with plan_store.relying_on(package.path, (Error,)):
             missing = needs.missing_ops(graph)
     except Error as error:
         return f", but its graph cannot be prepared: {error}"

@@ -15,8 +15,8 @@ import numpy as np
 from mmrt.cli.target import Target
 from mmrt.dtypes import Array
 from mmrt.errors import DataLossError, InvalidArgumentError
+from mmrt.executor._executor import Callable
 from mmrt.memory import process_memory
-from mmrt.runtime._native import Callable
 from mmrt.runtime.composites import in_parts
 from mmrt.runtime.session import Session
 from mmrt.storage.atomic import AtomicFile

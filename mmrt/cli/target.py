@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterable
 
 from mmrt.errors import InvalidArgumentError
+from mmrt.executor._executor import Callable
 from mmrt.graph.node import parse_tensor_name, tensor_name
-from mmrt.runtime._native import Callable
 from mmrt.runtime.session import Session
 
 

@@ -10,17 +10,17 @@ import xxhash
 
 from mmrt import dtypes
 from mmrt._proto import Message
+from mmrt.converter.plan_writer import Place, place_of, store
 from mmrt.converter.report import Report
 from mmrt.dtypes import Array, DType
 from mmrt.errors import InvalidArgumentError
 from mmrt.formats.graphdef import graph_of, named_nodes, rename_constants_outputs, set_constant
+from mmrt.frontends.tensorflow.restoring import Serving
 from mmrt.graph.node import TARGET, Node, Ref, parse_tensor_name
 from mmrt.ops import registry
+from mmrt.passes.folding import Keep
 from mmrt.runtime import needs
-from mmrt.runtime.folding import Keep
-from mmrt.runtime.restoring import Serving
 from mmrt.runtime.source import Source
-from mmrt.runtime.storing import Place, place_of, store
 from mmrt.storage.package import GRAPH, NEEDS, SERVING, Package
 from mmrt.storage.writer import Writer
 

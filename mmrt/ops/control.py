@@ -1,7 +1,7 @@
 """Branches, loops and calls.
 
-TensorFlow's own ops never run: `runtime.inlining` turns calls, If, Case and While into Switch, Merge and the rest,
-and `runtime.flow` turns those into the few defined here. A tensor on a branch that was not taken is None.
+TensorFlow's own ops never run: `passes.inlining` turns calls, If, Case and While into Switch, Merge and the rest,
+and `passes.control_flow` turns those into the few defined here. A tensor on a branch that was not taken is None.
 """
 
 from __future__ import annotations

@@ -68,7 +68,7 @@ def op(
     returns: its outputs as TensorFlow declares them, each `name:type` or `name:type*count`, or else NOTHING. A type
         is a dtype, or the attribute that holds one or a list of them, and a count is an attribute. An only output
         needs no name, and its type defaults to `dtype` or `T`.
-    moves: it only moves the elements of these inputs, through calls that `runtime._compiler.Value` has as well.
+    moves: it only moves the elements of these inputs, through calls that `compiler._codegen.Value` has as well.
     takes: it can use this input's memory. The executor passes `donate=True` when nobody else can see that.
     """
     caller = sys._getframe()

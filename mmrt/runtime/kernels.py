@@ -1,4 +1,4 @@
-"""Kernels: how a Session builds its kernels, and where it keeps them."""
+"""SessionKernels: how a Session builds its kernels, and where it keeps them."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ from functools import partial
 from typing import Any
 
 from mmrt.dtypes import Array
-from mmrt.errors import FailedPreconditionError, NotFoundError
+from mmrt.errors import FailedPreconditionError, NotFoundError, blame
+from mmrt.executor._executor import Runtime
 from mmrt.graph.node import Node
 from mmrt.ops import registry
+from mmrt.ops._quick import quickened
 from mmrt.ops.registry import Compute
-from mmrt.runtime._native import Runtime, blame
-from mmrt.runtime._quick import quickened
 from mmrt.runtime.op_segment import OpSegment
 
 
-class Kernels:
+class SessionKernels:
     """One Session's hold on an OpSegment, where its kernels and variables are kept."""
 
     def __init__(self, segment: OpSegment | None, handle: str, runtime: Runtime) -> None:

@@ -10,28 +10,19 @@ from weakref import WeakKeyDictionary
 
 from mmrt import dtypes
 from mmrt._core import FORK_GATE, Guard, Lock
-from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, UnimplementedError
-from mmrt.runtime._native import (
-    ANY_THREADS,
-    PROGRAMS,
-    SMALL_CONSTANTS,
-    Callable,
-    Feed,
-    blame,
-    stored_name,
-    stored_routine,
-)
+from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, UnimplementedError, blame
+from mmrt.executor._executor import ANY_THREADS, PROGRAMS, SMALL_CONSTANTS, Callable, Feed, stored_name, stored_routine
 from mmrt.storage.package import NEEDS, IndexedPackage
 
 if TYPE_CHECKING:
     from collections.abc import Callable as Function
     from collections.abc import Iterator
 
-    from mmrt.runtime._native import Routine, Runtime
-    from mmrt.runtime.kernels import Kernels
+    from mmrt.executor._executor import Plan, Runtime
+    from mmrt.graph.model import Graph
+    from mmrt.runtime.kernels import SessionKernels
     from mmrt.runtime.op_segment import OpSegment
     from mmrt.runtime.planner import Planned, Planner
-    from mmrt.runtime.prepared import Graph
     from mmrt.storage.env import Env
     from mmrt.storage.package import Package
 
@@ -48,7 +39,7 @@ class Model:
         self, package: Package, env: Env | None, runtime: Runtime, segment: OpSegment | None, handle: str
     ) -> None:
         self.path, self._runtime, self._handle = package.path, runtime, handle
-        self._kernels: Kernels | None = None
+        self._kernels: SessionKernels | None = None
         self._lock = Lock(reentrant=True)
         self._callables: WeakKeyDictionary[Callable, tuple[list[str], list[str]]] = WeakKeyDictionary()
         self._planner: Planner | None = None
@@ -73,7 +64,7 @@ class Model:
         return self._kernels is not None and self._kernels.changes() != self._changes_at_start
 
     @property
-    def kernels(self) -> Kernels:
+    def kernels(self) -> SessionKernels:
         with FORK_GATE, self._lock:
             return self._kernels or self._hold(None)
 
@@ -123,10 +114,10 @@ class Model:
         if self._kernels is not None:
             self._kernels.release()
 
-    def _hold(self, segment: OpSegment | None) -> Kernels:
-        from mmrt.runtime.kernels import Kernels
+    def _hold(self, segment: OpSegment | None) -> SessionKernels:
+        from mmrt.runtime.kernels import SessionKernels
 
-        kernels = self._kernels = Kernels(segment, self._handle, self._runtime)
+        kernels = self._kernels = SessionKernels(segment, self._handle, self._runtime)
         if self._runtime.closed:
             kernels.release()
         return kernels
@@ -150,7 +141,7 @@ class Model:
                 return bytes(section.raw())
         return None
 
-    def _routine(self, fetches: list[str], feeds: list[str]) -> Routine:
+    def _routine(self, fetches: list[str], feeds: list[str]) -> Plan:
         with FORK_GATE, self._lock:
             return self._plan(fetches, feeds)[0]
 

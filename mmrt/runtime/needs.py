@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from mmrt.compiler.lowering import LOWERINGS
+from mmrt.compiler.scheduling import MOVES
 from mmrt.errors import UnimplementedError
+from mmrt.graph.model import PLACEHOLDERS, Graph
 from mmrt.graph.node import Ref, ordered, parse_tensor_name
 from mmrt.ops import registry
-from mmrt.runtime.lowering import LOWERINGS
-from mmrt.runtime.prepared import PLACEHOLDERS, Graph
-from mmrt.runtime.scheduling import MOVES
 
 
 def needed_ops(graph: Graph) -> dict[str, str]:

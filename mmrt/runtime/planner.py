@@ -7,25 +7,25 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from mmrt._core import Guard
+from mmrt.compiler.lowering import LOWERINGS
 from mmrt.dtypes import DType
-from mmrt.errors import Error, InvalidArgumentError
+from mmrt.errors import Error, InvalidArgumentError, blame
+from mmrt.executor._executor import Plan
+from mmrt.graph.model import PLACEHOLDERS, Graph, declared
 from mmrt.graph.node import TARGET, Node, Ref, ordered, parse_tensor_name
 from mmrt.ops import registry
-from mmrt.runtime import prepared
-from mmrt.runtime._native import Routine, blame
-from mmrt.runtime.kernels import Kernels
-from mmrt.runtime.lowering import LOWERINGS
-from mmrt.runtime.plan import plan
-from mmrt.runtime.prepared import PLACEHOLDERS, Graph, declared
+from mmrt.runtime import plan_store
+from mmrt.runtime.kernels import SessionKernels
+from mmrt.runtime.plan_builder import plan
 from mmrt.storage.package import IndexedPackage, Package
 
 if TYPE_CHECKING:
+    from mmrt.passes.variables import Key
     from mmrt.runtime.source import Source
-    from mmrt.runtime.variables import Key
     from mmrt.storage.env import Env
 
 # A routine, the dtype and shape of each feed, and which of the fetches have no value.
-Planned = tuple[Routine, list[tuple[DType | None, tuple[int, ...] | None]], list[bool]]
+Planned = tuple[Plan, list[tuple[DType | None, tuple[int, ...] | None]], list[bool]]
 
 
 class Planner:
@@ -35,12 +35,12 @@ class Planner:
     replaced, and whatever was planned before must be planned again. `guard` covers the files that runs read.
     """
 
-    def __init__(self, package: Package, env: Env | None, kernels: Kernels) -> None:
+    def __init__(self, package: Package, env: Env | None, kernels: SessionKernels) -> None:
         self.path, self._kernels, self.guard = package.path, kernels, package.guard
         self._written: set[Key] = set()
         self._origin: Package | Source = package
         indexed = package if isinstance(package, IndexedPackage) and env is None else None
-        graph = prepared.read(indexed) if indexed is not None and os.environ.get("MMRT_FOLD") != "0" else None
+        graph = plan_store.read(indexed) if indexed is not None and os.environ.get("MMRT_FOLD") != "0" else None
         self._is_stored = graph is not None
         if graph is None:
             source = self._source(env)
@@ -56,7 +56,7 @@ class Planner:
         return self.plan_refs([*map(parse_tensor_name, fetches)], given)
 
     def plan_refs(self, fetches: list[Ref], feeds: list[Ref]) -> Planned:
-        with prepared.relying_on(self.path, (Error,)) if self._is_stored else nullcontext():
+        with plan_store.relying_on(self.path, (Error,)) if self._is_stored else nullcontext():
             return self._plan(fetches, feeds)
 
     def _plan(self, fetches: list[Ref], feeds: list[Ref]) -> Planned:

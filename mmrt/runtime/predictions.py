@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection, Container, Iterable, Mapping
 
 from mmrt.graph.node import Node, Ref, ordered
 from mmrt.ops import registry
-from mmrt.runtime.inlining import INSIDE
-from mmrt.runtime.passes import sinks
-from mmrt.runtime.variables import VARIABLES, may_write
+from mmrt.passes.inlining import INSIDE
+from mmrt.passes.pipeline import sinks
+from mmrt.passes.variables import VARIABLES, may_write
 
 _SHAPES = frozenset(("Shape", "ShapeN", "Size", "Rank"))
 _PIPELINES = ("IteratorGetNext", "QueueDequeue")  # how the names of their last ops start

@@ -12,16 +12,16 @@ import numpy as np
 
 from mmrt import formats
 from mmrt.errors import FailedPreconditionError, InvalidArgumentError
+from mmrt.executor._executor import Callable, Runtime
 from mmrt.formats.opened import Opened
-from mmrt.runtime._native import Callable, Runtime
 from mmrt.runtime.model import Model
 from mmrt.storage.package import Package
 
 if TYPE_CHECKING:
     from collections.abc import Hashable, Iterable, Iterator
 
+    from mmrt.graph.model import Declared
     from mmrt.runtime.op_segment import OpSegment
-    from mmrt.runtime.prepared import Declared
     from mmrt.runtime.signatures import Signature
     from mmrt.storage.env import Env
 

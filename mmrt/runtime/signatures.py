@@ -9,8 +9,8 @@ from typing import Any
 from mmrt import dtypes
 from mmrt.dtypes import DType
 from mmrt.errors import InvalidArgumentError, NotFoundError, UnimplementedError
+from mmrt.executor._executor import Callable
 from mmrt.graph.node import Shape, parse_tensor_name
-from mmrt.runtime._native import Callable
 from mmrt.runtime.composites import part_names, put_together, taken_apart
 from mmrt.runtime.model import Model
 

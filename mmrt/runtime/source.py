@@ -9,20 +9,19 @@ from typing import Any
 import numpy as np
 
 from mmrt._core import Allocation, Guard
-from mmrt.errors import Error, NotFoundError, UnimplementedError
+from mmrt.errors import Error, NotFoundError, UnimplementedError, blame
 from mmrt.formats import memmapped
 from mmrt.formats.graphdef import graph_of, serving_of
+from mmrt.frontends.tensorflow.restoring import Serving
 from mmrt.graph.functions import Library
 from mmrt.graph.graphdef import decode_nodes
+from mmrt.graph.model import Graph
 from mmrt.graph.node import Node, Ref, ordered
 from mmrt.ops import registry
-from mmrt.runtime._native import blame
-from mmrt.runtime.folding import Keep
-from mmrt.runtime.inlining import inline
-from mmrt.runtime.passes import Passes, check_port, sinks
-from mmrt.runtime.prepared import Graph
-from mmrt.runtime.restoring import Serving
-from mmrt.runtime.variables import Key, restored
+from mmrt.passes.folding import Keep
+from mmrt.passes.inlining import inline
+from mmrt.passes.pipeline import Passes, check_port, sinks
+from mmrt.passes.variables import Key, restored
 from mmrt.storage.env import Env
 from mmrt.storage.filesystem import FileSystem, MemmappedFileSystem, Path
 from mmrt.storage.package import Package

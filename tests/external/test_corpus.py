@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import mmrt
-from mmrt.runtime._native import instruction_sets
+from mmrt.executor._executor import instruction_sets
 from tests.support import ROOT, assert_close, is_mapped_from
 
 

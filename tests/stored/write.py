@@ -13,8 +13,8 @@ import ml_dtypes
 import numpy as np
 
 import mmrt
-from mmrt.runtime._native import PROGRAMS
-from mmrt.runtime.prepared import TABLE
+from mmrt.executor._executor import PROGRAMS
+from mmrt.runtime.plan_store import TABLE
 
 FOLDER = Path(__file__).parent
 METADATA = {"step": "9", "título": "a\nb", "": ""}

@@ -1,0 +1,1 @@
+"""From a prepared graph to bytecode: scheduling, lowering, fusion, packing and the arena."""

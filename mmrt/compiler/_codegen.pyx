@@ -1,0 +1,36 @@
+"""From recorded work on symbolic values to a tape of native steps. It runs for every new input shape."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
+from libc.math cimport INFINITY, fabs, frexp
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcmp, memcpy, memset
+
+from mmrt._core cimport as_results
+from mmrt.executor._simd cimport *
+from mmrt.executor._bytecode cimport *
+
+from bisect import bisect
+from math import prod
+
+import numpy as np
+
+from mmrt.executor._executor import MAP_OPS, WINDOW_KINDS
+
+cnp.import_array()
+
+ctypedef Py_ssize_t ssize
+
+PANEL = MMRT_PANEL
+
+include "codegen/operands.pxi"
+include "codegen/values.pxi"
+include "codegen/recorder.pxi"
+include "codegen/anchors.pxi"
+include "codegen/reductions.pxi"
+include "codegen/groups.pxi"
+include "codegen/peepholes.pxi"
+include "codegen/conv_blocks.pxi"
+include "codegen/gemm_pairs.pxi"
+include "codegen/fusion.pxi"

@@ -1,0 +1,146 @@
+"""Lowerings of elementwise ops and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+from mmrt.compiler._codegen import Value, apply, expect, reduce_axes
+from mmrt.ops.common import SELU_ALPHA, SELU_SCALE, reduction_axes
+from mmrt.ops.registry import Compute, Factory
+
+LOWERINGS: dict[str, tuple[Factory, slice]] = {}
+
+
+def _lower(names: str, values: slice = slice(None)) -> Callable[[Factory], Factory]:
+    def register(factory: Factory) -> Factory:
+        LOWERINGS.update(dict.fromkeys(names.split(), (factory, values)))
+        return factory
+
+    return register
+
+
+def _reciprocal(x: Value) -> Value:
+    return apply("div", x.recorder.scalar(1), x)
+
+
+def _square(x: Value) -> Value:
+    return apply("mul", x, x)
+
+
+def _power(x: Value, exponent: Value) -> Value:
+    if exponent.number in (2, 3):
+        return _square(x) if exponent.number == 2 else apply("mul", _square(x), x)
+    return apply("pow", x, exponent)
+
+
+def _add_n(*xs: Value) -> Value:
+    expect(len({x.shape for x in xs}) == 1)
+    return reduce(partial(apply, "add"), xs)
+
+
+def _below_maximum(x: Value) -> Value:
+    return apply("sub", x, apply("row_max", x))
+
+
+def _softmax(x: Value) -> Value:
+    powers = apply("exp", _below_maximum(x))
+    return apply("mul", powers, _reciprocal(apply("row_sum", powers)))
+
+
+def _log_softmax(x: Value) -> Value:
+    shifted = _below_maximum(x)
+    return apply("sub", shifted, apply("log", apply("row_sum", apply("exp", shifted))))
+
+
+def _choose(mask: Value, a: Value, b: Value) -> Value:
+    return apply("add", apply("when", a, mask), apply("unless", b, mask))
+
+
+def _select(mask: Value, a: Value, b: Value) -> Value:
+    expect(a.shape == b.shape and mask.shape in ((), a.shape[:1], a.shape))
+    return _choose(mask.reshape(mask.shape + (1,) * (a.ndim - mask.ndim)), a, b)
+
+
+_TESTS: dict[str, Compute] = {
+    "Less": partial(apply, "less"),
+    "LessEqual": partial(apply, "at_most"),
+    "Greater": lambda a, b: apply("less", b, a),
+    "GreaterEqual": lambda a, b: apply("at_most", b, a),
+    "Equal": partial(apply, "equal"),
+    "NotEqual": lambda a, b: apply("equal", apply("equal", a, b), 0.0),
+}
+
+_PLAIN: dict[str, Compute] = {
+    "Add AddV2": partial(apply, "add"),
+    "AddN": _add_n,
+    "Sub": partial(apply, "sub"),
+    "Mul": partial(apply, "mul"),
+    "Div RealDiv": partial(apply, "div"),
+    "Maximum": partial(apply, "max"),
+    "Minimum": partial(apply, "min"),
+    "ClipByValue": lambda x, low, high: apply("max", apply("min", x, high), low),
+    "Pow": _power,
+    "SquaredDifference": lambda a, b: _square(apply("sub", a, b)),
+    "Square": _square,
+    "Neg": lambda x: apply("mul", x, -1.0),
+    "Abs": partial(apply, "abs"),
+    "Sqrt": partial(apply, "sqrt"),
+    "Rsqrt": lambda x: _reciprocal(apply("sqrt", x)),
+    "Reciprocal Inv": _reciprocal,
+    "Exp": partial(apply, "exp"),
+    "Log": partial(apply, "log"),
+    "Tanh": partial(apply, "tanh"),
+    "Sigmoid": partial(apply, "sigmoid"),
+    "Erf": partial(apply, "erf"),
+    "Erfc": partial(apply, "erfc"),
+    "Relu": lambda x: apply("max", x, 0.0),
+    "Relu6": lambda x: apply("min", apply("max", x, 0.0), 6.0),
+    "Elu": lambda x: apply("elu", x, 1.0),
+    "Selu": lambda x: apply("mul", apply("elu", x, SELU_ALPHA), SELU_SCALE),
+    "Softplus": partial(apply, "softplus"),
+    "Softsign": lambda x: apply("div", x, apply("add", apply("abs", x), 1.0)),
+    "Select": _select,
+    "SelectV2": _choose,
+    "Softmax": _softmax,
+    "LogSoftmax": _log_softmax,
+}
+
+
+def _without_attributes(compute: Compute) -> Factory:
+    return lambda: compute
+
+
+for _names, _compute in _PLAIN.items():
+    _lower(_names)(_without_attributes(_compute))
+
+
+@_lower("_Mask")
+def _mask(*, test: str) -> Compute:
+    return _TESTS[test]
+
+
+@_lower("LeakyRelu")
+def _leaky_relu(*, alpha: float = 0.2) -> Compute:
+    return lambda x: apply("leaky", x, float(alpha))
+
+
+@_lower("BiasAdd BiasAddV1")
+def _bias_add(*, data_format: str = "NHWC") -> Compute:
+    def lower(x: Value, bias: Value) -> Value:
+        axis = 1 if data_format.startswith("NC") else len(x.shape) - 1
+        expect(len(x.shape) >= 2 and bias.shape == (x.shape[axis],))
+        return apply("add", x, bias if axis == len(x.shape) - 1 else bias.reshape((bias.size, *[1] * (x.ndim - 2))))
+
+    return lower
+
+
+def _reduction(name: str, kind: str) -> None:
+    @_lower(name, slice(1))
+    def build(*, keep_dims: bool = False) -> Compute:
+        return lambda x, axis: reduce_axes(kind, x, reduction_axes(axis, x.ndim), keep_dims)
+
+
+_reduction("Sum", "sum")
+_reduction("Mean", "mean")
+_reduction("Max", "max")

@@ -1,0 +1,63 @@
+"""Lowerings of matrix products onto the GEMM."""
+
+from __future__ import annotations
+
+from math import prod
+
+from mmrt.compiler._codegen import Value, expect, matmul
+from mmrt.ops.registry import Compute, Factory
+
+
+def _swap(x: Value) -> Value:
+    return x.transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def _mat_mul(*, transpose_a: bool = False, transpose_b: bool = False) -> Compute:
+    def lower(a: Value, b: Value) -> Value:
+        expect(a.ndim == b.ndim == 2)
+        return matmul(_swap(a) if transpose_a else a, _swap(b) if transpose_b else b)
+
+    return lower
+
+
+def _batch_mat_mul(*, adj_x: bool = False, adj_y: bool = False) -> Compute:
+    return lambda a, b: matmul(_swap(a) if adj_x else a, _swap(b) if adj_y else b)
+
+
+def _einsum(*, equation: str) -> Compute:
+    """A product of two tensors in which every label stands on at least two sides is a batched GEMM."""
+    inputs, output = equation.split("->")
+
+    def spell(labels: str, rank: int) -> str:  # an ellipsis becomes digits, counted from its end
+        return labels.replace("...", "".join(map(str, reversed(range(rank + 3 - len(labels))))))
+
+    def lower(a: Value, b: Value) -> Value:
+        left, right = (spell(labels, x.ndim) for labels, x in zip(inputs.split(","), (a, b), strict=True))
+        result = spell(output, len(output) - 3 + len({label for label in left + right if label.isdigit()}))
+        sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+        expect(all(len(set(labels)) == len(labels) for labels in (left, right, result)))
+        expect(tuple(sizes[label] for label in left) == a.shape and len(left) == a.ndim)
+        if result and result[-1] not in right and not b.is_constant:  # spares a transposition, as of attention's scores
+            a, b, left, right = b, a, right, left
+        batch = [label for label in result if label in left and label in right]
+        rows = [label for label in result if label not in right]
+        columns = [label for label in result if label not in left]
+        summed = [label for label in right if label not in result]
+
+        def matrices(x: Value, labels: str, first: list[str], second: list[str]) -> Value:
+            ordered = x.transpose([labels.index(label) for label in batch + first + second])
+            return ordered.reshape([prod(map(sizes.__getitem__, axis)) for axis in (*batch, first, second)])
+
+        made = batch + rows + columns
+        out = matmul(matrices(a, left, rows, summed), matrices(b, right, summed, columns))
+        return out.reshape([sizes[label] for label in made]).transpose([made.index(label) for label in result])
+
+    return lower
+
+
+LOWERINGS: dict[str, Factory] = {
+    "MatMul": _mat_mul,
+    "BatchMatMul": _batch_mat_mul,
+    "BatchMatMulV2": _batch_mat_mul,
+    "Einsum": _einsum,
+}

@@ -1,0 +1,119 @@
+"""Scheduling: which nodes run natively, and in what order.
+
+Nodes fall into alternating levels. An even level holds calls of NumPy kernels. An odd level holds runs of native
+nodes, one for each set of guards, with the arithmetic on shapes that they need, which is done once per set of shapes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+from mmrt import dtypes
+from mmrt.compiler.lowering import LOWERINGS, WEIGHTED, matmul
+from mmrt.graph.model import Graph
+from mmrt.graph.node import Node, Ref
+from mmrt.ops import registry
+
+Run = list[tuple[Node, slice]]  # native nodes, each with the inputs that it takes as symbolic values
+Guards = tuple[str, ...]
+
+SHAPE_OPS = frozenset(("Shape", "ShapeN", "Size", "Rank"))
+MOVES = frozenset(("_Pass", "NextIteration", "Exit"))  # the executor passes their input on
+NO_VALUES = slice(0)
+SHAPE_CONSTANT = 1024  # elements of a constant that arithmetic on shapes may read
+
+
+def schedule(
+    graph: Graph, nodes: list[Node], given: Container[Ref], in_numpy: Container[str], growing: set[str]
+) -> list[tuple[Node | Run, Guards]]:
+    """Put each of `nodes`, which are in order, in a level of its kind, as a rule the earliest.
+
+    What is computed from a tensor that is `growing` has a new shape in each round of its loop. It stays in NumPy, which
+    lays nothing out, until a product with weights.
+    """
+    level_of: dict[str, int] = {}
+    values_of: dict[str, slice] = {}  # of the native nodes
+    from_shapes: set[str] = set()
+    for node in nodes:
+        values = None
+        if growing and any(name in growing for name, _ in node.inputs) and not _has_weights(graph, node):
+            growing.update([node.name] * (node.op not in SHAPE_OPS))
+        elif node.op in in_numpy:
+            pass
+        elif node.op in SHAPE_OPS or (from_shapes and _follows_from_shapes(graph, node, from_shapes, given)):
+            from_shapes.add(node.name)
+            values = NO_VALUES
+        elif node.attrs.get("T", dtypes.FLOAT32) is dtypes.FLOAT32:
+            lowering = LOWERINGS.get(node.op)
+            values = lowering[1] if lowering else _moved(graph, node, from_shapes)
+        level = 0
+        for name, _ in node.inputs:
+            level = max(level, level_of.get(name, 0))
+        for name in node.controls:
+            level = max(level, level_of.get(name, 0))
+        level_of[node.name] = level + (level + (values is not None)) % 2
+        if values is not None:
+            values_of[node.name] = values
+    depth = max(level_of.values(), default=0) // 2 + 1
+    if depth > 1:
+        _delay_scores(graph, nodes, values_of.keys() - from_shapes, level_of)
+
+    branches = {node.name for node in nodes if node.op == "_Branch"}
+    calls: list[list[tuple[Node | Run, Guards]]] = [[] for _ in range(depth)]
+    runs: list[dict[Guards, Run]] = [{} for _ in range(depth)]
+    for node in nodes:
+        level = level_of[node.name]
+        guards = tuple([name for name in node.controls if name in branches]) if branches else ()
+        if node.name in values_of:
+            runs[level // 2].setdefault(guards, []).append((node, values_of[node.name]))
+        elif node.op != "NoOp":
+            calls[level // 2].append((node, guards))
+    stages: list[tuple[Node | Run, Guards]] = []
+    for called, native in zip(calls, runs, strict=True):
+        # A node has all the guards of those that it reads, so the fewest go first.
+        stages += called + [(native[guards], guards) for guards in sorted(native, key=len)]
+    return stages
+
+
+def _delay_scores(graph: Graph, nodes: list[Node], native: Container[str], level_of: dict[str, int]) -> None:
+    """Move each product of two computed tensors, and what follows from it, to the last native level that will do.
+
+    Attention's scores then wait for a mask that NumPy makes, and need not be held whole between two levels.
+    """
+    movable: set[str] = set()
+    for node in nodes:
+        is_scores = node.op in matmul.LOWERINGS and not _has_weights(graph, node)
+        if node.name in native and (is_scores or any(name in movable for name, _ in node.inputs)):
+            movable.add(node.name)
+    needed_at: dict[str, int] = {}
+    for node in reversed(nodes if movable else []):
+        if node.name in movable and node.name in needed_at:
+            latest = needed_at[node.name]
+            level_of[node.name] = latest if latest % 2 else latest - 1
+        for name in (*(name for name, _ in node.inputs), *node.controls):
+            needed_at[name] = min(needed_at.get(name, level_of[node.name]), level_of[node.name])
+
+
+def _has_weights(graph: Graph, node: Node) -> bool:
+    return node.op in WEIGHTED and any(ref in graph.constants for ref in node.inputs)
+
+
+def _moved(graph: Graph, node: Node, from_shapes: set[str]) -> slice | None:
+    """Return the inputs that `node` only moves, unless data says where: each value would need a program."""
+    moved = None if node.op in MOVES else getattr(registry.find(node.op), "moves", None)
+    if moved is not None:
+        others = list(node.inputs)
+        del others[moved]
+        if not all(ref in graph.constants or ref[0] in from_shapes for ref in others):
+            return None
+    return moved
+
+
+def _follows_from_shapes(graph: Graph, node: Node, from_shapes: set[str], given: Container[Ref]) -> bool:
+    derived = False
+    for ref in node.inputs:
+        if ref[0] in from_shapes and ref not in given:
+            derived = True
+        elif ref not in graph.constants or graph.constants[ref].size > SHAPE_CONSTANT:
+            return False
+    return derived and registry.can_fold(node.op)

@@ -1,0 +1,122 @@
+"""Writing a prepared graph, and its weights in the kernels' own layouts, into a package."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mmrt import dtypes
+from mmrt.compiler.packing import layouts_of
+from mmrt.converter.precompile import store_programs
+from mmrt.dtypes import Array, DType
+from mmrt.executor._executor import SMALL_CONSTANTS
+from mmrt.graph.model import Graph
+from mmrt.graph.node import Opaque, Ref, Shape
+from mmrt.ops import registry
+from mmrt.runtime.plan_store import TABLE
+from mmrt.storage.package import ALIGNMENT
+from mmrt.storage.writer import Writer
+
+Place = tuple[int, int]  # the address and size of an array in memory
+
+_SMALL = 4096  # bytes up to which constants share one section
+
+
+def place_of(array: Array) -> Place:
+    return array.ctypes.data, array.nbytes
+
+
+def store(graph: Graph, writer: Writer, written: Mapping[Place, int], with_layouts: bool) -> tuple[int, int, int]:
+    """Write `graph`. `written` gives the offsets of the arrays that the package holds already.
+
+    Return the bytes added for the graph and its derived constants, for layouts, and for programs.
+    """
+    arrays = _Arrays(writer, written)
+    numbers: dict[Ref, int] = {}
+    kinds: dict[str, tuple[int, Any]] = {}
+
+    def number(ref: Ref) -> int:
+        return numbers.setdefault(ref, len(numbers))
+
+    def kind(op: str, attrs: Mapping[str, Any]) -> int:
+        described = [op, {key: _attr(value, arrays) for key, value in attrs.items()}]
+        return kinds.setdefault(repr(described), (len(kinds), described))[0]
+
+    constants: dict[Ref, list[Any]] = {}
+    table: dict[str, Any] = {
+        "nodes": [
+            [node.name, kind(node.op, node.attrs), [number(ref) for ref in node.inputs], node.controls]
+            for node in graph.nodes.values()
+        ],
+        "constants": [
+            [number(ref), constants.setdefault(ref, arrays.add(array))] for ref, array in graph.constants.items()
+        ],
+        "aliases": [[number(ref), number(to)] for ref, to in graph.aliases.items()],
+        "outputs": [number(ref) for ref in graph.outputs],
+        "families": {node.op: known.family for node in graph.nodes.values() if (known := registry.find(node.op))},
+        "signatures": graph.signatures,
+        "assets": {name: arrays.add(array) for name, array in graph.assets.items()},
+        "startup": [number(ref) for ref in graph.startup],
+    }
+    derived = arrays.added
+    layouts: dict[Ref, dict[str, Any]] = {}
+    for ref, key, array in layouts_of(graph) if with_layouts else ():
+        layouts.setdefault(ref, {})[key] = arrays.add_section(array)
+    packed = arrays.added - derived
+    arrays.finish()
+    table |= {
+        "layouts": [[number(ref), stored] for ref, stored in layouts.items()],
+        "kinds": [described for _, described in kinds.values()],
+        "tensors": list(numbers),
+    }
+    text = writer.add_section(TABLE, json.dumps(table, separators=(",", ":")).encode())
+    programs = store_programs(graph, writer, constants, layouts)
+    return arrays.added - packed + text.length, packed, programs
+
+
+class _Arrays:
+    """Describes arrays as [dtype, shape, offset in the file], writing those that are not there yet."""
+
+    def __init__(self, writer: Writer, written: Mapping[Place, int]) -> None:
+        self.writer, self.written = writer, dict(written)
+        self.added = self.count = 0
+        self.small = bytearray()
+        self.in_small: list[list[Any]] = []
+
+    def add(self, array: Array) -> list[Any]:
+        dtype = dtypes.lookup(array.dtype)
+        if not dtype.itemsize:
+            return [dtype.code, array.shape, [item.decode("latin-1") for item in array.flat]]
+        if array.flags.c_contiguous and place_of(array) in self.written:
+            return [dtype.code, array.shape, self.written[place_of(array)]]
+        if array.nbytes > _SMALL:
+            return self.add_section(array)
+        self.small += bytes(-len(self.small) % (ALIGNMENT if array.nbytes >= ALIGNMENT else 16))
+        self.in_small.append([dtype.code, array.shape, len(self.small)])
+        self.small += array.tobytes()
+        return self.in_small[-1]
+
+    def add_section(self, array: Array) -> list[Any]:
+        self.count += 1
+        region = self.writer.add_section(f"{TABLE}.{self.count}", array)
+        self.added += region.length
+        return [dtypes.lookup(array.dtype).code, array.shape, region.offset]
+
+    def finish(self) -> None:
+        region = self.writer.add_section(SMALL_CONSTANTS, bytes(self.small))
+        self.added += region.length
+        for described in self.in_small:
+            described[2] += region.offset
+
+
+def _attr(value: Any, arrays: _Arrays) -> Any:
+    if isinstance(value, DType):
+        return {"dtype": value.code}
+    if isinstance(value, np.ndarray):
+        return {"array": arrays.add(value)}
+    if isinstance(value, Shape | Opaque):
+        return {"shape" if isinstance(value, Shape) else "opaque": value}
+    return [_attr(item, arrays) for item in value] if isinstance(value, tuple) else value

@@ -1,0 +1,1 @@
+"""Checks and runs bytecode, and runs the plans that hold it."""

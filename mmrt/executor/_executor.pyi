@@ -1,0 +1,118 @@
+from collections.abc import Callable as _Function
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mmrt._core import Allocation, Guard
+from mmrt.dtypes import Array
+
+MAP_OPS: dict[str, int]
+WINDOW_KINDS: dict[str, int]
+ANY_THREADS: int
+PROGRAMS: str
+SMALL_CONSTANTS: str
+
+_Sizes = tuple[int, ...]
+
+def thread_class(threads: int) -> int: ...
+def in_stored_order(feeds: Iterable[str], fetches: Iterable[str]) -> tuple[list[str], list[str]]: ...
+def stored_name(threads: int, feeds: Iterable[str], fetches: Iterable[str], batch: int = 1) -> str: ...
+def at_batch(shape: _Sizes, batch: int) -> _Sizes: ...
+def stored_routine(
+    runtime: Runtime,
+    words: bytes,
+    file: Allocation,
+    feeds: list[str],
+    fetches: list[str],
+    plan: _Function[[list[str], list[str]], Plan],
+    find: _Function[[int], bytes | None] | None = None,
+) -> tuple[Plan, list[_Sizes]]: ...
+def instruction_sets() -> list[str]: ...
+
+class Runtime:
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None: ...
+    @property
+    def threads(self) -> int: ...
+    @property
+    def closed(self) -> bool: ...
+    @property
+    def instruction_set(self) -> str: ...
+    def close(self) -> None: ...
+    def release_idle(self) -> bool: ...
+
+class Program:
+    def __init__(
+        self,
+        runtime: Runtime,
+        words: bytes,
+        reads: Iterable[int],
+        sizes: Iterable[int],
+        results: Iterable[Array | _Sizes],
+        constants: Allocation | list[Array],
+        derived_bytes: int = 0,
+    ) -> None: ...
+    @property
+    def arena_bytes(self) -> int: ...
+
+class ProgramCache:
+    def __init__(
+        self, runtime: Runtime, specialise: _Function[[list[Array]], Program | Plan], by_value: Sequence[bool]
+    ) -> None: ...
+    @property
+    def programs(self) -> dict[bytes, Program | Plan]: ...
+
+SHORTCUTS: dict[str, int]
+
+class Shortcut:
+    def __init__(self, op: str, index: int = 0, count: int = 0, any_tensor: bool = False) -> None: ...
+    @property
+    def inputs(self) -> int: ...
+
+class Call:
+    def __init__(
+        self,
+        kernel: ProgramCache | Loop | _Function[..., Any] | None,
+        label: str,
+        reads: Iterable[int],
+        writes: Iterable[tuple[int, int]],
+        frees: Iterable[int],
+        guards: Iterable[int],
+        takes: int | None = None,
+        shortcut: Shortcut | None = None,
+    ) -> None: ...
+    @property
+    def kernel(self) -> ProgramCache | Loop | _Function[..., Any] | None: ...
+    @property
+    def label(self) -> str: ...
+
+class Plan:
+    def __init__(self, calls: Iterable[Call], slots: list[Any], results: Iterable[int]) -> None: ...
+    @property
+    def calls(self) -> tuple[Call, ...]: ...
+    def __call__(self, *inputs: Any) -> list[Any]: ...
+
+class Loop:
+    def __init__(self, body: Plan, carried: int, exits: int) -> None: ...
+    @property
+    def body(self) -> Plan: ...
+
+class Feed:
+    def __init__(
+        self, dtype: np.dtype[Any] | None, shape: Iterable[int] | None, convert: _Function[[Any], Array]
+    ) -> None: ...
+
+class Callable:
+    routine: Plan
+    def __init__(
+        self,
+        runtime: Runtime,
+        routine: Plan,
+        feeds: Iterable[Feed],
+        arrange: _Function[[Iterator[Any]], Any] | None,
+        path: str,
+        guard: Guard,
+    ) -> None: ...
+    def __call__(self, *values: Any) -> Any: ...
+    def close(self) -> None: ...
+    def profile(self, *values: Any) -> list[tuple[str, float, float, bool]]: ...

@@ -1,0 +1,48 @@
+"""The executor: threads, native steps, and the loop that runs a plan."""
+
+cimport cython
+cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.ref cimport PyObject
+from libc.math cimport ceil
+from libc.stdint cimport INT32_MAX, UINT32_MAX, int32_t, int64_t, uint32_t, uint64_t
+from libc.string cimport memmove, memset
+
+from mmrt._arrays cimport is_unshared, references
+from mmrt._core cimport Allocation, Guard, as_results, enter_gate, leave_gate, root_of
+from mmrt._ceiling cimport LARGE_ALLOCATION
+from mmrt.executor._simd cimport *
+from mmrt.executor._bytecode cimport *
+
+import os
+from math import prod
+
+import numpy as np
+
+from mmrt.errors import (
+    DataLossError, Error, FailedPreconditionError, InvalidArgumentError, NotFoundError, ResourceExhaustedError, blame,
+)
+
+cnp.import_array()
+
+ctypedef Py_ssize_t ssize
+
+include "reader.pxi"
+include "steps/step.pxi"
+include "pool.pxi"
+include "steps/elementwise.pxi"
+include "steps/gemm.pxi"
+include "steps/window.pxi"
+include "steps/winograd.pxi"
+include "steps/conv_block.pxi"
+include "steps/gemm_pair.pxi"
+include "prefetch.pxi"
+include "slices.pxi"
+include "arenas.pxi"
+include "program.pxi"
+include "program_cache.pxi"
+include "scalars.pxi"
+include "plan.pxi"
+include "stored.pxi"

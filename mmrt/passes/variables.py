@@ -1,0 +1,87 @@
+"""The pass that reads variables where their values are used, and makes constants of those that nothing writes."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+
+import numpy as np
+
+from mmrt.graph.node import Node, Ref
+from mmrt.passes.builder import Draft, Waits
+
+Key = tuple[str, str]  # a variable's container and shared name
+
+VARIABLES = frozenset(("Variable", "VariableV2", "VarHandleOp"))
+_SCATTERS = ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max", "NdUpdate", "NdAdd", "NdSub", "NdMin", "NdMax")
+_UPDATES = frozenset(("Assign", "AssignAdd", "AssignSub", "StridedSliceAssign", *(f"Scatter{s}" for s in _SCATTERS)))
+_GIVE_REFERENCES = _UPDATES | {"Variable", "VariableV2", "RefMerge", "RefExit"}  # the output is the variable itself
+_TAKE_REFERENCES = _UPDATES | {"IsVariableInitialized", "CountUpTo"}  # as their first input
+_PASS_REFERENCES = frozenset(("RefSwitch", "RefEnter", "RefExit", "RefNextIteration", "RefIdentity", "RefMerge"))
+_ASK_INITIALIZED = frozenset(("IsVariableInitialized", "VarIsInitializedOp"))
+READERS = _ASK_INITIALIZED | {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+
+
+def key_of(variable: Node) -> Key:
+    return str(variable.attrs.get("container", "")), str(variable.attrs.get("shared_name") or variable.name)
+
+
+def may_write(node: Node) -> bool:
+    return node.op in _UPDATES or (
+        node.op.startswith(("Assign", "Resource", "CountUpTo", "Rng", "Destroy")) and node.op not in READERS
+    )
+
+
+def restored(nodes: Iterable[Node]) -> set[Key]:
+    """Return the variables among `nodes` that start from a checkpoint's value."""
+    return {key_of(node) for node in nodes if node.op in VARIABLES and "initial" in node.attrs}
+
+
+class Variables:
+    """A restored variable is taken for a constant unless it is among `written`.
+
+    If its node is still needed after that, something may write it, and the passes must start again.
+    """
+
+    def __init__(self, draft: Draft, written: Container[Key]) -> None:
+        self.draft, self.written = draft, written
+        self.references: set[Ref] = set()
+        self.values: dict[Ref, Ref] = {}
+
+    def note(self, node: Node) -> None:
+        if node.op in _GIVE_REFERENCES:
+            self.references.add((node.name, 0))
+        if node.op in VARIABLES and "initial" in node.attrs and key_of(node) not in self.written:
+            self.values[node.name, 0] = value = f"{node.name}#initial", 0
+            self.draft.constants[value] = node.attrs["initial"]
+
+    def read(self, name: str, ref: Ref, waits: Waits) -> tuple[Ref, Waits]:
+        """Return the value of `ref` at the moment when all of `waits` are done, and what then waits for it."""
+        if ref not in self.references:
+            return ref, waits
+        if ref in self.values:
+            return self.values[ref], waits
+        value = self.draft.add(name, "ReadVariableOp", (ref,), {}, waits, True)
+        return value, self.draft.waits_of(value)
+
+    def with_reads(self, node: Node, inputs: list[Ref], waits: Waits) -> Waits:
+        """Replace each of `inputs` that is a variable, where `node` uses its value. Return what it now waits for."""
+        kept = len(inputs) if node.op == "RefMerge" else int(node.op in _TAKE_REFERENCES or node.op in _PASS_REFERENCES)
+        for position in range(kept, len(inputs)):
+            inputs[position], waits = self.read(f"{node.name}#read{position}", inputs[position], waits)
+        return waits
+
+    def bypass(self, node: Node, inputs: list[Ref], waits: Waits) -> bool:
+        """Point a reader of a constant variable at its value. Say whether that leaves nothing for it to do."""
+        draft = self.draft
+        if node.op == "DisableCopyOnRead":  # a hint to TensorFlow's allocator
+            draft.add(node.name, "NoOp", (), {}, waits)
+            return True
+        if node.op not in READERS or not inputs or inputs[0] not in self.values:
+            return False
+        inputs[0] = self.values[inputs[0]]
+        if node.op in _ASK_INITIALIZED:
+            draft.constants[answer := (f"{node.name}#value", 0)] = np.array(True)
+            draft.forward(node.name, [answer], waits)
+        elif node.op == "ReadVariableOp":
+            draft.forward(node.name, inputs[:1], waits)
+        return node.name in draft.waits

@@ -1,0 +1,97 @@
+"""Reading the prepared graph that a package stores.
+
+The stored form is a cache: a package without it, or with another version of it, gives the same answers.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from mmrt import dtypes
+from mmrt._core import Allocation, Tensor
+from mmrt.dtypes import Array
+from mmrt.errors import DataLossError
+from mmrt.executor._executor import SMALL_CONSTANTS
+from mmrt.graph.model import Graph
+from mmrt.graph.node import TARGET, Node, Opaque, Ref, Shape
+from mmrt.limits import MAX_TENSORS
+from mmrt.ops import registry
+from mmrt.storage.forms import SIGNATURES, conforms
+from mmrt.storage.package import IndexedPackage
+
+# The number changes whenever the table, the passes or a layout changes meaning.
+TABLE = "plan.3"
+
+
+def read(package: IndexedPackage) -> Graph | None:
+    """Return the prepared graph that `package` stores, if it has one that this version can use."""
+    section = package.section(TABLE)
+    if section is None:
+        return None
+    package.section(SMALL_CONSTANTS)  # checked too, as shapes and axes are among them
+    file = package.file
+    with relying_on(package.path):
+        table = json.loads(bytes(section.raw()))
+        kinds = [(op, {key: _attr(value, file) for key, value in attrs.items()}) for op, attrs in table["kinds"]]
+        refs: list[Ref] = [(name, port) for name, port in table["tensors"]]
+        nodes = {
+            name: Node(name, kinds[kind][0], tuple([refs[i] for i in inputs]), kinds[kind][1], tuple(controls))
+            for name, kind, inputs, controls in table["nodes"]
+        }
+        graph = Graph(
+            nodes,
+            {refs[i]: _array(stored, file) for i, stored in table["constants"]},
+            {refs[i]: refs[to] for i, to in table["aliases"]},
+            {refs[i]: {key: _array(one, file) for key, one in stored.items()} for i, stored in table["layouts"]},
+            [refs[i] for i in table["outputs"]],
+        )
+        names = chain(nodes, [each[0] for each in (*kinds, *refs)], *[node.controls for node in nodes.values()])
+        ports = [port for _, port in refs if type(port) is int and TARGET <= port < MAX_TENSORS]
+        if not {*map(type, names)} <= {str} or len(ports) < len(refs):
+            raise TypeError("a name or a port is not one")
+        if not conforms([table["signatures"], table["families"]], [SIGNATURES, {str: (str, type(None))}]):
+            raise TypeError("its signatures or families are of the wrong form")
+        registry.HINTS.update(table["families"])
+        graph.signatures, graph.startup = table["signatures"], [refs[i] for i in table["startup"]]
+        graph.assets = {name: _array(stored, file) for name, stored in table["assets"].items()}
+        return graph
+
+
+@contextmanager
+def relying_on(path: str, own: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """The passes leave a graph in order, but a stored one may hold anything. Errors of the kinds `own` pass."""
+    try:
+        yield
+    except own:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        raise DataLossError(f"{path} is damaged: its prepared graph is not valid ({error})") from error
+
+
+def _array(stored: list[Any], file: Allocation) -> Array:
+    code, shape, place = stored
+    dtype = dtypes.BY_CODE[code]
+    if dtype.itemsize:
+        return Tensor(file, dtype, shape, place).numpy()
+    strings = np.array([text.encode("latin-1") for text in place], object).reshape(shape)
+    strings.flags.writeable = False
+    return strings
+
+
+def _attr(stored: Any, file: Allocation) -> Any:
+    if type(stored) is list:
+        return tuple([_attr(item, file) for item in stored])
+    if type(stored) is not dict:
+        return stored
+    ((kind, value),) = stored.items()
+    if kind == "dtype":
+        return dtypes.BY_CODE[value]
+    if kind == "array":
+        return _array(value, file)
+    return Shape(map(int, value)) if kind == "shape" else Opaque(value)
