@@ -1,7 +1,7 @@
 # cython: boundscheck=False, wraparound=False
 """Reads features from the bytes of `tf.train.Example` and `tf.train.SequenceExample` messages.
 
-Clients send these bytes. Only `take_varint` and `take_bytes` move through them, and both check where they end.
+Clients send these bytes. Only `take_varint`, `take_bytes` and `take_field` move through them, checking their end.
 """
 
 cimport cython
@@ -10,7 +10,7 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes
 from cpython.list cimport PyList_GET_ITEM, PyList_GET_SIZE
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport PyObject
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 from mmrt.ops._vectors cimport contiguous, copy_items, new_vector, set_item
@@ -52,13 +52,16 @@ cdef int malformed() except -1:
     raise InvalidArgumentError("its input is not a serialised tf.train.Example or SequenceExample")
 
 
-cdef inline int take_varint(Span* data, uint64_t* value) except -1:
+cdef inline int checked(int found) except -1:
+    if found < 0:
+        malformed()
+    return found
+
+
+cdef inline bint take_varint(Span* data, uint64_t* value) noexcept:
+    """Say whether there was a whole number to read."""
     cdef int shift
     cdef uint8_t byte
-    if data.at != data.end and data.at[0] < 0x80:  # as nearly all tags and sizes are
-        value[0] = data.at[0]
-        data.at += 1
-        return 0
     value[0] = 0
     for shift in range(0, 70, 7):
         if data.at == data.end:
@@ -67,47 +70,64 @@ cdef inline int take_varint(Span* data, uint64_t* value) except -1:
         data.at += 1
         value[0] |= <uint64_t>(byte & 0x7F) << shift
         if byte < 0x80:
-            return 0
-    return malformed()
+            return True
+    return False
 
 
-cdef inline int take_bytes(Span* data, uint64_t size, Span* taken) except -1:
+cdef inline bint take_bytes(Span* data, uint64_t size, Span* taken) noexcept:
+    """Say whether there were that many bytes to read."""
     if size > <uint64_t>(data.end - data.at):
-        return malformed()
+        return False
     taken.at, taken.end = data.at, data.at + size
     data.at = taken.end
-    return 0
+    return True
 
 
-cdef inline int take_field(Span* message, Field* field) except -1:
-    """Read the next field, and return 0 if there is none."""
+cdef bint take_any_field(Span* message, Field* field) noexcept:
     cdef uint64_t tag, number
-    if message.at == message.end:
-        return 0
-    take_varint(message, &tag)
+    if not take_varint(message, &tag):
+        return False
     field.number, field.form = tag >> 3, tag & 7
     if field.form == DELIMITED:
-        take_varint(message, &number)
-        take_bytes(message, number, &field.content)
-    elif field.form == VARINT:
+        return take_varint(message, &number) and take_bytes(message, number, &field.content)
+    if field.form == VARINT:
         field.content.at = message.at
-        take_varint(message, &number)
+        if not take_varint(message, &number):
+            return False
         field.content.end = message.at
-    elif field.form == FIXED_32 or field.form == FIXED_64:
-        take_bytes(message, 4 if field.form == FIXED_32 else 8, &field.content)
-    else:
-        malformed()
+        return True
+    if field.form == FIXED_32:
+        return take_bytes(message, 4, &field.content)
+    return field.form == FIXED_64 and take_bytes(message, 8, &field.content)
+
+
+cdef inline int take_field(Span* message, Field* field) noexcept:
+    """Read the next field and return 1, or return 0 at the end, or -1 if it is malformed."""
+    cdef const uint8_t* at = message.at
+    cdef Py_ssize_t left = message.end - at
+    if left >= 2 and at[0] & 0x87 == DELIMITED and at[1] < 0x80 and at[1] <= left - 2:  # as nearly all fields are
+        field.number, field.form, field.content = at[0] >> 3, DELIMITED, Span(at + 2, at + 2 + at[1])
+        message.at = field.content.end
+        return 1
+    if left == 0:
+        return 0
+    cdef Span rest = message[0]  # copies, so that the callers' own can stay in registers
+    cdef Field other
+    if not take_any_field(&rest, &other):
+        return -1
+    message[0], field[0] = rest, other
     return 1
 
 
-cdef inline int take_message(Span* message, uint64_t number, Span* inner) except -1:
-    """Read on to the next message in the field `number`, and return 0 if there is none."""
+cdef inline int take_message(Span* message, uint64_t number, Span* inner) noexcept:
+    """Read on to the next message in the field `number`. Return what `take_field` does."""
     cdef Field field
-    while take_field(message, &field):
+    cdef int found
+    while (found := take_field(message, &field)) > 0:
         if field.number == number and field.form == DELIMITED:
             inner[0] = field.content
-            return 1
-    return 0
+            break
+    return found
 
 
 cdef Py_ssize_t take_values(Span values, int kind, cnp.ndarray into, Py_ssize_t start) except -1:
@@ -115,7 +135,7 @@ cdef Py_ssize_t take_values(Span values, int kind, cnp.ndarray into, Py_ssize_t 
     cdef Field field
     cdef Py_ssize_t size, at = start
     cdef uint64_t number
-    while take_field(&values, &field):
+    while checked(take_field(&values, &field)):
         if field.number != ITEM:
             continue
         size = field.content.end - field.content.at
@@ -129,7 +149,8 @@ cdef Py_ssize_t take_values(Span values, int kind, cnp.ndarray into, Py_ssize_t 
             at += size // 4
         elif kind == INT64_LIST and (field.form == DELIMITED or field.form == VARINT):
             while field.content.at != field.content.end:
-                take_varint(&field.content, &number)
+                if not take_varint(&field.content, &number):
+                    malformed()
                 if into is not None:
                     (<uint64_t*>into.data)[at] = number
                 at += 1
@@ -170,7 +191,7 @@ cdef class Column:
         """Find a row's list of values, and return 0 if it has none."""
         cdef Span feature = self.spans[row]
         cdef Field field
-        if not take_field(&feature, &field):
+        if not checked(take_field(&feature, &field)):
             return 0
         if field.form != DELIMITED or not BYTES_LIST <= field.number <= INT64_LIST:
             malformed()
@@ -231,14 +252,14 @@ cdef class Column:
             steps, length[row] = self.spans[row], 0
             if required and steps.at == NULL:
                 raise InvalidArgumentError(f"the feature list {self.name!r} is required, but is absent")
-            while take_message(&steps, ITEM, &step):
+            while checked(take_message(&steps, ITEM, &step)):
                 length[row] += 1
             total += length[row]
         cdef Column found = Column(self.key, self.messages, total)
         total = 0
         for row in range(self.size):
             steps = self.spans[row]
-            while take_message(&steps, ITEM, &step):
+            while checked(take_message(&steps, ITEM, &step)):
                 found.spans[total] = step
                 total += 1
         return found, lengths
@@ -249,13 +270,23 @@ cdef inline Span span_of(bytes data) noexcept:
     return Span(start, start + PyBytes_GET_SIZE(data))
 
 
-cdef size_t slot_of(list table, Span name) noexcept:
+cdef inline uint64_t hash_of(Span name) noexcept:
+    cdef size_t at, size = name.end - name.at
+    cdef uint64_t state = size
+    cdef uint32_t word = 0
+    if size < 4:
+        memcpy(&word, name.at, size)
+        return (state + word) * SCATTER >> 32
+    for at in range(0, size, 4):
+        memcpy(&word, name.at + min(at, size - 4), 4)
+        state = (state + word) * SCATTER
+    return state >> 32
+
+
+cdef inline size_t slot_of(list table, Span name) noexcept:
     """Return where a hash table has the Column of this name, or else None. A dict would need each name as an object."""
-    cdef size_t at, slot = 0, size = name.end - name.at, mask = PyList_GET_SIZE(table) - 1
+    cdef size_t slot = hash_of(name), size = name.end - name.at, mask = PyList_GET_SIZE(table) - 1
     cdef PyObject* column
-    for at in range(size):
-        slot = 33 * slot + name.at[at]
-    slot = slot * SCATTER >> 32
     while (column := PyList_GET_ITEM(table, slot & mask)) != <PyObject*>None:
         if PyBytes_GET_SIZE((<Column>column).key) == <Py_ssize_t>size:
             if memcmp(PyBytes_AS_STRING((<Column>column).key), name.at, size) == 0:
@@ -282,10 +313,10 @@ def columns(tuple messages not None, list keys not None, uint64_t map_field):
         if not isinstance(data := messages[row], bytes):
             malformed()
         message = span_of(<bytes>data)
-        while take_message(&message, map_field, &features):
-            while take_message(&features, ITEM, &entry):
+        while checked(take_message(&message, map_field, &features)):
+            while checked(take_message(&features, ITEM, &entry)):
                 name = value = Span(entry.at, entry.at)
-                while take_field(&entry, &field):
+                while checked(take_field(&entry, &field)):
                     if field.form == DELIMITED and field.number == KEY:
                         name = field.content
                     elif field.form == DELIMITED and field.number == VALUE:
