@@ -16,6 +16,7 @@ from mmrt.dtypes import Array, DType
 from mmrt.errors import InvalidArgumentError
 from mmrt.formats.graphdef import graph_of, named_nodes, rename_constants_outputs, set_constant
 from mmrt.frontends.tensorflow.restoring import Serving
+from mmrt.graph.model import tensors_of
 from mmrt.graph.node import TARGET, Node, Ref, parse_tensor_name
 from mmrt.ops import registry
 from mmrt.passes.folding import Keep
@@ -63,7 +64,7 @@ def _fetches(source: Source, outputs: list[str]) -> list[Ref]:
     refs = list(dict.fromkeys(ref for name in outputs for ref in _named(source, name)))
     if source.serving:  # a signature that was asked for by some of its keys stays, with those alone
         for sides in source.serving.signatures.values():
-            kept = {key: each for key, each in sides["outputs"].items() if {*needs.tensors_of(each)} <= {*refs}}
+            kept = {key: each for key, each in sides["outputs"].items() if {*tensors_of(each)} <= {*refs}}
             if not kept.keys().isdisjoint(outputs):
                 sides["outputs"] = kept
     for ref in refs:
@@ -74,9 +75,7 @@ def _fetches(source: Source, outputs: list[str]) -> list[Ref]:
 def _named(source: Source, name: str) -> list[Ref]:
     """Return the tensor of this name or, if the graph has none, those that the signatures give under it as a key."""
     signatures = source.serving.signatures.values() if source.serving and name not in source.nodes else ()
-    keyed = [
-        ref for sides in signatures if name in sides["outputs"] for ref in needs.tensors_of(sides["outputs"][name])
-    ]
+    keyed = [ref for sides in signatures if name in sides["outputs"] for ref in tensors_of(sides["outputs"][name])]
     return keyed or [parse_tensor_name(name)]
 
 

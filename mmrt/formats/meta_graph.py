@@ -11,13 +11,12 @@ Its package's `serving` holds, as JSON could:
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mmrt import dtypes
 from mmrt._proto import Message, message_classes
-from mmrt.formats.bundle import Bundle, index_beside
+from mmrt.formats.bundle import Bundle, index_beside, prefix_of
 from mmrt.formats.listed import ListedPackage, placed
 from mmrt.formats.messages import parse
 from mmrt.formats.opened import Opened
@@ -64,7 +63,7 @@ def read(opened: Opened) -> Package | None:
     meta = parse(opened, MESSAGES["MetaGraphDef"])
     if not meta.graph_def.node:
         return None
-    prefix = os.path.splitext(os.path.basename(opened.path))[0]
+    prefix = prefix_of(opened)
     index = index_beside(opened, prefix) if meta.saver_def.restore_op_name else None
     local = map(MESSAGES["VariableDef"].FromString, collection(meta, "local_variables").bytes_list.value)
     init = [*collection(meta, "table_initializer").node_list.value, *(each.initializer_name for each in local)]

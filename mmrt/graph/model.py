@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from mmrt.dtypes import Array, DType
-from mmrt.graph.node import TARGET, Node, Ref, Shape, tensor_name
+from mmrt.graph.node import TARGET, Node, Ref, Shape, parse_tensor_name, tensor_name
 from mmrt.storage.package import is_mapped
 
 Declared = tuple[DType | None, Shape | None]
@@ -80,3 +81,8 @@ def fed_name(ref: Ref) -> str:
 def declared(placeholder: Node) -> Declared:
     dtype, shape = placeholder.attrs.get("dtype"), placeholder.attrs.get("shape")
     return dtype if isinstance(dtype, DType) else None, shape if isinstance(shape, Shape) else None
+
+
+def tensors_of(described: Mapping[str, Any]) -> list[Ref]:
+    """Return the graph's tensors behind one input or output of a signature."""
+    return [parse_tensor_name(part["tensor"]) for part in described.get("parts", [described]) if part["tensor"]]

@@ -12,7 +12,7 @@ from typing import Any
 from mmrt.compiler.lowering import LOWERINGS
 from mmrt.compiler.scheduling import MOVES
 from mmrt.errors import UnimplementedError
-from mmrt.graph.model import PLACEHOLDERS, Graph
+from mmrt.graph.model import PLACEHOLDERS, Graph, tensors_of
 from mmrt.graph.node import Ref, ordered, parse_tensor_name
 from mmrt.ops import registry
 
@@ -54,8 +54,3 @@ def _calls(graph: Graph) -> Iterator[tuple[list[Ref], list[Ref]]]:
 
 def _tensors(side: Mapping[str, Any]) -> list[Ref]:
     return [ref for described in side.values() for ref in tensors_of(described)]
-
-
-def tensors_of(described: Mapping[str, Any]) -> list[Ref]:
-    """Return the graph's tensors behind one input or output of a signature."""
-    return [parse_tensor_name(part["tensor"]) for part in described.get("parts", [described]) if part["tensor"]]

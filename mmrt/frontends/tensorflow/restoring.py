@@ -11,15 +11,14 @@ from mmrt import dtypes
 from mmrt.dtypes import Array
 from mmrt.errors import DataLossError, NotFoundError, UnimplementedError
 from mmrt.formats.bundle import array_of
-from mmrt.graph.model import PLACEHOLDERS
+from mmrt.frontends.tensorflow.predictions import guess_outputs
+from mmrt.graph.model import PLACEHOLDERS, tensors_of
 from mmrt.graph.node import TARGET, Node, Ref, Shape, ordered, origin, parse_tensor_name
 from mmrt.ops import registry
 from mmrt.passes.folding import Keep
 from mmrt.passes.inlining import INSIDE
 from mmrt.passes.pipeline import Passes
 from mmrt.passes.variables import VARIABLES, Key, key_of
-from mmrt.runtime.needs import tensors_of
-from mmrt.runtime.predictions import guess_outputs
 from mmrt.storage.filesystem import FileSystem
 from mmrt.storage.package import Package
 
