@@ -1,4 +1,4 @@
-"""The pass that turns Switch, Merge, Enter, Exit and NextIteration into guards on ordinary nodes.
+"""The pass that turns Switch, Merge, Enter, Exit and NextIteration into predicates on ordinary nodes.
 
 What remains of a branch is a `_Branch` per side and its Merges. What remains of a loop is a `_Loop`, a `_Carried`
 for each variable that changes, and the NextIteration and Exit nodes.
@@ -14,103 +14,103 @@ from mmrt.errors import InvalidArgumentError
 from mmrt.graph.node import Node, Ref, is_back_edge, origin
 from mmrt.ops import registry
 from mmrt.ops.registry import require
-from mmrt.passes.builder import NEVER, TOKEN, Draft, Waits
+from mmrt.passes.builder import NEVER, TOKEN, Deps, GraphBuilder
 
 
-class Flow:
-    def __init__(self, draft: Draft, source: Mapping[str, Node], folding: bool) -> None:
-        self.draft, self.source, self.folding = draft, source, folding
-        self.branches: dict[tuple[Ref, Waits, int, bool], list[str]] = {}
+class ControlFlow:
+    def __init__(self, builder: GraphBuilder, source: Mapping[str, Node], folding: bool) -> None:
+        self.builder, self.source, self.folding = builder, source, folding
+        self.branches: dict[tuple[Ref, Deps, int, bool], list[str]] = {}
         self.siblings: dict[str, list[str]] = {}  # from each branch to all that share its condition
         self.loops: dict[str, set[str]] = {}  # what each waits for, as a whole
         self.unchanging: set[str] = set()  # NextIteration nodes that return what they were given
-        self.ticks: dict[Waits, str] = {}
+        self.ticks: dict[Deps, str] = {}
 
-    def visit(self, node: Node, inputs: list[Ref], waits: Waits) -> bool:
+    def visit(self, node: Node, inputs: list[Ref], deps: Deps) -> bool:
         """Take a node, what its inputs have become and what it waits for. Say whether it was one of control flow."""
         if (visitor := _VISITORS.get(node.op.removeprefix("Ref"))) is not None:
-            visitor(self, node, inputs, waits)
+            visitor(self, node, inputs, deps)
         return visitor is not None
 
-    def switch(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
+    def switch(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
         from mmrt.ops.control import chosen
 
         require(len(inputs) == 2, "it needs two inputs")
-        draft, (data, selector) = self.draft, inputs
+        builder, (data, selector) = self.builder, inputs
         count, any_tensor = registry.output_count(node) or 0, bool(node.attrs.get("any_tensor"))
-        draft.forward(node.name, [data] * count, waits)
-        known = draft.constants.get(selector) if self.folding else None
+        builder.forward(node.name, [data] * count, deps)
+        known = builder.constants.get(selector) if self.folding else None
         if known is not None and not known.ndim and known.dtype.kind in "bi":
-            guards = [{NEVER} if index != chosen(known, count, any_tensor) else set() for index in range(count)]
+            predicates = [{NEVER} if index != chosen(known, count, any_tensor) else set() for index in range(count)]
         else:
-            before = draft.waits_of(node.inputs[1]) | self.loops_in(waits)
+            before = builder.deps_of(node.inputs[1]) | self.loops_in(deps)
             names = self.branches.setdefault((selector, before, count, any_tensor), [])
             for index in range(len(names), count):
                 names.append(f"{node.name}#branch{index}")
                 attrs = {"index": index, "count": count, "any_tensor": any_tensor}
-                draft.add(names[-1], "_Branch", (selector,), attrs, before)
-                draft.guards.add(names[-1])
+                builder.add(names[-1], "_Branch", (selector,), attrs, before)
+                builder.predicates.add(names[-1])
                 self.siblings[names[-1]] = names
-            guards = [{name} for name in names]
-        for port, guard in enumerate(guards):
-            draft.waits.setdefault((node.name, port), draft.waits[node.name] | guard)
+            predicates = [{name} for name in names]
+        for port, predicate in enumerate(predicates):
+            builder.deps.setdefault((node.name, port), builder.deps[node.name] | predicate)
 
-    def merge(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
-        if NEVER not in waits and any(is_back_edge(self.source[name]) for name, _ in node.inputs):
-            return self.carry(node, inputs, waits)
-        draft = self.draft
+    def merge(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
+        if NEVER not in deps and any(is_back_edge(self.source[name]) for name, _ in node.inputs):
+            return self.carry(node, inputs, deps)
+        builder = self.builder
         sides = [
-            (i, inputs[i], draft.waits_of(ref))
+            (i, inputs[i], builder.deps_of(ref))
             for i, ref in enumerate(node.inputs)
             if not is_back_edge(self.source[ref[0]])
         ]
         sides = [side for side in sides if NEVER not in side[2]]
         if not sides:
-            return draft.forward(node.name, (), waits | {NEVER})
-        effects = draft.inherited((), node.controls) - draft.guards  # a Merge runs even if a control did not
+            return builder.forward(node.name, (), deps | {NEVER})
+        effects = builder.inherited((), node.controls) - builder.predicates  # a Merge runs even if a control did not
         if len(sides) == 1:
-            draft.constants[index := (f"{node.name}#index", 0)] = np.array(sides[0][0], np.int32)
-            return draft.forward(node.name, (sides[0][1], index), sides[0][2] | effects)
-        shared = frozenset.intersection(*(side[2] & draft.guards for side in sides))
-        settled = {i: draft.settled(f"{node.name}#side{i}", ref, own) for i, ref, own in sides}
+            builder.constants[index := (f"{node.name}#index", 0)] = np.array(sides[0][0], np.int32)
+            return builder.forward(node.name, (sides[0][1], index), sides[0][2] | effects)
+        shared = frozenset.intersection(*(side[2] & builder.predicates for side in sides))
+        settled = {i: builder.after(f"{node.name}#side{i}", ref, own) for i, ref, own in sides}
         if len(sides) < len(inputs):  # the others keep their numbers
-            nothing = draft.add(f"{node.name}#nothing", "_Pass", (), {}, shared)
+            nothing = builder.add(f"{node.name}#nothing", "_Pass", (), {}, shared)
             settled = {i: settled.get(i, nothing) for i in range(len(inputs))}
-        after_effect = any(own - draft.guards for _, _, own in sides)
-        merged = draft.add(node.name, "Merge", settled.values(), {}, shared | effects, after_effect)
-        extra = {(own & draft.guards) - shared for _, _, own in sides}
-        alone = [name for guards in extra if len(guards) == 1 for name in guards]
+        after_effect = any(own - builder.predicates for _, _, own in sides)
+        merged = builder.add(node.name, "Merge", settled.values(), {}, shared | effects, after_effect)
+        extra = {(own & builder.predicates) - shared for _, _, own in sides}
+        alone = [name for predicates in extra if len(predicates) == 1 for name in predicates]
         if all(extra) and not any(set(self.siblings.get(name, [NEVER])) <= set(alone) for name in alone[:2]):
             # Perhaps no side runs. The index is then None, and otherwise picks the only one of one branch.
             attrs = {"index": 0, "count": 1, "any_tensor": False}
-            live = draft.add(f"{node.name}#live", "_Branch", ((merged[0], 1),), attrs, shared)[0]
-            draft.guards.add(live)
-            draft.waits[node.name] |= {live}
+            live = builder.add(f"{node.name}#live", "_Branch", ((merged[0], 1),), attrs, shared)[0]
+            builder.predicates.add(live)
+            builder.deps[node.name] |= {live}
         return None
 
-    def trigger(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
+    def trigger(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
         """Wait for the controls, on whichever branches they lie."""
-        loops = self.loops_in(self.draft.inherited((), node.controls[:1]))
-        self.draft.add(node.name, "NoOp", (), {}, (waits - self.draft.guards) | loops)
+        loops = self.loops_in(self.builder.inherited((), node.controls[:1]))
+        self.builder.add(node.name, "NoOp", (), {}, (deps - self.builder.predicates) | loops)
 
-    def enter(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
+    def enter(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
         require(len(inputs) == 1, "it needs one input")
         loop = f"{node.attrs.get('frame_name')}#loop"
-        self.loops.setdefault(loop, set()).update(waits)
-        self.draft.guards.add(loop)
-        self.draft.forward(node.name, inputs, frozenset([loop]))
+        self.loops.setdefault(loop, set()).update(deps)
+        self.builder.predicates.add(loop)
+        self.builder.forward(node.name, inputs, frozenset([loop]))
 
-    def carry(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
+    def carry(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
         require(len(inputs) == 2, "in a loop it needs two inputs")
         (first, _), (_, step) = sorted(
             zip(inputs, node.inputs, strict=True), key=lambda pair: is_back_edge(self.source[pair[1][0]])
         )
-        self.loop_of(waits)
+        self.loop_of(deps)
         if self.returns_unchanged(node, self.source[step[0]]):
             self.unchanging.add(step[0])
-            self.draft.forward(node.name, [first], waits)
+            self.builder.forward(node.name, [first], deps)
         else:
-            self.draft.add(node.name, "_Carried", (first, step), {}, waits)
+            self.builder.add(node.name, "_Carried", (first, step), {}, deps)
 
     def returns_unchanged(self, merge: Node, step: Node) -> bool:
         """Say whether a variable of a loop is only passed round, as TensorFlow 2 passes weights."""
@@ -121,45 +121,45 @@ class Flow:
         is_loops = self.source[switch.inputs[1][0]].op == "LoopCond"
         return is_loops and origin(self.source, switch.inputs[0]) == (merge.name, 0)
 
-    def next_iteration(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
-        if NEVER in waits:  # it gives None, which ends the loop
-            self.draft.add(node.name, "NextIteration", (), {}, self.loops_in(waits))
+    def next_iteration(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
+        if NEVER in deps:  # it gives None, which ends the loop
+            self.builder.add(node.name, "NextIteration", (), {}, self.loops_in(deps))
         elif node.name not in self.unchanging:
-            self.draft.add(node.name, "NextIteration", inputs, {}, waits)
-        elif waits not in self.ticks:  # kept only for its effects, and to say that the loop goes on
-            self.ticks[waits] = self.draft.add(node.name, "NextIteration", (TOKEN,), {}, waits)[0]
-            self.loops[self.loop_of(waits)].add(node.name)
+            self.builder.add(node.name, "NextIteration", inputs, {}, deps)
+        elif deps not in self.ticks:  # kept only for its effects, and to say that the loop goes on
+            self.ticks[deps] = self.builder.add(node.name, "NextIteration", (TOKEN,), {}, deps)[0]
+            self.loops[self.loop_of(deps)].add(node.name)
 
-    def exit(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
+    def exit(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
         require(len(inputs) == 1, "it needs one input")
-        draft, loop = self.draft, self.loop_of(waits)
-        from_outside = loop not in draft.waits.get(inputs[0][0], ()) or inputs[0] in draft.constants
+        builder, loop = self.builder, self.loop_of(deps)
+        from_outside = loop not in builder.deps.get(inputs[0][0], ()) or inputs[0] in builder.constants
         name = f"{node.name}#done" if from_outside else node.name
-        draft.add(name, "Exit", [TOKEN] if from_outside else inputs, {}, waits)
-        draft.waits[name] = frozenset(self.loops[loop] & draft.guards | {name})
+        builder.add(name, "Exit", [TOKEN] if from_outside else inputs, {}, deps)
+        builder.deps[name] = frozenset(self.loops[loop] & builder.predicates | {name})
         if from_outside:
-            draft.forward(node.name, inputs, draft.waits[name])
+            builder.forward(node.name, inputs, builder.deps[name])
 
-    def loops_in(self, waits: Waits) -> Waits:
-        return frozenset(name for name in waits if name in self.loops)
+    def loops_in(self, deps: Deps) -> Deps:
+        return frozenset(name for name in deps if name in self.loops)
 
-    def loop_of(self, waits: Waits) -> str:
-        loops = self.loops_in(waits)
+    def loop_of(self, deps: Deps) -> str:
+        loops = self.loops_in(deps)
         if len(loops) != 1:
             raise InvalidArgumentError(f"it must be in one loop, but its inputs come from {len(loops)}")
         return next(iter(loops))
 
     def finish(self) -> None:
-        for name, waits in self.loops.items():
-            self.draft.nodes[name] = Node(name, "_Loop", (), {}, tuple(sorted(waits)))
+        for name, deps in self.loops.items():
+            self.builder.nodes[name] = Node(name, "_Loop", (), {}, tuple(sorted(deps)))
 
 
 _VISITORS = {
-    "Switch": Flow.switch,
-    "_SwitchN": Flow.switch,
-    "Merge": Flow.merge,
-    "Enter": Flow.enter,
-    "Exit": Flow.exit,
-    "NextIteration": Flow.next_iteration,
-    "ControlTrigger": Flow.trigger,
+    "Switch": ControlFlow.switch,
+    "_SwitchN": ControlFlow.switch,
+    "Merge": ControlFlow.merge,
+    "Enter": ControlFlow.enter,
+    "Exit": ControlFlow.exit,
+    "NextIteration": ControlFlow.next_iteration,
+    "ControlTrigger": ControlFlow.trigger,
 }

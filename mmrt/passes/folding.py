@@ -17,7 +17,7 @@ from mmrt.errors import Error
 from mmrt.graph.node import Node, Ref
 from mmrt.ops import registry
 from mmrt.ops.nn import batch_norm_terms
-from mmrt.passes.builder import Draft, Waits
+from mmrt.passes.builder import Deps, GraphBuilder
 
 Keep = Callable[[Array], Array]  # finds a home for a new constant, and returns it there
 
@@ -37,42 +37,42 @@ class Folding:
     An op whose result would be too large is stopped before it allocates that, and is left for the run.
     """
 
-    def __init__(self, draft: Draft, keep: Keep | None, earlier: Mapping[Ref, Array]) -> None:
-        self.draft, self.keep, self.earlier = draft, keep, earlier
+    def __init__(self, builder: GraphBuilder, keep: Keep | None, earlier: Mapping[Ref, Array]) -> None:
+        self.builder, self.keep, self.earlier = builder, keep, earlier
         self.enabled = os.environ.get("MMRT_FOLD") != "0"
         self.room = _ALL_ADDED
         self.counted: set[Ref] = set()  # constants that have added to the room, or were made from it
         self.taken: dict[Hashable, list[Ref]] = {}
 
-    def fold(self, node: Node, waits: Waits) -> bool:
-        """Replace a node, whose inputs are those of the draft, by its results if they are known."""
-        constants = self.draft.constants
+    def fold(self, node: Node, deps: Deps) -> bool:
+        """Replace a node, whose inputs are those of the builder, by its results if they are known."""
+        constants = self.builder.constants
         if not (
             self.enabled and node.inputs and all(ref in constants for ref in node.inputs) and registry.can_fold(node.op)
         ):
             return False
-        if self.reuse(node, waits):
+        if self.reuse(node, deps):
             return True
-        known = self.earlier.get(constant_ref(node.name, 0, waits)) if registry.output_count(node) == 1 else None
+        known = self.earlier.get(constant_ref(node.name, 0, deps)) if registry.output_count(node) == 1 else None
         results = self._compute(node) if known is None else [known]
         if results is not None:
-            self.counted.update(self.take(node, results, waits))
+            self.counted.update(self.take(node, results, deps))
         return results is not None
 
-    def reuse(self, node: Node, waits: Waits) -> bool:
+    def reuse(self, node: Node, deps: Deps) -> bool:
         """Give a function's node the constants that it had in an earlier call, so that they are stored once."""
         if (refs := self.taken.get(_identity(node))) is not None:
-            self.draft.forward(node.name, refs, waits)
+            self.builder.forward(node.name, refs, deps)
         return refs is not None
 
-    def take(self, node: Node, values: list[Array], waits: Waits) -> list[Ref]:
-        refs = self.taken[_identity(node)] = [constant_ref(node.name, port, waits) for port in range(len(values))]
-        self.draft.constants.update(zip(refs, values, strict=True))
-        self.draft.forward(node.name, refs, waits)
+    def take(self, node: Node, values: list[Array], deps: Deps) -> list[Ref]:
+        refs = self.taken[_identity(node)] = [constant_ref(node.name, port, deps) for port in range(len(values))]
+        self.builder.constants.update(zip(refs, values, strict=True))
+        self.builder.forward(node.name, refs, deps)
         return refs
 
     def _compute(self, node: Node) -> list[Array] | None:
-        inputs, definition = [self.draft.constants[ref] for ref in node.inputs], registry.find(node.op)
+        inputs, definition = [self.builder.constants[ref] for ref in node.inputs], registry.find(node.op)
         if definition is None or "string" in definition.returns or not all(map(_is_plain, inputs)):
             return None
         given = sum(array.nbytes for array in inputs)
@@ -80,7 +80,7 @@ class Folding:
             return None
         for ref in set(node.inputs) - self.counted:
             self.counted.add(ref)
-            self.room += _ALL_GROWTH * self.draft.constants[ref].nbytes
+            self.room += _ALL_GROWTH * self.builder.constants[ref].nbytes
         largest = max(SMALL_CONSTANT, _GROWTH * given)
         allowed = min(largest if self.keep else SMALL_CONSTANT, max(self.room, _TINY))
         try:
@@ -102,15 +102,15 @@ class Folding:
         array.flags.writeable = False
         return array
 
-    def split_batch_norm(self, node: Node, waits: Waits) -> None:
+    def split_batch_norm(self, node: Node, deps: Deps) -> None:
         """Give an inference batch norm's first output as a product and sums, which are a GEMM's epilogue.
 
         The node stays for its other outputs, and is pruned if nothing reads them.
         """
-        attrs, draft = node.attrs, self.draft
-        if attrs.get("is_training", True) or len(node.inputs) != 5 or (node.name, 0) in draft.aliases:
+        attrs, builder = node.attrs, self.builder
+        if attrs.get("is_training", True) or len(node.inputs) != 5 or (node.name, 0) in builder.aliases:
             return
-        terms = [draft.constants.get(ref) for ref in node.inputs[1:]]
+        terms = [builder.constants.get(ref) for ref in node.inputs[1:]]
         if attrs.get("T") is not dtypes.FLOAT32 or any(term is None or term.ndim != 1 for term in terms):
             return
         with suppress(Error, TypeError, ValueError):
@@ -121,10 +121,10 @@ class Folding:
             steps = _batch_norm_steps(scale, offset, mean, variance, float(attrs.get("epsilon", 1e-4)))
             result = node.inputs[0]
             for op, part, value in steps:
-                draft.constants[term := (f"{node.name}#{part}", 0)] = self._frozen(value.reshape(shape))
-                result = draft.add(f"{node.name}#with_{part}", op, (result, term), {"T": dtypes.FLOAT32}, waits)
-                waits = draft.waits_of(result)
-            draft.aliases[node.name, 0], draft.waits[node.name, 0] = result, waits
+                builder.constants[term := (f"{node.name}#{part}", 0)] = self._frozen(value.reshape(shape))
+                result = builder.add(f"{node.name}#with_{part}", op, (result, term), {"T": dtypes.FLOAT32}, deps)
+                deps = builder.deps_of(result)
+            builder.aliases[node.name, 0], builder.deps[node.name, 0] = result, deps
 
 
 def _batch_norm_steps(
@@ -138,9 +138,9 @@ def _batch_norm_steps(
     return [("AddV2", "centre", -mean), ("Mul", "factor", factor), ("AddV2", "shift", offset)]
 
 
-def constant_ref(name: str, port: int, waits: Waits) -> Ref:
+def constant_ref(name: str, port: int, deps: Deps) -> Ref:
     """A constant keeps its node's name only if fetching it has nothing to wait for."""
-    return f"{name}#value" if waits else name, port
+    return f"{name}#value" if deps else name, port
 
 
 def _is_plain(value: object) -> bool:

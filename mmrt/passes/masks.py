@@ -5,7 +5,7 @@ from __future__ import annotations
 from mmrt import dtypes
 from mmrt.graph.node import Node, Ref, tensor_name
 from mmrt.ops import registry
-from mmrt.passes.builder import Draft, Waits
+from mmrt.passes.builder import Deps, GraphBuilder
 from mmrt.passes.folding import Folding
 
 _FLOAT = {"T": dtypes.FLOAT32}
@@ -18,42 +18,42 @@ _DEEPEST = 16
 class Masks:
     """Follows a condition back through logic and movement, to comparisons of floats or else to a Cast."""
 
-    def __init__(self, draft: Draft, folding: Folding) -> None:
-        self.draft, self.folding = draft, folding
-        self.made: dict[tuple[Ref, Waits], Ref] = {}
+    def __init__(self, builder: GraphBuilder, folding: Folding) -> None:
+        self.builder, self.folding = builder, folding
+        self.made: dict[tuple[Ref, Deps], Ref] = {}
 
-    def add_select(self, node: Node, waits: Waits) -> bool:
-        """Add `node` to the draft, if it is a Select of float32."""
+    def add_select(self, node: Node, deps: Deps) -> bool:
+        """Add `node` to the builder, if it is a Select of float32."""
         if node.op not in ("Select", "SelectV2") or node.attrs.get("T") is not dtypes.FLOAT32 or not node.inputs:
             return False
         condition, *sides = node.inputs
-        rest = waits - ({condition[0]} - self.draft.guards)  # the mask waits for all that the condition did
-        self.draft.add(node.name, node.op, (self.mask(condition, waits, 0), *sides), node.attrs, rest, rest != waits)
+        rest = deps - ({condition[0]} - self.builder.predicates)  # the mask waits for all that the condition did
+        self.builder.add(node.name, node.op, (self.mask(condition, deps, 0), *sides), node.attrs, rest, rest != deps)
         return True
 
-    def mask(self, ref: Ref, waits: Waits, depth: int) -> Ref:
-        key = ref, waits & self.draft.guards
+    def mask(self, ref: Ref, deps: Deps, depth: int) -> Ref:
+        key = ref, deps & self.builder.predicates
         if key not in self.made:
-            name, producer = f"{tensor_name(ref)}#mask{len(self.made)}", self.draft.nodes.get(ref[0])
+            name, producer = f"{tensor_name(ref)}#mask{len(self.made)}", self.builder.nodes.get(ref[0])
             if not (producer and depth < _DEEPEST and self.mirror(name, producer, depth + 1)):
                 cast = Node(name, "Cast", (ref,), _CAST)
                 if not self.folding.fold(cast, key[1]):
-                    self.draft.add(name, cast.op, cast.inputs, cast.attrs, key[1])
-            self.made[key] = self.draft.resolve((name, 0))
+                    self.builder.add(name, cast.op, cast.inputs, cast.attrs, key[1])
+            self.made[key] = self.builder.resolve((name, 0))
         return self.made[key]
 
     def mirror(self, name: str, node: Node, depth: int) -> bool:
         """Add a node that does on floats what `node` does on bools, if there is such an op."""
-        waits, inputs, definition = frozenset(node.controls), list(node.inputs), registry.find(node.op)
+        deps, inputs, definition = frozenset(node.controls), list(node.inputs), registry.find(node.op)
         if node.op in _COMPARISONS and node.attrs.get("T") is dtypes.FLOAT32:
             if not node.attrs.get("incompatible_shape_error", True):
                 return False
             op, attrs = "_Mask", {**_FLOAT, "test": node.op}
         elif node.op in _LOGIC:
-            op, attrs, inputs = _LOGIC[node.op], dict(_FLOAT), [self.mask(ref, waits, depth) for ref in inputs]
+            op, attrs, inputs = _LOGIC[node.op], dict(_FLOAT), [self.mask(ref, deps, depth) for ref in inputs]
         elif definition and definition.moves == slice(1) and not definition.returns and "Pad" not in node.op and inputs:
-            op, attrs, inputs[0] = node.op, {**node.attrs, **_FLOAT}, self.mask(inputs[0], waits, depth)
+            op, attrs, inputs[0] = node.op, {**node.attrs, **_FLOAT}, self.mask(inputs[0], deps, depth)
         else:
             return False
-        self.draft.add(name, op, inputs, attrs, waits)
+        self.builder.add(name, op, inputs, attrs, deps)
         return True

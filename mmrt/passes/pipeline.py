@@ -12,8 +12,8 @@ from mmrt.graph.model import PLACEHOLDERS, Graph, fed_name
 from mmrt.graph.node import PASS_THROUGH, TARGET, Node, Ref, is_back_edge, ordered, tensor_name
 from mmrt.limits import MAX_BRANCH_DEPTH, MAX_TENSORS, within
 from mmrt.ops import registry
-from mmrt.passes.builder import NEVER, NOTHING, Draft, Waits
-from mmrt.passes.control_flow import Flow
+from mmrt.passes.builder import NEVER, NO_DEPS, Deps, GraphBuilder
+from mmrt.passes.control_flow import ControlFlow
 from mmrt.passes.folding import Folding, Keep, constant_ref
 from mmrt.passes.masks import Masks
 from mmrt.passes.splitting import split
@@ -44,7 +44,7 @@ def check_port(node: Node, port: int) -> None:
 
 
 class Passes:
-    """Sees each node of `source` once, after its inputs, and adds what is left of it to a draft.
+    """Sees each node of `source` once, after its inputs, and adds what is left of it to a builder.
 
     ImmutableConst nodes read from `files`. `keep` and `earlier` are Folding's, and `written` is Variables'.
     """
@@ -59,11 +59,11 @@ class Passes:
     ) -> None:
         self.source, self.files = source, files
         self.earlier = earlier or Graph({}, {}, {}, {}, [])
-        self.draft = Draft()
-        self.folding = Folding(self.draft, keep, self.earlier.constants)
-        self.flow = Flow(self.draft, source, self.folding.enabled)
-        self.masks = Masks(self.draft, self.folding)
-        self.variables = Variables(self.draft, written)
+        self.builder = GraphBuilder()
+        self.folding = Folding(self.builder, keep, self.earlier.constants)
+        self.flow = ControlFlow(self.builder, source, self.folding.enabled)
+        self.masks = Masks(self.builder, self.folding)
+        self.variables = Variables(self.builder, written)
 
     def prepare(
         self, fetches: list[Ref], feeds: Collection[Ref] = (), feedable: Iterable[Ref] = (), optional: bool = False
@@ -86,117 +86,119 @@ class Passes:
                 except Error as error:
                     raise blame(error, str(node)) from None
                 for ref in [(node.name, port) for port in sorted(ports.get(node.name, ()))]:
-                    if node.op not in PLACEHOLDERS and not self.draft.waits_of(ref) & self.draft.guards:
+                    if node.op not in PLACEHOLDERS and not self.builder.deps_of(ref) & self.builder.predicates:
                         self.add_feed(ref, (self.settled(ref),))
         self.flow.finish()
         if optional:
-            fetches = [ref for ref in fetches if not self.is_guarded(ref)]
+            fetches = [ref for ref in fetches if not self.is_predicated(ref)]
         return self.finish(fetches)
 
-    def is_guarded(self, ref: Ref) -> bool:
-        return any(not name.endswith("#live") for name in self.draft.waits_of(ref) & self.draft.guards)
+    def is_predicated(self, ref: Ref) -> bool:
+        return any(not name.endswith("#live") for name in self.builder.deps_of(ref) & self.builder.predicates)
 
     def add_feed(self, ref: Ref, default: tuple[Ref, ...]) -> None:
         node = self.source[ref[0]]
         shape = node.attrs.get("shape") if node.op in PLACEHOLDERS else None
         attrs = {"dtype": registry.output_dtype(node, ref[1]), "shape": shape}
         op = "PlaceholderWithDefault" if default else "Placeholder"
-        self.draft.aliases[ref] = self.draft.add(fed_name(ref), op, default, attrs, NOTHING)
-        self.draft.waits[ref] = NOTHING
+        self.builder.aliases[ref] = self.builder.add(fed_name(ref), op, default, attrs, NO_DEPS)
+        self.builder.deps[ref] = NO_DEPS
 
     def visit(self, node: Node) -> None:
-        draft = self.draft
+        builder = self.builder
         if node.op in registry.OWN_OPS and node.op != "_Each":
             raise InvalidArgumentError("its op is not one of TensorFlow's")
         for name, port in node.inputs:
             check_port(producer := self.source[name], port)
             if is_back_edge(producer) and node.op not in ("Merge", "RefMerge"):
                 raise InvalidArgumentError(f"it reads {producer}, which only a loop's Merge may read")
-        inputs, waits = list(map(draft.resolve, node.inputs)), draft.inherited(node.inputs, node.controls)
-        if len(waits) > MAX_BRANCH_DEPTH and node.op not in _SEE_DEAD_INPUTS:  # each node lists all its branches
-            within(len(waits & draft.guards), MAX_BRANCH_DEPTH, "its branches nest", "deep")
-        if NEVER in waits and node.op not in _SEE_DEAD_INPUTS:
-            draft.waits[node.name] = waits & draft.guards
+        inputs, deps = list(map(builder.resolve, node.inputs)), builder.inherited(node.inputs, node.controls)
+        if len(deps) > MAX_BRANCH_DEPTH and node.op not in _SEE_DEAD_INPUTS:  # each node lists all its branches
+            within(len(deps & builder.predicates), MAX_BRANCH_DEPTH, "its branches nest", "deep")
+        if NEVER in deps and node.op not in _SEE_DEAD_INPUTS:
+            builder.deps[node.name] = deps & builder.predicates
         elif node.op == "_Each":
-            self.visit_each(node, inputs, waits)
+            self.visit_each(node, inputs, deps)
         elif node.op == "Merge":
-            self.visit_merge(node, inputs, waits)
+            self.visit_merge(node, inputs, deps)
         else:
             self.variables.note(node)
-            waits = self.variables.with_reads(node, inputs, waits)
-            if self.flow.visit(node, inputs, waits):
+            deps = self.variables.with_reads(node, inputs, deps)
+            if self.flow.visit(node, inputs, deps):
                 return
             if (node.op in PASS_THROUGH or node.op == "LoopCond") and inputs:
-                draft.forward(node.name, inputs, waits)
-            elif not (self.take_constant(node, waits) or self.variables.bypass(node, inputs, waits)):
-                self.visit_op(Node(node.name, node.op, tuple(inputs), node.attrs), waits)
+                builder.forward(node.name, inputs, deps)
+            elif not (self.take_constant(node, deps) or self.variables.bypass(node, inputs, deps)):
+                self.visit_op(Node(node.name, node.op, tuple(inputs), node.attrs), deps)
 
-    def visit_each(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
-        draft = self.draft
-        common = draft.inherited((), node.controls) | (waits & draft.guards)
-        draft.forward(node.name, (), common)
+    def visit_each(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
+        builder = self.builder
+        common = builder.inherited((), node.controls) | (deps & builder.predicates)
+        builder.forward(node.name, (), common)
         for port, (given, ref) in enumerate(zip(node.inputs, inputs, strict=True)):
             value, own = self.variables.read(
-                f"{node.name}#read{port}", ref, draft.waits[node.name] | draft.waits_of(given)
+                f"{node.name}#read{port}", ref, builder.deps[node.name] | builder.deps_of(given)
             )
-            draft.aliases.setdefault((node.name, port), value)
-            draft.waits.setdefault((node.name, port), own)
+            builder.aliases.setdefault((node.name, port), value)
+            builder.deps.setdefault((node.name, port), own)
 
-    def visit_merge(self, node: Node, inputs: list[Ref], waits: Waits) -> None:
-        """Read a variable on its own side, as the other sides' guards do not apply to it."""
+    def visit_merge(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
+        """Read a variable on its own side, as the other sides' predicates do not apply to it."""
         for position, (given, ref) in enumerate(zip(node.inputs, inputs, strict=True)):
-            inputs[position], _ = self.variables.read(f"{node.name}#read{position}", ref, self.draft.waits_of(given))
-        self.flow.merge(node, inputs, waits)
+            inputs[position], _ = self.variables.read(f"{node.name}#read{position}", ref, self.builder.deps_of(given))
+        self.flow.merge(node, inputs, deps)
 
-    def visit_op(self, node: Node, waits: Waits) -> None:
-        if (node.op not in PLACEHOLDERS and self.folding.fold(node, waits)) or self.masks.add_select(node, waits):
+    def visit_op(self, node: Node, deps: Deps) -> None:
+        if (node.op not in PLACEHOLDERS and self.folding.fold(node, deps)) or self.masks.add_select(node, deps):
             return
         definition = registry.find(node.op)
         effect = (definition is None or not definition.pure) and node.op not in VARIABLES
-        self.draft.add(node.name, node.op, node.inputs, node.attrs, waits, effect)
+        self.builder.add(node.name, node.op, node.inputs, node.attrs, deps, effect)
         if node.op in PLACEHOLDERS:  # once it is fed, nothing before it runs
-            self.draft.waits[node.name] &= self.draft.guards
+            self.builder.deps[node.name] &= self.builder.predicates
         else:
-            split(self.folding, node, waits)
+            split(self.folding, node, deps)
 
-    def take_constant(self, node: Node, waits: Waits) -> bool:
+    def take_constant(self, node: Node, deps: Deps) -> bool:
         if node.op not in ("Const", "ImmutableConst"):
             return False
-        if self.folding.reuse(node, waits):
+        if self.folding.reuse(node, deps):
             return True
         value: Any = node.attrs.get("value")
         if node.op == "ImmutableConst":
             value = registry.create_kernel(node, env=self.files)()
         if not isinstance(value, np.ndarray):  # perhaps of a dtype that mmrt lacks, which is an error only if it is run
             return False
-        self.folding.take(node, [self.earlier.constants.get(constant_ref(node.name, 0, waits), value)], waits)
+        self.folding.take(node, [self.earlier.constants.get(constant_ref(node.name, 0, deps), value)], deps)
         return True
 
     def settled(self, ref: Ref) -> Ref:
-        """Return the draft's tensor that a fetch of `ref` reads."""
-        draft, waits, name = self.draft, self.draft.waits_of(ref), tensor_name(ref)
+        """Return the builder's tensor that a fetch of `ref` reads."""
+        builder, deps, name = self.builder, self.builder.deps_of(ref), tensor_name(ref)
         only_runs = ref[1] == TARGET or registry.output_count(self.source[ref[0]]) == 0
-        if NEVER in waits:
-            return draft.add(f"{name}#fetched", "NoOp" if only_runs else "_Pass", (), {}, NOTHING)
-        if self.flow.loops_in(waits):
+        if NEVER in deps:
+            return builder.add(f"{name}#fetched", "NoOp" if only_runs else "_Pass", (), {}, NO_DEPS)
+        if self.flow.loops_in(deps):
             raise InvalidArgumentError(f"{name} is inside a loop, so it cannot be fetched")
         if only_runs:
-            return ref if ref[0] in draft.nodes else draft.add(f"{name}#fetched", "NoOp", (), {}, waits)
-        if (value := draft.resolve(ref))[0] not in draft.nodes and value not in draft.constants:
+            return ref if ref[0] in builder.nodes else builder.add(f"{name}#fetched", "NoOp", (), {}, deps)
+        if (value := builder.resolve(ref))[0] not in builder.nodes and value not in builder.constants:
             raise NotFoundError(f"nothing gives the tensor {name}")
-        return draft.settled(f"{name}#fetched", *self.variables.read(f"{name}#read", value, waits))
+        return builder.after(f"{name}#fetched", *self.variables.read(f"{name}#read", value, deps))
 
     def finish(self, fetches: list[Ref]) -> Graph:
-        draft = self.draft
+        builder = self.builder
         results = {ref: self.settled(ref) for ref in fetches}
-        placeholders = [name for name, node in draft.nodes.items() if node.op in PLACEHOLDERS]
+        placeholders = [name for name, node in builder.nodes.items() if node.op in PLACEHOLDERS]
         roots = [*placeholders, *(name for name, _ in results.values())]
-        nodes = {node.name: node for node in ordered(draft.nodes, roots)}
-        nodes = subsample(nodes, draft.constants, results.values())
+        nodes = {node.name: node for node in ordered(builder.nodes, roots)}
+        nodes = subsample(nodes, builder.constants, results.values())
         used = {*results.values(), *(ref for node in nodes.values() for ref in node.inputs)}
-        constants = {ref: array for ref, array in draft.constants.items() if ref in used}
+        constants = {ref: array for ref, array in builder.constants.items() if ref in used}
         aliases = {
-            ref: to for ref, to in draft.aliases.items() if to[0] in nodes and draft.waits_of(ref) == draft.waits[to[0]]
+            ref: to
+            for ref, to in builder.aliases.items()
+            if to[0] in nodes and builder.deps_of(ref) == builder.deps[to[0]]
         }
         aliases |= {ref: to for ref, to in results.items() if ref != to}
         layouts = {ref: stored for ref, stored in self.earlier.layouts.items() if ref in constants}

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 import numpy as np
 
 from mmrt.graph.node import Node, Ref
-from mmrt.passes.builder import Draft, Waits
+from mmrt.passes.builder import Deps, GraphBuilder
 
 Key = tuple[str, str]  # a variable's container and shared name
 
@@ -42,8 +42,8 @@ class Variables:
     If its node is still needed after that, something may write it, and the passes must start again.
     """
 
-    def __init__(self, draft: Draft, written: Container[Key]) -> None:
-        self.draft, self.written = draft, written
+    def __init__(self, builder: GraphBuilder, written: Container[Key]) -> None:
+        self.builder, self.written = builder, written
         self.references: set[Ref] = set()
         self.values: dict[Ref, Ref] = {}
 
@@ -52,36 +52,36 @@ class Variables:
             self.references.add((node.name, 0))
         if node.op in VARIABLES and "initial" in node.attrs and key_of(node) not in self.written:
             self.values[node.name, 0] = value = f"{node.name}#initial", 0
-            self.draft.constants[value] = node.attrs["initial"]
+            self.builder.constants[value] = node.attrs["initial"]
 
-    def read(self, name: str, ref: Ref, waits: Waits) -> tuple[Ref, Waits]:
-        """Return the value of `ref` at the moment when all of `waits` are done, and what then waits for it."""
+    def read(self, name: str, ref: Ref, deps: Deps) -> tuple[Ref, Deps]:
+        """Return the value of `ref` at the moment when all of `deps` are done, and what then waits for it."""
         if ref not in self.references:
-            return ref, waits
+            return ref, deps
         if ref in self.values:
-            return self.values[ref], waits
-        value = self.draft.add(name, "ReadVariableOp", (ref,), {}, waits, True)
-        return value, self.draft.waits_of(value)
+            return self.values[ref], deps
+        value = self.builder.add(name, "ReadVariableOp", (ref,), {}, deps, True)
+        return value, self.builder.deps_of(value)
 
-    def with_reads(self, node: Node, inputs: list[Ref], waits: Waits) -> Waits:
+    def with_reads(self, node: Node, inputs: list[Ref], deps: Deps) -> Deps:
         """Replace each of `inputs` that is a variable, where `node` uses its value. Return what it now waits for."""
         kept = len(inputs) if node.op == "RefMerge" else int(node.op in _TAKE_REFERENCES or node.op in _PASS_REFERENCES)
         for position in range(kept, len(inputs)):
-            inputs[position], waits = self.read(f"{node.name}#read{position}", inputs[position], waits)
-        return waits
+            inputs[position], deps = self.read(f"{node.name}#read{position}", inputs[position], deps)
+        return deps
 
-    def bypass(self, node: Node, inputs: list[Ref], waits: Waits) -> bool:
+    def bypass(self, node: Node, inputs: list[Ref], deps: Deps) -> bool:
         """Point a reader of a constant variable at its value. Say whether that leaves nothing for it to do."""
-        draft = self.draft
+        builder = self.builder
         if node.op == "DisableCopyOnRead":  # a hint to TensorFlow's allocator
-            draft.add(node.name, "NoOp", (), {}, waits)
+            builder.add(node.name, "NoOp", (), {}, deps)
             return True
         if node.op not in READERS or not inputs or inputs[0] not in self.values:
             return False
         inputs[0] = self.values[inputs[0]]
         if node.op in _ASK_INITIALIZED:
-            draft.constants[answer := (f"{node.name}#value", 0)] = np.array(True)
-            draft.forward(node.name, [answer], waits)
+            builder.constants[answer := (f"{node.name}#value", 0)] = np.array(True)
+            builder.forward(node.name, [answer], deps)
         elif node.op == "ReadVariableOp":
-            draft.forward(node.name, inputs[:1], waits)
-        return node.name in draft.waits
+            builder.forward(node.name, inputs[:1], deps)
+        return node.name in builder.deps
