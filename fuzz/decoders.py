@@ -67,7 +67,7 @@ def seeds(folder: Path) -> Iterator[bytes]:
         "bmp": lambda d: codecs.bmp(d)["contents"],
         "wav": lambda d: encode_wav()(d.array(d.size(9), d.size(2)), np.array(8000)),
         "csv": lambda d: d.pick(b'1.5,"a,""b",7', b",x,\n3"),
-        "tensor": lambda d: _serialised(d.pick(d.array(2, 3), np.array([b"ab", b""], object))),
+        "tensor": lambda d: _serialised(d.array(*d.shape())),
         "text": lambda d: ("İß é😀" * d.size(17)).encode(),
         "number": lambda d: d.pick(b" -1.5e3", b"0x1.8p3", b"nan(a)"),
         "base64": lambda d: b"AQIDBA==",

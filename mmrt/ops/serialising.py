@@ -28,11 +28,15 @@ def _as_varint(number: int) -> bytes:
     return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _as_varint(number >> 7)
 
 
+def _message(x: Array, **content: Any) -> bytes:
+    shape = {"dim": [{"size": size} for size in x.shape]}
+    message = _tensor_proto()(dtype=dtypes.lookup(x.dtype).code, tensor_shape=shape, **content)
+    return message.SerializeToString()  # type: ignore[no-any-return]
+
+
 def _serialised(x: Array) -> bytes:
     content = b"".join([*map(_as_varint, map(len, items(x))), *items(x)]) if x.dtype.hasobject else x.tobytes()
-    shape = {"dim": [{"size": size} for size in x.shape]}
-    message = _tensor_proto()(dtype=dtypes.lookup(x.dtype).code, tensor_shape=shape, tensor_content=content)
-    return message.SerializeToString()  # type: ignore[no-any-return]
+    return _message(x, tensor_content=content)
 
 
 def _parsed(data: bytes) -> Array:
@@ -49,7 +53,7 @@ def _parsed(data: bytes) -> Array:
     return found
 
 
-plain("SerializeTensor", _serialised, "string")
+plain("SerializeTensor", lambda x: _message(x, string_val=items(x)) if x.dtype.hasobject else _serialised(x), "string")
 
 
 @op("ParseTensor", returns="out_type")

@@ -24,10 +24,11 @@ def _(d):
 
 
 def padded_convolution(d):
-    """Of one image: in a batch, TensorFlow's kernel can give a later image the answer of the first."""
+    """Of one image, and a short stride. Otherwise TensorFlow's kernel can differ from the ops that it replaces."""
     paddings = [[0, 0], *d.rng.integers(0, 3, (2, 2)) * d.chance(0.8), [0, 0]]
+    window = {"strides": [1, *[d.size(2)] * 2, 1], "padding": d.pick("SAME", "VALID")}
     tensors = {"input": d.array(1, 5, 6, 3), "filter": d.array(d.size(3), d.size(3), 3, 4)}
-    return {**tensors, "paddings": np.int32(paddings), "mode": d.pick("REFLECT", "SYMMETRIC"), **d.window()}
+    return {**tensors, "paddings": np.int32(paddings), "mode": d.pick("REFLECT", "SYMMETRIC"), **window}
 
 
 case("FusedPadConv2D")(padded_convolution)

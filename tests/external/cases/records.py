@@ -72,16 +72,20 @@ COUNTS = {"Ncontext_sparse": 1, "Nfeature_list_sparse": 1, "Nfeature_list_dense"
 
 case("ParseSingleSequenceExample")(lambda d: {**sequences(d, []), "debug_name": ""})
 case("ParseSequenceExample")(lambda d: {**sequences(d, [d.pick(1, 4)]), **COUNTS, "Ncontext_dense": 2})
-case("ParseSequenceExampleV2")(
-    lambda d: {
-        **sequences(d, d.pick([], [1], [4], [4])),
+
+
+@case("ParseSequenceExampleV2")
+def _(d):
+    shape = d.pick([], [1], [4], [4])
+    parsed = tf().raw_ops.ParseSequenceExampleV2(
+        **sequences(d, shape) | {"feature_list_dense_missing_assumed_empty": [False, True]},
         **COUNTS,
-        "feature_list_dense_missing_assumed_empty": [False, True],
-        "context_ragged_keys": ["ragged_float32"],
-        "context_ragged_value_types": ["float32"],
-        "context_ragged_split_types": [d.pick("int32", "int64")],
-        "feature_list_ragged_keys": ["ragged"],
-        "feature_list_ragged_value_types": ["int64"],
-        "feature_list_ragged_split_types": [d.pick("int32", "int64")],
-    }
-)
+        context_ragged_keys=["ragged_float32"],
+        context_ragged_value_types=["float32"],
+        context_ragged_split_types=[d.pick("int32", "int64")],
+        feature_list_ragged_keys=["ragged"],
+        feature_list_ragged_value_types=["int64"],
+        feature_list_ragged_split_types=[d.pick("int32", "int64")],
+    )
+    # For a scalar, TensorFlow leaves the splits of the batch unset.
+    return parsed if shape else parsed._replace(context_ragged_row_splits=[], feature_list_ragged_outer_splits=[])

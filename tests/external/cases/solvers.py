@@ -4,6 +4,7 @@ import numpy as np
 
 from tests.external.cases import case
 from tests.external.cases.tensors import COMPLEX, WIDE, shape, tensor
+from tests.external.cases.text import tf
 
 
 def matrices(d):
@@ -26,4 +27,6 @@ case("MatrixTriangularSolve")(lambda d: system(d, lower=d.chance()))
 @case("Cholesky")
 def _(d):
     x = matrices(d)
-    return {"input": np.tril(x @ x.conj().swapaxes(-1, -2)) * (-1 if x.dtype.kind == "f" and d.chance(0.3) else 1)}
+    lower = np.tril(x @ x.conj().swapaxes(-1, -2)) * (-1 if x.dtype.kind == "f" and d.chance(0.3) else 1)
+    factor = tf().raw_ops.Cholesky(input=lower)
+    return tf().linalg.band_part(factor, -1, 0)  # where there is no factor, TensorFlow leaves the rest unset

@@ -117,9 +117,9 @@ case("SparseToSparseSetOperation")(lambda d: sets(d, "sparse", "sparse"))
 case("SetSize")(lambda d: named("set_", sparse(d, d.shape(2, 3), ("i4", object))))
 
 
-def features(d):
+def features(d, dense_types=("i8", object)):
     parts = [sparse(d, [4, d.size(3)], ("i8", object)) for _ in range(d.pick(0, 1, 2))]
-    dense = [tensor(d, [4, d.size(3)], ("i8", object)) for _ in range(d.size(2))]
+    dense = [tensor(d, [4, d.size(3)], dense_types) for _ in range(d.size(2))]
     return {
         **{key: [each[at] for each in parts] for at, key in enumerate(("indices", "values", "shapes"))},
         "dense_inputs": dense,
@@ -127,9 +127,13 @@ def features(d):
 
 
 case("SparseCrossV2")(lambda d: {**features(d), "sep": d.pick("", "+")})
-case("SparseCrossHashed")(
-    lambda d: {**features(d), "num_buckets": d.pick(0, 11), "strong_hash": d.chance(), "salt": [-5, 2**40]}
-)
+
+
+@case("SparseCrossHashed")
+def _(d):
+    strong = d.chance()
+    made = features(d, object) if strong else features(d)  # TensorFlow crashes on a strong hash of dense numbers
+    return {**made, "num_buckets": d.pick(0, 11), "strong_hash": strong, "salt": [-5, 2**40]}
 
 
 @case("RaggedCross")
