@@ -16,7 +16,7 @@ def table() -> str:
     families: dict[str, tuple[list[str], list[str]]] = {}
     for name in builtin_ops():
         definition = find(name)
-        native = name in LOWERINGS or definition.moves is not None
+        native = name in LOWERINGS or definition.view_inputs is not None
         families.setdefault(definition.family, ([], []))[not native].append(f"`{name}`")
     rows = (f"| {family} | {' '.join(a)} | {' '.join(b)} |\n" for family, (a, b) in sorted(families.items()))
     return f"{_HEADER}|---|---|---|\n{''.join(rows)}"

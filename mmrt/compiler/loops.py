@@ -76,7 +76,7 @@ def _growing(carried: list[Node], work: list[Node]) -> list[str]:
     """Return the float variables that each round only moves and lengthens, as a decoder does its past."""
     longer = dict.fromkeys((node.name for node in carried), False)
     for node in work:
-        moves = node.op == "NextIteration" or getattr(registry.find(node.op), "moves", None)
+        moves = node.op == "NextIteration" or getattr(registry.find(node.op), "view_inputs", None)
         if moves and node.attrs.get("T", dtypes.FLOAT32) is dtypes.FLOAT32:
             sources = [longer[name] for name, _ in node.inputs if name in longer]
             if sources and not (any(sources) and "Slice" in node.op):

@@ -100,7 +100,7 @@ def _has_weights(graph: Graph, node: Node) -> bool:
 
 def _moved(graph: Graph, node: Node, from_shapes: set[str]) -> slice | None:
     """Return the inputs that `node` only moves, unless data says where: each value would need a program."""
-    moved = None if node.op in MOVES else getattr(registry.find(node.op), "moves", None)
+    moved = None if node.op in MOVES else getattr(registry.find(node.op), "view_inputs", None)
     if moved is not None:
         others = list(node.inputs)
         del others[moved]

@@ -77,12 +77,12 @@ def destroy_resource(*, ignore_lookup_error: bool = True) -> Compute:
     return compute
 
 
-@op("Assign", pure=False, takes=1)
+@op("Assign", pure=False, donated_input=1)
 def assign(*, validate_shape: bool = True, use_locking: bool = True) -> Compute:
     return AssignOp(validate_shape=validate_shape, use_locking=use_locking)
 
 
-@op("AssignVariableOp", pure=False, returns=NOTHING, takes=1)
+@op("AssignVariableOp", pure=False, returns=NOTHING, donated_input=1)
 def assign_variable(*, validate_shape: bool = False) -> Compute:
     return AssignOp(validate_shape=validate_shape)
 

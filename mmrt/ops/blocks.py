@@ -12,16 +12,16 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops.common import integers, padded
 from mmrt.ops.movement import FIRST
-from mmrt.ops.registry import Compute, Factory, handled, op, require
+from mmrt.ops.registry import Compute, Factory, check_choice, op, require
 
 
 def _in_nhwc(data_format: str, compute: Compute) -> Compute:
-    if handled("data_format", data_format, ("NHWC", "NCHW")) == "NHWC":
+    if check_choice("data_format", data_format, ("NHWC", "NCHW")) == "NHWC":
         return compute
     return lambda x: compute(x.transpose((0, 2, 3, 1))).transpose((0, 3, 1, 2))
 
 
-@op("DepthToSpace", moves=FIRST)
+@op("DepthToSpace", view_inputs=FIRST)
 def depth_to_space(*, block_size: int, data_format: str = "NHWC") -> Compute:
     def compute(x: Array) -> Array:
         (n, h, w, c), b = x.shape, block_size
@@ -32,7 +32,7 @@ def depth_to_space(*, block_size: int, data_format: str = "NHWC") -> Compute:
     return _in_nhwc(data_format, compute)
 
 
-@op("SpaceToDepth", moves=FIRST)
+@op("SpaceToDepth", view_inputs=FIRST)
 def space_to_depth(*, block_size: int, data_format: str = "NHWC") -> Compute:
     def compute(x: Array) -> Array:
         (n, h, w, c), b = x.shape, block_size
@@ -50,7 +50,7 @@ def _blocks(x: Array, block_shape: Array, margins: Array) -> list[int]:
     return blocks
 
 
-@op("SpaceToBatchND", moves=FIRST)
+@op("SpaceToBatchND", view_inputs=FIRST)
 def space_to_batch_nd() -> Compute:
     def compute(x: Array, block_shape: Array, paddings: Array) -> Array:
         blocks = _blocks(x, block_shape, paddings)
@@ -64,7 +64,7 @@ def space_to_batch_nd() -> Compute:
     return compute
 
 
-@op("BatchToSpaceND", moves=FIRST)
+@op("BatchToSpaceND", view_inputs=FIRST)
 def batch_to_space_nd() -> Compute:
     def compute(x: Array, block_shape: Array, crops: Array) -> Array:
         blocks = _blocks(x, block_shape, crops)
@@ -88,5 +88,5 @@ def _in_squares(compute: Compute) -> Factory:
     return build
 
 
-op("SpaceToBatch", moves=FIRST)(_in_squares(space_to_batch_nd()))
-op("BatchToSpace", moves=FIRST)(_in_squares(batch_to_space_nd()))
+op("SpaceToBatch", view_inputs=FIRST)(_in_squares(space_to_batch_nd()))
+op("BatchToSpace", view_inputs=FIRST)(_in_squares(batch_to_space_nd()))

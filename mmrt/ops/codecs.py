@@ -16,7 +16,7 @@ from mmrt.ops._pixels import pillow
 from mmrt.ops._png_files import png_file
 from mmrt.ops._rows import as_bytes, tensor
 from mmrt.ops.common import integers
-from mmrt.ops.registry import Compute, handled, op, require
+from mmrt.ops.registry import Compute, check_choice, op, require
 
 
 def _check_channels(channels: int) -> None:
@@ -35,7 +35,7 @@ def decode_jpeg(
 ) -> Compute:
     _check_channels(channels)
     require(ratio in (1, 2, 4, 8), f"ratio must be 1, 2, 4 or 8, but is {ratio}")
-    fast = handled("dct_method", dct_method, ("", "INTEGER_FAST", "INTEGER_ACCURATE")) != "INTEGER_ACCURATE"
+    fast = check_choice("dct_method", dct_method, ("", "INTEGER_FAST", "INTEGER_ACCURATE")) != "INTEGER_ACCURATE"
 
     def compute(contents: Array, window: Array | None = None) -> Array:
         box = None if window is None else integers(window)
@@ -126,8 +126,8 @@ def encode_jpeg(
     y_density: int = 300,
     xmp_metadata: str = "",
 ) -> Compute:
-    channels = {"": (1, 3), "grayscale": (1,), "rgb": (3,)}[handled("format", format, ("", "grayscale", "rgb"))]
-    per_inch = 1 if handled("density_unit", density_unit, ("in", "cm")) == "in" else 2.54
+    channels = {"": (1, 3), "grayscale": (1,), "rgb": (3,)}[check_choice("format", format, ("", "grayscale", "rgb"))]
+    per_inch = 1 if check_choice("density_unit", density_unit, ("in", "cm")) == "in" else 2.54
     require(0 <= quality <= 100, f"quality must be in [0, 100], but is {quality}")
 
     def compute(pixels: Array) -> bytes:

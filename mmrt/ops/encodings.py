@@ -12,7 +12,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops._rows import mapping, rows_of, splits_of, tensor
 from mmrt.ops.common import items
-from mmrt.ops.registry import Compute, handled, op, plain, require
+from mmrt.ops.registry import Compute, check_choice, op, plain, require
 
 _BASE64 = re.compile(rb"[\w-]*={0,2}")
 _ENCODINGS = {"UTF8": "utf-8", "UTF16BE": "utf-16-be", "UTF16LE": "utf-16-le", "UTF32BE": "utf-32-be"}
@@ -69,7 +69,7 @@ codecs.register_error("mmrt.mark", _mark)
 
 
 def _codec(name: str, value: str) -> str:
-    return _ENCODINGS[handled(name, value.upper().replace("-", ""), _ENCODINGS)]
+    return _ENCODINGS[check_choice(name, value.upper().replace("-", ""), _ENCODINGS)]
 
 
 @op("UnicodeDecodeWithOffsets", returns="row_splits:Tsplits char_values:int32 char_to_byte_starts:int64")
@@ -83,7 +83,7 @@ def unicode_decode(
     Tsplits: Any = np.int64,
 ) -> Compute:
     codec = _codec("input_encoding", input_encoding)
-    handled("errors", errors, _ERRORS)
+    check_choice("errors", errors, _ERRORS)
     limits = np.array([0, 0x80, 0x800, 0x10000])  # where a character grows
     sizes = np.array([len(chr(point).encode(codec)) for point in limits])
 
@@ -107,7 +107,7 @@ def unicode_decode(
 @op("UnicodeEncode", returns="string")
 def unicode_encode(*, output_encoding: str, errors: str = "replace", replacement_char: int = 0xFFFD) -> Compute:
     codec = _codec("output_encoding", output_encoding)
-    substitute = "" if handled("errors", errors, _ERRORS) == "ignore" else chr(replacement_char)
+    substitute = "" if check_choice("errors", errors, _ERRORS) == "ignore" else chr(replacement_char)
 
     def character(point: int) -> str:
         if 0 <= point <= _LAST_POINT and point >> 11 != _SURROGATES >> 11:

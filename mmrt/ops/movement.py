@@ -42,7 +42,7 @@ def rank() -> Compute:
     return lambda x: np.array(x.ndim, np.int32)
 
 
-@op("Reshape", moves=FIRST)
+@op("Reshape", view_inputs=FIRST)
 def reshape() -> Compute:
     def compute(x: Array, shape: Array) -> Array:
         sizes = integers(shape)
@@ -64,12 +64,12 @@ def _expand(x: Array, axis: Array | int) -> Array:
     return x.reshape((*x.shape[:at], 1, *x.shape[at:]))
 
 
-@op("ExpandDims", moves=FIRST)
+@op("ExpandDims", view_inputs=FIRST)
 def expand_dims() -> Compute:
     return _expand
 
 
-@op("Squeeze", moves=FIRST)
+@op("Squeeze", view_inputs=FIRST)
 def squeeze(*, squeeze_dims: tuple[int, ...] = ()) -> Compute:
     def compute(x: Array) -> Array:
         if not squeeze_dims:
@@ -92,17 +92,17 @@ def _transpose(x: Array, perm: Array) -> Array:
     return x.transpose(axes)
 
 
-@op("Transpose", moves=FIRST)
+@op("Transpose", view_inputs=FIRST)
 def transpose() -> Compute:
     return _transpose
 
 
-@op("ConjugateTranspose", moves=FIRST)
+@op("ConjugateTranspose", view_inputs=FIRST)
 def conjugate_transpose() -> Compute:
     return lambda x, perm: conjugate(_transpose(x, perm))
 
 
-@op("DeepCopy", "GuaranteeConst", moves=FIRST)
+@op("DeepCopy", "GuaranteeConst", view_inputs=FIRST)
 def deep_copy() -> Compute:
     return lambda x: x  # no kernel writes to its input
 
@@ -110,12 +110,12 @@ def deep_copy() -> Compute:
 plain("XlaOptimizationBarrier", lambda *xs: xs, "T")
 
 
-@op("BroadcastTo", moves=FIRST)
+@op("BroadcastTo", view_inputs=FIRST)
 def broadcast_to() -> Compute:
     return lambda x, shape: np.broadcast_to(x, integers(shape))
 
 
-@op("Tile", moves=FIRST)
+@op("Tile", view_inputs=FIRST)
 def tile() -> Compute:
     def compute(x: Array, multiples: Array) -> Array:
         counts = integers(multiples)
@@ -134,7 +134,7 @@ def tile() -> Compute:
     return compute
 
 
-@op("Slice", moves=FIRST)
+@op("Slice", view_inputs=FIRST)
 def slice_() -> Compute:
     def compute(x: Array, begin: Array, size: Array) -> Array:
         starts, sizes = integers(begin), integers(size)
@@ -201,7 +201,8 @@ def slicing(kernel: Callable[[Slicer], Compute]) -> Factory:
     return build
 
 
-op("StridedSlice", moves=FIRST)(slicing(lambda slicer: lambda x, begin, end, strides: x[slicer(begin, end, strides)]))
+_strided_slice = slicing(lambda slicer: lambda x, begin, end, strides: x[slicer(begin, end, strides)])
+op("StridedSlice", view_inputs=FIRST)(_strided_slice)
 
 
 def _flip(x: Array, flipped: list[Any]) -> Array:
@@ -209,7 +210,7 @@ def _flip(x: Array, flipped: list[Any]) -> Array:
     return x[(*key, ...)]
 
 
-@op("Reverse", moves=FIRST)
+@op("Reverse", view_inputs=FIRST)
 def reverse() -> Compute:
     def compute(x: Array, dims: Array) -> Array:
         require(dims.shape == (x.ndim,), "dims must have an element for every axis")
@@ -218,7 +219,7 @@ def reverse() -> Compute:
     return compute
 
 
-@op("ReverseV2", moves=FIRST)
+@op("ReverseV2", view_inputs=FIRST)
 def reverse_v2() -> Compute:
     def compute(x: Array, axis: Array) -> Array:
         axes = reduction_axes(axis, x.ndim)
@@ -227,7 +228,7 @@ def reverse_v2() -> Compute:
     return compute
 
 
-@op("Roll", moves=FIRST)
+@op("Roll", view_inputs=FIRST)
 def roll() -> Compute:
     def compute(x: Array, shift: Array, axis: Array) -> Array:
         require(shift.shape == axis.shape, "shift and axis differ in shape")
@@ -244,17 +245,17 @@ def _concatenate(parts: tuple[Array, ...], axis: Array) -> Array:
     return np.concatenate(parts, axis_of(axis, parts[0].ndim))
 
 
-@op("ConcatV2", moves=slice(-1))
+@op("ConcatV2", view_inputs=slice(-1))
 def concat_v2() -> Compute:
     return lambda *inputs: _concatenate(inputs[:-1], inputs[-1])
 
 
-@op("Concat", moves=slice(1, None))
+@op("Concat", view_inputs=slice(1, None))
 def concat() -> Compute:
     return lambda axis, *parts: _concatenate(parts, axis)
 
 
-@op("Pack", moves=ALL)
+@op("Pack", view_inputs=ALL)
 def pack(*, axis: int = 0) -> Compute:
     def compute(*parts: Array) -> Array:
         if not axis and type(parts[0]) is np.ndarray and not parts[0].dtype.hasobject:
@@ -264,7 +265,7 @@ def pack(*, axis: int = 0) -> Compute:
     return compute
 
 
-@op("Unpack", returns="T*num", moves=FIRST)
+@op("Unpack", returns="T*num", view_inputs=FIRST)
 def unpack(*, num: int, axis: int = 0) -> Compute:
     def compute(x: Array) -> tuple[Array, ...]:
         at = axis_of(axis, x.ndim)
@@ -281,7 +282,7 @@ def _split(x: Array, sizes: list[int], axis: int) -> tuple[Array, ...]:
     return tuple([x[along(axis, slice(end - n, end))] for n, end in zip(sizes, accumulate(sizes), strict=True)])
 
 
-@op("Split", returns="T*num_split", moves=slice(1, None))
+@op("Split", returns="T*num_split", view_inputs=slice(1, None))
 def split(*, num_split: int) -> Compute:
     require(0 < num_split <= MAX_OUTPUTS, f"cannot split into {num_split} parts")
 
@@ -292,7 +293,7 @@ def split(*, num_split: int) -> Compute:
     return compute
 
 
-@op("SplitV", returns="T*num_split", moves=FIRST)
+@op("SplitV", returns="T*num_split", view_inputs=FIRST)
 def split_v(*, num_split: int) -> Compute:
     def compute(x: Array, size_splits: Array, axis: Array) -> tuple[Array, ...]:
         at, sizes = axis_of(axis, x.ndim), items(size_splits)
@@ -310,12 +311,12 @@ def _paddings(x: Array, paddings: Array) -> list[list[int]]:
     return paddings.tolist()  # type: ignore[no-any-return]
 
 
-@op("Pad", "PadV2", moves=FIRST)
+@op("Pad", "PadV2", view_inputs=FIRST)
 def pad() -> Compute:
     return lambda x, paddings, value=None: padded(x, _paddings(x, paddings), value)
 
 
-@op("MirrorPad", moves=FIRST)
+@op("MirrorPad", view_inputs=FIRST)
 def mirror_pad(*, mode: str) -> Compute:
     require(mode in ("REFLECT", "SYMMETRIC"), f"mode {mode!r} is neither REFLECT nor SYMMETRIC")
     edge = int(mode == "REFLECT")  # which does not repeat the edge

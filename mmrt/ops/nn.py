@@ -7,7 +7,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.ops.common import check_indices, narrow, widen
-from mmrt.ops.registry import Compute, handled, op, plain, require
+from mmrt.ops.registry import Compute, check_choice, op, plain, require
 
 
 def _per_channel(values: Array, x: Array, data_format: str) -> Array:
@@ -37,7 +37,7 @@ _STATISTICS = "y:T batch_mean:U batch_variance:U reserve_space_1:U reserve_space
 def fused_batch_norm(
     *, epsilon: float = 1e-4, exponential_avg_factor: float = 1.0, data_format: str = "NHWC", is_training: bool = True
 ) -> Compute:
-    handled("data_format", data_format, ("NHWC", "NCHW", "NDHWC", "NCDHW"))
+    check_choice("data_format", data_format, ("NHWC", "NCHW", "NDHWC", "NCDHW"))
 
     def compute(given: Array, scale: Array, offset: Array, mean: Array, variance: Array) -> tuple[Array, ...]:
         x, running = widen(given), (mean, variance)

@@ -14,7 +14,7 @@ from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.ops._rows import as_bytes, mapping, tensor
 from mmrt.ops.common import items, widen
-from mmrt.ops.registry import NOTHING, Compute, handled, op, require
+from mmrt.ops.registry import NOTHING, Compute, check_choice, op, require
 from mmrt.text import printable
 
 _INTEGER = re.compile(rb"\s*[+-]?\d+\s*")
@@ -124,7 +124,7 @@ def _write(stream: str, text: bytes) -> None:
 
 @op("PrintV2", pure=False, returns=NOTHING)
 def print_v2(*, output_stream: str = "stderr", end: str = "\n") -> Compute:
-    handled("output_stream", output_stream, _STREAMS)  # and not file://, as a graph may not write files
+    check_choice("output_stream", output_stream, _STREAMS)  # and not file://, as a graph may not write files
     return lambda text: _write(output_stream, text.item() + as_bytes(end))
 
 

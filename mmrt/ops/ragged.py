@@ -12,7 +12,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops._rows import places, row_lengths, splits_of
 from mmrt.ops.common import check_indices, integers
-from mmrt.ops.registry import Compute, handled, op, require
+from mmrt.ops.registry import Compute, check_choice, op, require
 from mmrt.ops.variants import boxed, unboxed
 
 
@@ -36,7 +36,7 @@ def _levels(splits: Sequence[Array], values: Array) -> list[Array]:
 @op("RaggedTensorToTensor")
 def ragged_tensor_to_tensor(*, row_partition_types: tuple[str, ...], num_row_partition_tensors: int) -> Compute:
     for kind in row_partition_types:
-        handled("row_partition_types", kind, ("FIRST_DIM_SIZE", "VALUE_ROWIDS", "ROW_SPLITS"))
+        check_choice("row_partition_types", kind, ("FIRST_DIM_SIZE", "VALUE_ROWIDS", "ROW_SPLITS"))
 
     def compute(shape: Array, values: Array, default: Array, *partitions: Array) -> Array:
         levels, count = [], 0

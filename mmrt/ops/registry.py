@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module
 from inspect import signature
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -40,27 +40,26 @@ TOKEN = np.broadcast_to(True, ())  # a value for what passes on only the fact th
 NOTHING = "nothing"  # what an op returns if it is run only for its effect
 
 
-class OpDef:
+class OpDef(NamedTuple):
     """What the runtime knows about an op. `family` is the module that defines it, or None for a user's op."""
 
-    __slots__ = ("factory", "family", "moves", "pure", "returns", "takes")
-
-    def __init__(
-        self, factory: Factory, pure: bool, returns: str, moves: slice | None, takes: int | None, family: str | None
-    ):
-        self.factory = factory
-        self.pure = pure
-        self.returns = returns
-        self.moves = moves
-        self.takes = takes
-        self.family = family
+    factory: Factory
+    pure: bool
+    returns: str
+    view_inputs: slice | None
+    donated_input: int | None
+    family: str | None
 
 
 _OPS: dict[str, OpDef] = {}
 
 
 def op(
-    *names: str, pure: bool = True, returns: str = "", moves: slice | None = None, takes: int | None = None
+    *names: str,
+    pure: bool = True,
+    returns: str = "",
+    view_inputs: slice | None = None,
+    donated_input: int | None = None,
 ) -> Callable[[F], F]:
     """Define a built-in op.
 
@@ -68,8 +67,8 @@ def op(
     returns: its outputs as TensorFlow declares them, each `name:type` or `name:type*count`, or else NOTHING. A type
         is a dtype, or the attribute that holds one or a list of them, and a count is an attribute. An only output
         needs no name, and its type defaults to `dtype` or `T`.
-    moves: it only moves the elements of these inputs, through calls that `compiler._codegen.Value` has as well.
-    takes: it can use this input's memory. The executor passes `donate=True` when nobody else can see that.
+    view_inputs: it only moves the elements of these inputs, through calls that `compiler._codegen.Value` has as well.
+    donated_input: it can use this input's memory. The executor passes `donate=True` when nobody else can see that.
     """
     caller = sys._getframe()
     while caller.f_globals is globals() and caller.f_back:
@@ -79,7 +78,7 @@ def op(
     def register(factory: F) -> F:
         for name in names:
             assert name not in _OPS or _OPS[name].family == family, f"{name} is defined twice"
-            _OPS[name] = OpDef(factory, pure, returns, moves, takes, family)
+            _OPS[name] = OpDef(factory, pure, returns, view_inputs, donated_input, family)
         return factory
 
     return register
@@ -290,7 +289,7 @@ def require(condition: object, problem: str) -> None:
         raise InvalidArgumentError(problem)
 
 
-def handled(name: str, value: str, options: Container[str]) -> str:
+def check_choice(name: str, value: str, options: Container[str]) -> str:
     """Return an attribute's value, if it is one of those that the op handles."""
     if value not in options:
         raise UnimplementedError(f"its attribute {name}={value!r} is not handled")

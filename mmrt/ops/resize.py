@@ -11,7 +11,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops import _vision
 from mmrt.ops.common import integers, round_half_away
-from mmrt.ops.registry import Compute, handled, op, require
+from mmrt.ops.registry import Compute, check_choice, op, require
 
 Taps = tuple[Array, Array]  # for each new pixel, the old ones that it sums and their weights; -1 is no pixel
 
@@ -90,7 +90,7 @@ def _crop_grid(start: Array, end: Array, old: int, new: int) -> Array:
 
 @op("CropAndResize", returns="float32")
 def crop_and_resize(*, method: str = "bilinear", extrapolation_value: float = 0.0) -> Compute:
-    handled("method", method, ("bilinear", "nearest"))
+    check_choice("method", method, ("bilinear", "nearest"))
 
     def compute(images: Array, boxes: Array, which: Array, size: Array) -> Array:
         height, width = new_size(images, size)
@@ -205,7 +205,7 @@ def _filter_taps(old: int, new: int, scale: float, shift: float, kernel_type: st
 
 @op("ScaleAndTranslate", returns="float32")
 def scale_and_translate(*, kernel_type: str = "lanczos3", antialias: bool = True) -> Compute:
-    kernel_type = handled("kernel_type", kernel_type.lower(), _FILTERS)
+    kernel_type = check_choice("kernel_type", kernel_type.lower(), _FILTERS)
 
     def compute(images: Array, size: Array, scale: Array, translation: Array) -> Array:
         require(scale.shape == translation.shape == (2,), "its scale and its translation must each be two numbers")

@@ -101,7 +101,7 @@ def _on_a_copy(write: Writer) -> Compute:
 
 
 def _tensor_scatter(name: str, combine: np.ufunc | None) -> None:
-    @op(name, takes=0)
+    @op(name, donated_input=0)
     def build(*, bad_indices_policy: str = "") -> Compute:
         return _on_a_copy(nd_writer(combine, bad_indices_policy))
 
@@ -115,10 +115,10 @@ def _inplace(combine: np.ufunc | None) -> Compute:
 for _name, _combine in COMBINERS.items():
     _tensor_scatter(f"TensorScatter{_name}", _combine)
 for _name in ("Update", "Add", "Sub"):
-    op(f"Inplace{_name}", takes=0)(partial(_inplace, COMBINERS[_name]))
+    op(f"Inplace{_name}", donated_input=0)(partial(_inplace, COMBINERS[_name]))
 _tensor_scatter("ScatterNdNonAliasingAdd", np.add)
-op("XlaDynamicUpdateSlice", takes=0)(lambda: _on_a_copy(_write_box))
-op("TensorStridedSliceUpdate", takes=0)(slicing(lambda slicer: _on_a_copy(slice_writer(slicer))))
+op("XlaDynamicUpdateSlice", donated_input=0)(lambda: _on_a_copy(_write_box))
+op("TensorStridedSliceUpdate", donated_input=0)(slicing(lambda slicer: _on_a_copy(slice_writer(slicer))))
 
 
 @op("ScatterNd")

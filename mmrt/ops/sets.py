@@ -12,7 +12,7 @@ from mmrt.dtypes import Array
 from mmrt.ops._coordinates import Sparse, check_order, sizes_of
 from mmrt.ops._rows import as_sparse
 from mmrt.ops.common import axis_of, widen
-from mmrt.ops.registry import Compute, handled, op, require
+from mmrt.ops.registry import Compute, check_choice, op, require
 
 Sets = tuple[dict[tuple[int, ...], set[Any]], list[int]]  # the sets by their index, and the shape that those index
 
@@ -101,7 +101,8 @@ _OPERATIONS: dict[str, Compute] = {
 def _combined(operation: str, first: Sets, second: Sets, dtype: np.dtype[Any]) -> Sparse:
     (a, batch), (b, other_batch) = first, second
     require(batch == other_batch, f"its sets are laid out as {batch} and as {other_batch}")
-    combine, places = _OPERATIONS[handled("set_operation", operation.lower(), _OPERATIONS)], sorted(a.keys() | b.keys())
+    combine = _OPERATIONS[check_choice("set_operation", operation.lower(), _OPERATIONS)]
+    places = sorted(a.keys() | b.keys())
     indices, values, shape = as_sparse([sorted(combine(a.get(at, set()), b.get(at, set()))) for at in places], dtype)
     leading = np.array(places, np.int64).reshape(len(places), len(batch))[indices[:, 0]]
     return np.column_stack((leading, indices[:, 1])), values, np.array([*batch, shape[1]], np.int64)

@@ -15,7 +15,7 @@ from mmrt.ops._hashes import hashes
 from mmrt.ops._rows import as_bytes, as_sparse, mapping, row_lengths, sparse_matrix, splits_of, tensor
 from mmrt.ops._text import ngrams, words
 from mmrt.ops.common import axis_of, check_indices, integers, items, reduction_axes, zeros
-from mmrt.ops.registry import Compute, handled, op, plain, require
+from mmrt.ops.registry import Compute, check_choice, op, plain, require
 
 _SPARSE = "indices:int64 values:string shape:int64"
 _CONTINUATIONS = bytes(range(0x80, 0xC0))
@@ -25,7 +25,7 @@ plain("StringStrip", mapping(bytes.strip), "string")
 
 
 def _is_utf8(unit: str) -> bool:
-    return handled("unit", unit, ("BYTE", "UTF8_CHAR")) == "UTF8_CHAR"
+    return check_choice("unit", unit, ("BYTE", "UTF8_CHAR")) == "UTF8_CHAR"
 
 
 @op("StringLength", returns="int32")
@@ -34,7 +34,7 @@ def string_length(*, unit: str = "BYTE") -> Compute:
 
 
 def _recasing(encoding: str, ascii_only: Callable[[bytes], bytes], unicode: Callable[[str], str]) -> Compute:
-    if not handled("encoding", encoding, ("", "utf-8")):
+    if not check_choice("encoding", encoding, ("", "utf-8")):
         return mapping(ascii_only)
     # TensorFlow hands ICU a C string.
     return mapping(lambda text: unicode(text.partition(b"\0")[0].decode(errors="replace")).encode())

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops.common import round_half_away
-from mmrt.ops.registry import Compute, handled, op, require
+from mmrt.ops.registry import Compute, check_choice, op, require
 from mmrt.ops.resize import new_size
 
 
@@ -33,8 +33,8 @@ _FILLS: dict[str, Callable[[Array, int], Array]] = {
 
 @op("ImageProjectiveTransformV2", "ImageProjectiveTransformV3")
 def image_projective_transform(*, interpolation: str, fill_mode: str = "CONSTANT") -> Compute:
-    nearest = handled("interpolation", interpolation, ("NEAREST", "BILINEAR")) == "NEAREST"
-    bring_inside = _FILLS[handled("fill_mode", fill_mode, _FILLS)]
+    nearest = check_choice("interpolation", interpolation, ("NEAREST", "BILINEAR")) == "NEAREST"
+    bring_inside = _FILLS[check_choice("fill_mode", fill_mode, _FILLS)]
 
     def warp(image: Array, t: Array, rows: Array, columns: Array, fill: Array) -> Array:
         height, width, channels = image.shape

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mmrt.errors import InvalidArgumentError, UnimplementedError
-from mmrt.ops.registry import Compute, Factory, handled
+from mmrt.ops.registry import Compute, Factory, check_choice
 
 Sizes = tuple[int, ...]
 Pads = tuple[tuple[int, int], ...]
@@ -20,7 +20,7 @@ class Sliding:
     def __init__(
         self, data_format: str, padding: str, strides: Sizes, dilations: Sizes = (), explicit_paddings: Sizes = ()
     ) -> None:
-        self.rank = _FORMATS[handled("data_format", data_format, _FORMATS)]
+        self.rank = _FORMATS[check_choice("data_format", data_format, _FORMATS)]
         self.channels_first = data_format[1] == "C"
         self.strides = self.spatial("strides", strides)
         self.dilations = self.spatial("dilations", dilations) if dilations else (1,) * self.rank

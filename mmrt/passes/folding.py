@@ -76,7 +76,7 @@ class Folding:
         if definition is None or "string" in definition.returns or not all(map(_is_plain, inputs)):
             return None
         given = sum(array.nbytes for array in inputs)
-        if given > SMALL_CONSTANT and not (self.keep or definition.moves):
+        if given > SMALL_CONSTANT and not (self.keep or definition.view_inputs):
             return None
         for ref in set(node.inputs) - self.counted:
             self.counted.add(ref)

@@ -51,7 +51,13 @@ class Masks:
             op, attrs = "_Mask", {**_FLOAT, "test": node.op}
         elif node.op in _LOGIC:
             op, attrs, inputs = _LOGIC[node.op], dict(_FLOAT), [self.mask(ref, deps, depth) for ref in inputs]
-        elif definition and definition.moves == slice(1) and not definition.returns and "Pad" not in node.op and inputs:
+        elif (
+            definition
+            and definition.view_inputs == slice(1)
+            and not definition.returns
+            and "Pad" not in node.op
+            and inputs
+        ):
             op, attrs, inputs[0] = node.op, {**node.attrs, **_FLOAT}, self.mask(inputs[0], deps, depth)
         else:
             return False

@@ -40,7 +40,7 @@ def require_ops(graph: Graph, path: str) -> None:
 
 
 def _is_native(op: str) -> bool:
-    return op in LOWERINGS or op in PLACEHOLDERS or op in MOVES or bool(getattr(registry.find(op), "moves", None))
+    return op in LOWERINGS or op in PLACEHOLDERS or op in MOVES or bool(getattr(registry.find(op), "view_inputs", None))
 
 
 def _calls(graph: Graph) -> Iterator[tuple[list[Ref], list[Ref]]]:

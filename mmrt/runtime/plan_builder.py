@@ -65,7 +65,7 @@ class PlanBuilder:
             frees = [slots[ref] for ref in stage.inputs if last_reader[ref] is stage]
             if isinstance(stage, Node):
                 writes = [(ref[1], slots[ref]) for ref in ports.pop(stage.name, ())]
-                kernel, takes = self.kernel(stage, writes), getattr(registry.find(stage.op), "takes", None)
+                kernel, takes = self.kernel(stage, writes), getattr(registry.find(stage.op), "donated_input", None)
                 calls.append(Call(kernel, str(stage), reads, writes, frees, tests, takes, _shortcut(stage)))
             else:
                 stage.outputs = [ref for node in stage.nodes for ref in ports.pop(node.name, ())]
