@@ -190,10 +190,18 @@ cdef class Index:
         shape = [dims[axis] for axis in range(entry.rank)]
         return Tensor.__new__(Tensor, self.file, dtype, shape, entry.offset, quantization)
 
-    def checksum(self, uint64_t position):
+    cpdef tuple region(self, uint64_t position):
+        """Return an entry's offset, length and checksum."""
         cdef Entry entry
         self.read_entry(position, &entry)
-        return entry.checksum
+        if entry.offset > self.offset or entry.nbytes > self.offset - entry.offset:
+            raise self.damaged(position)
+        return entry.offset, entry.nbytes, entry.checksum
+
+    def regions(self, bint sections=False):
+        """Return the `region` of each tensor that has bytes, and on request of each such section."""
+        cdef uint64_t position, count = self.footer.entries if sections else self.footer.tensors
+        return [region for position in range(count) if (region := self.region(position))[1]]
 
     def names(self, bint sections=False):
         """Return the tensors' names in the order written, followed on request by the sections'."""

@@ -362,6 +362,10 @@ cdef inline bint is_local(uint32_t kind) noexcept nogil:
     return kind in (0xEF53u, 0x58465342u, 0x9123683Eu, 0xF2F52010u, 0x2FC12FC1u, 0xCA451A4Eu)
 
 
+cdef inline bint lacks_change_times(uint32_t kind) noexcept nogil:
+    return kind in (0x65735546u, 0x4D44u, 0x2011BAB0u)  # FUSE, FAT and exFAT, which may give the time of modification
+
+
 cdef inline bint is_networked(uint32_t kind) noexcept nogil:
     return kind in (0x6969u, 0xFF534D42u, 0xFE534D42u)  # NFS, CIFS and SMB 2
 

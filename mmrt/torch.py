@@ -115,6 +115,7 @@ def _load(package: Package, names: list[str], device: Any) -> dict[str, Any]:
     uploader = None if device.type == "cpu" else _Uploader(device)
     placed: dict[tuple[Any, ...], Any] = {}
     loaded = {}
+    package.check_tensors(names)
     for name in names:
         tensor = package.entry(name).read()
         if not hasattr(torch, tensor.element_type.name):

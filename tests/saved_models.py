@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import cramjam
-import google_crc32c
 import numpy as np
+from fastcrc import crc32
 
 from mmrt import dtypes
 from mmrt.formats.bundle import messages
@@ -18,7 +18,7 @@ def varint(number):
 
 
 def checksum(data):
-    crc = google_crc32c.value(bytes(data))
+    crc = crc32.iscsi(bytes(data))
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
 
 

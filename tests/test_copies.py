@@ -180,7 +180,9 @@ def test_with_no_home_that_can_be_written_copies_go_to_a_private_temporary_folde
     mmrt.save(path := tmp_path / "w.mmrt", {"w": np.ones(3)})
     for copy in (obtain(source).path, mmrt.open(path.as_uri()).path):
         assert Path(copy).is_relative_to(temporary)
-    assert {stat.S_IMODE(folder.stat().st_mode) for folder in (temporary, *temporary.iterdir())} == {0o700}
+    assert {
+        stat.S_IMODE(folder.stat().st_mode) for folder in (temporary, *filter(Path.is_dir, temporary.iterdir()))
+    } == {0o700}
 
 
 @pytest.mark.parametrize("planted", ["link", "open to all", "another user's"])

@@ -58,12 +58,12 @@ def convert(
         raise InvalidArgumentError("outputs can be chosen only for a .mmrt. Convert to that first, then onwards.")
     try:
         with formats.open(source) as package, Spill(os.path.dirname(report.path) or ".", package.files) as spill:
-            if package.has_checksums:
-                package.verify(unmap=True)
+            for checks in package.checks:
+                checks.require_all(unmap=True)
             if strict and suffix == ".pb" and graphdef.has_graph(package):
                 needs.require_ops(Source(package, keep=spill.keep).prepare_whole(), package.path)
             if suffix in _EXPORTS:
-                with AtomicFile(destination) as file, package.guard:
+                with AtomicFile(destination, has_checksums=suffix == ".npz") as file, package.guard:
                     file.after_block.append(spill.release)
                     _export(package, file, suffix, report, progress)
             else:

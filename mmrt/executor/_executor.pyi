@@ -27,6 +27,7 @@ def stored_routine(
     fetches: list[str],
     plan: _Function[[list[str], list[str]], Plan],
     find: _Function[[int], bytes | None] | None = None,
+    check: _Function[[list[tuple[int, int]]], None] | None = None,
 ) -> tuple[Plan, list[_Sizes]]: ...
 def instruction_sets() -> list[str]: ...
 

@@ -113,6 +113,7 @@ cdef class Program:
     Each of `results` is an array that is known already, or the shape of one that the steps fill. The tape's constants
     lie in `constants`: a file, or a list of the arrays whose addresses it holds. `numbers` has those that it made.
     `derived_bytes` are those of the constants and results that were worked out for this program alone.
+    The list `spans` is given the start and end of each part of the file that a step reads.
     """
 
     cdef Runtime runtime
@@ -130,7 +131,8 @@ cdef class Program:
     cdef bint is_long
 
     def __cinit__(
-        self, Runtime runtime not None, bytes words not None, reads, sizes, results, constants, size_t derived_bytes=0
+        self, Runtime runtime not None, bytes words not None, reads, sizes, results, constants, size_t derived_bytes=0,
+        list spans=None,
     ):
         self.runtime, self.reads, self.results, self.constants = runtime, tuple(reads), tuple(results), constants
         cdef Tape tape = Tape(words)
@@ -146,7 +148,7 @@ cdef class Program:
             self.origin = (<Allocation?>constants).data
         tape.sizes = [len(constants) if self.origin else 1 << 62, len(self.numbers), self.arena_bytes, 0, 0]
         tape.sizes += [size * sizeof(float) for size in sizes] + filled
-        tape.first_result = FIRST_ARRAY + len(self.reads)
+        tape.first_result, tape.constant_spans = FIRST_ARRAY + len(self.reads), spans
         self.steps = tuple([STEPS[tape.between(0, PAIR_STEP)](runtime, tape) for _ in range(tape.count())])
         share_prefetching(self.steps)
         cdef Step step

@@ -46,6 +46,7 @@ cdef class Tape:
     cdef const int64_t* next
     cdef const int64_t* end
     cdef list sizes
+    cdef list constant_spans  # if it is a list, it gets the start and end in bytes of each constant that a step reads
     cdef ssize first_result, source_band, ending_band
 
     def __cinit__(self, bytes words not None):
@@ -97,6 +98,8 @@ cdef class Tape:
         reach = repeated(reach, rows, operand.strides[0])
         cdef double start = operand.offset // sizeof(float), size = self.sizes[operand.base]
         require(0 <= start + reach.low and (start + reach.high) * sizeof(float) <= size, "it reaches outside its memory")
+        if operand.base == CONSTANT and self.constant_spans is not None:
+            self.constant_spans.append((int((start + reach.low) * sizeof(float)), int((start + reach.high) * sizeof(float))))
         return 0
 
     cdef int check_ending(self, const Operand* operand, ssize rows, ssize columns, Reach reach, bint writes) except -1:

@@ -52,10 +52,12 @@ def at_batch(shape, batch):
 
 
 def stored_routine(
-    Runtime runtime not None, bytes words not None, Allocation file not None, list feeds, list fetches, plan, find=None
+    Runtime runtime not None, bytes words not None, Allocation file not None, list feeds, list fetches, plan, find=None,
+    check=None,
 ):
     """Return a routine, and each feed's declared shape. `words` are for a batch of 1, and `find(batch)` may give those
-    for another. On any other shapes the routine runs `plan(fetches, feeds)`."""
+    for another. On any other shapes the routine runs `plan(fetches, feeds)`. Before a program runs, `check` is given
+    the start and end of each part of `file` that it reads."""
     feeds, fetches = in_full(feeds), in_full(fetches)
     given, wanted = in_stored_order(feeds, fetches)
     declared, planned = Stored(words, len(given), len(wanted)).declared, []
@@ -67,7 +69,11 @@ def stored_routine(
         cdef Stored stored = Stored(found, len(given), len(wanted)) if found else None
         if stored is not None and shapes == [at_batch(shape, batch) for shape in stored.declared]:
             sizes = [arrays[read].size for read in stored.reads]
-            return Program(runtime, stored.words, stored.reads, sizes, stored.results, file)
+            spans = None if check is None else []
+            program = Program(runtime, stored.words, stored.reads, sizes, stored.results, file, spans=spans)
+            if spans:
+                check(spans)
+            return program
         if not planned:
             planned.append(plan(wanted, given))
         return planned[0]

@@ -21,19 +21,28 @@ def open(
     length: int | None = None,
     huge_pages: bool = True,
     stage: str | os.PathLike[str] | None = None,
+    verify: bool = True,
 ) -> Package:
     """Map a model, and return its tensors as a read-only mapping.
 
     `source` is a path, a model's folder, a checkpoint's prefix, a descriptor or open file, or bytes in memory. `offset`
     and `length` pick a part of it. With `mode="auto"`, bytes that cannot be mapped are copied, and say so; "map" makes
     that an error, and "copy" reads the whole file into memory. A URL, or a path when `stage` names a folder, is first
-    copied to this host, once however many processes ask.
+    copied to this host, once however many processes ask. Unless `verify` is off, a tensor is handed out only once it
+    has passed the checksum that its format keeps, in this process or an earlier one on this host.
     """
-    return open_expecting(source, None, mode, offset, length, huge_pages, stage)
+    return open_expecting(source, None, mode, offset, length, huge_pages, stage, verify)
 
 
 def open_expecting(
-    source: Any, identity: str | None, mode: Mode, offset: int, length: int | None, huge_pages: bool, stage: Any
+    source: Any,
+    identity: str | None,
+    mode: Mode,
+    offset: int,
+    length: int | None,
+    huge_pages: bool,
+    stage: Any,
+    verify: bool = True,
 ) -> Package:
     """A staged copy that has this `identity` is taken without asking the source."""
     location = staged = None
@@ -56,9 +65,10 @@ def open_expecting(
         from mmrt.storage.copies import hold
 
         hold(opened.file)
+    opened.verify = verify
     package = read(opened)
     if opened.has_path:
-        options = mode, offset, length, huge_pages, stage
+        options = mode, offset, length, huge_pages, stage, verify
         package.origin = Origin(location or absolute(opened.path), options, staged or identity_of(package))
     return package
 
@@ -81,7 +91,7 @@ def read(opened: Opened) -> Package:
             return read_foreign(opened)
         if opened.file.address % 8:
             return read(opened.aligned())
-        return IndexedPackage(opened.file, opened.path, index)
+        return IndexedPackage(opened.file, opened.path, index, opened.verify)
 
 
 def load(source: Any, **options: Any) -> dict[str, Array]:

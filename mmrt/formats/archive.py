@@ -5,14 +5,19 @@ from __future__ import annotations
 import io
 import struct
 import zipfile
+from typing import IO
 
 from mmrt._core import Allocation
-from mmrt.errors import UnimplementedError
+from mmrt.errors import DataLossError, UnimplementedError
+from mmrt.formats.listed import reading
 from mmrt.formats.opened import Opened
 from mmrt.limits import MAX_GROWTH, MAX_HEADER, check_header
+from mmrt.storage.checks import Checks, Part, Pieces
+from mmrt.storage.package import Entry
 
 _GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: MAX_GROWTH}
 _ENCRYPTED = 1  # among a member's flags
+_UNPACKED_AT_ONCE = 1 << 20  # bytes
 
 
 class Stream(io.RawIOBase):
@@ -68,11 +73,50 @@ def data_offset(file: Allocation, member: zipfile.ZipInfo) -> int | None:
     return int(member.header_offset + 30 + name + extra)
 
 
-def check_crcs(file: Allocation, archive: zipfile.ZipFile, unmap: bool) -> None:
-    for member in archive.infolist():
-        if member.CRC:  # torch can be told to write none
-            with archive.open(member) as stream:
-                while stream.read(1 << 20):
-                    pass
-        if unmap:
-            file.evict(from_cache=False)
+class ArchiveChecks(Checks):
+    """A part is a member that has a CRC, as torch can be told to write none. It is numbered by its header's offset."""
+
+    def __init__(self, opened: Opened, archive: zipfile.ZipFile) -> None:
+        self._file, self._path, self._archive = opened.file, opened.path, archive
+        self._members = {_part(member): member for member in archive.infolist() if member.CRC}
+        super().__init__((opened.file,), opened.verify)
+
+    def parts(self) -> list[Part]:
+        return list(self._members)
+
+    def covering(self, entry: Entry, member: zipfile.ZipInfo) -> Entry:
+        """Make `entry` wait for the member that it lies in. A compressed one is checked as it is unpacked."""
+        is_due = self.pending and member.CRC and member.compress_type == zipfile.ZIP_STORED
+        return entry.checked(self, [_part(member)]) if is_due else entry
+
+    def check_part(self, part: Part, pieces: Pieces) -> None:
+        from fastcrc import crc32  # several times as fast as zlib's, and not needed for a file that has passed
+
+        member, crc = self._members[part], 0
+        with reading(self._path, "zip"):
+            offset = data_offset(self._file, member)
+        if offset is None:
+            return self._unpack(member, pieces)
+        if offset + member.file_size <= self._file.nbytes:
+            for piece in pieces(self._file.slice(offset, member.file_size)):
+                crc = crc32.iso_hdlc(memoryview(piece), crc)
+        if crc != member.CRC:
+            raise DataLossError(f"{self._path} is damaged: {member.filename!r} does not match its CRC")
+
+    def _unpack(self, member: zipfile.ZipInfo, pieces: Pieces) -> None:
+        with reading(self._path, "zip"), self._archive.open(member) as stream:
+            for piece in pieces(self._file.slice(member.header_offset, member.compress_size)):
+                # About as much as the piece unpacks to, so that the check stops and unmaps as any other does.
+                for _ in range(piece.nbytes * member.file_size // member.compress_size // _UNPACKED_AT_ONCE):
+                    stream.read(_UNPACKED_AT_ONCE)
+            read_to_end(stream)
+
+
+def _part(member: zipfile.ZipInfo) -> Part:
+    return member.header_offset, member.file_size, member.CRC
+
+
+def read_to_end(stream: IO[bytes]) -> None:
+    """zipfile checks a member's CRC only when its last byte is read."""
+    while stream.read(_UNPACKED_AT_ONCE):
+        pass

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import os
 import re
+from collections.abc import Iterable
 from functools import cache
 from itertools import accumulate
 from typing import Any
 
-import google_crc32c
 import numpy as np
+from fastcrc import crc32
 
 from mmrt import dtypes
 from mmrt._core import Allocation, Tensor
@@ -19,10 +20,11 @@ from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, NotFoundError, UnimplementedError
 from mmrt.formats import slices, table
 from mmrt.formats.folders import names_in
-from mmrt.formats.listed import ListedPackage, checked_shape, chunks, copied, placed, reading, unreadable
+from mmrt.formats.listed import ListedPackage, checked_shape, copied, placed, reading, unreadable
 from mmrt.formats.mistakes import LFS_POINTER, TABLE_MAGIC, mistake
 from mmrt.formats.opened import Opened
 from mmrt.limits import MAX_HEADER
+from mmrt.storage.checks import Checks, Part, Pieces
 from mmrt.storage.package import Entry, Package
 
 FORMAT = "TensorFlow checkpoint"
@@ -50,7 +52,7 @@ def messages() -> dict[str, Any]:
 
 def read(opened: Opened) -> Package:
     bundle = Bundle(opened)
-    return ListedPackage(opened, FORMAT, bundle.entries, check=bundle.check, siblings=bundle.shards)
+    return ListedPackage(opened, FORMAT, bundle.entries, checks=[bundle.checks], siblings=bundle.shards)
 
 
 def read_prefix(beside: Opened, prefix: str) -> Package:
@@ -124,15 +126,15 @@ class Bundle:
             raise _version_1(index.path)  # whose table holds the tensors themselves, so the limit is not the cause
         self._index = index
         self._homes: dict[int, Opened] = {}
-        self._parts: list[tuple[str, Message]] = []  # all that has bytes and a checksum, under its tensor's name
         with reading(index.path, "checkpoint"):
             records = table.records(memoryview(index.file), index.path)
             self._header = self._read_header(*next(records))
             parse = messages()["Stored"].FromString
             stored = {key: parse(value) for key, value in records}
             self._open_shards(list(stored.values()))
+            self.checks = _BundleChecks(index, self._homes, self._header.big_endian)
             self.entries = {
-                _name(key): self._assembled(key, each, stored) if each.slices else self._whole(_name(key), each)
+                _name(key): self._listed(key, each, stored)
                 for key, each in list(stored.items())
                 if not key.startswith(b"\0")  # as the keys of slices do
             }
@@ -175,8 +177,12 @@ class Bundle:
         home, offset = self._place(stored)
         return home.file.slice(offset, stored.size)
 
+    def _listed(self, key: bytes, whole: Message, stored: dict[bytes, Message]) -> Entry:
+        name = _name(key)
+        entry, pieces = self._assembled(key, whole, stored) if whole.slices else (self._whole(name, whole), [whole])
+        return entry.checked(self.checks, [self.checks.add(name, piece) for piece in pieces])
+
     def _whole(self, name: str, stored: Message) -> Entry:
-        self._parts.append((name, stored))
         (home, offset), dtype = self._place(stored), dtypes.BY_CODE.get(stored.dtype)
         shape = checked_shape(self._index, name, _shape(stored))
         if dtype is None or not dtype.itemsize:
@@ -186,7 +192,8 @@ class Bundle:
             raise ValueError(f"tensor {name!r} has {stored.size} bytes, which do not fit its shape")
         return placed(home, name, dtype, shape, offset, swapped=self._header.big_endian, unmap=True)
 
-    def _assembled(self, key: bytes, whole: Message, stored: dict[bytes, Message]) -> Entry:
+    def _assembled(self, key: bytes, whole: Message, stored: dict[bytes, Message]) -> tuple[Entry, list[Message]]:
+        """Return a partitioned variable, and its slices."""
         name, dtype, pieces = _name(key), dtypes.BY_CODE.get(whole.dtype), []
         shape = checked_shape(self._index, name, _shape(whole))
         for each in whole.slices:
@@ -194,6 +201,11 @@ class Bundle:
             if piece is None or piece.dtype != whole.dtype or _shape(piece) != slices.sizes_of(box):
                 raise ValueError(f"a slice of tensor {name!r} is missing")
             pieces.append((box, piece, self._whole(name, piece)))
+        return self._from_slices(name, dtype, shape, pieces), [piece for _, piece, _ in pieces]
+
+    def _from_slices(
+        self, name: str, dtype: DType | None, shape: tuple[int, ...], pieces: list[tuple[slices.Box, Message, Entry]]
+    ) -> Entry:
         if dtype is None or not dtype.itemsize:
             return unreadable(self._index, name, shape, f"a partitioned variable of {dtype or 'an unknown dtype'}")
         if not slices.tile([box for box, _, _ in pieces], shape):
@@ -215,37 +227,57 @@ class Bundle:
 
         return copied(self._index, name, dtype, shape, "it is stored in slices", fill)
 
-    def check(self, unmap: bool) -> None:
-        for name, stored in sorted(self._parts, key=lambda part: (part[1].shard_id, part[1].offset)):
-            try:
-                intact = table.masked(self._checksum(stored, unmap)) == stored.crc32c
-            except ValueError:
-                intact = False
-            if not intact:
-                path = self._place(stored)[0].path
-                raise DataLossError(f"{path} is damaged: tensor {name!r} does not match its checksum")
 
-    def _checksum(self, stored: Message, unmap: bool) -> int:
+class _BundleChecks(Checks):
+    """A part is a tensor or a slice of one. The index has checksums of its own, which pass as it is read."""
+
+    def __init__(self, index: Opened, shards: dict[int, Opened], big_endian: bool) -> None:
+        self._homes = {number: (home.file, home.path) for number, home in shards.items()}
+        self._nowhere = index.file, index.path  # where a tensor with no bytes lies
+        self._order = ">" if big_endian else "<"
+        self._stored: dict[Part, tuple[str, Message]] = {}
+        super().__init__([index.file, *(home.file for home in shards.values())], index.verify)
+
+    def add(self, name: str, stored: Message) -> Part:
+        part = (stored.shard_id << 64) + stored.offset, stored.size, stored.crc32c
+        self._stored[part] = name, stored
+        return part
+
+    def parts(self) -> list[Part]:
+        return list(self._stored)
+
+    def check_part(self, part: Part, pieces: Pieces) -> None:
+        name, stored = self._stored[part]
+        file, path = self._homes[stored.shard_id] if stored.size else self._nowhere
+        try:
+            data = file.slice(stored.offset if stored.size else 0, stored.size)
+            intact = table.masked(self._checksum(stored, data, pieces)) == stored.crc32c
+        except (ValueError, IndexError):
+            intact = False
+        if not intact:
+            raise DataLossError(f"{path} is damaged: tensor {name!r} does not match its checksum")
+
+    def _checksum(self, stored: Message, data: Allocation, pieces: Pieces) -> int:
         """A length that is stored as a varint counts as a number of fixed width."""
-        part, crc, order = self._bytes(stored), 0, ">" if self._header.big_endian else "<"
+        crc = 0
         if stored.dtype == dtypes.STRING.code:
-            lengths, end = _string_lengths(memoryview(part), math.prod(_shape(stored)))
-            crc, part = google_crc32c.value(np.array(lengths, f"{order}u4").tobytes()), part.slice(end)
+            lengths, end = _string_lengths(memoryview(data), math.prod(_shape(stored)))
+            crc, data = crc32.iscsi(np.array(lengths, f"{self._order}u4").tobytes()), data.slice(end)
         elif stored.dtype == _VARIANT.code:  # each is a length, a message and 4 bytes of checksum
-            view, end = memoryview(part), 0
+            view, end = memoryview(data), 0
             while end < len(view):
                 length, start = varint(view, end)
                 if (end := start + length + 4) > len(view):
                     raise ValueError("an element passes the end of its tensor")
-                crc = google_crc32c.extend(crc, np.array(length, f"{order}u8").tobytes())
-                crc = _extended(crc, part.slice(start, length + 4), unmap)
+                crc = crc32.iscsi(np.array(length, f"{self._order}u8").tobytes(), crc)
+                crc = _extended(crc, pieces(data.slice(start, length + 4)))
             return crc
-        return _extended(crc, part, unmap)
+        return _extended(crc, pieces(data))
 
 
-def _extended(crc: int, part: Allocation, unmap: bool) -> int:
-    for _, chunk in chunks(part, unmap=unmap):
-        crc = google_crc32c.extend(crc, chunk)
+def _extended(crc: int, pieces: Iterable[Allocation]) -> int:
+    for piece in pieces:
+        crc = crc32.iscsi(memoryview(piece), crc)
     return crc
 
 

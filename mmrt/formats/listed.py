@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
@@ -18,6 +18,7 @@ from mmrt._core import MAX_RANK, Allocation, Guard, MemoryAllocation, Tensor, al
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, Error, ResourceExhaustedError, UnimplementedError
 from mmrt.formats.opened import Opened, check_copy_allowed
+from mmrt.storage.checks import Checks
 from mmrt.storage.package import Entry, Package
 
 Quantization = dict[str, Any] | None
@@ -29,7 +30,8 @@ class ListedPackage(Package):
     """A file in a format without our index. A tensor that must be copied is copied once, when first asked for.
 
     `serving` is what a SavedModel or a .meta says about running its graph, as `formats.meta_graph` describes.
-    `check` compares the tensors with the checksums that they had at opening. It does not cover the files `unchecked`.
+    `checks` hold the checksums that the tensors had at opening. They do not cover the files `unchecked`, and unless
+    they are `complete`, some of the tensors have none.
     """
 
     def __init__(
@@ -41,19 +43,20 @@ class ListedPackage(Package):
         metadata: Callable[[], dict[str, str]] = dict,
         graph: Any = None,
         serving: dict[str, Any] | None = None,
-        check: Callable[[bool], None] | None = None,
+        checks: Sequence[Checks] = (),
+        complete: bool = True,
         unchecked: Iterable[Allocation] = (),
         siblings: Mapping[str, Opened] | None = None,
     ) -> None:
         super().__init__(opened.file, opened.path, format)
         self.graph, self.serving = graph, serving
-        self._entries, self._metadata, self._check, self._siblings = entries, metadata, check, siblings or {}
+        self._entries, self._metadata, self._siblings = entries, metadata, siblings or {}
+        self.checks, self._has_checksums = checks, complete and bool(checks)
         self._copies: dict[str, Tensor] = {}
-        self._recheck = check and partial(_recheck, check, self.path, format)
-        unchecked = Guard(self.files if check is None else unchecked).files
+        unchecked = Guard(unchecked if self._has_checksums else self.files).files
         for mapping in self.guard.files:
             if not mapping.is_vouched_for:  # as a shard's is, by its own package
-                mapping.vouch_with(None if mapping in unchecked or not self._recheck else weakref.ref(self._recheck))
+                mapping.vouch_with(None if mapping in unchecked else weakref.WeakMethod(checks[0].recheck))
 
     @property
     def files_by_path(self) -> dict[str, Allocation]:
@@ -67,7 +70,7 @@ class ListedPackage(Package):
 
     @property
     def has_checksums(self) -> bool:
-        return self._check is not None
+        return self._has_checksums
 
     def __getitem__(self, name: str) -> Tensor:
         if name in self and name in self._copies:
@@ -96,17 +99,10 @@ class ListedPackage(Package):
     def __len__(self) -> int:
         return len(self._listing())
 
-    def verify(self, *, unmap: bool = False) -> None:
-        self._listing()
-        if self._check is None:
-            return super().verify()
-        with self.guard, reading(self.path, self.format):
-            return self._check(unmap)
-
     def close(self) -> None:
         super().close()
         self._entries, self._copies, self._siblings = {}, {}, {}
-        self._metadata, self._check, self._recheck, self.graph, self.serving = dict, None, None, None, None
+        self._metadata, self.graph, self.serving = dict, None, None
 
     def _copied_tensors(self) -> list[Allocation]:
         return [tensor.allocation for tensor in self._copies.values()]
@@ -115,11 +111,6 @@ class ListedPackage(Package):
         if self.closed:
             raise self._closed()
         return self._entries
-
-
-def _recheck(check: Callable[[bool], None], path: str, format: str, mapping: Allocation) -> None:
-    with reading(path, format):
-        check(False)
 
 
 @contextmanager

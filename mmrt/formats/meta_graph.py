@@ -103,7 +103,6 @@ def package_of(
             if not name.startswith("__saved_model")
         },
     }
-    check = bundle.check if bundle else None
     unchecked = [siblings[name].file for name in feeds.values()]
     return ListedPackage(
         opened,
@@ -111,7 +110,7 @@ def package_of(
         entries,
         graph=meta.graph_def,
         serving=serving,
-        check=check,
+        checks=[bundle.checks] if bundle else [],
         unchecked=unchecked,
         siblings=siblings,
     )

@@ -17,7 +17,7 @@ from numpy.lib import format as npy
 from mmrt import dtypes
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
-from mmrt.formats.archive import check_crcs, data_offset, open_archive
+from mmrt.formats.archive import ArchiveChecks, data_offset, open_archive, read_to_end
 from mmrt.formats.listed import (
     ListedPackage,
     as_metadata,
@@ -48,16 +48,16 @@ def read(opened: Opened) -> Package | None:
     members = {info.filename[:-4]: info for info in archive.infolist() if info.filename.endswith(".npy")}
     if archive.infolist() and not members:
         return None
-    entries = {
-        name: _entry(opened, name, partial(archive.open, member), data_offset(file, member), member.file_size)
-        for name, member in members.items()
-    }
+    checks, entries = ArchiveChecks(opened, archive), {}
+    for name, member in members.items():
+        entry = _entry(opened, name, partial(archive.open, member), data_offset(file, member), member.file_size)
+        entries[name] = checks.covering(entry, member)
     for member in archive.infolist():
         if not member.filename.endswith((".npy", "/")):
             name = unused_name(member.filename, entries)
-            entries[name] = _bytes_entry(opened, name, archive, member)
+            entries[name] = checks.covering(_bytes_entry(opened, name, archive, member), member)
     metadata = partial(_metadata, archive.comment)
-    return ListedPackage(opened, "npz", entries, metadata=metadata, check=partial(check_crcs, file, archive))
+    return ListedPackage(opened, "npz", entries, metadata=metadata, checks=[checks])
 
 
 def _metadata(comment: bytes) -> dict[str, str]:
@@ -102,6 +102,7 @@ def _entry(opened: Opened, name: str, reopen: Callable[[], Any], offset: int | N
             for at in range(0, len(target), _PIECE):
                 piece = target[at : at + _PIECE]
                 piece[:] = np.frombuffer(stream.read(len(piece)), np.uint8).reshape(piece.shape)
+            read_to_end(stream)
         if column_major:
             elements = target.view(stored)
             elements.reshape(shape)[...] = elements.reshape(shape, order="F")

@@ -20,20 +20,23 @@ class Opened:
     """`path` names the file in messages. It is a real path, beside which other files may lie, only if `has_path`.
 
     `on_sibling` is given this path and the name of each file that a reader asks for, before that is looked at. It is
-    passed on to those files.
+    passed on to those files, and so is `verify`, which says whether checksums are checked.
     """
 
-    __slots__ = ("file", "has_path", "huge_pages", "mode", "on_sibling", "path")
+    __slots__ = ("file", "has_path", "huge_pages", "mode", "on_sibling", "path", "verify")
 
     def __init__(self, file: Allocation, path: str, has_path: bool, mode: Mode, huge_pages: bool) -> None:
         self.file, self.path, self.has_path, self.mode, self.huge_pages = file, path, has_path, mode, huge_pages
         self.on_sibling: Callable[[str, str], None] | None = None
+        self.verify = True
 
     def aligned(self) -> Opened:
         """Return a copy of the whole file that starts at an aligned address."""
         reason = "it starts at a misaligned offset"
         check_copy_allowed(self.mode, self.path, reason)
-        return Opened(_frozen_copy(self.file, reason), self.path, self.has_path, self.mode, self.huge_pages)
+        copy = Opened(_frozen_copy(self.file, reason), self.path, self.has_path, self.mode, self.huge_pages)
+        copy.verify = self.verify
+        return copy
 
     def has_sibling(self, name: str) -> bool:
         return exists(self._beside(name))
@@ -60,7 +63,7 @@ class Opened:
             sibling = Opened(MemoryAllocation(b""), path, True, self.mode, self.huge_pages)
         else:
             sibling = open_source(path, self.mode, 0, None, self.huge_pages)
-        sibling.on_sibling = self.on_sibling
+        sibling.on_sibling, sibling.verify = self.on_sibling, self.verify
         return sibling
 
 

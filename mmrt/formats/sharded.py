@@ -39,12 +39,8 @@ def read(opened: Opened) -> Package | None:
     for shard in shards.values():  # an index may be older than its shards
         entries |= {name: shard.entry(name) for name in shard if name not in entries}
     metadata = {key: value for shard in shards.values() for key, value in shard.metadata.items()}
-
-    def check(unmap: bool) -> None:
-        for shard in shards.values():
-            shard.verify(unmap=unmap)
-
-    checked = all(shard.has_checksums for shard in shards.values())
+    checks = [checks for shard in shards.values() for checks in shard.checks]
+    complete = all(shard.has_checksums for shard in shards.values())
     return ListedPackage(
-        opened, "sharded", entries, metadata=metadata.copy, check=check if checked else None, siblings=siblings
+        opened, "sharded", entries, metadata=metadata.copy, checks=checks, complete=complete, siblings=siblings
     )

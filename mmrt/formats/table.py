@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import google_crc32c
+from fastcrc import crc32
 
 from mmrt._proto import varints
 from mmrt.limits import MAX_HEADER, check_header
@@ -42,7 +42,7 @@ def _block(table: memoryview, offset: int, size: int) -> bytes:
     if offset + size + _TRAILER > len(table) - _FOOTER:
         raise ValueError(f"the block at offset {offset} passes the end of the file")
     block = bytes(table[offset : offset + size + _TRAILER])
-    if masked(google_crc32c.value(block[:-4])) != int.from_bytes(block[-4:], "little"):
+    if masked(crc32.iscsi(block[:-4])) != int.from_bytes(block[-4:], "little"):
         raise ValueError(f"the block at offset {offset} does not match its checksum")
     if block[size] == _PLAIN:
         return block[:size]

@@ -20,7 +20,7 @@ from mmrt._core import Allocation
 from mmrt.dtypes import Array
 from mmrt.errors import UnimplementedError
 from mmrt.formats import pickles
-from mmrt.formats.archive import Stream, check_crcs, data_offset, open_archive
+from mmrt.formats.archive import ArchiveChecks, Stream, data_offset, open_archive
 from mmrt.formats.listed import ListedPackage, checked_shape, copied, from_array, placed, swap_bytes, unreadable
 from mmrt.formats.opened import Opened
 from mmrt.formats.torch_names import Names
@@ -50,12 +50,16 @@ def read(opened: Opened) -> Package | None:
     if "data.pkl" not in members:
         return None
     names, entries = _listed(opened, *_read_zip(opened, archive, members))
+    checks = ArchiveChecks(opened, archive)
+    for name, found in names.tensors.items():
+        if isinstance(found, View):
+            checks.covering(entries[name], members[found.storage.key])
     return ListedPackage(
         opened,
         "TorchScript" if "constants.pkl" in members else "torch",
         entries,
         metadata=names.metadata.copy,
-        check=partial(check_crcs, opened.file, archive),
+        checks=[checks],
         unchecked=[opened.file] if any(member.file_size and not member.CRC for member in members.values()) else [],
     )
 

@@ -52,8 +52,7 @@ class Model:
         if env is not None and not _may_read_through(env, package):
             env = None
         if isinstance(package, IndexedPackage) and env is None:
-            # The caller may close theirs.
-            package = IndexedPackage(package.file, package.path, package.index, vouch=False)
+            package = package.duplicate()  # the caller may close theirs
             if os.environ.get("MMRT_FOLD") != "0" and package.section(PROGRAMS) is not None:
                 self._stored = package
                 return
@@ -127,8 +126,12 @@ class Model:
         if (package := self._stored) is None or (words := find(1)) is None:
             return None
         package.section(SMALL_CONSTANTS)
+        checks = package.index_checks
+        check = partial(checks.require_spans, threads=self._runtime.threads) if checks.pending else None
         try:
-            routine, shapes = stored_routine(self._runtime, words, package.file, feeds, fetches, self._routine, find)
+            routine, shapes = stored_routine(
+                self._runtime, words, package.file, feeds, fetches, self._routine, find, check
+            )
         except DataLossError as error:
             raise blame(error, self.path) from None
         return routine, [(dtypes.FLOAT32, shape) for shape in shapes], []
@@ -165,6 +168,8 @@ class Model:
         with FORK_GATE, self._guard:
             from mmrt.runtime.planner import Planner
 
+            if isinstance(package, IndexedPackage) and (checks := package.index_checks).pending:
+                checks.require(checks.parts(), threads=self._runtime.threads)  # a prepared graph may read any of them
             planner = self._planner = Planner(package, env, self.kernels)
         self._guard = planner.guard
         for target in planner.graph.startup:

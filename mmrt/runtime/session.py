@@ -35,6 +35,7 @@ class Session:
 
     Any number of threads may run one Session. `threads` is how many a single run may use. ImmutableConst nodes
     reach files outside the package only through `env`. Kernels and variables are kept in `op_segment`.
+    `verify` is as in `mmrt.open`, and a Package keeps what it was opened with.
     """
 
     def __init__(
@@ -44,15 +45,18 @@ class Session:
         *,
         env: Env | None = None,
         op_segment: OpSegment | None = None,
+        verify: bool = True,
     ) -> None:
         if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= MAX_THREADS):
             raise InvalidArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
         if isinstance(model, Package):
             package = model
         elif env is not None and isinstance(model, str) and "://" in model:
-            package = formats.read(Opened(env.new_read_only_memory_region_from_file(model), model, False, "auto", True))
+            opened = Opened(env.new_read_only_memory_region_from_file(model), model, False, "auto", True)
+            opened.verify = verify
+            package = formats.read(opened)
         else:
-            package = formats.open(model)
+            package = formats.open(model, verify=verify)
         self.path = package.path
         self._recipe = package.origin if env is None else None, threads
         self.handle = f"session-{next(_handles)}"
@@ -60,6 +64,8 @@ class Session:
             from mmrt.threads import default_threads
 
             threads = default_threads()
+        for checks in package.checks:  # a package has bytes that no run reads, and the caller's may be locked in memory
+            checks.require_ahead(threads=threads, unmap=package is not model)
         self._runtime = Runtime(threads, os.environ.get("MMRT_ISA"))
         self._model = Model(package, env, self._runtime, op_segment, self.handle)
         self._plans: dict[Hashable, Callable] = {}

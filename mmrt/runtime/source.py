@@ -24,7 +24,7 @@ from mmrt.passes.pipeline import Passes, check_port, sinks
 from mmrt.passes.variables import Key, restored
 from mmrt.storage.env import Env
 from mmrt.storage.filesystem import FileSystem, MemmappedFileSystem, Path
-from mmrt.storage.package import Package
+from mmrt.storage.package import IndexedPackage, Package
 
 
 class _Regions(FileSystem):
@@ -35,7 +35,8 @@ class _Regions(FileSystem):
         self.regions: set[Allocation] = set()  # the roots of those that `env` gave
         self.own = MemmappedFileSystem()
         if package.format in ("mmrt", memmapped.FORMAT):
-            self.own.initialize_from_allocation(package.file, package.path)
+            checks = package.index_checks if isinstance(package, IndexedPackage) else None
+            self.own.initialize_from_allocation(package.file, package.path, checks)
 
     def new_read_only_memory_region_from_file(self, name: Path) -> Allocation:
         is_own = self.own.initialized and self.own.is_memmapped_package_filename(name)

@@ -46,6 +46,7 @@ class Survey:
             with suppress(Error):  # the real opening reports it
                 opened = open_source(self._main, "auto", options.get("offset", 0), options.get("length"), False)
                 opened.on_sibling = partial(_stamp_sibling, self._stamps)
+                opened.verify = False
                 formats.read(opened).close()
 
     def holds(self) -> bool:

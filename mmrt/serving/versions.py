@@ -34,11 +34,11 @@ class Version(NamedTuple):
 
 
 def identify(package: Package) -> str:
-    """Read every byte in, check it if the format has checksums, and return a hash of them all."""
+    """Read every byte in, check those that have checksums and have not passed, and return a hash of them all."""
     with package.guard:
         package.prefetch()
-        if package.has_checksums:
-            package.verify()
+        for checks in package.checks:
+            checks.require_all()
         if package.content_id is not None:
             return package.content_id
         digest = xxhash.xxh3_128()

@@ -102,15 +102,21 @@ cdef bint make_folders(char* path, int mode) noexcept nogil:
     return has_parent and (not mkdir(path, mode) or errno == EEXIST)
 
 
+cdef void name_home(const char* home, char* path) noexcept nogil:
+    if home[0] == TEMPORARY_HOME:
+        snprintf(path, HOME_SIZE, "%s/mmrt-%u", home + 1, <unsigned>geteuid())
+    else:
+        snprintf(path, HOME_SIZE, "%s", home + 1)
+
+
 cdef bint find_home(const char* home, char* path, bint create) noexcept nogil:
     """Write a home's path, and say whether it is there and can be trusted."""
     cdef struct_stat status
+    name_home(home, path)
     if home[0] == TEMPORARY_HOME:
-        snprintf(path, HOME_SIZE, "%s/mmrt-%u", home + 1, <unsigned>geteuid())
         if create:
             mkdir(path, 0o700)
         return is_private(path)
-    snprintf(path, HOME_SIZE, "%s", home + 1)
     if create and not make_folders(path, 0o700) or stat(path, &status) or not S_ISDIR(status.st_mode):
         return False
     return home[0] == CHOSEN_HOME or not is_networked(file_system_at(path))

@@ -11,6 +11,7 @@ from typing import Any
 
 from mmrt._core import Descriptor, reserve_disk, write_back
 from mmrt.errors import FailedPreconditionError, InvalidArgumentError, from_os_error
+from mmrt.storage.checks import remember_written
 from mmrt.storage.filesystem import Path, os_errors
 from mmrt.storage.temporary import Temporary, has_its_name
 
@@ -23,16 +24,17 @@ class AtomicFile:
     """Writes to a sibling of `path`. `commit` syncs it and renames it over `path`, keeping that file's mode.
 
     Readers that have the old file mapped are undisturbed. What a killed writer leaves behind is removed by the
-    next write to the same path.
+    next write to the same path. A file that `has_checksums` has passed them once it is in place.
     """
 
     _temporary: Temporary | None = None
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, has_checksums: bool = False) -> None:
         if not isinstance(path, str | bytes | os.PathLike):
             raise InvalidArgumentError(f"expected a path to write to, got {type(path).__name__}")
         self.path = os.fsdecode(path)
         self.position = 0
+        self._has_checksums = has_checksums
         self.committed = False
         self.after_block: list[Callable[[int], object]] = []  # given the position whenever bytes have gone to the file
         self._pending = bytearray()
@@ -93,11 +95,14 @@ class AtomicFile:
                     os.fsync(file.fileno())
                 if not has_its_name(file):  # as where two hosts write one path, and cannot see each other's locks
                     raise FailedPreconditionError(f"cannot write {self.path}: its temporary file was removed")
+                written = os.fstat(file.fileno())
                 os.replace(file.name, self._target)
                 self.committed = True
                 file.close()
                 if fsync:
                     _sync_folder(os.path.dirname(self._target))
+            if self._has_checksums:
+                remember_written(self._target, written)
         finally:
             self.discard()
 

@@ -12,8 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 
-from mmrt._core import Allocation, Guard, MemoryAllocation, MMapAllocation
+from mmrt._core import Allocation, Guard, MemoryAllocation, MMapAllocation, find_index
 from mmrt.errors import (
+    DataLossError,
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
@@ -22,6 +23,7 @@ from mmrt.errors import (
     from_os_error,
 )
 from mmrt.storage import directory
+from mmrt.storage.index_checks import HEADER, IndexChecks
 
 Path = str | os.PathLike[str]
 
@@ -163,12 +165,20 @@ class _Mounted(NamedTuple):
     path: str
     file: Allocation
     regions: dict[str, tuple[int, int]]
+    checks: IndexChecks | None  # a package that TensorFlow wrote has none
+
+    def place_of(self, name: Path) -> tuple[int, int]:
+        if (place := self.regions.get(os.fspath(name))) is None:
+            raise NotFoundError(f"{self.path} has no region named {os.fspath(name)!r}")
+        Guard((self.file,)).check()
+        return place
 
 
 class MemmappedFileSystem(FileSystem):
     """The regions of one package, as read-only files named `memmapped_package://NAME`.
 
-    A region that was handed out stays valid when the file system is dropped or initialised again.
+    A region that was handed out stays valid when the file system is dropped or initialised again. One of a `.mmrt`
+    has passed its checksum.
     """
 
     MEMMAPPED_PACKAGE_PREFIX = PREFIX
@@ -196,23 +206,33 @@ class MemmappedFileSystem(FileSystem):
             raise InvalidArgumentError(f"{path} is empty (0 bytes), not a package")
         self.initialize_from_allocation(file, os.fspath(path))
 
-    def initialize_from_allocation(self, file: Allocation, path: str = "the package") -> None:
-        """Serve the package whose bytes are `file`. `path` names it in messages."""
+    def initialize_from_allocation(
+        self, file: Allocation, path: str = "the package", checks: IndexChecks | None = None
+    ) -> None:
+        """Serve the package whose bytes are `file`. `path` names it in messages. `checks` are those of its Package."""
         with Guard((file,)):
             regions = directory.decode(file, path)
-        self._mounted = _Mounted(path, file, regions)
+            if checks is None and (index := find_index(file, path)) is not None:
+                checks = IndexChecks(file, path, index, True)
+            if checks is None and memoryview(file)[: len(HEADER)] == HEADER:
+                raise DataLossError(f"{path} is damaged: it has lost its index")
+            if checks is not None and checks.pending:
+                checks.check_directory()
+        self._mounted = _Mounted(path, file, regions, checks)
 
     def stat(self, name: Path) -> FileStatistics:
-        if name == PREFIX and PREFIX not in self._package().regions:
+        package = self._package()
+        if name == PREFIX and PREFIX not in package.regions:
             return FileStatistics(0, is_directory=True)
-        return FileStatistics(self.new_read_only_memory_region_from_file(name).nbytes)
+        return FileStatistics(package.place_of(name)[1])
 
     def new_read_only_memory_region_from_file(self, name: Path) -> Allocation:
-        path, file, regions = self._package()
-        if (place := regions.get(os.fspath(name))) is None:
-            raise NotFoundError(f"{path} has no region named {os.fspath(name)!r}")
-        Guard((file,)).check()
-        return file.slice(*place)
+        package = self._package()
+        offset, length = package.place_of(name)
+        if package.checks is not None and package.checks.pending:
+            with Guard((package.file,)):
+                package.checks.require_spans([(offset, offset + length)])
+        return package.file.slice(offset, length)
 
     def get_children(self, name: Path = PREFIX) -> list[str]:
         """Return the regions' names, without the prefix, which is the package's only directory."""

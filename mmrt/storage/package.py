@@ -3,36 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-import xxhash
-
-from mmrt._core import MAGIC, Allocation, Guard, Index, MMapAllocation, Tensor, find_index, root_of
+from mmrt._core import Allocation, Guard, Index, MMapAllocation, Tensor, find_index, root_of
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, FailedPreconditionError, NotFoundError
+from mmrt.storage.index_checks import IndexChecks
 
 if TYPE_CHECKING:
     from mmrt.memory import Memory
+    from mmrt.storage.checks import Checks, Part
 
 ALIGNMENT = 64
-HEADER = MAGIC.ljust(ALIGNMENT, b"\0")  # tells a truncated package from a file of another kind
 INDEX_REGION = "mmrt.index"
 GRAPH = "graph"  # the section that is TensorFlow's default graph
 SERVING = "serving"  # the section that holds a SavedModel's signatures, and how it starts
 NEEDS = "needs"  # the section that lists the ops, other than native ones, that a model with programs needs
 QUANTIZATION = "quantization/"  # with a tensor's name, the section that holds its quantization
 
-_CHUNK = 64 << 20  # bounds the wait for Ctrl-C
-
 
 class Entry:
-    """What is known of a tensor before it is read. `read()` returns it; if that takes a copy, a new one each time."""
+    """What is known of a tensor before it is read. `read()` returns it; if that takes a copy, a new one each time.
 
-    __slots__ = ("dtype", "quantization", "read", "shape")
+    `awaits` is the checks and the parts that must pass before `read` returns, if any must.
+    """
+
+    __slots__ = ("awaits", "dtype", "quantization", "read", "shape")
 
     def __init__(
         self,
@@ -42,10 +41,22 @@ class Entry:
         quantization: dict[str, Any] | None = None,
     ) -> None:
         self.dtype, self.shape, self.read, self.quantization = dtype, shape, read, quantization
+        self.awaits: tuple[Checks, Sequence[Part]] | None = None
+
+    def checked(self, checks: Checks, parts: Sequence[Part]) -> Entry:
+        """Return this entry, which from now on is read only once `parts` have passed."""
+        if checks.pending and parts:
+            self.read, self.awaits = partial(_read_checked, checks, parts, self.read), (checks, parts)
+        return self
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+def _read_checked(checks: Checks, parts: Sequence[Part], read: Callable[[], Tensor]) -> Tensor:
+    checks.require(parts)
+    return read()
 
 
 class Package(Mapping[str, Tensor]):
@@ -54,6 +65,7 @@ class Package(Mapping[str, Tensor]):
     format: str
     path: str
     origin: Any = None  # what it pickles as, if it was opened by its path
+    checks: Sequence[Checks] = ()  # one for each set of its files that has checksums
 
     def __init__(self, file: Allocation, path: str, format: str) -> None:
         self._file: Allocation | None = file
@@ -107,7 +119,18 @@ class Package(Mapping[str, Tensor]):
 
     def arrays(self) -> dict[str, Array]:
         """Return a read-only NumPy view of every tensor."""
+        self.check_tensors(self)
         return {name: tensor.numpy() for name, tensor in self.items()}
+
+    def check_tensors(self, names: Iterable[str]) -> None:
+        """Check together, and so on several threads, what reading these tensors would check one by one."""
+        if not any(checks.pending for checks in self.checks):
+            return
+        awaited: dict[Checks, list[Part]] = {}
+        for checks, parts in filter(None, (self.entry(name).awaits for name in names)):
+            awaited.setdefault(checks, []).extend(parts)
+        for checks, parts in awaited.items():
+            checks.require(parts)
 
     def memory(self) -> Memory:
         """Return the bytes that this process has mapped, resident, as its proportional share, and to itself."""
@@ -135,17 +158,23 @@ class Package(Mapping[str, Tensor]):
         return self.content_id is not None
 
     def verify(self, *, unmap: bool = False) -> None:
-        """Check every byte against the file's checksums. Raises DataLossError, naming what is damaged.
+        """Read and check every byte, even if the file has passed before. Raises DataLossError, naming the damage.
 
         With `unmap`, pages leave this process's resident set again once they are checked.
         """
-        raise FailedPreconditionError(
-            f"{self.path} is a {self.format} file, a format with no checksums to verify. `mmrt convert` adds them."
-        )
+        if self.closed:
+            raise self._closed()
+        if not self.has_checksums:
+            raise FailedPreconditionError(
+                f"{self.path} is a {self.format} file, a format with no checksums to verify. `mmrt convert` adds them."
+            )
+        with self.guard:
+            for checks in self.checks:
+                checks.verify(unmap=unmap)
 
     def close(self) -> None:
         """Let go of the file. It is unmapped when the last tensor or view of it is gone."""
-        self._file, self._guard = None, Guard()
+        self._file, self._guard, self.checks = None, Guard(), ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.origin is None:
@@ -185,16 +214,31 @@ class Package(Mapping[str, Tensor]):
 
 
 class IndexedPackage(Package):
-    """A `.mmrt` file."""
+    """A `.mmrt` file. It is made inside a guard, and from `checks` if another package has the file open already."""
 
-    def __init__(self, file: Allocation, path: str, index: Index, *, vouch: bool = True) -> None:
+    checks: tuple[IndexChecks, ...]
+
+    def __init__(
+        self, file: Allocation, path: str, index: Index, verify: bool = True, checks: IndexChecks | None = None
+    ) -> None:
         super().__init__(file, path, "mmrt")
         self._index: Index | None = index
-        if vouch:
+        if checks is None:
             # Not the package or the file, which would make a cycle.
             check = partial(_verify_again, file.address - file.root.address, file.nbytes, path, index.content_id)
             for mapping in self._guard.files:
                 mapping.vouch_with(lambda: check)
+        self.checks = (checks or IndexChecks(file, path, index, verify),)
+
+    @property
+    def index_checks(self) -> IndexChecks:
+        for checks in self.checks:
+            return checks
+        raise self._closed()
+
+    def duplicate(self) -> IndexedPackage:
+        """Return the same package, which stays open when this one is closed."""
+        return IndexedPackage(self.file, self.path, self.index, checks=self.index_checks)
 
     @property
     def index(self) -> Index:
@@ -212,6 +256,19 @@ class IndexedPackage(Package):
         return self.index.content_id.hex()
 
     def __getitem__(self, name: str) -> Tensor:
+        checks = self.index_checks
+        tensor, region = self._unchecked(name)
+        if checks.pending and tensor.nbytes:
+            checks.require([region])
+        return tensor
+
+    def entry(self, name: str) -> Entry:
+        checks = self.index_checks
+        tensor, region = self._unchecked(name)
+        entry = Entry(tensor.element_type, tensor.shape, lambda: tensor, tensor.quantization)
+        return entry.checked(checks, [region]) if tensor.nbytes else entry
+
+    def _unchecked(self, name: str) -> tuple[Tensor, Part]:
         index = self.index
         with self._guard:
             position = index.find(name) if isinstance(name, str) else -1
@@ -219,8 +276,9 @@ class IndexedPackage(Package):
                 raise self._missing(name)
             is_quantized = index.find(QUANTIZATION + name, True) >= 0
             tensor = index.tensor(position, self._quantization(name) if is_quantized else None)
+            region = index.region(position)
         tensor.reference = self.origin, name
-        return tensor
+        return tensor, region
 
     def __contains__(self, name: object) -> bool:
         with self._guard:
@@ -235,17 +293,19 @@ class IndexedPackage(Package):
 
     def arrays(self) -> dict[str, Array]:
         with self._guard:
+            if (checks := self.index_checks).pending:
+                checks.require(self.index.regions())
             return self.index.arrays()
 
     def section(self, name: str, *, checked: bool = True) -> Tensor | None:
-        """Return a section, such as the graph, after checking its checksum; None if the package has none."""
+        """Return a section, such as the graph, once it has passed its checksum; None if the package has none."""
         with self._guard:
             position = self.index.find(name, True)
             if position < 0:
                 return None
             section = self.index.tensor(position)
-            if checked:
-                self._check(position, section, f"section {name!r}")
+            if checked and section.nbytes:
+                self.index_checks.require([self.index.region(position)])
             return section
 
     def json_section(self, name: str, form: Any = dict) -> dict[str, Any] | None:
@@ -254,43 +314,9 @@ class IndexedPackage(Package):
             section = self.section(name)
             return None if section is None else self._object(section.raw(), form, f"section {name!r}")
 
-    def verify(self, *, unmap: bool = False) -> None:
-        with self._guard:
-            self._verify(unmap)
-
-    def _verify(self, unmap: bool) -> None:
-        index, view = self.index, memoryview(self.file)
-        if xxhash.xxh3_128_digest(index.checked_bytes()) != index.content_id:
-            raise self._damaged("its index does not match its checksum")
-        if xxhash.xxh3_64_intdigest(view[index.directory_offset :]) != index.directory_checksum:
-            raise self._damaged("its directory does not match its checksum")
-        ends, room = {0: len(HEADER)}, index.offset
-        for position, name in enumerate(index.names(True)):
-            tensor = index.tensor(position)
-            if tensor.nbytes and tensor.offset not in ends:
-                if (room := room - tensor.nbytes) < 0:  # or each of many entries could have the whole file read
-                    raise self._damaged("its tensors overlap")
-                self._check(position, tensor, f"{'tensor' if position < len(index) else 'section'} {name!r}")
-                ends[tensor.offset] = tensor.offset + tensor.nbytes
-                if unmap:
-                    tensor.raw().evict(from_cache=False)
-        if view[: len(HEADER)] != HEADER:
-            raise self._damaged("its header is corrupt")
-        starts = [*sorted(ends), index.offset]
-        for start, following in pairwise(starts):
-            if any(view[ends[start] : following]):
-                raise self._damaged(f"the padding before offset {following} is not zero")
-
     def close(self) -> None:
         super().close()
         self._index = None
-
-    def _check(self, position: int, tensor: Tensor, what: str) -> None:
-        view, checksum = memoryview(tensor.raw()), xxhash.xxh3_64()
-        for start in range(0, len(view), _CHUNK):
-            checksum.update(view[start : start + _CHUNK])
-        if checksum.intdigest() != self.index.checksum(position):
-            raise self._damaged(f"{what} does not match its checksum")
 
     def _quantization(self, name: str) -> dict[str, Any] | None:
         from mmrt.limits import check_nesting
@@ -318,7 +344,7 @@ def _verify_again(offset: int, length: int, path: str, content_id: bytes, mappin
     index = find_index(file := mapping.slice(offset, length), path)
     if index is None or index.content_id != content_id:
         raise DataLossError(f"{path} now holds another package")
-    IndexedPackage(file, path, index, vouch=False)._verify(False)
+    IndexChecks(file, path, index, False).recheck(mapping)
 
 
 def is_mapped(owner: Any) -> bool:

@@ -19,7 +19,8 @@ from mmrt.errors import DataLossError, InvalidArgumentError
 from mmrt.storage import directory
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.filesystem import DEFAULT_GRAPH, PREFIX, Path
-from mmrt.storage.package import ALIGNMENT, GRAPH, HEADER, INDEX_REGION, QUANTIZATION
+from mmrt.storage.index_checks import HEADER
+from mmrt.storage.package import ALIGNMENT, GRAPH, INDEX_REGION, QUANTIZATION
 
 _NO_BYTES = xxhash.xxh3_64_intdigest(b"")
 _SHAREABLE = np.ndarray, Allocation
@@ -49,7 +50,7 @@ class Writer:
         self._checksums: list[int] = []
         self._sources: list[weakref.ref[Any] | None] = []
         self._by_place: dict[Hashable, int] = {}
-        self.file = AtomicFile(path)
+        self.file = AtomicFile(path, has_checksums=True)
         self.file.write(HEADER)
 
     def add(self, name: str, tensor: Any) -> Region:

@@ -1,0 +1,197 @@
+"""Checks: which of a model's bytes have passed their checksums, in this process or on this host.
+
+A format lists its parts, each with one checksum, and says how to check one. A part is checked before it is first handed
+out. The host remembers a pass under the files' version, which changes with any write, and a label for what passed: all
+of them, or a set of parts. `_passes.pxi` holds the table.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+
+import xxhash
+
+from mmrt._core import Allocation, Guard, can_remember, has_pass, mapped_version, set_pass, written_version
+from mmrt.errors import DataLossError, Error
+
+Part = tuple[int, int, int]  # a number that sorts it in the order of the file, its size in bytes, and its checksum
+Pieces = Callable[[Allocation], Iterable[Allocation]]  # cuts up the bytes to be hashed, and may stop the check
+
+_ALL = b"all"
+_PIECE = 16 << 20  # bounds the wait for Ctrl-C
+_WORTH_REMEMBERING = 256 << 10  # bytes; fewer are checked about as soon as a pass is looked up and written
+_ROUND_A_PART = 256  # bytes of headers and padding that count as checked with it, so that tiny parts add up
+_WORTH_A_THREAD = 4 << 20  # bytes, which take about as long to check as a thread takes to start
+_SMALL_PART = 64 << 10  # bytes; threads that check smaller ones mostly wait for the GIL
+
+
+class Checks:
+    """The checks of `files`, which belong together. Unless they are `wanted`, only `require_all` and `verify` check."""
+
+    def __init__(self, files: Sequence[Allocation], wanted: bool) -> None:
+        self.files, self._version = files, mapped_version(files)
+        self._all_passed = self._recalls(_ALL)
+        self.pending = wanted and not self._all_passed  # whether a part may still have to be checked before its use
+        self._passed: set[Part] = set()
+        self._unchecked = self._all_bytes = sum([file.nbytes for file in files]) if self.pending else 0
+        self._may_finish = True
+
+    def parts(self) -> Collection[Part]:
+        """List every part once."""
+        raise NotImplementedError
+
+    def check_part(self, part: Part, pieces: Pieces) -> None:
+        """Raise DataLossError unless the part is intact. Several threads call this at once."""
+        raise NotImplementedError
+
+    def check_rest(self) -> None:
+        """Raise DataLossError unless what lies in no part is intact."""
+
+    def require(self, parts: Iterable[Part], *, threads: int | None = None, unmap: bool = False) -> None:
+        """Raise DataLossError unless `parts` have passed, or pass now.
+
+        With `unmap`, pages leave this process's resident set again once they are checked.
+        """
+        if self.pending and (new := sorted({*parts} - self._passed)):
+            self._require_new(new, threads, unmap)
+            self._finish(threads, unmap)
+
+    def require_ahead(self, *, threads: int | None = None, unmap: bool = False) -> None:
+        """Require every part if the host will remember that, and else leave each until it is used."""
+        if self.pending and can_remember(self.files):
+            self.require(self.parts(), threads=threads, unmap=unmap)
+
+    def require_all(self, *, threads: int | None = None, unmap: bool = False) -> None:
+        """Raise DataLossError unless every byte of the files has passed, or passes now."""
+        if not self._all_passed:
+            self._check(None, threads, unmap, _ALL)
+
+    def verify(self, *, unmap: bool = False) -> None:
+        """Read and check every byte, whatever has passed before. If that fails, the host forgets the files' pass."""
+        self._passed = set()
+        try:
+            self._check(None, None, unmap, _ALL)
+        except DataLossError:
+            self.pending, self._all_passed = self.pending or self._all_passed, False
+            if self._version is not None:
+                set_pass(_digest(self._version, _ALL), False)
+            raise
+
+    def recheck(self, mapping: Allocation) -> None:
+        """Tell the guard whether a file that was touched still has its bytes."""
+        _Run(self, False).check(sorted(self.parts()), None)
+        self.check_rest()
+
+    def _recalls(self, label: bytes) -> bool:
+        return self._version is not None and has_pass(_digest(self._version, label))
+
+    def _require_new(self, parts: list[Part], threads: int | None, unmap: bool) -> None:
+        nbytes = sum(size + _ROUND_A_PART for _, size, _ in parts)
+        label = b"%d" % hash(tuple(parts))  # that of integers is the same in every process
+        is_large = nbytes >= _WORTH_REMEMBERING
+        if not (is_large and self._recalls(label)):
+            self._check(parts, threads, unmap, label if is_large else None)
+        self._passed.update(parts)
+        self._unchecked -= nbytes
+
+    def _check(self, parts: list[Part] | None, threads: int | None, unmap: bool, label: bytes | None) -> None:
+        """Check `parts`, or without them all that has not passed, and remember that under `label`."""
+        will_last = label is not None and can_remember(self.files)
+        with Guard(self.files):
+            if parts is None:
+                self.check_rest()
+            _Run(self, unmap).check(sorted({*self.parts()} - self._passed) if parts is None else parts, threads)
+        if will_last and self._version is not None and label is not None:
+            set_pass(_digest(self._version, label), True)
+        if parts is None:
+            self._all_passed, self.pending, self._passed = True, False, set()
+
+    def _finish(self, threads: int | None, unmap: bool) -> None:
+        """Once half has passed, check the rest too, so that later processes need one look-up and read nothing."""
+        if self._may_finish and self._unchecked <= max(self._all_bytes // 2, _WORTH_REMEMBERING):
+            self._may_finish = False
+            if can_remember(self.files):
+                with suppress(Error):  # it is in bytes that were not asked for, and whoever asks for them gets it
+                    self.require_all(threads=threads, unmap=unmap)
+
+
+class _StoppedError(Exception):
+    """Another thread has ended the check."""
+
+
+class _Run:
+    """Checks some parts, on several threads if they are large. It ends at the first damage, or at Ctrl-C."""
+
+    def __init__(self, checks: Checks, unmap: bool) -> None:
+        self._checks, self._unmap = checks, unmap
+        self._done: set[Part] = set()
+        self._failure: Exception | None = None  # the first that a helper met
+        self._stopped = False
+
+    def check(self, parts: list[Part], threads: int | None) -> None:
+        nbytes = sum(size for _, size, _ in parts)
+        if (useful := min(len(parts), nbytes // _WORTH_A_THREAD)) > 1 and nbytes >= len(parts) * _SMALL_PART:
+            from mmrt.threads import default_threads
+
+            self._share(parts, min(useful, threads or default_threads()), nbytes)
+            if self._failure is not None:
+                raise self._failure
+        self._work(part for part in parts if part not in self._done)  # after sharing, only a forked child has any left
+
+    def _share(self, parts: list[Part], threads: int, nbytes: int) -> None:
+        from threading import Thread  # a millisecond that a file which has passed does without
+
+        # In the order of the file, but for any that is so large that the other threads would wait for it at the end.
+        large = nbytes // (4 * threads)
+        queue = iter(sorted(parts, key=lambda part: part[1] < large))
+        helpers = [Thread(target=self._help, args=(queue,), name="mmrt-check") for _ in range(threads - 1)]
+
+        def join() -> None:
+            for helper in filter(Thread.is_alive, helpers):
+                helper.join()
+
+        try:
+            with suppress(RuntimeError):  # there are no threads left, or Python is exiting
+                for helper in helpers:
+                    helper.start()
+            with suppress(_StoppedError):
+                self._work(queue)
+            join()
+        except BaseException:
+            self._stopped = True
+            join()  # they must not outlast the caller's guard
+            raise
+
+    def _help(self, queue: Iterator[Part]) -> None:
+        try:
+            self._work(queue)
+        except Exception as error:
+            self._failure, self._stopped = self._failure or error, True
+
+    def _work(self, queue: Iterator[Part]) -> None:
+        for part in queue:
+            self._checks.check_part(part, self._pieces)
+            self._done.add(part)
+
+    def _pieces(self, whole: Allocation) -> Iterator[Allocation]:
+        for start in range(0, whole.nbytes, _PIECE):
+            if self._stopped:
+                raise _StoppedError
+            yield (piece := whole.slice(start, min(_PIECE, whole.nbytes - start)))
+            if self._unmap:
+                piece.evict(from_cache=False)
+
+
+def _digest(version: bytes, label: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(version + label)
+
+
+def remember_written(path: str, written: os.stat_result) -> None:
+    """Remember a pass for the file at `path`, if it is still the one whose checksums mmrt has just `written`."""
+    with suppress(OSError, Error):
+        version, now = written_version(path), os.stat(path)
+        is_same = os.path.samestat(now, written) and now.st_mtime_ns == written.st_mtime_ns
+        if version is not None and is_same:
+            set_pass(_digest(version, _ALL), True)
