@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from mmrt import dtypes
-from mmrt.graph.node import FunctionName, Shape, parse_tensor_name
+from mmrt.graph.names import parse_tensor_name
+from mmrt.graph.node import FunctionName, Shape
 from mmrt.graph.schema import GraphDef
 
 

@@ -7,14 +7,13 @@ from unittest import mock
 
 import mmrt
 from fuzz._weights import SEPARATOR, joined
-from mmrt.executor._executor import PROGRAMS
-from mmrt.runtime.plan_store import TABLE
+from mmrt.runtime.program_store import PREPARED, PROGRAMS
 from mmrt.storage.package import SERVING, IndexedPackage
 from tests.random_graphs import GENERATORS
 from tests.test_stored_programs import converted
 
 _LARGEST = 40_000
-_READ_INSTEAD = {TABLE: (PROGRAMS,), SERVING: (PROGRAMS, TABLE)}
+_READ_INSTEAD = {PREPARED: (PROGRAMS,), SERVING: (PROGRAMS, PREPARED)}
 
 
 def random_packages(folder: Path, count: int) -> Iterator[Path]:

@@ -16,7 +16,7 @@ from fuzz._graphs import edited, example, for_at_most, on_a_small_machine, parse
 from mmrt import dtypes
 from mmrt.errors import Error
 from mmrt.executor._executor import instruction_sets
-from mmrt.graph.graphdef import decode_nodes
+from mmrt.frontends.tensorflow.decode import decode_nodes
 from mmrt.graph.model import declared
 from tests.random_graphs import GENERATORS, Case
 from tests.support import by_definition
@@ -74,7 +74,7 @@ def _with_weights(data: bytes) -> Builder | None:
 
 
 def _feeds(g: Builder) -> dict[str, np.ndarray]:
-    nodes = enumerate(decode_nodes(g.graph, "graph").values())
+    nodes = enumerate(decode_nodes(g.graph).values())
     return {node.name: example(*declared(node), seed) for seed, node in nodes if node.op == "Placeholder"}
 
 

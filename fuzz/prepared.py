@@ -17,9 +17,8 @@ from fuzz import _graphs, graphdef
 from fuzz._graphs import FLOATS, Editor, on_a_small_machine, use
 from fuzz._sections import edited, input_for, random_packages, replaced
 from mmrt.cli.inspection import describe
-from mmrt.executor._executor import PROGRAMS
 from mmrt.graph.node import Shape
-from mmrt.runtime.plan_store import TABLE
+from mmrt.runtime.program_store import PREPARED, PROGRAMS
 from mmrt.storage.package import SERVING
 from tests.saved_models import write_saved_model
 from tests.test_saved_models import strings, with_saver
@@ -40,10 +39,10 @@ def _saved_models(folder: Path) -> Iterator[Path]:
 
 def seeds(folder: Path) -> Iterator[bytes]:
     for path in random_packages(folder, 1):
-        yield from input_for(path, TABLE)
+        yield from input_for(path, PREPARED)
     for source in (*islice(graphdef.seeds(folder), 6), *_saved_models(folder)):
         mmrt.convert(source, path := folder / "seed.mmrt", min_bytes=16, layouts=False)
-        for name in (TABLE, PROGRAMS, SERVING):
+        for name in (PREPARED, PROGRAMS, SERVING):
             yield from input_for(path, name)
 
 

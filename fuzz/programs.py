@@ -10,7 +10,8 @@ import numpy as np
 import mmrt
 from fuzz._graphs import Editor, example, for_at_most, on_a_small_machine
 from fuzz._sections import edited, input_for, random_packages, replaced
-from mmrt.executor._executor import ANY_THREADS, PROGRAMS, instruction_sets
+from mmrt.executor._executor import instruction_sets
+from mmrt.runtime.program_store import ANY_THREADS, PROGRAMS
 
 THREADS = 2
 

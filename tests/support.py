@@ -13,8 +13,9 @@ import mmrt
 from benchmarks.builder import Builder
 from mmrt import dtypes
 from mmrt._core import as_results
-from mmrt.graph.graphdef import decode_nodes
-from mmrt.graph.node import Shape, ordered, parse_tensor_name
+from mmrt.frontends.tensorflow.decode import decode_nodes
+from mmrt.graph.names import parse_tensor_name
+from mmrt.graph.node import Shape, ordered
 from mmrt.ops.registry import create_kernel
 from mmrt.storage import directory
 
@@ -122,7 +123,7 @@ def dense_model(seed=0):
 
 def by_definition(g, fetches, feeds):
     """Run a graph through the ops' NumPy definitions alone, in float64, with no pass and no plan."""
-    nodes = decode_nodes(g.graph, "test")
+    nodes = decode_nodes(g.graph)
     values = {parse_tensor_name(name): value for name, value in feeds.items()}
     refs = [parse_tensor_name(name) for name in fetches]
     with np.errstate(all="ignore"):

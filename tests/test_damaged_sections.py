@@ -9,8 +9,7 @@ import mmrt
 from fuzz._sections import input_for, replaced
 from fuzz._weights import SEPARATOR
 from mmrt.errors import DataLossError
-from mmrt.executor._executor import PROGRAMS
-from mmrt.runtime.plan_store import TABLE
+from mmrt.runtime.program_store import PREPARED, PROGRAMS
 from mmrt.storage.package import SERVING
 from tests.saved_models import write_saved_model
 from tests.support import dense_model
@@ -19,15 +18,15 @@ from tests.support import dense_model
 @pytest.mark.parametrize(
     ("section", "keys", "value"),
     [
-        (TABLE, ["constants", 0, 1, 2], -(1 << 40)),
-        (TABLE, ["constants", 0, 1, 2], 2**63 - 1),
-        (TABLE, ["nodes", 0, 0], 7),
-        (TABLE, ["nodes", -1, 3], [["x"]]),
-        (TABLE, ["nodes", -1, 3], ["absent"]),
-        (TABLE, ["kinds", 0, 0], []),
-        (TABLE, ["tensors", 0, 1], 1 << 70),
-        (TABLE, ["tensors", 0, 1], None),
-        (TABLE, ["signatures"], 1),
+        (PREPARED, ["constants", 0, 1, 2], -(1 << 40)),
+        (PREPARED, ["constants", 0, 1, 2], 2**63 - 1),
+        (PREPARED, ["nodes", 0, 0], 7),
+        (PREPARED, ["nodes", -1, 3], [["x"]]),
+        (PREPARED, ["nodes", -1, 3], ["absent"]),
+        (PREPARED, ["kinds", 0, 0], []),
+        (PREPARED, ["tensors", 0, 1], 1 << 70),
+        (PREPARED, ["tensors", 0, 1], None),
+        (PREPARED, ["signatures"], 1),
         (PROGRAMS, ["s", "inputs"], True),
         (PROGRAMS, ["s", "outputs", "y"], {"tensor": "y:0"}),
         (SERVING, ["init"], [False]),

@@ -209,11 +209,11 @@ def test_a_callable_outlives_its_session_and_the_file_goes_with_it(model):
 
 
 def test_a_package_prepared_by_another_version_gives_the_same_answers(model, monkeypatch):
-    monkeypatch.setattr(plan_store, "TABLE", "plan.0")
+    monkeypatch.setattr(plan_store, "PREPARED", "plan.0")
     assert_close(mmrt.Session(model).run("y", {"x": X}), ANSWER(X))
 
 
-@pytest.mark.parametrize("section", [plan_store.TABLE, plan_store.SMALL_CONSTANTS, "graph"])
+@pytest.mark.parametrize("section", [plan_store.PREPARED, plan_store.SMALL_CONSTANTS, "graph"])
 def test_a_session_checks_the_plan_or_graph_that_it_reads(model, section):
     flip_bit(model, mmrt.open(model).section(section).offset + 20)
     with pytest.raises(errors.DataLossError, match="checksum"):

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ import mmrt
 from benchmarks.builder import Builder
 from benchmarks.mobilenet import mobilenet_v2
 from mmrt.errors import DataLossError, Error, FailedPreconditionError, InvalidArgumentError
-from mmrt.executor._executor import ANY_THREADS, Runtime, instruction_sets, stored_name, stored_routine
+from mmrt.executor._executor import Runtime, instruction_sets
+from mmrt.runtime import program_store
+from mmrt.runtime.program_store import ANY_THREADS, PREPARED, program_section
 from tests.random_graphs import GENERATORS, Case
 from tests.saved_models import write_saved_model
 from tests.support import assert_close, by_definition, dense_model, flip_bit, python
@@ -88,9 +91,26 @@ def test_constants_that_follow_from_shapes_are_stored_with_the_program(tmp_path,
     assert not is_planned(session)
 
 
+def test_programs_go_stale_with_the_prepared_graph(tmp_path, monkeypatch, rng):
+    """An earlier version with a faulty pass, and the same bytecode, wrote the package. Its programs must not run."""
+    g, answer = dense_model()
+    add_section, x = mmrt.Writer.add_section, rng.random((1, 64), "f")
+
+    def as_earlier_version(writer, name, data):
+        return add_section(writer, name.replace(PREPARED, "plan.0"), data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mmrt.Writer, "add_section", as_earlier_version)
+        assert mmrt.convert(g.graph.SerializeToString(), tmp_path / "m.mmrt").program_bytes
+    assert all(name.startswith("plan.0") for name in mmrt.open(tmp_path / "m.mmrt").index.names(True) if "prog" in name)
+    session = mmrt.Session(tmp_path / "m.mmrt")
+    assert_close(session.run("y", {"x": x}), answer(x))
+    assert is_planned(session)
+
+
 def test_a_flipped_bit_in_a_stored_program_is_refused(model):
     with mmrt.open(model) as package:
-        offset = package.section(stored_name(ANY_THREADS, ["x"], ["y"])).offset
+        offset = package.section(program_section(ANY_THREADS, 1, ["x:0"], ["y:0"])).offset
     flip_bit(model, offset + 200)
     with pytest.raises(DataLossError, match="checksum"):
         mmrt.Session(model, 1).run("y", {"x": np.ones((1, 64), "f")})
@@ -121,17 +141,16 @@ def run_damaged(generate, folder):
     refused = 0
     for seed in range(SEEDS // 3):
         feeds, fetches, _ = converted(generate, seed, path := os.path.join(folder, "m.mmrt"))
-        refs = list(feeds), fetches
+        given = [f"{name}:0" for name in feeds]
         package, runtime = mmrt.open(path), Runtime(1 + seed % 2, instruction_sets()[seed % len(instruction_sets())])
-        section = package.section(stored_name(runtime.threads, *refs)) or package.section(
-            stored_name(ANY_THREADS, *refs)
-        )
+        names = [program_section(each, 1, sorted(given), sorted({*fetches})) for each in (runtime.threads, ANY_THREADS)]
+        section = package.section(names[0]) or package.section(names[1])
         for changed in () if section is None else mutations(section.numpy(), np.random.default_rng(seed)):
             refused += 1
-            with suppress(
-                Error, MemoryError, ZeroDivisionError
-            ):  # the last is for a changed shape, which asks for a plan
-                stored_routine(runtime, changed.tobytes(), package.file, *refs, lambda *_: 1 / 0)[0](*feeds.values())
+            content = mmrt.Tensor(mmrt.MemoryAllocation(changed), "int64", changed.shape)
+            damaged = SimpleNamespace(file=package.file, section={names[0]: content}.get)
+            with suppress(Error, MemoryError, ZeroDivisionError):  # the last is a changed shape that asks for a plan
+                program_store.load(damaged, runtime, fetches, given, lambda *_: 1 / 0)[0](*feeds.values())
                 refused -= 1
     return refused
 

@@ -7,10 +7,9 @@ import json
 from collections import Counter
 from typing import Any
 
-from mmrt import formats
+from mmrt import formats, frontends
 from mmrt.errors import DataLossError, Error
-from mmrt.formats.graphdef import has_graph
-from mmrt.graph.node import Shape, parse_tensor_name
+from mmrt.graph.node import Shape
 from mmrt.ops import registry
 from mmrt.runtime import needs, plan_store
 from mmrt.runtime.source import Source
@@ -38,23 +37,25 @@ def describe(package: Package) -> dict[str, Any]:
         "ops": {},
         "missing_ops": {},
     }
-    if has_graph(package):
+    if frontends.has_graph(package):
         source = Source(package)
         graph = (isinstance(package, IndexedPackage) and plan_store.read(package)) or source.prepare_whole()
         facts["inputs"] = [
-            {"name": name, "dtype": dtype and dtype.name, "shape": shape}
-            for name, (dtype, shape) in graph.inputs().items()
+            {"name": graph.names.of(ref), "dtype": dtype and dtype.name, "shape": shape}
+            for ref, (dtype, shape) in graph.inputs().items()
         ]
-        for name in graph.results():
-            node, port = parse_tensor_name(name)
-            if node not in source.nodes or node not in source.top_level:
+        nodes, top_level, functions = source.graph.nodes, source.graph.top_level, source.graph.functions
+        for node, port in graph.results():
+            name = graph.names.of((node, port))
+            if node not in nodes or node not in top_level:
                 raise DataLossError(f"{package.path} is damaged: its output {name!r} is not in its graph")
-            dtype, op = registry.output_dtype(source.nodes[node], port), source.top_level[node].op
+            dtype, op = registry.output_dtype(nodes[node], port), top_level[node].op
             facts["outputs"].append({"name": name, "dtype": dtype and dtype.name, "op": op})
         facts["signatures"] = graph.signatures
-        written = [*source.top_level.values(), *(n for f in source.library.values() for n in f.nodes.values())]
+        with source.blaming():
+            written = [*top_level.values(), *(node for each in functions.values() for node in each.nodes.values())]
         facts["ops"] = dict(Counter(node.op for node in written).most_common())
-        facts["missing_ops"] = source.missing_ops(graph.outputs if source.serving else None)
+        facts["missing_ops"] = source.missing_ops(graph)
     return facts
 
 
@@ -68,7 +69,7 @@ def verify(path: str) -> None:
 
 def _remark_on_graph(package: Package) -> str:
     """Say what would keep a package whose bytes are right from running."""
-    if not has_graph(package):
+    if not frontends.has_graph(package):
         return ""
     try:
         graph = (isinstance(package, IndexedPackage) and plan_store.read(package)) or Source(package).prepare_whole()

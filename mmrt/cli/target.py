@@ -8,7 +8,6 @@ from collections.abc import Iterable
 
 from mmrt.errors import InvalidArgumentError
 from mmrt.executor._executor import Callable
-from mmrt.graph.node import parse_tensor_name, tensor_name
 from mmrt.runtime.session import Session
 
 
@@ -26,12 +25,17 @@ class Target:
         """Split each NAME=VALUE. Without a name, it is for the only input."""
         found = {}
         for argument in arguments:
-            name, equals, value = argument.partition("=")
-            if not equals or os.path.exists(argument):
+            known = [name for name in self.inputs if argument.startswith(f"{name}=")]  # which may hold a "=" too
+            name = max(known, key=len, default=argument.partition("=")[0])
+            value = argument[len(name) + 1 :]
+            if name == argument or os.path.exists(argument):
                 if len(self.inputs) != 1:
                     raise InvalidArgumentError(f"write NAME={argument}, as the inputs are {list(self.inputs)}")
                 name, value = next(iter(self.inputs)), argument
-            if (name := name if self.signature else tensor_name(parse_tensor_name(name))) in found:
+            if not self.signature:
+                names = self.session._model.graph.names
+                name = names.of(names.resolve(name))
+            if name in found:
                 raise InvalidArgumentError(f"{name} is given twice")
             found[name] = value
         return found

@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from mmrt import formats
+from mmrt import formats, frontends
 from mmrt._core import Tensor
 from mmrt.converter.graphs import convert_graph
 from mmrt.converter.report import Report
 from mmrt.converter.spill import Spill
 from mmrt.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from mmrt.formats import graphdef, numpy, safetensors
-from mmrt.formats.opened import Opened
 from mmrt.runtime import needs
 from mmrt.runtime.source import Source
 from mmrt.storage.atomic import AtomicFile
@@ -60,7 +59,7 @@ def convert(
         with formats.open(source) as package, Spill(os.path.dirname(report.path) or ".", package.files) as spill:
             for checks in package.checks:
                 checks.require_all(unmap=True)
-            if strict and suffix == ".pb" and graphdef.has_graph(package):
+            if strict and suffix == ".pb" and frontends.has_graph(package):
                 needs.require_ops(Source(package, keep=spill.keep).prepare_whole(), package.path)
             if suffix in _EXPORTS:
                 with AtomicFile(destination, has_checksums=suffix == ".npz") as file, package.guard:
@@ -69,7 +68,7 @@ def convert(
             else:
                 with Writer(destination, package.metadata) as writer, package.guard:
                     writer.file.after_block.append(spill.release)
-                    if graphdef.has_graph(package) or outputs is not None:
+                    if frontends.has_graph(package) or outputs is not None:
                         with _bar(writer.file, None, progress):
                             convert_graph(package, writer, report, outputs, layouts, spill.keep, strict)
                     else:
@@ -93,14 +92,10 @@ def _entries(package: Package) -> dict[str, Entry]:
 
 
 def _export(package: Package, file: AtomicFile, suffix: str, report: Report, progress: bool) -> None:
-    graph, listed = graphdef.graph_of(package) if graphdef.has_graph(package) else None, _entries(package)
-    if suffix == ".pb" and (serving := graphdef.serving_of(package)) and (serving["restore"] or serving["assets"]):
-        raise InvalidArgumentError(f"a .pb cannot hold the variables and assets of {package.path}. Write a .mmrt.")
-    if graph is not None and suffix != ".pb":  # its small constants are weights too
-        listed |= graphdef.constants(Opened(package.file, package.path, False, "auto", True), graph)
+    listed = _entries(package) if suffix == ".pb" else _entries(package) | graphdef.inline_constants(package)
     with _streaming(listed, file, report, progress) as entries:
         if suffix == ".pb":
-            graphdef.write(file, entries, graph)
+            graphdef.write(file, entries, package)
         else:
             (numpy if suffix == ".npz" else safetensors).write(file, entries, package.metadata)
 

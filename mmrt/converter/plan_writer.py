@@ -12,24 +12,23 @@ from mmrt import dtypes
 from mmrt.compiler.packing import layouts_of
 from mmrt.converter.precompile import store_programs
 from mmrt.dtypes import Array, DType
-from mmrt.executor._executor import SMALL_CONSTANTS
+from mmrt.frontends import Offsets
 from mmrt.graph.model import Graph
 from mmrt.graph.node import Opaque, Ref, Shape
 from mmrt.ops import registry
-from mmrt.runtime.plan_store import TABLE
+from mmrt.runtime.program_store import PREPARED, SMALL_CONSTANTS
 from mmrt.storage.package import ALIGNMENT
 from mmrt.storage.writer import Writer
 
-Place = tuple[int, int]  # the address and size of an array in memory
-
 _SMALL = 4096  # bytes up to which constants share one section
+_SMALL_ALIGNMENT = 16  # of those shorter than a cache line, which suits every dtype
 
 
-def place_of(array: Array) -> Place:
+def _place_of(array: Array) -> tuple[int, int]:
     return array.ctypes.data, array.nbytes
 
 
-def store(graph: Graph, writer: Writer, written: Mapping[Place, int], with_layouts: bool) -> tuple[int, int, int]:
+def store(graph: Graph, writer: Writer, written: Offsets, with_layouts: bool) -> tuple[int, int, int]:
     """Write `graph`. `written` gives the offsets of the arrays that the package holds already.
 
     Return the bytes added for the graph and its derived constants, for layouts, and for programs.
@@ -57,6 +56,7 @@ def store(graph: Graph, writer: Writer, written: Mapping[Place, int], with_layou
         "aliases": [[number(ref), number(to)] for ref, to in graph.aliases.items()],
         "outputs": [number(ref) for ref in graph.outputs],
         "families": {node.op: known.family for node in graph.nodes.values() if (known := registry.find(node.op))},
+        "names": graph.names.table and {name: number(ref) for name, ref in graph.names.table.items()},
         "signatures": graph.signatures,
         "assets": {name: arrays.add(array) for name, array in graph.assets.items()},
         "startup": [number(ref) for ref in graph.startup],
@@ -72,7 +72,7 @@ def store(graph: Graph, writer: Writer, written: Mapping[Place, int], with_layou
         "kinds": [described for _, described in kinds.values()],
         "tensors": list(numbers),
     }
-    text = writer.add_section(TABLE, json.dumps(table, separators=(",", ":")).encode())
+    text = writer.add_section(PREPARED, json.dumps(table, separators=(",", ":")).encode())
     programs = store_programs(graph, writer, constants, layouts)
     return arrays.added - packed + text.length, packed, programs
 
@@ -80,8 +80,8 @@ def store(graph: Graph, writer: Writer, written: Mapping[Place, int], with_layou
 class _Arrays:
     """Describes arrays as [dtype, shape, offset in the file], writing those that are not there yet."""
 
-    def __init__(self, writer: Writer, written: Mapping[Place, int]) -> None:
-        self.writer, self.written = writer, dict(written)
+    def __init__(self, writer: Writer, written: Offsets) -> None:
+        self.writer, self.written = writer, {_place_of(array): offset for array, offset in written}
         self.added = self.count = 0
         self.small = bytearray()
         self.in_small: list[list[Any]] = []
@@ -90,18 +90,18 @@ class _Arrays:
         dtype = dtypes.lookup(array.dtype)
         if not dtype.itemsize:
             return [dtype.code, array.shape, [item.decode("latin-1") for item in array.flat]]
-        if array.flags.c_contiguous and place_of(array) in self.written:
-            return [dtype.code, array.shape, self.written[place_of(array)]]
+        if array.flags.c_contiguous and _place_of(array) in self.written:
+            return [dtype.code, array.shape, self.written[_place_of(array)]]
         if array.nbytes > _SMALL:
             return self.add_section(array)
-        self.small += bytes(-len(self.small) % (ALIGNMENT if array.nbytes >= ALIGNMENT else 16))
+        self.small += bytes(-len(self.small) % (ALIGNMENT if array.nbytes >= ALIGNMENT else _SMALL_ALIGNMENT))
         self.in_small.append([dtype.code, array.shape, len(self.small)])
         self.small += array.tobytes()
         return self.in_small[-1]
 
     def add_section(self, array: Array) -> list[Any]:
         self.count += 1
-        region = self.writer.add_section(f"{TABLE}.{self.count}", array)
+        region = self.writer.add_section(f"{PREPARED}.{self.count}", array)
         self.added += region.length
         return [dtypes.lookup(array.dtype).code, array.shape, region.offset]
 

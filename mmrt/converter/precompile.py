@@ -1,4 +1,4 @@
-"""Writing the programs for the calls that `convert` can foresee. `executor/stored.pxi` reads them.
+"""Writing the programs for a model's usual calls. `runtime/program_store.py` reads them.
 
 Those are the signatures, or else the outputs, together and, if they are few, one by one. Every op must be native, and
 only the batch size may be open.
@@ -20,10 +20,12 @@ from mmrt.compiler.partition import Partition
 from mmrt.compiler.scheduling import SHAPE_CONSTANT, schedule
 from mmrt.dtypes import Array
 from mmrt.errors import Error
-from mmrt.executor._executor import ANY_THREADS, PROGRAMS, Program, Runtime, at_batch, in_stored_order, stored_name
+from mmrt.executor._executor import Program, Runtime
 from mmrt.graph.model import Graph, declared
-from mmrt.graph.node import Node, Ref, Shape, ordered, parse_tensor_name
+from mmrt.graph.node import Node, Ref, Shape, ordered
 from mmrt.ops import registry
+from mmrt.runtime import program_store
+from mmrt.runtime.program_store import ANY_THREADS, PROGRAMS, at_batch
 from mmrt.storage.writer import Writer
 
 Described = list[Any]  # an array's dtype, shape and offset in the file
@@ -40,37 +42,44 @@ def store_programs(
     graph: Graph, writer: Writer, constants: Mapping[Ref, Described], layouts: Mapping[Ref, Mapping[str, Described]]
 ) -> int:
     """Return the bytes that were added."""
-    if any(node.op != "NoOp" for node in ordered(graph.nodes, [graph.aliases.get(r, r)[0] for r in graph.startup])):
+    if any(node.op != "NoOp" for node in ordered(graph.nodes, [name for name, _ in graph.resolved(graph.startup)])):
         return 0
     start, placed = writer.file.position, _Placed(graph, constants, layouts)
     sections: dict[str, Array] = {}
     distinct: dict[bytes, Array] = {}  # the writer stores one array once
-    for feeds, fetches in _foreseen_calls(graph):
+    names, named = graph.names, set[Ref]()
+    for feeds, fetches in _usual_calls(graph):
+        feeds, fetches = sorted(feeds, key=names.of), sorted(set(fetches), key=names.of)
+        given, wanted = [*map(names.of, feeds)], [*map(names.of, fetches)]
         try:
-            for threads, batch, words in _programs(placed, *in_stored_order(feeds, fetches)):
+            for threads, batch, words in _programs(placed, feeds, fetches):
                 expect(sum(map(len, distinct)) + len(words) <= _MOST_BYTES)
                 array = distinct.setdefault(words, np.frombuffer(words, "<i8"))
-                sections[stored_name(threads, feeds, fetches, batch)] = array
+                sections[program_store.program_section(threads, batch, given, wanted)] = array
+                named.update(feeds, fetches)
         except (UnsupportedError, Error):
             continue  # a Session plans it, and reports any mistake
     for name, array in sections.items():
         writer.add_section(name, array)
+    for full, *synonyms in map(names.all_of, sorted(named)):
+        for synonym in synonyms:
+            writer.add_section(program_store.synonym_section(synonym), full.encode(errors="surrogateescape"))
     if sections:
         writer.add_section(PROGRAMS, json.dumps(graph.signatures).encode())
     return writer.file.position - start
 
 
-def _foreseen_calls(graph: Graph) -> Iterator[tuple[list[str], list[str]]]:
+def _usual_calls(graph: Graph) -> Iterator[tuple[list[Ref], list[Ref]]]:
     for sides in list(graph.signatures.values())[:_MOST_SIGNATURES]:
         feeds = [each["tensor"] for each in sides["inputs"].values() if not each["optional"]]
         fetches = [each["tensor"] for each in sides["outputs"].values()]
         if all(feeds) and all(fetches):
-            yield feeds, fetches
+            yield [*map(graph.names.resolve, feeds)], [*map(graph.names.resolve, fetches)]
     if not graph.signatures:
         outputs = graph.results()
         for fetches in [outputs, *([output] for output in outputs if 1 < len(outputs) <= _FEW_OUTPUTS)]:
-            needed = ordered(graph.nodes, [graph.aliases.get(ref, ref)[0] for ref in map(parse_tensor_name, fetches)])
-            yield [f"{node.name}:0" for node in needed if node.op in ("Placeholder", "PlaceholderV2")], fetches
+            needed = ordered(graph.nodes, [name for name, _ in graph.resolved(fetches)])
+            yield [(node.name, 0) for node in needed if node.op in ("Placeholder", "PlaceholderV2")], fetches
 
 
 class _Placed:
@@ -105,10 +114,10 @@ class _Placed:
         )
 
 
-def _programs(placed: _Placed, given: list[str], wanted: list[str]) -> Iterator[tuple[int, int, bytes]]:
-    graph, feeds, fetches = placed.graph, [*map(parse_tensor_name, given)], [*map(parse_tensor_name, wanted)]
+def _programs(placed: _Placed, feeds: list[Ref], fetches: list[Ref]) -> Iterator[tuple[int, int, bytes]]:
+    graph = placed.graph
     expect(all(map(graph.takes, feeds)) and all(map(graph.gives, fetches)))
-    inputs, outputs = ([graph.aliases.get(ref, ref) for ref in refs] for refs in (feeds, fetches))
+    inputs, outputs = graph.resolved(feeds), graph.resolved(fetches)
     shapes = [_shape_of(graph.nodes[name]) for name, _ in inputs]
     nodes = ordered(graph.nodes, [name for name, _ in outputs], set(inputs) | graph.constants.keys())
     expect(not registry.unrunnable(nodes) and len(set(inputs)) == len(inputs))
@@ -128,7 +137,7 @@ def _programs(placed: _Placed, given: list[str], wanted: list[str]) -> Iterator[
         expect(all(isinstance(result, tuple) for result in results))
         tape = fuse(recorder, threads)
         Program(Runtime(threads), tape, reads, [arrays[each].size for each in reads], results, [])  # checks it
-        header = [*_listed(shapes), *_listed(results), len(reads), *(positions[each] for each in reads)]
+        header = program_store.header(shapes, results, [positions[each] for each in reads])
         return np.array(header, "<i8").tobytes() + tape
 
     for batch in _BATCHES if any(-1 in shape for shape in shapes) and len(nodes) <= _FEW_NODES else (1,):
@@ -142,9 +151,5 @@ def _shape_of(placeholder: Node) -> Shape:
     dtype, shape = declared(placeholder)
     if dtype is not dtypes.FLOAT32 or shape is None or 0 in shape or min(shape[1:], default=1) < 0:
         raise UnsupportedError
-    expect(len(shape) <= 16 and min(shape, default=1) >= -1 and abs(prod(shape)) < 1 << 34)
+    expect(len(shape) <= program_store.MAX_RANK and min(shape, default=1) >= -1 and abs(prod(shape)) < 1 << 34)
     return shape
-
-
-def _listed(shapes: list[Any]) -> list[int]:
-    return [len(shapes), *(word for shape in shapes for word in (len(shape), *shape))]

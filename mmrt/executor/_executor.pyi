@@ -9,26 +9,10 @@ from mmrt.dtypes import Array
 
 MAP_OPS: dict[str, int]
 WINDOW_KINDS: dict[str, int]
-ANY_THREADS: int
-PROGRAMS: str
-SMALL_CONSTANTS: str
 
 _Sizes = tuple[int, ...]
 
 def thread_class(threads: int) -> int: ...
-def in_stored_order(feeds: Iterable[str], fetches: Iterable[str]) -> tuple[list[str], list[str]]: ...
-def stored_name(threads: int, feeds: Iterable[str], fetches: Iterable[str], batch: int = 1) -> str: ...
-def at_batch(shape: _Sizes, batch: int) -> _Sizes: ...
-def stored_routine(
-    runtime: Runtime,
-    words: bytes,
-    file: Allocation,
-    feeds: list[str],
-    fetches: list[str],
-    plan: _Function[[list[str], list[str]], Plan],
-    find: _Function[[int], bytes | None] | None = None,
-    check: _Function[[list[tuple[int, int]]], None] | None = None,
-) -> tuple[Plan, list[_Sizes]]: ...
 def instruction_sets() -> list[str]: ...
 
 class Runtime:

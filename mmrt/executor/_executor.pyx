@@ -45,4 +45,8 @@ include "program.pxi"
 include "program_cache.pxi"
 include "scalars.pxi"
 include "plan.pxi"
-include "stored.pxi"
+
+
+def thread_class(threads):
+    """Steps are fused for the next power of two, so that a package needs few versions of a program."""
+    return 1 << (threads - 1).bit_length()

@@ -12,13 +12,7 @@ from google.protobuf.message import DecodeError
 from mmrt._core import Allocation
 from mmrt._proto import Message
 from mmrt.dtypes import DType
-from mmrt.errors import (
-    DataLossError,
-    FailedPreconditionError,
-    InvalidArgumentError,
-    NotFoundError,
-    ResourceExhaustedError,
-)
+from mmrt.errors import DataLossError, InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from mmrt.formats.listed import ListedPackage, copied, from_array, reading, require_readable, unreadable
 from mmrt.formats.messages import parse_binary, parse_text
 from mmrt.formats.mistakes import TEXT_REACH, TEXT_START
@@ -56,21 +50,14 @@ def read(opened: Opened) -> Package | None:
     return ListedPackage(opened, "text GraphDef", constants(opened, graph), graph=graph)
 
 
-def has_graph(package: Package) -> bool:
-    if isinstance(package, IndexedPackage):
-        return package.section(GRAPH, checked=False) is not None
-    return isinstance(package, ListedPackage) and package.graph is not None
-
-
 def graph_of(package: Package) -> Message:
-    """Return the GraphDef of any package."""
-    if isinstance(package, ListedPackage) and package.file and package.graph is not None:
+    """Return the GraphDef of a package that has one."""
+    if isinstance(package, ListedPackage):
         return package.graph
-    if isinstance(package, IndexedPackage) and (section := package.section(GRAPH)) is not None:
-        if (graph := parse(section.raw(), package.path)) is None:
-            raise DataLossError(f"{package.path} is damaged: its graph cannot be parsed")
-        return graph
-    raise FailedPreconditionError(f"{package.path} holds weights but no graph. Read it with mmrt.open or mmrt.load.")
+    section = package.section(GRAPH) if isinstance(package, IndexedPackage) else None
+    if section is None or (graph := parse(section.raw(), package.path)) is None:
+        raise DataLossError(f"{package.path} is damaged: its graph cannot be parsed")
+    return graph
 
 
 def serving_of(package: Package) -> dict[str, Any] | None:
@@ -101,6 +88,12 @@ def constants(opened: Opened, graph: Message) -> dict[str, Entry]:
     return entries
 
 
+def inline_constants(package: Package) -> dict[str, Entry]:
+    """List the constants inside a package's GraphDef, if it has one. They are weights too, however small."""
+    opened = Opened(package.file, package.path, False, "auto", True)
+    return constants(opened, graph_of(package)) if package.has_graph(GRAPH) else {}
+
+
 def rename_constants_outputs(graph: Message) -> None:
     """A function reads a Const's output by one name and an ImmutableConst's by another, so follow `set_constant`."""
     for function in graph.library.function:
@@ -126,9 +119,13 @@ def set_constant(node: Message, dtype: DType, shape: tuple[int, ...], content: b
         sizes.dim.add(size=size)
 
 
-def write(file: AtomicFile, entries: Mapping[str, Entry], graph: Message | None) -> None:
-    """Write `graph` with the tensors of its ImmutableConst nodes inside it. With no graph, each tensor is a Const."""
-    if graph is None:
+def write(file: AtomicFile, entries: Mapping[str, Entry], package: Package) -> None:
+    """Write the package's GraphDef with its mapped tensors inside it. If it has none, each tensor is a Const."""
+    if (serving := serving_of(package)) and (serving["restore"] or serving["assets"]):
+        raise InvalidArgumentError(f"a .pb cannot hold the variables and assets of {package.path}. Write a .mmrt.")
+    if package.has_graph(GRAPH):
+        graph = graph_of(package)
+    else:
         require_readable(entries)
         graph = GraphDef()
         for name, entry in entries.items():

@@ -19,7 +19,7 @@ from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, Error, ResourceExhaustedError, UnimplementedError
 from mmrt.formats.opened import Opened, check_copy_allowed
 from mmrt.storage.checks import Checks
-from mmrt.storage.package import Entry, Package
+from mmrt.storage.package import GRAPH, Entry, Package
 
 Quantization = dict[str, Any] | None
 
@@ -42,6 +42,7 @@ class ListedPackage(Package):
         *,
         metadata: Callable[[], dict[str, str]] = dict,
         graph: Any = None,
+        graph_section: str = GRAPH,
         serving: dict[str, Any] | None = None,
         checks: Sequence[Checks] = (),
         complete: bool = True,
@@ -49,7 +50,7 @@ class ListedPackage(Package):
         siblings: Mapping[str, Opened] | None = None,
     ) -> None:
         super().__init__(opened.file, opened.path, format)
-        self.graph, self.serving = graph, serving
+        self.graph, self.serving, self._graph_section = graph, serving, graph_section
         self._entries, self._metadata, self._siblings = entries, metadata, siblings or {}
         self.checks, self._has_checksums = checks, complete and bool(checks)
         self._copies: dict[str, Tensor] = {}
@@ -71,6 +72,10 @@ class ListedPackage(Package):
     @property
     def has_checksums(self) -> bool:
         return self._has_checksums
+
+    def has_graph(self, section: str) -> bool:
+        self._listing()
+        return self.graph is not None and section == self._graph_section
 
     def __getitem__(self, name: str) -> Tensor:
         if name in self and name in self._copies:

@@ -11,6 +11,7 @@ Its package's `serving` holds, as JSON could:
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +22,6 @@ from mmrt.formats.listed import ListedPackage, placed
 from mmrt.formats.messages import parse
 from mmrt.formats.opened import Opened
 from mmrt.graph.graphdef import check_size
-from mmrt.graph.node import parse_tensor_name
 from mmrt.graph.schema import REFERENCE, GraphDef
 from mmrt.storage.package import Package
 
@@ -30,6 +30,7 @@ _SPECS = {
     **dict(enumerate(("DATA_ITERATOR", "OPTIONAL", "PER_REPLICA", "VARIABLE", "ROW_PARTITION"), 6)),
     **dict(enumerate(("REGISTERED_TYPE", "EXTENSION_TYPE"), 12)),
 }
+_PORT = re.compile(r":[0-9]+$")
 _KINDS = {"SPARSE_TENSOR": "sparse", "RAGGED_TENSOR": "ragged"}
 
 MESSAGES = message_classes(
@@ -95,8 +96,8 @@ def package_of(
     restore = meta.saver_def.restore_op_name
     serving = {
         "assets": feeds,
-        "init": [parse_tensor_name(name)[0] for name in init if name],
-        "restore": parse_tensor_name(restore)[0] if restore and bundle else None,
+        "init": [_PORT.sub("", name) for name in init if name],
+        "restore": _PORT.sub("", restore) if restore and bundle else None,
         "signatures": {
             name: {"inputs": _described(each.inputs), "outputs": _described(each.outputs)}
             for name, each in sorted(meta.signature_def.items())

@@ -1,1 +1,1 @@
-"""TensorFlow graphs as plain nodes. Only `schema` and `graphdef` touch protobuf."""
+"""Graphs as plain nodes, whatever format they came from."""

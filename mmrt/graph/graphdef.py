@@ -1,4 +1,4 @@
-"""From a GraphDef message to plain nodes and arrays."""
+"""From a GraphDef's attributes and tensors to plain values and arrays."""
 
 from __future__ import annotations
 
@@ -12,12 +12,10 @@ from mmrt import dtypes
 from mmrt._core import MAX_RANK
 from mmrt._proto import Message, varints
 from mmrt.dtypes import Array, DType
-from mmrt.errors import Error, InvalidArgumentError
-from mmrt.graph.node import FunctionName, Node, Opaque, Shape, parse_tensor_name
+from mmrt.errors import InvalidArgumentError
+from mmrt.graph.node import FunctionName, Opaque, Shape
 from mmrt.graph.schema import REFERENCE
 from mmrt.limits import MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES, MAX_NODES, within
-
-_FIRST_WITH_SCALAR_PLACEHOLDERS = 22  # before this GraphDef version, a shape of [] meant "unknown"
 
 # Where each dtype keeps its elements when `tensor_content` is empty, and as what. The rest use `int_val`.
 _VALUE_FIELDS = {
@@ -51,39 +49,6 @@ def check_size(graph: Message, path: str) -> None:
 def _sizes(tensor: Message) -> list[int]:
     """Return a tensor's shape, or enough of it to show that its rank is too high."""
     return [dim.size for dim in tensor.tensor_shape.dim[: MAX_RANK + 1]]
-
-
-def decode_nodes(graph: Message, path: str) -> dict[str, Node]:
-    """Return the graph's nodes by name, having checked that every input exists."""
-    legacy = graph.versions.producer < _FIRST_WITH_SCALAR_PLACEHOLDERS
-    nodes: dict[str, Node] = {}
-    for message in graph.node:
-        if message.name in nodes:
-            raise InvalidArgumentError(f"{path} has two nodes named {message.name!r}")
-        nodes[message.name] = decode_node(message, legacy, path)
-    for node in nodes.values():
-        for name in (*(name for name, _ in node.inputs), *node.controls):
-            if name not in nodes:
-                raise InvalidArgumentError(
-                    f"{path}: {node} reads {name!r}, which is not in the graph. Is it truncated?"
-                )
-    return nodes
-
-
-def decode_node(message: Message, legacy: bool, path: str) -> Node:
-    try:
-        # Names that start with an underscore are hints to TensorFlow's placer and optimiser.
-        attrs = {key: decode_attr(message.attr[key]) for key in sorted(message.attr) if not key.startswith("_")}
-    except Error as error:
-        raise type(error)(f"{path}: node {message.name!r} ({message.op}): {error}") from None
-    value, dtype = attrs.get("value") if message.op == "Const" else None, attrs.get("dtype")
-    if isinstance(value, np.ndarray) and isinstance(dtype, DType) and dtype.numpy != value.dtype:
-        raise InvalidArgumentError(f"{path}: node {message.name!r} (Const) is {dtype}, but holds {value.dtype}")
-    if legacy and message.op == "Placeholder" and attrs.get("shape") == ():
-        del attrs["shape"]
-    inputs = tuple(parse_tensor_name(name) for name in message.input if not name.startswith("^"))
-    controls = tuple(name[1:] for name in message.input if name.startswith("^"))
-    return Node(message.name, message.op, inputs, attrs, controls)
 
 
 def decode_attr(attr: Message) -> Any:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from mmrt.dtypes import Array, DType
-from mmrt.graph.node import TARGET, Node, Ref, Shape, parse_tensor_name, tensor_name
+from mmrt.graph.names import Names
+from mmrt.graph.node import TARGET, Node, Ref, Shape, tensor_name
 from mmrt.storage.package import is_mapped
 
 Declared = tuple[DType | None, Shape | None]
 
 PLACEHOLDERS = frozenset(("Placeholder", "PlaceholderV2", "PlaceholderWithDefault"))
-
-_FED = "#fed"  # no name that TensorFlow allows has a #
 
 
 class Graph:
@@ -21,10 +20,10 @@ class Graph:
 
     `aliases` leads from a tensor of the source graph to the one that took its place. `layouts` holds, for some
     constants, copies in a kernel's own layout. `outputs` are the tensors that the graph was prepared for.
-    A SavedModel also has `signatures`, its `assets` by name, and the `startup` nodes that each Session runs once.
+    Its `names`, `signatures`, `assets` and `startup` are those that its frontend gave.
     """
 
-    __slots__ = ("aliases", "assets", "constants", "layouts", "nodes", "outputs", "signatures", "startup")
+    __slots__ = ("aliases", "assets", "constants", "layouts", "names", "nodes", "outputs", "signatures", "startup")
 
     def __init__(
         self,
@@ -39,32 +38,40 @@ class Graph:
         self.aliases = aliases
         self.layouts = layouts
         self.outputs = outputs
+        self.names = Names()
         self.signatures: dict[str, Any] = {}
         self.assets: dict[str, Array] = {}
         self.startup: list[Ref] = []
 
-    def inputs(self) -> dict[str, Declared]:
-        placeholders = [node for node in self.nodes.values() if node.op in PLACEHOLDERS]
-        return {
-            node.name.removesuffix(_FED) if _FED in node.name else f"{node.name}:0": declared(node)
-            for node in placeholders
-        }
+    def resolved(self, refs: Iterable[Ref]) -> list[Ref]:
+        """Return what each of these tensors of the source graph has become."""
+        return [self.aliases.get(ref, ref) for ref in refs]
 
-    def results(self) -> list[str]:
-        """Return the names of the outputs that have a value, other than inputs that nothing reads."""
+    def inputs(self) -> dict[Ref, Declared]:
+        """Return the dtype and shape of each tensor of the source graph that has a placeholder here."""
+        found = {name: declared(node) for name, node in self.nodes.items() if node.op in PLACEHOLDERS}
+        fed = {name: ref for ref, (name, _) in self.aliases.items() if name in found and name == fed_name(ref)}
+        return {fed.get(name, (name, 0)): each for name, each in found.items()}
+
+    def results(self) -> list[Ref]:
+        """Return the outputs that have a value. Constants and unread inputs count only if there is no other."""
         found = [ref for ref in self.outputs if ref[1] != TARGET and ref not in self.startup]
-        computed = [ref for ref in found if (node := self.nodes.get(self.aliases.get(ref, ref)[0])) and (
-            node.op not in PLACEHOLDERS or ref in self.aliases)]  # fmt: skip
-        return [tensor_name(ref) for ref in computed or found]
+        return [ref for ref in found if self._is_computed(ref)] or found
+
+    def _is_computed(self, output: Ref) -> bool:
+        node = self.nodes.get(self.aliases.get(output, output)[0])
+        return node is not None and (node.op not in PLACEHOLDERS or output in self.aliases)
 
     def private_constants(self) -> dict[str, int]:
-        return {tensor_name(ref): array.nbytes for ref, array in self.constants.items() if not is_mapped(array)}
+        return {self.names.of(ref): array.nbytes for ref, array in self.constants.items() if not is_mapped(array)}
 
     def takes(self, feed: Ref) -> bool:
+        """Say whether a tensor can be fed without preparing the graph again."""
         node = self.nodes.get(feed[0])
         return fed_name(feed) in self.nodes or (node is not None and node.op in PLACEHOLDERS and feed[1] == 0)
 
     def gives(self, fetch: Ref) -> bool:
+        """Say whether a tensor can be fetched without preparing the graph again."""
         if fetch in self.aliases or fetch in self.constants:
             return True
         node = self.nodes.get(fetch[0])
@@ -75,14 +82,9 @@ class Graph:
 
 def fed_name(ref: Ref) -> str:
     """Name the placeholder that stands in for a fed tensor."""
-    return tensor_name(ref) + _FED
+    return f"{tensor_name(ref)}#fed"
 
 
 def declared(placeholder: Node) -> Declared:
     dtype, shape = placeholder.attrs.get("dtype"), placeholder.attrs.get("shape")
     return dtype if isinstance(dtype, DType) else None, shape if isinstance(shape, Shape) else None
-
-
-def tensors_of(described: Mapping[str, Any]) -> list[Ref]:
-    """Return the graph's tensors behind one input or output of a signature."""
-    return [parse_tensor_name(part["tensor"]) for part in described.get("parts", [described]) if part["tensor"]]

@@ -1,9 +1,9 @@
-"""Nodes, the names of their tensors, and their order."""
+"""Nodes, functions of them, and their order."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from mmrt.errors import InvalidArgumentError
 
@@ -62,13 +62,19 @@ class Node:
         return f"node {self.name!r} ({self.op})"
 
 
-def parse_tensor_name(name: str) -> Ref:
-    """Split "node:1" into its node and output. A bare name is output 0."""
-    node, colon, port = name.rpartition(":")
-    return (node, int(port)) if colon and port.isascii() and port.isdigit() and len(port) < 10 else (name, 0)
+class Function(NamedTuple):
+    """Inside a function, a tensor is an argument, as `(name, 0)`, or a node's output, as `("node:output", index)`."""
+
+    arguments: tuple[str, ...]
+    nodes: dict[str, Node]
+    results: tuple[Ref, ...]
+    ports: dict[str, int]  # the number of each result, by its name
+    result_types: tuple[object, ...]
+    effects: tuple[str, ...]  # nodes that must run even if no result needs them
 
 
 def tensor_name(ref: Ref) -> str:
+    """Describe a tensor by its node. The name that users know it by comes from `Names`."""
     return ref[0] if ref[1] == TARGET else f"{ref[0]}:{ref[1]}"
 
 

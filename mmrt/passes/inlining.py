@@ -12,14 +12,14 @@ import numpy as np
 
 from mmrt import dtypes
 from mmrt.errors import InvalidArgumentError, UnimplementedError
-from mmrt.graph.functions import Function
-from mmrt.graph.node import FunctionName, Node, Ref
+from mmrt.graph.node import Function, FunctionName, Node, Ref
 from mmrt.limits import MAX_DEPTH, MAX_NAME_BYTES, MAX_NODES, within
 from mmrt.ops import registry
 
-INSIDE = "|"  # joins the name of a call to those of its nodes. No name that TensorFlow allows has one.
+INSIDE = "|"  # joins the name of a call to those of its nodes.
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_IFS = ("If", "StatelessIf")
 _MENTION_BYTES = 100  # what Python needs to hold a name, beside its text
 
 
@@ -75,7 +75,7 @@ class _Inliner:
         self.sizes: dict[str, _Size] = {}
 
     def expander(self, node: Node) -> Callable[[Node], list[Node]] | None:
-        if node.op in ("If", "StatelessIf", "Case", "StatelessCase"):
+        if node.op in (*_IFS, "Case", "StatelessCase"):
             return self.branches
         if node.op in ("While", "StatelessWhile"):
             return self.loop
@@ -160,7 +160,7 @@ class _Inliner:
     def branches(self, node: Node) -> list[Node]:
         if not node.inputs:
             raise InvalidArgumentError(f"{node} has no condition")
-        prefix, is_if = node.name + INSIDE, node.op.endswith("If")
+        prefix, is_if = node.name + INSIDE, node.op in _IFS
         functions = (_called(node, "else_branch"), _called(node, "then_branch")) if is_if else _called(node, "branches")
         counts = {len(self.function(node, function.name).results) for function in functions}
         if len(counts) != 1:

@@ -30,11 +30,11 @@ def _output_counts(nodes: Iterable[Node]) -> dict[str, int | None]:
     return counts
 
 
-def sinks(nodes: Mapping[str, Node]) -> list[Ref]:
-    """Return the outputs that no node reads, and the nodes that only have effects."""
+def sinks(nodes: Mapping[str, Node], among: Container[str]) -> list[Ref]:
+    """Return, of the nodes `among`, the outputs that none of `nodes` reads, and those that only have effects."""
     used = {name for node in nodes.values() for name, _ in node.inputs}
     used.update(name for node in nodes.values() for name in node.controls)
-    counts = _output_counts(node for name, node in nodes.items() if name not in used)
+    counts = _output_counts(node for name, node in nodes.items() if name not in used and name in among)
     return [(name, port) for name, n in counts.items() for port in ([TARGET] if n == 0 else range(n or 1))]
 
 

@@ -11,7 +11,9 @@ from weakref import WeakKeyDictionary
 from mmrt import dtypes
 from mmrt._core import FORK_GATE, Guard, Lock
 from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, UnimplementedError, blame
-from mmrt.executor._executor import ANY_THREADS, PROGRAMS, SMALL_CONSTANTS, Callable, Feed, stored_name, stored_routine
+from mmrt.executor._executor import Callable, Feed
+from mmrt.runtime import program_store
+from mmrt.runtime.program_store import PROGRAMS, SMALL_CONSTANTS
 from mmrt.storage.package import NEEDS, IndexedPackage
 
 if TYPE_CHECKING:
@@ -96,10 +98,10 @@ class Model:
     def callable(self, fetches: list[str], feeds: list[str], labels: list[str], arrange: Arrange | None) -> Callable:
         """`labels` says what to call each feed in messages. Without `arrange`, there is one fetch."""
         with FORK_GATE, self._lock, self._guard:
-            routine, declared, silent = self._load(fetches, feeds) or self._plan(fetches, feeds)
+            plan, declared, silent = self._load(fetches, feeds) or self._plan(fetches, feeds)
             if any(silent):
                 arrange = partial(_with_nones, arrange or next, silent)
-            call = Callable(self._runtime, routine, map(_feed, labels, declared), arrange, self.path, self._guard)
+            call = Callable(self._runtime, plan, map(_feed, labels, declared), arrange, self.path, self._guard)
             self._callables[call] = fetches, feeds
         return call
 
@@ -122,29 +124,15 @@ class Model:
         return kernels
 
     def _load(self, fetches: list[str], feeds: list[str]) -> Planned | None:
-        find = partial(self._find, fetches, feeds)
-        if (package := self._stored) is None or (words := find(1)) is None:
+        if self._stored is None:
             return None
-        package.section(SMALL_CONSTANTS)
-        checks = package.index_checks
-        check = partial(checks.require_spans, threads=self._runtime.threads) if checks.pending else None
         try:
-            routine, shapes = stored_routine(
-                self._runtime, words, package.file, feeds, fetches, self._routine, find, check
-            )
+            found = program_store.load(self._stored, self._runtime, fetches, feeds, self._plan_only)
         except DataLossError as error:
-            raise blame(error, self.path) from None
-        return routine, [(dtypes.FLOAT32, shape) for shape in shapes], []
+            raise (error if str(error).startswith(self.path) else blame(error, self.path)) from None
+        return found and (found[0], [(dtypes.FLOAT32, shape) for shape in found[1]], [])
 
-    def _find(self, fetches: list[str], feeds: list[str], batch: int) -> bytes | None:
-        if (package := self._stored) is None:
-            return None
-        for threads in (self._runtime.threads, ANY_THREADS):
-            if (section := package.section(stored_name(threads, feeds, fetches, batch))) is not None:
-                return bytes(section.raw())
-        return None
-
-    def _routine(self, fetches: list[str], feeds: list[str]) -> Plan:
+    def _plan_only(self, fetches: list[str], feeds: list[str]) -> Plan:
         with FORK_GATE, self._lock:
             return self._plan(fetches, feeds)[0]
 
@@ -173,8 +161,8 @@ class Model:
             planner = self._planner = Planner(package, env, self.kernels)
         self._guard = planner.guard
         for target in planner.graph.startup:
-            routine = planner.plan_refs([target], [])[0]
-            Callable(self._runtime, routine, (), list, self.path, self._guard)()
+            plan = planner.plan_refs([target], [])[0]
+            Callable(self._runtime, plan, (), list, self.path, self._guard)()
         self._changes_at_start = self.kernels.changes()
         return planner
 

@@ -6,14 +6,13 @@ It does not need a saver, an optimiser, a branch that is never taken, or whateve
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from mmrt.compiler.lowering import LOWERINGS
 from mmrt.compiler.scheduling import MOVES
 from mmrt.errors import UnimplementedError
-from mmrt.graph.model import PLACEHOLDERS, Graph, tensors_of
-from mmrt.graph.node import Ref, ordered, parse_tensor_name
+from mmrt.graph.model import PLACEHOLDERS, Graph
+from mmrt.graph.node import Ref, ordered
 from mmrt.ops import registry
 
 
@@ -21,7 +20,7 @@ def needed_ops(graph: Graph) -> dict[str, str]:
     """Return each op that the model needs, other than the native ones, with a node that uses it."""
     needed: dict[str, str] = {}
     for feeds, fetches in _calls(graph):
-        inputs, outputs = ([graph.aliases.get(ref, ref) for ref in refs] for refs in (feeds, fetches))
+        inputs, outputs = graph.resolved(feeds), graph.resolved(fetches)
         given = set(inputs)
         for node in ordered(graph.nodes, [ref[0] for ref in outputs if ref not in given], given):
             if node.op not in needed and not _is_native(node.op):
@@ -47,10 +46,6 @@ def _calls(graph: Graph) -> Iterator[tuple[list[Ref], list[Ref]]]:
     """Give the feeds and the fetches of each call that the model is there to answer."""
     yield [], graph.startup
     for sides in graph.signatures.values():
-        yield _tensors(sides["inputs"]), _tensors(sides["outputs"])
+        yield graph.names.behind(sides["inputs"].values()), graph.names.behind(sides["outputs"].values())
     if not graph.signatures:
-        yield [*map(parse_tensor_name, graph.inputs())], [*map(parse_tensor_name, graph.results())]
-
-
-def _tensors(side: Mapping[str, Any]) -> list[Ref]:
-    return [ref for described in side.values() for ref in tensors_of(described)]
+        yield list(graph.inputs()), graph.results()

@@ -17,21 +17,19 @@ from mmrt import dtypes
 from mmrt._core import Allocation, Tensor
 from mmrt.dtypes import Array
 from mmrt.errors import DataLossError
-from mmrt.executor._executor import SMALL_CONSTANTS
 from mmrt.graph.model import Graph
+from mmrt.graph.names import Names
 from mmrt.graph.node import TARGET, Node, Opaque, Ref, Shape
 from mmrt.limits import MAX_TENSORS
 from mmrt.ops import registry
+from mmrt.runtime.program_store import PREPARED, SMALL_CONSTANTS
 from mmrt.storage.forms import SIGNATURES, conforms
 from mmrt.storage.package import IndexedPackage
-
-# The number changes whenever the table, the passes or a layout changes meaning.
-TABLE = "plan.3"
 
 
 def read(package: IndexedPackage) -> Graph | None:
     """Return the prepared graph that `package` stores, if it has one that this version can use."""
-    section = package.section(TABLE)
+    section = package.section(PREPARED)
     if section is None:
         return None
     package.section(SMALL_CONSTANTS)  # checked too, as shapes and axes are among them
@@ -59,6 +57,8 @@ def read(package: IndexedPackage) -> Graph | None:
             raise TypeError("its signatures or families are of the wrong form")
         registry.HINTS.update(table["families"])
         graph.signatures, graph.startup = table["signatures"], [refs[i] for i in table["startup"]]
+        if table["names"] is not None:
+            graph.names = Names({name: refs[i] for name, i in table["names"].items()})
         graph.assets = {name: _array(stored, file) for name, stored in table["assets"].items()}
         return graph
 

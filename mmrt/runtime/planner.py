@@ -1,4 +1,4 @@
-"""Planner: a Session's graph, and the routines that are planned from it."""
+"""Planner: a Session's graph, and the plans that are made from it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mmrt.dtypes import DType
 from mmrt.errors import Error, InvalidArgumentError, blame
 from mmrt.executor._executor import Plan
 from mmrt.graph.model import PLACEHOLDERS, Graph, declared
-from mmrt.graph.node import TARGET, Node, Ref, ordered, parse_tensor_name
+from mmrt.graph.node import TARGET, Node, Ref, ordered
 from mmrt.ops import registry
 from mmrt.runtime import plan_store
 from mmrt.runtime.kernels import SessionKernels
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from mmrt.runtime.source import Source
     from mmrt.storage.env import Env
 
-# A routine, the dtype and shape of each feed, and which of the fetches have no value.
+# A plan, the dtype and shape of each feed, and which of the fetches have no value.
 Planned = tuple[Plan, list[tuple[DType | None, tuple[int, ...] | None]], list[bool]]
 
 
@@ -45,15 +45,19 @@ class Planner:
         if graph is None:
             source = self._source(env)
             graph = source.prepare_whole(written=self._written)
-            reads_files = source.is_mapped or indexed is not None
-            self.guard = Guard([*package.files, *source.files.regions] if reads_files else ())
+            reads_files = source.graph.is_mapped or indexed is not None
+            self.guard = Guard([*package.files, *source.graph.other_files] if reads_files else ())
         self.graph = graph
         kernels.assets.update(graph.assets)
 
     def plan(self, fetches: list[str], feeds: list[str]) -> Planned:
-        if len(set(given := [*map(parse_tensor_name, feeds)])) < len(feeds):
+        try:
+            wanted, given = ([self.graph.names.resolve(name) for name in names] for names in (fetches, feeds))
+        except Error as error:
+            raise blame(error, self.path) from None
+        if len(set(given)) < len(given):
             raise InvalidArgumentError(f"a tensor is fed twice in {feeds}")
-        return self.plan_refs([*map(parse_tensor_name, fetches)], given)
+        return self.plan_refs(wanted, given)
 
     def plan_refs(self, fetches: list[Ref], feeds: list[Ref]) -> Planned:
         with plan_store.relying_on(self.path, (Error,)) if self._is_stored else nullcontext():
@@ -61,26 +65,28 @@ class Planner:
 
     def _plan(self, fetches: list[Ref], feeds: list[Ref]) -> Planned:
         graph = self._graph_for(fetches, feeds)
-        inputs, results = ([graph.aliases.get(ref, ref) for ref in refs] for refs in (feeds, fetches))
+        inputs, results = graph.resolved(feeds), graph.resolved(fetches)
         silent = [
             ref not in graph.constants and (ref[1] == TARGET or _gives_nothing(graph.nodes[ref[0]])) for ref in results
         ]
         outputs, given = [ref for ref, nothing in zip(results, silent, strict=True) if not nothing], set(inputs)
         try:
             nodes = ordered(graph.nodes, [ref[0] for ref in results if ref not in given], given)
-            routine = plan(graph, nodes, inputs, outputs, self._kernels)
+            made = plan(graph, nodes, inputs, outputs, self._kernels)
         except Error as error:
             raise blame(error, self.path) from error.__cause__
-        return routine, [declared(graph.nodes[name]) for name, _ in inputs], silent
+        return made, [declared(graph.nodes[name]) for name, _ in inputs], silent
 
     def _graph_for(self, fetches: list[Ref], feeds: list[Ref]) -> Graph:
         whole = self.graph
         if all(map(whole.takes, feeds)) and all(map(whole.gives, fetches)):
             return whole
+        from mmrt.passes.variables import restored
+
         source = self._source(None)
         for ref in (*feeds, *fetches):
             source.check(ref)
-        self._written |= source.written_by(whole)
+        self._written |= restored(whole.nodes.values())
         written = set(self._written)
         graph = source.prepare(fetches, feeds, whole, written)
         if written != self._written:
@@ -89,7 +95,7 @@ class Planner:
         return graph
 
     def _source(self, env: Env | None) -> Source:
-        from mmrt.runtime.source import Source  # imports protobuf, which a prepared graph never needs
+        from mmrt.runtime.source import Source  # imports the passes, which a stored graph never needs
 
         if not isinstance(self._origin, Source):
             self._origin = Source(self._origin, env)

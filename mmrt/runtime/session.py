@@ -85,12 +85,14 @@ class Session:
     @property
     def inputs(self) -> dict[str, Declared]:
         """The dtype and shape of each placeholder, by tensor name. A size of -1 is any; None is unknown."""
-        return self._model.graph.inputs()
+        graph = self._model.graph
+        return {graph.names.of(ref): declared for ref, declared in graph.inputs().items()}
 
     @property
     def outputs(self) -> list[str]:
         """What `convert` pruned the graph to, else its signatures' results, else the tensors that nothing reads."""
-        return self._model.graph.results()
+        graph = self._model.graph
+        return [graph.names.of(ref) for ref in graph.results()]
 
     @cached_property
     def signatures(self) -> Mapping[str, Signature]:

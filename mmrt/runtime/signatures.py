@@ -10,7 +10,7 @@ from mmrt import dtypes
 from mmrt.dtypes import DType
 from mmrt.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from mmrt.executor._executor import Callable
-from mmrt.graph.node import Shape, parse_tensor_name
+from mmrt.graph.node import Shape
 from mmrt.runtime.composites import part_names, put_together, taken_apart
 from mmrt.runtime.model import Model
 
@@ -91,11 +91,9 @@ class Signature:
             hint = "If it is sparse or ragged, convert the model again."
             raise UnimplementedError(f"{self._what} has the composite tensor {composite[0]!r}. {hint}")
         names = [each["tensor"] for _, each in used]
-        if len(set(map(parse_tensor_name, feeds := names[: len(keys)]))) < len(keys):
-            raise InvalidArgumentError(f"{self._what} feeds one tensor from two of {list(keys)}")
         is_dense = not any("parts" in each for each in self._outputs.values())
         arrange = partial(_named, tuple(self._outputs)) if is_dense else partial(_assembled, self._outputs)
-        return self._model.callable(names[len(keys) :], feeds, list(keys), arrange)
+        return self._model.callable(names[len(keys) :], names[: len(keys)], list(keys), arrange)
 
     def __repr__(self) -> str:
         return f"<mmrt signature {self.name!r}: {list(self._inputs)} to {list(self._outputs)}>"

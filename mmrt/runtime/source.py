@@ -1,4 +1,4 @@
-"""A model's graph as its author wrote it, and the files that its constants may read."""
+"""Source: a model's graph as its frontend gave it, from which graphs are prepared."""
 
 from __future__ import annotations
 
@@ -8,73 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from mmrt._core import Allocation, Guard
-from mmrt.errors import Error, NotFoundError, UnimplementedError, blame
-from mmrt.formats import memmapped
-from mmrt.formats.graphdef import graph_of, serving_of
-from mmrt.frontends.tensorflow.restoring import Serving
-from mmrt.graph.functions import Library
-from mmrt.graph.graphdef import decode_nodes
+from mmrt import frontends
+from mmrt.errors import Error, NotFoundError, blame
 from mmrt.graph.model import Graph
-from mmrt.graph.node import Node, Ref, ordered
+from mmrt.graph.names import public_name, suggestion
+from mmrt.graph.node import Ref, ordered
 from mmrt.ops import registry
 from mmrt.passes.folding import Keep
-from mmrt.passes.inlining import inline
 from mmrt.passes.pipeline import Passes, check_port, sinks
 from mmrt.passes.variables import Key, restored
 from mmrt.storage.env import Env
-from mmrt.storage.filesystem import FileSystem, MemmappedFileSystem, Path
-from mmrt.storage.package import IndexedPackage, Package
-
-
-class _Regions(FileSystem):
-    """Asks the caller's `env`. Without one, or for a scheme that it lacks, only the package's own regions exist."""
-
-    def __init__(self, package: Package, env: Env | None) -> None:
-        self.env = env
-        self.regions: set[Allocation] = set()  # the roots of those that `env` gave
-        self.own = MemmappedFileSystem()
-        if package.format in ("mmrt", memmapped.FORMAT):
-            checks = package.index_checks if isinstance(package, IndexedPackage) else None
-            self.own.initialize_from_allocation(package.file, package.path, checks)
-
-    def new_read_only_memory_region_from_file(self, name: Path) -> Allocation:
-        is_own = self.own.initialized and self.own.is_memmapped_package_filename(name)
-        if self.env is not None:
-            try:
-                region = self.env.new_read_only_memory_region_from_file(name)
-                self.regions.update(Guard((region,)).files)
-                return region
-            except UnimplementedError:
-                if not is_own:
-                    raise
-        if not is_own:
-            raise NotFoundError(f"{name!r} is outside the package. A graph reads other files only through `env=`.")
-        return self.own.new_read_only_memory_region_from_file(name)
+from mmrt.storage.package import Package
 
 
 class Source:
-    """`nodes` is the graph with its calls expanded, and with a SavedModel's variables and assets in place.
-
-    Large constants that folding makes are handed to `keep`. Without it, they are made only from a graph whose weights
-    are private already.
-    """
+    """Large constants that folding makes go to `keep`. Without it, they are made only if the weights are private."""
 
     def __init__(self, package: Package, env: Env | None = None, keep: Keep | None = None) -> None:
-        self.path, message = package.path, graph_of(package)
-        self.library = Library(message, self.path)
-        self.files = _Regions(package, env)
-        self.serving: Serving | None = None
-        with self._blaming():
-            self.top_level = decode_nodes(message, self.path)
-            self.nodes = inline(self.top_level, self.library)
-            if (described := serving_of(package)) is not None:
-                self.serving = Serving(self.nodes, described, package, self.files, keep)
-        self.is_mapped = self.serving is not None or any(node.op == "ImmutableConst" for node in self.nodes.values())
-        self.keep = keep or (None if self.is_mapped else np.asarray)
+        self.path = package.path
+        with self.blaming():
+            self.graph = frontends.load(package, env, keep)
+        self.keep = keep or (None if self.graph.is_mapped else np.asarray)
 
     @contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def blaming(self) -> Iterator[None]:
+        """Put the model's path before the message of any error."""
         try:
             yield
         except (Error, MemoryError) as error:
@@ -82,21 +40,18 @@ class Source:
 
     def check(self, ref: Ref) -> None:
         """Raise NotFoundError, with a suggestion, unless the graph has this tensor."""
-        if ref[0] not in self.nodes:
-            from difflib import get_close_matches
+        if ref[0] not in self.graph.nodes:
+            name, known = public_name(ref[0]), map(public_name, self.graph.top_level)
+            raise NotFoundError(f"{self.path} has no node named {name!r}. {suggestion(name, known)}")
+        with self.blaming():
+            check_port(self.graph.nodes[ref[0]], ref[1])
 
-            close = get_close_matches(ref[0], list(self.top_level)[-2000:], 1)
-            hint = f"Did you mean {close[0]!r}?" if close else "`mmrt inspect` lists its inputs and outputs."
-            raise NotFoundError(f"{self.path} has no node named {ref[0]!r}. {hint}")
-        with self._blaming():
-            check_port(self.nodes[ref[0]], ref[1])
-
-    def needed_by(self, outputs: list[Ref] | None) -> list[Node]:
-        with self._blaming():
-            return ordered(self.nodes, self.nodes if outputs is None else [name for name, _ in outputs])
-
-    def missing_ops(self, outputs: list[Ref] | None) -> dict[str, str]:
-        return registry.unrunnable(self.needed_by(outputs))
+    def missing_ops(self, prepared: Graph, is_pruned: bool = False) -> dict[str, str]:
+        """Return each op that mmrt lacks, with a node that uses it. If no outputs were named, every node counts."""
+        nodes = self.graph.nodes
+        roots = [name for name, _ in prepared.outputs] if is_pruned or self.graph.outputs else nodes
+        with self.blaming():
+            return registry.unrunnable(ordered(nodes, roots))
 
     def prepare(self, fetches: list[Ref], feeds: Collection[Ref], earlier: Graph | None, written: set[Key]) -> Graph:
         """Return what `fetches` need when `feeds` are given. Variables that it may write are added to `written`."""
@@ -105,27 +60,22 @@ class Source:
     def prepare_whole(
         self, outputs: list[Ref] | None = None, earlier: Graph | None = None, written: set[Key] | None = None
     ) -> Graph:
-        """Return the graph for `outputs`: by default a SavedModel's signatures, or else all that nothing reads."""
-        serving, chosen = self.serving, outputs is not None
-        if outputs is None:
-            with self._blaming():
-                outputs = serving.outputs() if serving else [r for r in sinks(self.nodes) if r[0] in self.top_level]
-        written = set() if written is None else written
-        if serving is None:
-            return self._prepare(earlier, written, fetches=outputs, optional=not chosen)
-        fetches = [*outputs, *serving.startup]
-        graph = self._prepare(earlier, written, fetches=fetches, feedable=serving.inputs(), optional=not chosen)
-        graph.signatures, graph.assets, graph.startup = serving.signatures, serving.assets, serving.startup
+        """Return the graph for `outputs`: by default those that the model declares, or else all that nothing reads."""
+        source, chosen = self.graph, outputs is not None
+        with self.blaming():
+            if outputs is None:
+                outputs = source.outputs() if source.outputs else sinks(source.nodes, among=source.top_level)
+            feedable = source.names.behind(x for sides in source.signatures.values() for x in sides["inputs"].values())
+        fetches, written = [*outputs, *source.startup], set() if written is None else written
+        graph = self._prepare(earlier, written, fetches=fetches, feedable=feedable, optional=not chosen)
+        graph.names, graph.signatures = source.names, source.signatures
+        graph.assets, graph.startup = source.assets, source.startup
         return graph
 
-    @staticmethod
-    def written_by(graph: Graph) -> set[Key]:
-        return restored(graph.nodes.values())
-
     def _prepare(self, earlier: Graph | None, written: set[Key], **request: Any) -> Graph:
-        with self._blaming():
+        with self.blaming():
             while True:
-                graph = Passes(self.nodes, self.files, self.keep, earlier, written).prepare(**request)
-                if (remaining := self.written_by(graph)) <= written:
+                graph = Passes(self.graph.nodes, self.graph.files, self.keep, earlier, written).prepare(**request)
+                if (remaining := restored(graph.nodes.values())) <= written:
                     return graph
                 written |= remaining

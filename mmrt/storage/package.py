@@ -112,6 +112,10 @@ class Package(Mapping[str, Tensor]):
         """A hash of everything in the package, or None for a format that stores none."""
         return None
 
+    def has_graph(self, section: str) -> bool:
+        """Say whether it holds a graph of the format that a `.mmrt` keeps in this section."""
+        return False
+
     def entry(self, name: str) -> Entry:
         """Describe a tensor without touching its bytes."""
         tensor = self[name]
@@ -296,6 +300,9 @@ class IndexedPackage(Package):
             if (checks := self.index_checks).pending:
                 checks.require(self.index.regions())
             return self.index.arrays()
+
+    def has_graph(self, section: str) -> bool:
+        return self.section(section, checked=False) is not None
 
     def section(self, name: str, *, checked: bool = True) -> Tensor | None:
         """Return a section, such as the graph, once it has passed its checksum; None if the package has none."""

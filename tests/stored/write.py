@@ -13,8 +13,7 @@ import ml_dtypes
 import numpy as np
 
 import mmrt
-from mmrt.executor._executor import PROGRAMS
-from mmrt.runtime.plan_store import TABLE
+from mmrt.runtime.program_store import PROGRAMS
 
 FOLDER = Path(__file__).parent
 METADATA = {"step": "9", "título": "a\nb", "": ""}
@@ -73,7 +72,7 @@ def _random(*shape):
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        path = FOLDER / f"{name}-{mmrt.__version__}{'' if name == 'weights' else f'-{TABLE}-{PROGRAMS}'}.mmrt"
+        path = FOLDER / f"{name}-{mmrt.__version__}{'' if name == 'weights' else f'-{PROGRAMS}'}.mmrt"
         if path.exists():
             sys.exit(f"{path} exists, and must stay as it was written")
         with tempfile.TemporaryDirectory() as scratch:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Container, Iterable, Mapping
 
 from mmrt.graph.node import Node, Ref, ordered
 from mmrt.ops import registry
-from mmrt.passes.inlining import INSIDE
 from mmrt.passes.pipeline import sinks
 from mmrt.passes.variables import VARIABLES, may_write
 
@@ -104,7 +103,7 @@ def _read_by_losses(flow: _Flow, head: Collection[str], labelled: set[str], laye
     return {ref for name in inside for ref in flow.nodes[name].inputs if ref[0] in head and ref[0] not in inside}
 
 
-def guess_outputs(source: Mapping[str, Node]) -> list[Ref]:
+def guess_outputs(source: Mapping[str, Node], top_level: Container[str]) -> list[Ref]:
     nodes = _with_feeds(source)
     flow, training = _Flow(nodes), _training(nodes)
     placeholders = flow.having(("Placeholder", "PlaceholderV2"))
@@ -116,7 +115,7 @@ def guess_outputs(source: Mapping[str, Node]) -> list[Ref]:
     labels = placeholders & flow.before(gradients) - flow.before(layers) if layers else set()
     labelled = flow.after(labels) & usable
     usable -= labelled | _only_updating(flow, writes, labelled)
-    found = set(sinks({name: nodes[name] for name in usable}))
+    found = set(sinks({name: nodes[name] for name in usable}, top_level))
     if gradients and (layers := layers & usable):
         head = flow.after(layers, flow.having(_SHAPES)) & usable
         head -= flow.before(name for layer in layers for name in flow.inputs(layer))
@@ -124,5 +123,5 @@ def guess_outputs(source: Mapping[str, Node]) -> list[Ref]:
         found |= _read_by_losses(flow, head, labelled, layers)
         found |= {(name, 0) for name in head if name in layers or nodes[name].op in _DECISIONS}
     position = {name: at for at, name in enumerate(nodes)}
-    fetchable = [ref for ref in found if ref[0] in source and INSIDE not in ref[0]]
+    fetchable = [ref for ref in found if ref[0] in top_level]
     return sorted(fetchable, key=lambda ref: (position[ref[0]], ref[1]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from mmrt.dtypes import Array
 from mmrt.errors import DataLossError, NotFoundError, UnimplementedError
 from mmrt.formats.bundle import array_of
 from mmrt.frontends.tensorflow.predictions import guess_outputs
-from mmrt.graph.model import PLACEHOLDERS, tensors_of
-from mmrt.graph.node import TARGET, Node, Ref, Shape, ordered, origin, parse_tensor_name
+from mmrt.graph.model import PLACEHOLDERS
+from mmrt.graph.names import Names, parse_tensor_name
+from mmrt.graph.node import TARGET, Node, Ref, Shape, ordered, origin
 from mmrt.ops import registry
 from mmrt.passes.folding import Keep
 from mmrt.passes.inlining import INSIDE
@@ -31,12 +32,13 @@ class Serving:
     def __init__(
         self,
         nodes: dict[str, Node],
+        top_level: Container[str],
         described: Mapping[str, Any],
         package: Package,
         files: FileSystem,
         keep: Keep | None,
     ) -> None:
-        self.nodes, self.package, self.keep, self.described = nodes, package, keep, described
+        self.nodes, self.top_level, self.package, self.keep, self.described = nodes, top_level, package, keep, described
         self.omitted = set(described.get("omitted", ()))
         self.arrays: dict[str, Array] = {}  # the package's tensors that were read
         self.readers: dict[str, set[Key]] = {}  # the variables that start from each
@@ -76,18 +78,13 @@ class Serving:
         op = tensor and self.nodes[self.known(tensor, f"the signature {signature!r}")[0]].op
         return {**described, "optional": op == "PlaceholderWithDefault"}
 
-    def inputs(self) -> list[Ref]:
-        return self.tensors("inputs")
-
     def outputs(self) -> list[Ref]:
         """Return what the signatures give or, where there are none, a guess at the model's predictions."""
         if "outputs" in self.described:
             return [(name, port) for name, port in self.described["outputs"]]
-        return self.tensors("outputs") if self.signatures else guess_outputs(self.nodes)
-
-    def tensors(self, side: str) -> list[Ref]:
-        described = [each for sides in self.signatures.values() for each in sides[side].values()]
-        return list(dict.fromkeys(ref for each in described for ref in tensors_of(each)))
+        if not self.signatures:
+            return guess_outputs(self.nodes, self.top_level)
+        return Names().behind(each for sides in self.signatures.values() for each in sides["outputs"].values())
 
     def stored(self, name: str) -> Array:
         if name not in self.package:
@@ -124,7 +121,7 @@ class Serving:
                     self.readers.setdefault(names.get(id(value), ""), set()).add(key_of(variable))
             elif node.inputs and node.name in nodes and node.op not in PLACEHOLDERS and not registry.can_fold(node.op):
                 others.append((node.name, TARGET))
-        for original, copy in _saved_as_copies(nodes) if is_function else ():
+        for original, copy in _saved_as_copies(nodes, self.top_level) if is_function else ():
             if copy in initial and original not in initial:
                 initial[original] = initial[copy]
                 self.readers.setdefault(names.get(id(initial[copy]), ""), set()).add(original)
@@ -147,25 +144,20 @@ class Serving:
             for name, part in zip(names, lists[1], strict=True)
         ]
 
-    def pruned_to(self, outputs: list[Ref]) -> dict[str, Any]:
-        """Keep only the signatures and the checkpoint's tensors that `outputs` need, and return the new description."""
+    def pruned_to(self, outputs: list[Ref], signatures: Mapping[str, Any]) -> dict[str, Any]:
+        """Keep only the checkpoint's tensors that `outputs` need, and return the new description."""
         variables = self.variables_of([*outputs, *self.startup])
         self.omitted |= {name for name, readers in self.readers.items() if name and readers.isdisjoint(variables)}
-        self.signatures = {
-            name: sides
-            for name, sides in self.signatures.items()
-            if all((refs := tensors_of(each)) and {*refs} <= {*outputs} for each in sides["outputs"].values())
-        }
-        return {**self.described, "signatures": self.signatures, "omitted": sorted(self.omitted), "outputs": outputs}
+        return {**self.described, "signatures": signatures, "omitted": sorted(self.omitted), "outputs": outputs}
 
 
-def _saved_as_copies(nodes: Mapping[str, Node]) -> Iterator[tuple[Key, Key]]:
+def _saved_as_copies(nodes: Mapping[str, Node], top_level: Container[str]) -> Iterator[tuple[Key, Key]]:
     """Yield each variable that another is initialised from, and that other.
 
     Given a Keras 3 model, `tf.saved_model.save` writes a saver for such copies, but signatures that read the originals.
     """
     for node in nodes.values():
-        if node.op == "AssignVariableOp" and INSIDE not in node.name and len(node.inputs) == 2:
+        if node.op == "AssignVariableOp" and node.name in top_level and len(node.inputs) == 2:
             copy, read = (nodes[name] for name, _ in node.inputs)
             if read.op == "ReadVariableOp" and read.inputs:
                 yield key_of(nodes[read.inputs[0][0]]), key_of(copy)
