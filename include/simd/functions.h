@@ -1,7 +1,42 @@
-/* Elementary functions on vectors, good to a few units in the last place. The coefficients are minimax fits. */
+/* The elementwise ops, and the functions on vectors that they are made of. */
 #ifndef MMRT_FUNCTIONS_H
 #define MMRT_FUNCTIONS_H
 
+/* Each op's code, name, number of inputs, and result from the vectors `a` and `b`. Stored programs hold the codes,
+   so one is never changed or used again. WHEN and UNLESS give -0, as adding that changes no number. */
+#define MMRT_ELEMENTWISE_OPS(OP)                             \
+    OP(0, COPY, 1, a)                                        \
+    OP(1, ADD, 2, a + b)                                     \
+    OP(2, SUB, 2, a - b)                                     \
+    OP(3, MUL, 2, a * b)                                     \
+    OP(4, DIV, 2, a / b)                                     \
+    OP(5, MAX, 2, maximum(a, b))                             \
+    OP(6, MIN, 2, minimum(a, b))                             \
+    OP(7, POW, 2, power(a, b))                               \
+    OP(8, LEAKY, 2, choose(a > 0.0f, a, a * b))              \
+    OP(9, LESS, 2, choose(a < b, splat(1), splat(0)))        \
+    OP(10, AT_MOST, 2, choose(a <= b, splat(1), splat(0)))   \
+    OP(11, EQUAL, 2, choose(a == b, splat(1), splat(0)))     \
+    OP(12, WHEN, 2, choose(b != 0.0f, a, -splat(0)))         \
+    OP(13, UNLESS, 2, choose(b == 0.0f, a, -splat(0)))       \
+    OP(14, GATE, 2, b / (1.0f + exponential(-a)))            \
+    OP(15, RAMP, 1, ramp(a, terms))                          \
+    OP(16, ELU, 2, elu(a, b))                                \
+    OP(17, ABS, 1, absolute(a))                              \
+    OP(18, SQRT, 1, square_root(a))                          \
+    OP(19, EXP, 1, exponential(a))                           \
+    OP(20, LOG, 1, logarithm(a))                             \
+    OP(21, TANH, 1, hyperbolic_tangent(a))                   \
+    OP(22, SIGMOID, 1, sigmoid(a))                           \
+    OP(23, ERF, 1, error_function(a))                        \
+    OP(24, ERFC, 1, complementary_error_function(a))         \
+    OP(25, SOFTPLUS, 1, softplus(a))
+
+/* Each row op's code and name, the op that combines two partial results, and what those start from. */
+#define MMRT_ROW_OPS(OP) OP(128, ROW_SUM, OP_ADD, 0) OP(129, ROW_MAX, OP_MAX, -INFINITY)
+
+/* The rest is built once per instruction set. It is good to a few units in the last place, by minimax fits. */
+#ifdef MMRT_ISA
 #include "vector.h"
 
 #define POLYNOMIAL(x, ...) horner(x, (const float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}) / sizeof(float))
@@ -91,4 +126,5 @@ static vec power(vec x, vec y) {
     return x;
 }
 
+#endif
 #endif

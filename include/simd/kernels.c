@@ -2,13 +2,13 @@
 #include "kernels.h"
 
 #include "gemm.h"
-#include "map.h"
+#include "elementwise.h"
 #include "window.h"
 #include "winograd.h"
 
 #define TABLE_(isa)                                                                                    \
-    const Kernels mmrt_kernels_##isa = {#isa, TILE_VECTORS * LANES, gemm, gemm_without_filler, has_nan, \
-                                        window, winograd_suits, winograd_input, winograd_output, map}
+    const Microkernels mmrt_kernels_##isa = {#isa, TILE_VECTORS * LANES, gemm, gemm_without_filler, has_nan, \
+                                        window, winograd_suits, winograd_input, winograd_output, elementwise}
 #define TABLE(isa) TABLE_(isa)
 
 TABLE(MMRT_ISA);

@@ -4,6 +4,8 @@
 
 #include <stddef.h>
 
+#include "functions.h"
+
 enum { MMRT_PANEL = 16 }; /* columns in a panel of packed weights: one cache line, on every instruction set */
 
 /* What happens to a sum on its way to memory: clamp((sum + bias) * scale + shift + residual). NULL skips a term. */
@@ -37,7 +39,7 @@ typedef struct {
 } Strip;
 
 /* WINDOW_MAX passes NaN on, as a reduction does. WINDOW_MAX_POOL passes over it, and starts at the lowest finite float. */
-typedef enum { WINDOW_DEPTHWISE, WINDOW_MAX, WINDOW_SUM, WINDOW_MEAN, WINDOW_MAX_POOL } WindowKind;
+typedef enum { WINDOW_DEPTHWISE = 0, WINDOW_MAX = 1, WINDOW_SUM = 2, WINDOW_MEAN = 3, WINDOW_MAX_POOL = 4 } WindowKind;
 
 /* One output row of a depthwise convolution or a pooling, channels last. */
 typedef struct {
@@ -65,17 +67,25 @@ typedef struct {
     int direct; /* skip the transform: the points are the pixels themselves, row by row */
 } Patch;
 
-typedef enum {
-    MAP_COPY, MAP_ADD, MAP_SUB, MAP_MUL, MAP_DIV, MAP_MAX, MAP_MIN, MAP_POW, MAP_LEAKY,
-    MAP_LESS, MAP_AT_MOST, MAP_EQUAL, /* 1 or 0 */
-    MAP_WHEN, MAP_UNLESS, /* a, or else -0, by whether b is nonzero. Adding -0 changes no number */
-    MAP_GATE, /* sigmoid(a) * b */
-    MAP_RAMP, /* clamp((a + b[0]) * b[1] + b[2], b[3], b[4]) */
-    MAP_ABS, MAP_SQRT, MAP_EXP, MAP_LOG, MAP_TANH, MAP_SIGMOID, MAP_ERF, MAP_ERFC, MAP_SOFTPLUS, MAP_ELU,
-    MAP_ROW_SUM, MAP_ROW_MAX,
-} MapOp;
+#define MMRT_OPCODE(code, name, ...) OP_##name = code,
+typedef enum { MMRT_ELEMENTWISE_OPS(MMRT_OPCODE) MMRT_ROW_OPS(MMRT_OPCODE) } Opcode;
 
-/* A matrix in memory. `column` is 1, or 0 to repeat a value along each row; MAP_COPY reads any stride. */
+typedef struct {
+    const char *name; /* NULL for a code that means nothing */
+    int inputs, reduces;
+} OpInfo;
+
+static inline OpInfo mmrt_op_info(ptrdiff_t code) {
+#define MMRT_ELEMENTWISE_INFO(code, name, inputs, result) case code: return (OpInfo){#name, inputs, 0};
+#define MMRT_ROW_INFO(code, name, combine, start) case code: return (OpInfo){#name, 1, 1};
+    switch (code) { MMRT_ELEMENTWISE_OPS(MMRT_ELEMENTWISE_INFO) MMRT_ROW_OPS(MMRT_ROW_INFO) }
+    return (OpInfo){NULL, 0, 0};
+}
+
+/* OP_RAMP is clamp((a + before) * factor + after, floor, ceiling). Its `b` holds those terms. */
+enum { RAMP_BEFORE, RAMP_FACTOR, RAMP_AFTER, RAMP_FLOOR, RAMP_CEILING, RAMP_TERMS };
+
+/* A matrix in memory. `column` is 1, or 0 to repeat a value along each row; OP_COPY reads any stride. */
 typedef struct {
     float *data;
     ptrdiff_t row, column;
@@ -92,19 +102,19 @@ typedef struct {
     int (*winograd_suits)(const Patch *, const float *gains, ptrdiff_t rows, ptrdiff_t columns);
     void (*winograd_input)(const Patch *);
     void (*winograd_output)(const Patch *, const Epilogue *);
-    /* out = op(a, b) over rows x columns; the MAP_ROW ops write one value per row. */
-    void (*map)(MapOp, ptrdiff_t rows, ptrdiff_t columns, const Matrix *out, const Matrix *a, const Matrix *b);
-} Kernels;
+    /* out = op(a, b) over rows x columns; a row op writes one value per row. */
+    void (*elementwise)(Opcode, ptrdiff_t rows, ptrdiff_t columns, const Matrix *out, const Matrix *a, const Matrix *b);
+} Microkernels;
 
-extern const Kernels mmrt_kernels_portable;
+extern const Microkernels mmrt_kernels_portable;
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 
-extern const Kernels mmrt_kernels_avx2, mmrt_kernels_avx512;
+extern const Microkernels mmrt_kernels_avx2, mmrt_kernels_avx512;
 
 /* Fill `found` with the tables that this CPU can run, fastest first, and return their number. */
-static inline int mmrt_supported_kernels(const Kernels *found[3]) {
+static inline int mmrt_supported_kernels(const Microkernels *found[3]) {
     int count = 0;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
         if (__builtin_cpu_supports("avx512f")) found[count++] = &mmrt_kernels_avx512;
@@ -122,7 +132,7 @@ static inline unsigned mmrt_flush_subnormals(void) {
 }
 static inline void mmrt_restore_subnormals(unsigned before) { _mm_setcsr(before); }
 #else
-static inline int mmrt_supported_kernels(const Kernels *found[3]) {
+static inline int mmrt_supported_kernels(const Microkernels *found[3]) {
     found[0] = &mmrt_kernels_portable;
     return 1;
 }

@@ -1,10 +1,9 @@
-"""From recorded work on symbolic values to a tape of native steps. It runs for every new input shape."""
+"""From recorded work on symbolic values to bytecode. It runs for every new input shape."""
 
 cimport cython
 cimport numpy as cnp
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
 from libc.math cimport INFINITY, fabs, frexp
-from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcmp, memcpy, memset
 
 from mmrt._core cimport as_results
@@ -16,7 +15,7 @@ from math import prod
 
 import numpy as np
 
-from mmrt.executor._executor import MAP_OPS, WINDOW_KINDS
+from mmrt.executor._executor import OPCODES, WINDOW_KINDS
 
 cnp.import_array()
 
@@ -25,6 +24,7 @@ ctypedef Py_ssize_t ssize
 PANEL = MMRT_PANEL
 
 include "codegen/operands.pxi"
+include "codegen/writer.pxi"
 include "codegen/values.pxi"
 include "codegen/recorder.pxi"
 include "codegen/anchors.pxi"
@@ -33,4 +33,5 @@ include "codegen/groups.pxi"
 include "codegen/peepholes.pxi"
 include "codegen/conv_blocks.pxi"
 include "codegen/gemm_pairs.pxi"
+include "codegen/arena.pxi"
 include "codegen/fusion.pxi"

@@ -1,24 +1,114 @@
-# The tape: a program as 64-bit words. `_compiler` writes it, `_native` reads it, and a package may store it.
+# The bytecode: a program as records of 64-bit words. `_codegen` writes it, `_executor` reads it, and a package may
+# store it. It is a Header, the numbers that the compiler made, the operands, and then each step's kind and records.
+#
+# Sizes and strides count elements. Changing a record or a number here calls for a new version of stored programs.
+
+from libc.stdint cimport int64_t, uint32_t
+from libc.string cimport memcpy
+
+ctypedef int64_t word
+ctypedef int64_t OperandId  # a position among the program's operands, from 1; or 0 for none
 
 cdef extern from *:  # far above any memory, and far below where the steps' arithmetic would overflow
     const Py_ssize_t MAX_SIZE "((Py_ssize_t)1 << 40)"
+    const Py_ssize_t MAX_ADDRESS "((Py_ssize_t)1 << 52)"
 
 cdef enum:
-    MAX_LEAD = 8        # axes that the number of an operand's row may be split over
+    MAX_LEAD = 8           # axes that the number of an operand's row may be split over
     MAX_WINDOW = 1 << 20
-    MAX_MAPS = 64       # in one formula, which bounds its scratch memory
-    PACKED_DEPTH = 768  # rows of packed weights in one pass: two strips, one in use and one arriving, stay in L2
+    MAX_INSTRUCTIONS = 64  # in one fused elementwise kernel, which bounds its scratch memory
+    PACKED_DEPTH = 768     # rows of packed weights in one pass: two strips, one in use and one arriving, stay in L2
+    CACHE_LINE = 64        # bytes
+    FLOAT32 = 1            # a dtype, by its code in `mmrt.dtypes`
 
-# What an operand's offset counts from. Each input and output of a run has its own base, from FIRST_ARRAY up.
+cdef enum StepKind:
+    ELEMENTWISE_STEP = 0, GEMM_STEP = 1, WINDOW_STEP = 2, WINOGRAD_STEP = 3, CONV_BLOCK_STEP = 4, GEMM_PAIR_STEP = 5
+
+# What an operand's offset counts from. A band is the few rows that one part of a fused step hands the next. A
+# temporary lives inside one elementwise kernel, and its offset is its number. Each input and result has its own base.
 cdef enum:
-    CONSTANT, NUMBERS, ARENA, INPUT_BAND, OUTPUT_BAND, FIRST_ARRAY
+    CONSTANT = 0, NUMBERS = 1, ARENA = 2, INPUT_BAND = 3, OUTPUT_BAND = 4, TEMPORARY = 5, FIRST_ARRAY = 6
+
+ctypedef struct Header:
+    word arena_lines, number_words, operands, steps
+
+# Rows whose elements lie `column` apart, from `offset` bytes. A row's number splits over `rank` axes, outermost first.
+ctypedef struct Operand:
+    word dtype, base, offset, column, rank
+    word sizes[MAX_LEAD]  # of these two, only the first `rank` are written
+    word strides[MAX_LEAD]
 
 cdef enum:
-    FORMULA_STEP, GEMM_STEP, WINDOW_STEP, WINOGRAD_STEP, CHAIN_STEP, PAIR_STEP
+    OPERAND_WORDS = 5  # before its sizes
 
-# The epilogue's terms, in the order that it applies them.
-cdef enum:
-    BIAS, SCALE, SHIFT, RESIDUAL, LOW, HIGH
+# out = op(a, b). A unary op's `b` is its `a`. A narrow instruction works on one value of each row.
+ctypedef struct InstructionRecord:
+    word op, is_narrow
+    OperandId out, a, b
+
+# Followed by its instructions.
+ctypedef struct ElementwiseRecord:
+    word rows, columns, instructions
+
+# Follows each GEMM, window and Winograd record, and is followed by its instructions. The step's sums go through
+# out = clamp((sum + bias) * scale + shift + residual, low, high), and then through those.
+ctypedef struct PostOpsRecord:
+    OperandId out, bias, scale, shift, residual
+    word clamps, low_bits, high_bits, instructions
+
+# For each of `batches`, C[m, n] = A[m, k] B[k, n]. It is followed by the `spans` that make up a row of `a`, as an
+# offset and a length each. `b` has a row for each batch, which is where its matrix starts.
+ctypedef struct GemmRecord:
+    OperandId a, b
+    word batches, m, n, spans
+    word groups, group_stride  # each group of columns reads A from `group_stride` further on
+    word is_packed, b_row      # B lies in panels, or else has this stride between rows
+    word has_filler            # each -0 in B only pads a filter, and multiplies nothing
+
+# A batch of images, channels last, and where a window's outputs lie on each. `x` has a row for each image.
+ctypedef struct Images:
+    OperandId x
+    word count, height, width, channels, row_stride, pixel_stride
+    word top, left, out_height, out_width  # the first two are padding
+
+ctypedef struct Slide:
+    word taps, stride, dilation
+
+# A depthwise convolution or a pooling.
+ctypedef struct WindowRecord:
+    Images images
+    Slide down, across
+    word kind, zero_padded  # a maximum may take the padding for zeros
+    OperandId weights
+
+# A 3x3 convolution to `count` channels, in patches of `size` x `size` outputs.
+ctypedef struct WinogradRecord:
+    Images images
+    word size, count
+    OperandId filters      # at each point of the transform, a matrix in panels
+    OperandId taps, gains  # the filters as they came, and how strongly they weigh each input channel
+
+# Followed by a GEMM if it has a producer, a window, and a GEMM if it has a consumer. A pair has only its two GEMMs.
+ctypedef struct ConvBlockRecord:
+    word has_producer, has_consumer
+    word by_columns, rounds  # tasks split the channels and not the rows; each thread gets this many
+
+
+cdef inline word bits_of(float number) noexcept:
+    cdef uint32_t bits
+    memcpy(&bits, &number, sizeof(float))
+    return bits
+
+
+cdef inline float float_of(uint32_t bits) noexcept:
+    cdef float number
+    memcpy(&number, &bits, sizeof(float))
+    return number
+
+
+cdef inline Py_ssize_t item_size(word dtype) noexcept nogil:
+    """Return the bytes of one element, or 0 for a dtype that no step takes."""
+    return sizeof(float) if dtype == FLOAT32 else 0
 
 
 cdef inline Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) noexcept nogil:

@@ -7,7 +7,7 @@ import numpy as np
 from mmrt._core import Allocation, Guard
 from mmrt.dtypes import Array
 
-MAP_OPS: dict[str, int]
+OPCODES: dict[str, int]
 WINDOW_KINDS: dict[str, int]
 
 _Sizes = tuple[int, ...]

@@ -7,7 +7,7 @@ from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport PyObject
 from libc.math cimport ceil
-from libc.stdint cimport INT32_MAX, UINT32_MAX, int32_t, int64_t, uint32_t, uint64_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint32_t, uint64_t
 from libc.string cimport memmove, memset
 
 from mmrt._arrays cimport is_unshared, references
@@ -22,8 +22,13 @@ from math import prod
 import numpy as np
 
 from mmrt.errors import (
-    DataLossError, Error, FailedPreconditionError, InvalidArgumentError, NotFoundError, ResourceExhaustedError, blame,
+    DataLossError, Error, FailedPreconditionError, InvalidArgumentError, NotFoundError, ResourceExhaustedError,
+    UnimplementedError, blame,
 )
+
+cdef extern from "Python.h":
+    PyObject** tuple_items "PySequence_Fast_ITEMS"(object sequence)
+    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
 
 cnp.import_array()
 
@@ -33,6 +38,7 @@ include "reader.pxi"
 include "steps/step.pxi"
 include "pool.pxi"
 include "steps/elementwise.pxi"
+include "steps/post_ops.pxi"
 include "steps/gemm.pxi"
 include "steps/window.pxi"
 include "steps/winograd.pxi"
@@ -41,10 +47,12 @@ include "steps/gemm_pair.pxi"
 include "prefetch.pxi"
 include "slices.pxi"
 include "arenas.pxi"
+include "runtime.pxi"
 include "program.pxi"
 include "program_cache.pxi"
 include "scalars.pxi"
 include "plan.pxi"
+include "callable.pxi"
 
 
 def thread_class(threads):

@@ -51,16 +51,22 @@ cdef extern from "simd/kernels.h" nogil:
         ptrdiff_t point, channels
         bint direct
 
-    ctypedef enum MapOp:
-        MAP_COPY, MAP_ADD, MAP_SUB, MAP_MUL, MAP_DIV, MAP_MAX, MAP_MIN, MAP_POW, MAP_LEAKY, MAP_ABS, MAP_SQRT
-        MAP_GATE, MAP_RAMP, MAP_LESS, MAP_AT_MOST, MAP_EQUAL, MAP_WHEN, MAP_UNLESS
-        MAP_EXP, MAP_LOG, MAP_TANH, MAP_SIGMOID, MAP_ERF, MAP_ERFC, MAP_SOFTPLUS, MAP_ELU, MAP_ROW_SUM, MAP_ROW_MAX
+    ctypedef enum Opcode:  # only those that the compiler treats specially
+        OP_COPY, OP_ADD, OP_MUL, OP_DIV, OP_MAX, OP_MIN, OP_GATE, OP_RAMP, OP_SIGMOID, OP_ROW_SUM, OP_ROW_MAX
+
+    ctypedef struct OpInfo:
+        const char* name
+        int inputs
+        bint reduces
+
+    OpInfo op_info "mmrt_op_info"(ptrdiff_t code)
+    enum: RAMP_BEFORE, RAMP_FACTOR, RAMP_AFTER, RAMP_FLOOR, RAMP_CEILING, RAMP_TERMS
 
     ctypedef struct Matrix:
         float* data
         ptrdiff_t row, column
 
-    ctypedef struct Kernels:
+    ctypedef struct Microkernels:
         const char* name
         ptrdiff_t strip_columns
         void (*gemm)(const Strip*) noexcept nogil
@@ -70,8 +76,8 @@ cdef extern from "simd/kernels.h" nogil:
         int (*winograd_suits)(const Patch*, const float*, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*winograd_input)(const Patch*) noexcept nogil
         void (*winograd_output)(const Patch*, const Epilogue*) noexcept nogil
-        void (*map)(MapOp, ptrdiff_t, ptrdiff_t, const Matrix*, const Matrix*, const Matrix*) noexcept nogil
+        void (*elementwise)(Opcode, ptrdiff_t, ptrdiff_t, const Matrix*, const Matrix*, const Matrix*) noexcept nogil
 
-    int mmrt_supported_kernels(const Kernels** found)
+    int mmrt_supported_kernels(const Microkernels** found)
     unsigned mmrt_flush_subnormals()
     void mmrt_restore_subnormals(unsigned before)

@@ -1,4 +1,5 @@
 # Arena: the memory of one run. Arenas: those that a Session keeps for its next runs.
+# Uses pool.pxi: forks.
 
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 
@@ -26,7 +27,7 @@ cdef class Arena:
         cdef size_t slack = HUGE_PAGE if size >= HUGE_PAGE else 1
         cdef void* mapping = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
         if mapping == MAP_FAILED:
-            raise ResourceExhaustedError(f"cannot allocate the {size} bytes that this run needs. Is the batch too large?")
+            raise ResourceExhaustedError(f"cannot allocate the {size} bytes that a run needs. Is the batch too large?")
         self.mapping, self.mapped, self.size = mapping, size + slack, size
         self.data = <char*>((<size_t>mapping + slack - 1) // slack * slack)
         prefer_huge_pages(self.data, size // HUGE_PAGE * HUGE_PAGE)

@@ -1,12 +1,8 @@
-# Plan: a plan's calls in order. A branch is calls that may be skipped, and a loop is a call that repeats a routine.
-
-cdef extern from "Python.h":
-    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
-
-cdef str NO_VALUE = "an input has no value, as it comes from a branch or a loop that did not run"
+# Plan: calls in order. A branch is calls that may be skipped, and a loop is a call that repeats a plan.
+# Uses step.pxi: allocate; program_cache.pxi: NO_VALUE, ProgramCache; scalars.pxi: Shortcut.
 
 
-cdef ssize* numbers(values) except NULL:
+cdef ssize* terminated(values) except NULL:
     """Return the integers in `values`, followed by -1."""
     cdef ssize* listed = <ssize*>allocate(len(values) + 1, sizeof(ssize))
     for position, value in enumerate([*values, -1]):
@@ -16,11 +12,11 @@ cdef ssize* numbers(values) except NULL:
 
 @cython.final
 cdef class Call:
-    """A kernel, a ProgramCache or a Loop, with the slots that it reads, the (output, slot) pairs that it writes, and the
+    """A kernel, a ProgramCache or a Loop, with the slots that it reads, the (output, slot) pairs it writes, and the
     slots that nothing reads after it. A kernel of None passes on the first of its inputs that is not None.
 
-    It is skipped, leaving its results None, unless each of the slots `guards` holds something. A kernel that `takes`
-    one of its inputs is told when nobody else can see that.
+    It is skipped, leaving its results None, unless each slot in `predicates` holds something. A kernel that can reuse
+    the memory of its input `donated` is told when nobody else can see that.
     """
 
     cdef readonly object kernel
@@ -28,23 +24,23 @@ cdef class Call:
     cdef ssize* reads
     cdef ssize* writes
     cdef ssize* frees
-    cdef ssize* guards
-    cdef ssize count, takes
+    cdef ssize* predicates
+    cdef ssize count, donated
     cdef Shortcut shortcut
 
-    def __cinit__(self, kernel, str label, reads, writes, frees, guards, takes=None, Shortcut shortcut=None):
+    def __cinit__(self, kernel, str label, reads, writes, frees, predicates, donated=None, Shortcut shortcut=None):
         self.kernel, self.label, self.count = kernel, label, len(reads)
-        self.takes = takes if takes in range(self.count) else -1
+        self.donated = donated if donated in range(self.count) else -1
         if shortcut is not None and shortcut.inputs == self.count and [output for output, _ in writes] == [0]:
             self.shortcut = shortcut
-        self.reads, self.frees, self.guards = numbers(reads), numbers(frees), numbers(guards)
-        self.writes = numbers([number for pair in writes for number in pair])
+        self.reads, self.frees, self.predicates = terminated(reads), terminated(frees), terminated(predicates)
+        self.writes = terminated([number for pair in writes for number in pair])
 
     def __dealloc__(self):
         PyMem_Free(self.reads)
         PyMem_Free(self.writes)
         PyMem_Free(self.frees)
-        PyMem_Free(self.guards)
+        PyMem_Free(self.predicates)
 
     cdef inline int release(self, list slots) except -1:
         cdef ssize* slot = self.frees
@@ -54,7 +50,7 @@ cdef class Call:
         return 0
 
     cdef int run(self, list slots, list timings) except -1:
-        cdef ssize* slot = self.guards
+        cdef ssize* slot = self.predicates
         cdef ssize position
         while slot[0] >= 0:
             if slots[slot[0]] is None:
@@ -88,7 +84,7 @@ cdef class Call:
         return 0
 
     cdef inline list call_kernel(self, list arguments, list timings):
-        cdef PyObject* offered = tuple_items(arguments)[self.takes] if self.takes >= 0 else NULL
+        cdef PyObject* offered = tuple_items(arguments)[self.donated] if self.donated >= 0 else NULL
         cdef bint donate = offered and references(offered) == 1 and cnp.PyArray_CheckExact(<object>offered)
         donate = donate and is_unshared(<cnp.ndarray>offered)
         PyErr_CheckSignals()  # a kernel that is a ufunc never looks
@@ -195,107 +191,3 @@ cdef class Loop:
         if timings is not None:
             timings += totals.values()
         return exits
-
-
-@cython.final
-cdef class Feed:
-    """One input of a callable. `convert` is called only for a value that is not already what the graph wants."""
-
-    cdef object dtype, convert
-    cdef tuple shape
-
-    def __cinit__(self, dtype, shape, convert):
-        self.dtype = None if dtype is None or dtype.hasobject else dtype
-        self.shape, self.convert = None if shape is None else tuple(shape), convert
-
-    cdef bint fits(self, value) except -1:
-        cdef ssize axis, size
-        if not cnp.PyArray_CheckExact(value) or (<cnp.ndarray>value).descr is not self.dtype:
-            return False
-        if self.shape is None:
-            return True
-        if (<cnp.ndarray>value).ndim != len(self.shape):
-            return False
-        for axis in range(len(self.shape)):
-            size = self.shape[axis]
-            if size >= 0 and size != (<cnp.ndarray>value).shape[axis]:
-                return False
-        return True
-
-
-@cython.final
-cdef class Callable:
-    """A plan for fixed fetches and feeds. Call it with one value per feed."""
-
-    cdef Runtime runtime
-    cdef public Plan routine
-    cdef tuple feeds
-    cdef object arrange, __weakref__
-    cdef str path
-    cdef Guard guard
-
-    def __cinit__(self, Runtime runtime not None, Plan routine not None, feeds, arrange, str path, Guard guard not None):
-        self.guard = guard
-        self.runtime, self.routine, self.feeds, self.arrange, self.path = runtime, routine, tuple(feeds), arrange, path
-
-    def __call__(self, *values):
-        return self.run(values, None)
-
-    def close(self):
-        """Let go of the plan, and with it of the mapping. A run in progress has its own hold on both."""
-        self.routine, self.guard = Plan((), [], ()), Guard()
-
-    def profile(self, *values):
-        """Run once, and return (label, seconds, floating-point operations, is native) for each step."""
-        timings = []
-        self.run(values, timings)
-        return timings
-
-    cdef run(self, tuple values, list timings):
-        if self.runtime.closed:
-            raise FailedPreconditionError(f"the Session of {self.path} is closed")
-        cdef Plan routine = self.routine  # another thread may replace these
-        cdef Guard guard = self.guard
-        for value in values:
-            if root_of(value) is not None:  # a feed that is mapped too
-                guard = Guard((*guard.files, *values))
-                break
-        guard.enter()
-        try:
-            return self.run_guarded(routine, values, timings)
-        finally:
-            guard.leave()
-
-    cdef inline run_guarded(self, Plan routine, tuple values, list timings):
-        if len(values) != len(self.feeds):
-            raise InvalidArgumentError(f"this callable takes {len(self.feeds)} feeds, but was given {len(values)}")
-        cdef list inputs = list(values)
-        cdef Feed feed
-        cdef ssize position
-        for position in range(len(inputs)):
-            feed = self.feeds[position]
-            if not feed.fits(inputs[position]):
-                inputs[position] = feed.convert(inputs[position])
-        cdef list results
-        try:
-            results = routine.run(inputs, timings)
-            for position in range(len(results)):
-                if results[position] is None:
-                    raise InvalidArgumentError(f"fetch {position} lies on a branch that was not taken")
-                results[position] = hand_over(tuple_items(results)[position])
-        except (Error, MemoryError) as error:
-            raise blame(error, self.path) from error.__cause__
-        return results[0] if self.arrange is None else self.arrange(iter(results))
-
-
-cdef object hand_over(PyObject* held):
-    """Return a result that shares its memory with nothing. As in TensorFlow, one of rank 0 is a scalar."""
-    cdef bint alone = references(held) == 1
-    result = <object>held
-    if not cnp.PyArray_CheckExact(result):
-        if not hasattr(result, "__array__"):
-            raise InvalidArgumentError(f"a {type(result).__name__} cannot be fetched, as it is not an array")
-        result, alone = np.asarray(result), False
-    if (<cnp.ndarray>result).ndim == 0:
-        return result[()]
-    return result if alone and is_unshared(result) else result.copy()

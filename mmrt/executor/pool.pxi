@@ -1,5 +1,6 @@
 # Worker threads. Each starts on its own share of a step's tasks, so that it meets the data that it wrote in the
 # step before, and then takes over what the others have left. A worker that is asleep or descheduled delays nobody.
+# Uses step.pxi: Frame, share, Step.
 
 from libc.stdlib cimport free
 from posix.stdlib cimport posix_memalign

@@ -1,5 +1,6 @@
 # Where weights do not fit the cache, a step with few multiplications for each of them waits for memory, while the steps
 # before it leave memory idle. So those prefetch its weights as they go.
+# Uses step.pxi: Weights, Step; gemm.pxi: GemmStep.
 
 cdef enum:
     CACHED_WEIGHTS = 24 << 20  # bytes up to which a program's weights are taken to stay in the cache between runs

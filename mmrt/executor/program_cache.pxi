@@ -1,17 +1,20 @@
-# ProgramCache: a run of native nodes, and the programs that it keeps for the shapes that it has met.
+# ProgramCache: the programs of one partition, for the shapes that it has met.
+# Uses runtime.pxi: Runtime; program.pxi: Program; plan.pxi: Plan.
 
 from weakref import ref
 
 cdef enum:
     KEPT_PROGRAM_BYTES = 32 << 20  # in one Session, with what they worked out from shapes, such as a causal mask
-    MOST_PROGRAMS = 1024           # in one segment
-    CALL_BYTES = 4096              # about what a routine holds for each of its calls
+    MOST_PROGRAMS = 1024           # in one cache
+    CALL_BYTES = 4096              # about what a plan holds for each of its calls
+
+cdef str NO_VALUE = "an input has no value, as it comes from a branch or a loop that did not run"
 
 
 @cython.final
 @cython.no_gc_clear
 cdef class ProgramCache:
-    """Nodes that run natively. `specialise` gives a Program, or a Plan, for each new set of input shapes.
+    """`specialise` gives a Program, or a Plan, for each new set of input shapes.
 
     The inputs marked in `by_value` are shapes or axes themselves, so their values count too.
     """
@@ -25,7 +28,7 @@ cdef class ProgramCache:
 
     def __cinit__(self, Runtime runtime not None, specialise, by_value):
         self.runtime, self.specialise, self.by_value, self.programs = runtime, specialise, bytes(by_value), {}
-        runtime.programs.segments.add(ref(self, runtime.programs.segments.discard))
+        runtime.programs.caches.add(ref(self, runtime.programs.caches.discard))
 
     def __dealloc__(self):
         if self.runtime is not None:
@@ -36,7 +39,8 @@ cdef class ProgramCache:
         cdef cnp.ndarray array
         for item in inputs:
             if not cnp.PyArray_CheckExact(item):
-                raise InvalidArgumentError(NO_VALUE if item is None else f"a {type(item).__name__} was given where a tensor is needed")
+                problem = f"a {type(item).__name__} was given where a tensor is needed"
+                raise InvalidArgumentError(NO_VALUE if item is None else problem)
             size += 2 + (<cnp.ndarray>item).ndim
         cdef bytes key = PyBytes_FromStringAndSize(NULL, size * sizeof(ssize))
         cdef ssize* cursor = <ssize*>PyBytes_AS_STRING(key)
@@ -89,37 +93,39 @@ cdef class ProgramCache:
 
 
 cdef ssize bytes_held(bytes key, program) except -1:
-    return len(key) + ((<Program>program).nbytes if type(program) is Program else CALL_BYTES * len((<Plan?>program).calls))
+    if type(program) is Program:
+        return len(key) + (<Program>program).nbytes
+    return len(key) + CALL_BYTES * len((<Plan?>program).calls)
 
 
 @cython.final
 @cython.no_gc
 @cython.internal
 cdef class KeptPrograms:
-    """Counts the bytes that the programs of all a Session's segments hold, and keeps them within bounds.
+    """Counts the bytes that the programs of all a Session's caches hold, and keeps them within bounds.
 
     Programs are dropped by chance. The oldest would be the very one that a loop over many shapes wants next.
     """
 
-    cdef set segments  # of weak references
+    cdef set caches  # of weak references
     cdef size_t nbytes
     cdef bint was_used  # since the last look for idle ones
 
     def __cinit__(self):
-        self.segments = set()
+        self.caches = set()
 
     cdef int shrink(self, ssize seed, bint spares_last) except -1:
-        """Drop programs until a quarter of the room is free. Each segment's last may be spared, as runs need it."""
-        cdef ProgramCache segment
+        """Drop programs until a quarter of the room is free. Each cache's last may be spared, as runs need it."""
+        cdef ProgramCache cache
         cdef list kept = []
-        for segment in [reference() for reference in list(self.segments)]:
-            if segment is not None:
-                kept += [(segment, key) for key in list(segment.programs) if not (spares_last and key == segment.last_key)]
+        for cache in [reference() for reference in list(self.caches)]:
+            if cache is not None:
+                kept += [(cache, key) for key in list(cache.programs) if not (spares_last and key == cache.last_key)]
         for position in sorted(range(len(kept)), key=lambda position: hash((seed, position))):
             if self.nbytes <= KEPT_PROGRAM_BYTES // 4 * 3:
                 break
-            segment, key = kept[position]
-            segment.drop(key)
+            cache, key = kept[position]
+            cache.drop(key)
         return 0
 
     cdef int release_idle(self) except -1:

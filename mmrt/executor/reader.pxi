@@ -1,17 +1,12 @@
-# Tape: reads a program's words. They may come from a file, so no step is built unless it keeps inside its memory.
+# Reader: reads bytecode. That may come from a file, so no step is built unless it keeps inside its memory.
+# Uses no other include.
 
-# Rows of floats. A row's number is split over the `rank` leading axes, outermost first. A rank of 0 is no operand.
-ctypedef struct Operand:
-    ssize base, offset, column, rank
-    ssize sizes[MAX_LEAD]
-    ssize strides[MAX_LEAD]
-
-# The floats that a step touches, counted from some start. As doubles, they cannot overflow.
+# The elements that a step touches, counted from some start. As doubles, they cannot overflow.
 ctypedef struct Reach:
     double low, high
 
 
-cdef inline Reach floats(double count) noexcept:
+cdef inline Reach elements(double count) noexcept:
     return Reach(0, count)
 
 
@@ -34,80 +29,94 @@ cdef inline bint is_dense(const Operand* operand, ssize rows, ssize columns) noe
     return operand.offset == 0 and operand.rank == 1 and (rows == 1 or operand.strides[0] == columns)
 
 
+cdef inline ssize row_stride(const Operand* operand) noexcept nogil:
+    return operand.strides[operand.rank - 1]
+
+
 @cython.final
 @cython.no_gc
 @cython.internal
-cdef class Tape:
+cdef class Reader:
     """`sizes` has the bytes behind each base. Only the arena, and the arrays from `first_result` up, are writable.
 
-    A band holds a few rows at a time, so it may be reached only row for row, and only by the step that a chain names.
+    A band holds a few rows at a time, so it may be reached only row for row, and only while a fused step has it as the
+    source or the result of the part that is being read.
     """
 
-    cdef const int64_t* next
-    cdef const int64_t* end
+    cdef const word* next
+    cdef const word* end
     cdef list sizes
     cdef list constant_spans  # if it is a list, it gets the start and end in bytes of each constant that a step reads
-    cdef ssize first_result, source_band, ending_band
+    cdef bytes operands  # which the steps point into
+    cdef ssize first_result, source_band, result_band
+    cdef const Microkernels* kernels  # that the steps are built for
+    cdef ssize threads
 
     def __cinit__(self, bytes words not None):
-        self.next = <const int64_t*>PyBytes_AS_STRING(words)
-        self.end, self.source_band, self.ending_band = self.next + len(words) // sizeof(int64_t), -1, -1
+        self.next = <const word*>PyBytes_AS_STRING(words)
+        self.end, self.source_band, self.result_band = self.next + len(words) // sizeof(word), -1, -1
 
     cdef ssize between(self, ssize low, ssize high) except? -1:
         require(self.next < self.end, "it ends early")
-        cdef int64_t word = self.next[0]
         self.next += 1
-        require(low <= word <= high, "a number is out of range")
-        return word
-
-    cdef inline ssize size(self) except -1:
-        return self.between(1, MAX_SIZE)
-
-    cdef inline ssize stride(self) except? -1:
-        return self.between(-MAX_SIZE, MAX_SIZE)
+        require(low <= self.next[-1] <= high, "a number is out of range")
+        return self.next[-1]
 
     cdef inline ssize count(self) except -1:
         """Read the number of some items that follow."""
         return self.between(0, self.end - self.next - 1)
 
-    cdef inline bint flag(self) except -1:
-        return self.between(0, 1)
-
-    cdef float number(self) except? -1:
-        cdef uint32_t bits = self.between(0, UINT32_MAX)
-        cdef float number
-        memmove(&number, &bits, sizeof(float))
-        return number
-
-    cdef int operand(self, Operand* operand, bint optional=False) except -1:
-        operand.rank = self.between(not optional, MAX_LEAD)
-        if operand.rank:
-            operand.base, operand.offset = self.between(0, len(self.sizes) - 1), self.between(0, 1LL << 52)
-            operand.column = self.stride()
-            require(operand.offset % sizeof(float) == 0, "an operand is misaligned")
-        for axis in range(operand.rank):
-            operand.sizes[axis] = self.size()
-            operand.strides[axis] = self.stride()
+    cdef int read(self, void* record, size_t size) except -1:
+        """Fill a record of `size` bytes. No word of it is larger than MAX_SIZE, of either sign."""
+        for position in range(size // sizeof(word)):
+            (<word*>record)[position] = self.between(-MAX_SIZE, MAX_SIZE)
         return 0
 
-    cdef int check(self, const Operand* operand, double rows, Reach reach) except -1:
-        """Check that a step may read `reach` from each of `rows` rows."""
-        cdef ssize axis
+    cdef int read_operands(self, ssize count) except -1:
+        require(0 <= count <= (self.end - self.next) // OPERAND_WORDS, "it ends early")
+        self.operands = PyBytes_FromStringAndSize(NULL, count * sizeof(Operand))
+        cdef Operand* operand = <Operand*>PyBytes_AS_STRING(self.operands)
+        for _ in range(count):
+            for position in range(OPERAND_WORDS):  # an offset may be an address, which is larger than any size
+                (<word*>operand)[position] = self.between(-MAX_SIZE, MAX_ADDRESS)
+            require(0 <= operand.base < len(self.sizes) and 1 <= operand.rank <= MAX_LEAD, "an operand has no place")
+            require(item_size(operand.dtype) and operand.column <= MAX_SIZE, "an operand has a bad dtype or stride")
+            require(operand.base == TEMPORARY or operand.offset % item_size(operand.dtype) == 0, "it is misaligned")
+            for axis in range(operand.rank):
+                operand.sizes[axis] = self.between(1, MAX_SIZE)
+            self.read(operand.strides, operand.rank * sizeof(word))
+            operand += 1
+        return 0
+
+    cdef const Operand* operand(self, OperandId number, word dtype=FLOAT32) except NULL:
+        require(1 <= number <= len(self.operands) // <ssize>sizeof(Operand), "it names no operand")
+        cdef const Operand* operand = <const Operand*>PyBytes_AS_STRING(self.operands) + number - 1
+        require(operand.dtype == dtype and operand.offset >= 0, "an operand does not suit its step")
+        return operand
+
+    cdef const Operand* readable(self, OperandId number, double rows, Reach reach) except NULL:
+        """Return an operand, once it is clear that a step may read `reach` from each of `rows` rows."""
+        cdef const Operand* operand = self.operand(number)
+        cdef ssize axis, size = item_size(operand.dtype)
         for axis in range(operand.rank - 1, 0, -1):
             reach, rows = repeated(reach, operand.sizes[axis], operand.strides[axis]), ceil(rows / operand.sizes[axis])
         reach = repeated(reach, rows, operand.strides[0])
-        cdef double start = operand.offset // sizeof(float), size = self.sizes[operand.base]
-        require(0 <= start + reach.low and (start + reach.high) * sizeof(float) <= size, "it reaches outside its memory")
+        cdef double start = operand.offset + reach.low * size, end = operand.offset + reach.high * size
+        require(0 <= start and end <= <double>self.sizes[operand.base], "it reaches outside its memory")
         if operand.base == CONSTANT and self.constant_spans is not None:
-            self.constant_spans.append((int((start + reach.low) * sizeof(float)), int((start + reach.high) * sizeof(float))))
-        return 0
+            self.constant_spans.append((int(start), int(end)))
+        return operand
 
-    cdef int check_ending(self, const Operand* operand, ssize rows, ssize columns, Reach reach, bint writes) except -1:
-        """The same for an operand that goes row for row with a step's result, of `rows` x `columns`."""
-        if operand.base == self.ending_band:
-            return require(is_dense(operand, rows, columns) and 0 <= reach.low and reach.high <= columns, "a band is misused")
+    cdef const Operand* row_for_row(
+        self, OperandId number, ssize rows, ssize width, Reach reach, bint writes
+    ) except NULL:
+        """Return a checked operand whose rows go with those of a step's result, which is `rows` x `width`."""
+        cdef const Operand* operand = self.operand(number)
+        if operand.base == self.result_band:
+            require(is_dense(operand, rows, width) and 0 <= reach.low and reach.high <= width, "a band is misused")
+            return operand
         if writes:
             require(operand.base == ARENA or operand.base >= self.first_result, "it writes to an input or a constant")
             require(rows == 1 or row_stride(operand), "it writes rows over each other")
-            require(rows * reach.high * sizeof(float) <= <double>self.sizes[operand.base], "a result is too large")
-        return self.check(operand, rows, reach)
+            require(rows * reach.high * item_size(operand.dtype) <= self.sizes[operand.base], "a result is too large")
+        return self.readable(number, rows, reach)

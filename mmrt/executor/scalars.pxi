@@ -1,4 +1,5 @@
 # Shortcut: a loop's counters and conditions. On integer scalars, a call of NumPy takes ten times as long as the work.
+# Uses no other include.
 
 cdef enum ScalarOp:
     ADD, SUBTRACT, MULTIPLY, FLOOR_DIVIDE, FLOOR_MODULO, LEAST, GREATEST,  # these give an integer, and the rest a bool

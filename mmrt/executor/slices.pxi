@@ -1,4 +1,5 @@
 # A long program in the main thread runs a slice at a time, and Python's signal handlers run in between.
+# Uses step.pxi: SLICE_COST, Frame, Step; pool.pxi: Pool, forks, run_tasks.
 
 from libc.math cimport floor
 
@@ -9,7 +10,9 @@ cdef bint handles_signals() except -1:
     return threading.current_thread() is threading.main_thread()
 
 
-cdef int run_in_slices(PyObject** steps, ssize count, const Frame* frame, float* scratch, ssize floats, Pool* pool) except -1:
+cdef int run_in_slices(
+    PyObject** steps, ssize count, const Frame* frame, float* scratch, ssize floats, Pool* pool
+) except -1:
     """No task is in progress while a handler runs, so it may raise, run the same Session, or fork."""
     cdef uint64_t forks_before = forks
     cdef ssize number = 0, task = 0, tasks, end, threads = pool.size if pool else 1

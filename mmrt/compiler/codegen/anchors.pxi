@@ -1,19 +1,22 @@
-# Heads: GEMMs, windows and Winograd convolutions, each of which takes the maps after it as its ending.
+# Anchors: GEMMs, windows and Winograd convolutions, each of which takes the instructions after it as its post-ops.
+# Uses operands.pxi: expect, Buffer, new_buffer and more; writer.pxi: Writer, append; values.pxi: Axes, read_shape,
+#   make_row_major and more; recorder.pxi: MOST_NUMBERS, Work.
 
 cdef enum:
     SMALL_WEIGHTS = 128 << 10  # floats that every thread can afford to read
+    NARROW_RESULT = 64         # columns that threads would not split anyway
     SCORES_OVER_KEYS = 4       # how many times larger than its B a product's A or result is in long attention
 
 
 @cython.final
 @cython.no_gc
-cdef class Head(Work):
-    """`fields` are the step's words up to its ending, as numbers and operands."""
+cdef class Anchor(Work):
+    """`record` is what the step has in the bytecode between its kind and its post-ops."""
 
-    cdef int kind
-    cdef list fields
+    cdef StepKind kind
+    cdef bytes record
     cdef tuple reads
-    cdef ssize evenly          # its output's rows need one stride only within runs of this many
+    cdef ssize run_rows        # its output's rows need one stride only within runs of this many
     cdef bint has_whole_rows   # it loses little by doing whole rows in each task, so it can take reductions
     cdef bint is_one_gemm      # of one batch and one group, so that any range of its rows can be computed
     cdef bint runs_in_bands    # a GEMM of one group, whose B stays in L2 or is small beside what a band saves
@@ -24,15 +27,16 @@ cdef class Head(Work):
     cdef double overlap
 
 
-cdef Head add_head(int kind, Value out, list fields, tuple reads, ssize evenly):
-    cdef Head head = Head.__new__(Head)
-    head.kind, head.fields, head.reads, head.evenly, head.out = kind, fields, reads, evenly, out.rows(&out.axes)
-    head.columns = size_from_end(&out.axes, 1)
-    head.rows = out.size // head.columns
+cdef Anchor add_anchor(StepKind kind, Value out, bytes record, tuple reads, ssize run_rows):
+    cdef Anchor anchor = Anchor.__new__(Anchor)
+    anchor.kind, anchor.record, anchor.reads, anchor.run_rows = kind, record, reads, run_rows
+    anchor.out = out.rows(&out.axes)
+    anchor.columns = size_from_end(&out.axes, 1)
+    anchor.rows = out.size // anchor.columns
     for buffer in reads:
         (<Buffer>buffer).readers += 1
-    out.recorder.work.append(head)
-    return head
+    out.recorder.work.append(anchor)
+    return anchor
 
 
 cpdef str panels_key(k, n, bint transposed):
@@ -61,10 +65,12 @@ def stored_filters(Value weights not None, str key, tuple shape):
     return new_value(weights.recorder, buffer, 0, &axes)
 
 
-cdef Value gemm(Rows a, list spans, Value b, const Axes* shape, ssize groups, ssize group_stride, bint has_filler):
+cdef Value gemm(
+    Rows a, list starts, ssize length, Value b, const Axes* shape, ssize groups, ssize group_stride, bint has_filler
+):
     """Multiply the rows `a` by `b`, which is one matrix or has all the leading axes of the result's `shape`.
 
-    `spans` has the offset and the length of each run of a row of `a`. With `has_filler`, a -0 in `b` multiplies nothing.
+    A row of `a` is a span of `length` at each of `starts`. With `has_filler`, a -0 in `b` multiplies nothing.
     """
     cdef ssize last = b.axes.rank - 1, k = b.axes.sizes[last - 1], n = b.axes.sizes[last], batches = b.size // k // n
     cdef ssize b_row = b.axes.strides[last - 1], column = b.axes.strides[last] if n > 1 else 1
@@ -74,18 +80,27 @@ cdef Value gemm(Rows a, list spans, Value b, const Axes* shape, ssize groups, ss
             packed = stored_layout(b, panels_key(k, n, not b.is_row_major()), (ceil_div(n, MMRT_PANEL), k, MMRT_PANEL))
     cdef Rows weights = (
         new_rows(b.buffer, b.offset, merged(last - 1, b.axes.sizes, b.axes.strides), column) if packed is None
-        else even_rows(packed.buffer, 0, 1, 0, 1)
+        else one_row(packed.buffer)
     )
     cdef ssize m = out.size // n // batches
-    fields = [batches, m, n, groups, packed is not None, has_filler, group_stride, b_row, len(spans) // 2, *spans, a, weights]
-    cdef Head head = add_head(GEMM_STEP, out, fields, (a.buffer, weights.buffer), m)
-    head.keeps_partial_sums = packed is None or k > PACKED_DEPTH or has_filler
+    cdef Writer writer = b.recorder.writer
+    cdef GemmRecord record = GemmRecord(
+        a=writer.operand(a), b=writer.operand(weights), batches=batches, m=m, n=n, spans=len(starts), groups=groups,
+        group_stride=group_stride, is_packed=packed is not None, b_row=b_row, has_filler=has_filler,
+    )
+    cdef bytearray words = bytearray((<char*>&record)[: sizeof(record)])
+    cdef Span span = Span(0, length)
+    for span.offset in starts:
+        append(words, &span, sizeof(span))
+    cdef Anchor anchor = add_anchor(GEMM_STEP, out, bytes(words), (a.buffer, weights.buffer), m)
+    anchor.keeps_partial_sums = packed is None or k > PACKED_DEPTH or has_filler
     cdef bint has_small_b = k * n <= SMALL_WEIGHTS
     cdef bint is_long_attention = not has_small_b and b.buffer.base != CONSTANT and m >= SCORES_OVER_KEYS * min(k, n)
-    head.is_one_gemm, head.runs_in_bands = batches == groups == 1, groups == 1 and (has_small_b or is_long_attention)
-    head.has_whole_rows = head.runs_in_bands and (m >= n or batches > 1 or n <= 64 or is_long_attention)
-    if a.offset == 0 and a.steps_by(k) and spans == [0, k]:
-        head.pixels, head.pixel_count, head.depth = a.buffer, head.rows, k
+    anchor.is_one_gemm = batches == groups == 1
+    anchor.runs_in_bands = groups == 1 and (has_small_b or is_long_attention)
+    anchor.has_whole_rows = anchor.runs_in_bands and (m >= n or batches > 1 or n <= NARROW_RESULT or is_long_attention)
+    if a.offset == 0 and a.steps_by(k) and starts == [0]:
+        anchor.pixels, anchor.pixel_count, anchor.depth = a.buffer, anchor.rows, k
     return out
 
 
@@ -101,7 +116,7 @@ def matmul(Value a not None, Value b not None):
     last[0], last[1] = m, k
     cdef Rows rows = a.with_unit_columns().rows(&shape)
     last[1] = n
-    return gemm(rows, [0, k], b, &shape, 1, 0, False)
+    return gemm(rows, [0], k, b, &shape, 1, 0, False)
 
 
 def convolve(Value x not None, Value w not None, tuple strides, tuple dilations, tuple outputs, bint has_filler):
@@ -118,21 +133,23 @@ def convolve(Value x not None, Value w not None, tuple strides, tuple dilations,
         if axis == rank - 1 and groups == 1 and step == depth:  # a row of the window is one run in memory
             run *= taps
         else:
-            expect(len(offsets) * taps <= MOST_KEPT)
+            expect(len(offsets) * taps <= MOST_NUMBERS)
             offsets = [offset + tap * step for offset in offsets for tap in range(taps)]
         moves.sizes[axis + 1] = outputs[axis]
         moves.strides[axis + 1] *= strides[axis]
     moves.sizes[rank + 1] = count
     cdef Rows rows = new_rows(x.buffer, x.offset, merged(rank + 1, moves.sizes, moves.strides), 1)
-    spans = [word for offset in offsets for word in (offset, run)]
-    return gemm(rows, spans, w.reshape((w.size // count, count)), &moves, groups, depth, has_filler)
+    return gemm(rows, offsets, run, w.reshape((w.size // count, count)), &moves, groups, depth, has_filler)
 
 
-cdef list images(Value x, tuple pads, tuple outputs):
-    expect(x.axes.rank == 4)
-    cdef Rows rows = even_rows(x.buffer, x.offset, x.axes.sizes[0], x.axes.strides[0], 1)
-    expect(max(pads[0][0], pads[1][0]) <= MAX_WINDOW)
-    return [rows, *x.shape, x.axes.strides[1], x.axes.strides[2], pads[0][0], pads[1][0], *outputs]
+cdef Images images(Value x, tuple pads, tuple outputs) except *:
+    expect(x.axes.rank == 4 and max(pads[0][0], pads[1][0]) <= MAX_WINDOW)
+    cdef Rows rows = strided_rows(x.buffer, x.offset, x.axes.sizes[0], x.axes.strides[0], 1)
+    return Images(
+        x=x.recorder.writer.operand(rows), count=x.axes.sizes[0], height=x.axes.sizes[1], width=x.axes.sizes[2],
+        channels=x.axes.sizes[3], row_stride=x.axes.strides[1], pixel_stride=x.axes.strides[2],
+        top=pads[0][0], left=pads[1][0], out_height=outputs[0], out_width=outputs[1],
+    )
 
 
 def winograd_keys(size):
@@ -150,9 +167,12 @@ def winograd(Value x not None, Value w not None, ssize size, tuple pads, tuple o
         return None
     x = x.with_unit_columns()
     cdef Value out = x.recorder.new_of((x.axes.sizes[0], *outputs, count))
-    fields = [*images(x, pads, outputs), size // 2, count]
-    fields += [even_rows((<Value>constant).buffer, 0, 1, 0, 1) for constant in (stored, w, gains)]
-    add_head(WINOGRAD_STEP, out, fields, (x.buffer,), outputs[0] * outputs[1])
+    cdef Writer writer = x.recorder.writer
+    cdef WinogradRecord record = WinogradRecord(
+        images=images(x, pads, outputs), size=size, count=count, filters=writer.operand(one_row(stored.buffer)),
+        taps=writer.operand(one_row(w.buffer)), gains=writer.operand(one_row(gains.buffer)),
+    )
+    add_anchor(WINOGRAD_STEP, out, (<char*>&record)[: sizeof(record)], (x.buffer,), outputs[0] * outputs[1])
     return out
 
 
@@ -163,17 +183,22 @@ def window(
     """Slide a window over `x`, which is channels last. With `zero_padded`, a maximum takes the padding for zeros."""
     expect(max(*taps, *strides, *dilations) <= MAX_WINDOW)
     x = x.with_unit_columns()
-    fields, reads = [*images(x, pads, outputs), WINDOW_KINDS[kind], zero_padded, *taps, *strides, *dilations], (x.buffer,)
+    cdef WindowRecord record = WindowRecord(
+        images=images(x, pads, outputs), kind=WINDOW_KINDS[kind], zero_padded=zero_padded, weights=0,
+        down=Slide(taps[0], strides[0], dilations[0]), across=Slide(taps[1], strides[1], dilations[1]),
+    )
+    reads = (x.buffer,)
     if w is not None:
         w = w if w.is_row_major() else x.recorder.copy(w, None)
-        fields.append(even_rows(w.memory(), w.offset, 1, 0, 1))
+        record.weights = x.recorder.writer.operand(one_row(w.memory(), w.offset))
         reads = x.buffer, w.buffer
     cdef ssize channels = x.axes.sizes[3]
     cdef Value out = x.recorder.new_of((x.axes.sizes[0], *outputs, channels))
-    cdef Head head = add_head(WINDOW_STEP, out, fields, reads, outputs[1])
-    head.image_rows = x.axes.sizes[0] * outputs[0]
-    head.has_whole_rows = head.image_rows > 1
-    head.overlap = <double>max((taps[0] - 1) * dilations[0] + 1 - strides[0], 0) / <double>strides[0]
-    if x.offset == 0 and x.axes.strides[1] == x.axes.sizes[2] * channels and x.axes.strides[2] == channels and x.is_row_major():
-        head.pixels, head.pixel_count, head.depth = x.buffer, x.size // channels, channels
+    cdef Anchor anchor = add_anchor(WINDOW_STEP, out, (<char*>&record)[: sizeof(record)], reads, outputs[1])
+    anchor.image_rows = x.axes.sizes[0] * outputs[0]
+    anchor.has_whole_rows = anchor.image_rows > 1
+    anchor.overlap = <double>max((taps[0] - 1) * dilations[0] + 1 - strides[0], 0) / <double>strides[0]
+    cdef bint has_dense_rows = x.axes.strides[1] == x.axes.sizes[2] * channels and x.axes.strides[2] == channels
+    if x.offset == 0 and has_dense_rows and x.is_row_major():
+        anchor.pixels, anchor.pixel_count, anchor.depth = x.buffer, x.size // channels, channels
     return out

@@ -1,4 +1,5 @@
-# What a tape is made of: buffers, rows of them, and the words that describe those.
+# Buffer and Rows: the memory that steps use, and the rows of it that become their operands.
+# Uses no other include.
 
 
 class UnsupportedError(Exception):
@@ -14,22 +15,23 @@ cpdef int expect(bint condition) except -1:
 @cython.final
 @cython.no_gc
 cdef class Buffer:
-    """Memory for `size` floats: a constant `array`, some of the tape's numbers, an input or output, or arena."""
+    """Memory for `size` elements: a constant `array`, some of the bytecode's numbers, an input or output, or arena."""
 
     cdef ssize size, base, offset, readers
+    cdef word dtype
     cdef cnp.ndarray array
     cdef dict layouts
     cdef bint is_number
     cdef float number
-    cdef bint is_temporary  # it lives only inside one formula
     cdef bint is_live
     cdef bint keeps_place   # nothing else ever takes its part of the arena
     cdef ssize last_use     # the number of a step
+    cdef OperandId operand  # the last that was made of it
 
 
 cdef Buffer new_buffer(ssize size, ssize base):
     cdef Buffer buffer = Buffer.__new__(Buffer)
-    buffer.size, buffer.base = size, base
+    buffer.size, buffer.base, buffer.dtype = size, base, FLOAT32
     return buffer
 
 
@@ -61,14 +63,15 @@ cdef Lead merged(ssize rank, const ssize* sizes, const ssize* strides) except *:
 @cython.final
 @cython.no_gc
 cdef class Rows:
-    """An operand: rows of floats, with a stride between columns."""
+    """An operand: rows of elements, with a stride between columns."""
 
     cdef Buffer buffer
     cdef ssize offset, column
     cdef Lead lead
 
     cdef inline bint lies_as(self, Rows other) noexcept:
-        return self.offset == other.offset and self.column == other.column and not memcmp(&self.lead, &other.lead, sizeof(Lead))
+        cdef bint same_lead = not memcmp(&self.lead, &other.lead, sizeof(Lead))
+        return same_lead and self.offset == other.offset and self.column == other.column
 
     cdef inline bint equals(self, Rows other) noexcept:
         return other is not None and self.buffer is other.buffer and self.lies_as(other)
@@ -83,53 +86,9 @@ cdef Rows new_rows(Buffer buffer, ssize offset, Lead lead, ssize column):
     return rows
 
 
-cdef Rows even_rows(Buffer buffer, ssize offset, ssize count, ssize stride, ssize column):
+cdef Rows strided_rows(Buffer buffer, ssize offset, ssize count, ssize stride, ssize column):
     return new_rows(buffer, offset, merged(1, &count, &stride), column)
 
 
-@cython.final
-@cython.no_gc
-cdef class Words:
-    """A tape as it is written."""
-
-    cdef bytearray data
-    cdef ssize count
-
-    def __cinit__(self):
-        self.data = bytearray()
-
-    cdef int add(self, int64_t word) except -1:
-        if (self.count + 1) * sizeof(int64_t) > <size_t>len(self.data):
-            PyByteArray_Resize(self.data, (2 * self.count + 512) * sizeof(int64_t))
-        (<int64_t*>PyByteArray_AS_STRING(self.data))[self.count] = word
-        self.count += 1
-        return 0
-
-    cdef int add_number(self, float number) except -1:
-        cdef uint32_t bits
-        memcpy(&bits, &number, sizeof(float))
-        return self.add(bits)
-
-    cdef int add_rows(self, Rows rows) except -1:
-        if rows is None:
-            return self.add(0)
-        expect(rows.buffer.base != CONSTANT or rows.buffer.array is not None)
-        self.add(rows.lead.rank)
-        self.add(rows.buffer.base)
-        self.add(rows.buffer.offset + rows.offset * <ssize>sizeof(float))
-        self.add(rows.column)
-        for axis in range(rows.lead.rank):
-            self.add(rows.lead.sizes[axis])
-            self.add(rows.lead.strides[axis])
-        return 0
-
-    cdef int extend(self, items) except -1:
-        for item in items:
-            if type(item) is Rows:
-                self.add_rows(item)
-            else:
-                self.add(item)
-        return 0
-
-    cdef bytes written(self):
-        return PyByteArray_AS_STRING(self.data)[: self.count * sizeof(int64_t)]
+cdef Rows one_row(Buffer buffer, ssize offset=0):
+    return strided_rows(buffer, offset, 1, 0, 1)

@@ -1,30 +1,30 @@
-# Merging neighbouring maps into one pass. Activations such as swish and hard swish are otherwise bound by loads.
+# Merging neighbouring instructions into one. Activations such as swish and hard swish are otherwise bound by loads.
+# Uses operands.pxi: Rows, strided_rows; recorder.pxi: Instruction, Recorder.
 
-# A ramp is clamp((x + before) * factor + after, low, high). These are its terms, in the order that it applies them.
-cdef enum:
-    BEFORE, FACTOR, AFTER, FLOOR, CEILING, RAMP_TERMS
+cdef float LARGEST_FACTOR = 1e10  # that may scale a clamp's bounds, and its reciprocal the smallest
 
+# The terms of an OP_RAMP.
 ctypedef struct Ramp:
     float terms[RAMP_TERMS]
     int used  # a bit for each term
 
 
-cdef list merge_maps(list maps, Recorder recorder):
+cdef list merge_instructions(list instructions, Recorder recorder):
     cdef list kept = []
-    cdef Map item, last = None
-    cdef Rows source, first_source = None  # what a map applies a constant to; the same for `last`
+    cdef Instruction item, last = None
+    cdef Rows source, first_source = None  # what an instruction applies a constant to; the same for `last`
     cdef Ramp ramp
     cdef float number = 0
     cdef bint follows
-    for item in maps:
+    for item in instructions:
         source = by_number(item, &number)
-        follows = last is not None and last.out.buffer.is_temporary and last.out.buffer.readers == 1
+        follows = last is not None and last.out.buffer.base == TEMPORARY and last.out.buffer.readers == 1
         follows = follows and last.columns == item.columns
-        if follows and last.op == MAP_SIGMOID and item.op == MAP_MUL and item.other_than(last.out) is not None:
-            last.op, last.b, last.out = MAP_GATE, item.other_than(last.out), item.out
+        if follows and last.op == OP_SIGMOID and item.op == OP_MUL and item.other_than(last.out) is not None:
+            last.op, last.b, last.out = OP_GATE, item.other_than(last.out), item.out
         elif follows and first_source is not None and last.out.equals(source) and extend(&ramp, item.op, number):
-            last.op, last.out, last.a = MAP_RAMP, item.out, first_source
-            last.b = even_rows(recorder.keep(ramp.terms, RAMP_TERMS, 1), 0, item.rows, 0, 0)
+            last.op, last.out, last.a = OP_RAMP, item.out, first_source
+            last.b = strided_rows(recorder.keep(ramp.terms, RAMP_TERMS, 1), 0, item.rows, 0, 0)
         else:
             kept.append(item)
             last, first_source, ramp = item, source, Ramp([-0.0, 1.0, -0.0, -INFINITY, INFINITY], 0)
@@ -33,10 +33,10 @@ cdef list merge_maps(list maps, Recorder recorder):
     return kept
 
 
-cdef Rows by_number(Map item, float* number):
-    """Return the other operand of a map that applies a finite constant, and fill in that constant."""
+cdef Rows by_number(Instruction item, float* number):
+    """Return the other operand of an instruction that applies a finite constant, and fill in that constant."""
     cdef Rows rows
-    if item.op in (MAP_ADD, MAP_MUL, MAP_MAX, MAP_MIN):
+    if item.op in (OP_ADD, OP_MUL, OP_MAX, OP_MIN):
         for rows in (item.b, item.a):
             if rows.buffer.is_number and fabs(rows.buffer.number) < INFINITY:
                 number[0] = rows.buffer.number
@@ -44,14 +44,15 @@ cdef Rows by_number(Map item, float* number):
     return None
 
 
-cdef bint extend(Ramp* ramp, MapOp op, float number) noexcept:
+cdef bint extend(Ramp* ramp, Opcode op, float number) noexcept:
     """Add one more step to a ramp, if the order of its terms allows."""
-    cdef int term = FACTOR if op == MAP_MUL else FLOOR if op == MAP_MAX else CEILING if op == MAP_MIN else BEFORE
-    if term == BEFORE and ramp.used:
-        term = AFTER
-    if term == FACTOR and 1e-10 < number < 1e10 and not ramp.used & (1 << FACTOR | 1 << AFTER):
-        ramp.terms[FLOOR] *= number  # it commutes with a clamp
-        ramp.terms[CEILING] *= number
+    cdef int term = RAMP_FACTOR if op == OP_MUL else RAMP_FLOOR if op == OP_MAX else RAMP_CEILING
+    if op == OP_ADD:
+        term = RAMP_AFTER if ramp.used else RAMP_BEFORE
+    cdef bint is_unscaled = not ramp.used & (1 << RAMP_FACTOR | 1 << RAMP_AFTER)
+    if term == RAMP_FACTOR and is_unscaled and 1 / LARGEST_FACTOR < number < LARGEST_FACTOR:
+        ramp.terms[RAMP_FLOOR] *= number  # it commutes with a clamp
+        ramp.terms[RAMP_CEILING] *= number
     elif ramp.used >> term:
         return False
     ramp.terms[term] = number

@@ -1,7 +1,9 @@
 # Recorder: makes values, and lists in order the work that computes them.
+# Uses operands.pxi: expect, Buffer, new_buffer, Rows; writer.pxi: Writer; values.pxi: Axes, add_axis, read_shape and
+#   more; anchors.pxi: Anchor.
 
 cdef enum:
-    MOST_KEPT = 1 << 13  # numbers that one constant, or one window's spans, may add to a tape
+    MOST_NUMBERS = 1 << 13  # numbers that one constant, or one window's spans, may add to bytecode
 
 
 @cython.no_gc
@@ -12,14 +14,14 @@ cdef class Work:
 
 @cython.final
 @cython.no_gc
-cdef class Map(Work):
+cdef class Instruction(Work):
     """`out = op(a, b)` over rows x columns, or a reduction of each row of `a`."""
 
-    cdef MapOp op
+    cdef Opcode op
     cdef Rows a, b
 
     cdef inline bint needs_whole_rows(self, ssize columns) noexcept:
-        return self.columns != columns or self.op >= MAP_ROW_SUM
+        return self.columns != columns or op_info(self.op).reduces
 
     cdef inline Rows other_than(self, Rows one):
         """Return the second input, if `one` is either of two."""
@@ -28,11 +30,11 @@ cdef class Map(Work):
 
 def apply(str op, Value a not None, b=None):
     """Return `op(a, b)`, broadcast as NumPy would. `b` may be a float. A row's reduction keeps its axis, of size 1."""
-    cdef MapOp code = <MapOp><int>MAP_OPS[op]
-    expect((b is None) == (code >= MAP_ABS and code != MAP_ELU))
-    if code >= MAP_ROW_SUM:
+    cdef Opcode code = <Opcode><int>OPCODES[op]
+    expect(op_info(code).inputs == 1 + (b is not None) and code != OP_RAMP)
+    if op_info(code).reduces:
         return a.recorder.reduce_rows(code, a)
-    return a.recorder.map(code, a, a.recorder.scalar(b) if type(b) is float else b)
+    return a.recorder.elementwise(code, a, a.recorder.scalar(b) if type(b) is float else b)
 
 
 cdef bint has_exact_reciprocal(float number) noexcept:
@@ -66,7 +68,7 @@ cdef bint join_last_axes(Axes* axes) noexcept:
 
 
 cdef void follow_source(Axes* source, Axes* target) noexcept:
-    """Order the leading axes of a copy as its source lies, which lets the head that wrote the source do the copy."""
+    """Order the leading axes of a copy as its source lies, which lets the anchor that wrote the source do the copy."""
     cdef ssize axis, at
     for axis in range(source.rank - 1):
         if source.strides[axis] <= 0 and source.sizes[axis] > 1:
@@ -85,17 +87,17 @@ cdef inline void swap_axes(Axes* axes, ssize at) noexcept:
 
 @cython.final
 cdef class Recorder:
-    """For a tape that will be stored, `places` has the offset in the file of each constant, by its `id`."""
+    """For bytecode that will be stored, `places` has the offset in the file of each constant, by its `id`."""
 
     cdef dict places
     cdef list work
-    cdef readonly list arrays  # the constants, which a tape holds only by their addresses
-    cdef bytearray numbers
+    cdef readonly list arrays  # the constants, which bytecode holds only by their addresses
+    cdef Writer writer
     cdef ssize next_base
 
     def __cinit__(self, dict places=None):
         self.places = places
-        self.work, self.arrays, self.numbers, self.next_base = [], [], bytearray(), FIRST_ARRAY
+        self.work, self.arrays, self.writer, self.next_base = [], [], Writer(), FIRST_ARRAY
 
     cdef Value new(self, const Axes* shape):
         cdef Axes axes = shape[0]
@@ -150,7 +152,7 @@ cdef class Recorder:
         expect(array is not None and cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT32 and cnp.PyArray_ISBEHAVED_RO(array))
         cdef bint is_derived = self.places is not None and id(array) not in self.places
         if is_derived:  # from shapes, so the file does not have it
-            expect(array.size <= MOST_KEPT)
+            expect(array.size <= MOST_NUMBERS)
             array = array.copy()
         cdef Axes axes
         axes.rank = 0
@@ -171,10 +173,10 @@ cdef class Recorder:
         return new_value(self, buffer, 0, &axes)
 
     cdef Buffer keep(self, const float* numbers, ssize count, ssize times):
-        """Put `numbers` on the tape, `times` over."""
+        """Put `numbers` in the bytecode, `times` over."""
         cdef Buffer buffer = new_buffer(count * times, NUMBERS)
-        buffer.offset = len(self.numbers)
-        self.numbers += (<char*>numbers)[: count * sizeof(float)] * times
+        buffer.offset = len(self.writer.numbers)
+        self.writer.numbers += (<char*>numbers)[: count * sizeof(float)] * times
         return buffer
 
     cpdef Value scalar(self, float number):
@@ -184,14 +186,14 @@ cdef class Recorder:
         buffer.is_number, buffer.number = True, number
         return new_value(self, buffer, 0, &axes)
 
-    cdef Value map(self, MapOp op, Value a, Value b):
+    cdef Value elementwise(self, Opcode op, Value a, Value b):
         # A factor of 1 is skipped, and a divisor whose reciprocal is exact becomes a factor.
-        if op in (MAP_MUL, MAP_DIV) and b.is_number():
+        if op in (OP_MUL, OP_DIV) and b.is_number():
             if b.buffer.number == 1:
                 return a
-            if op == MAP_DIV and has_exact_reciprocal(b.buffer.number):
-                op, b = MAP_MUL, self.scalar(1.0 / b.buffer.number)
-        elif op == MAP_MUL and a.is_number() and a.buffer.number == 1:
+            if op == OP_DIV and has_exact_reciprocal(b.buffer.number):
+                op, b = OP_MUL, self.scalar(1.0 / b.buffer.number)
+        elif op == OP_MUL and a.is_number() and a.buffer.number == 1:
             return b
         cdef Axes shape = a.axes
         if b is not None:
@@ -199,12 +201,14 @@ cdef class Recorder:
         if a.repeats() or b is not None and b.repeats():  # each distinct result is computed once
             for value in (a, a if b is None else b):
                 (<Value>value).spread(&shape)  # fails unless it fits
-            return self.map(op, a.without_repeats(), None if b is None else b.without_repeats()).broadcast(&shape)
+            b = None if b is None else b.without_repeats()
+            return self.elementwise(op, a.without_repeats(), b).broadcast(&shape)
         if b is not None and repeats_short_rows(a, b, &shape):
-            return self.record_map(op, self.with_joined_rows(a, &shape), self.with_joined_rows(b, &shape)).reshaped(&shape)
-        return self.record_map(op, a, b)
+            a, b = self.with_joined_rows(a, &shape), self.with_joined_rows(b, &shape)
+            return self.record_elementwise(op, a, b).reshaped(&shape)
+        return self.record_elementwise(op, a, b)
 
-    cdef Value record_map(self, MapOp op, Value a, Value b):
+    cdef Value record_elementwise(self, Opcode op, Value a, Value b):
         cdef Axes shape = a.axes
         if b is not None:
             broadcast_shapes(&shape, &a.axes, &b.axes)
@@ -213,7 +217,7 @@ cdef class Recorder:
         self.record(op, &shape, out.rows(&shape), first, second)
         return out
 
-    cdef Value reduce_rows(self, MapOp op, Value a):
+    cdef Value reduce_rows(self, Opcode op, Value a):
         expect(a.axes.rank > 0)
         cdef Axes shape = a.axes
         if shape.sizes[shape.rank - 1] == 1:
@@ -238,10 +242,10 @@ cdef class Recorder:
             if longer_out.strides[out.rank - 2] != 1 and longer_out.sizes[out.rank - 2] > 1:
                 break
             a, out = longer_a, longer_out
-        cdef Head head = self.work[-1] if self.work and type(self.work[-1]) is Head else None
-        if head is not None and head.out.buffer is source.buffer and out.rank and a.strides[a.rank - 1] == 1:
+        cdef Anchor anchor = self.work[-1] if self.work and type(self.work[-1]) is Anchor else None
+        if anchor is not None and anchor.out.buffer is source.buffer and out.rank and a.strides[a.rank - 1] == 1:
             follow_source(&a, &out)
-        self.record(MAP_COPY, &out, target.view(0, &out).rows(&out), source.view(0, &a).rows(&a), None)
+        self.record(OP_COPY, &out, target.view(0, &out).rows(&out), source.view(0, &a).rows(&a), None)
         return target
 
     cdef Value concatenate(self, parts, ssize axis):
@@ -268,8 +272,8 @@ cdef class Recorder:
             rows = self.copy(value, None).rows(shape)
         return rows
 
-    cdef int record(self, MapOp op, const Axes* shape, Rows out, Rows a, Rows b) except -1:
-        cdef Map item = Map.__new__(Map)
+    cdef int record(self, Opcode op, const Axes* shape, Rows out, Rows a, Rows b) except -1:
+        cdef Instruction item = Instruction.__new__(Instruction)
         item.op, item.out, item.a, item.b = op, out, a, b
         item.rows, item.columns = count_elements(shape, shape.rank - 1), size_from_end(shape, 1)
         a.buffer.readers += 1
@@ -280,7 +284,7 @@ cdef class Recorder:
 
 
 def bytes_behind(arrays, shared):
-    """Return the bytes that NumPy allocated for `arrays`, apart from those of the `shared` ones. Other items count 0."""
+    """Return the bytes that NumPy allocated for the arrays among `arrays`, apart from those of the `shared` ones."""
     cdef dict owners = {id(owner): owner for item in arrays if (owner := owner_of(item)) is not None}
     if owners:
         for item in shared:

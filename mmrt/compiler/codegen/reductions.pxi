@@ -1,4 +1,5 @@
-# Sums, means and maxima: of each row by a map, and over outer axes by a window.
+# Sums, means and maxima: of each row by an instruction, and over outer axes by a window.
+# Uses operands.pxi: expect; values.pxi: Axes, count_elements, Value; anchors.pxi: window.
 
 cdef enum:
     SHORT_SUM = 100        # elements up to which neighbouring axes are reduced in one pass
@@ -10,7 +11,7 @@ def reduce_axes(str kind, Value x not None, tuple axes, bint keep_dims):
     cdef Value total
     if kind == "mean":
         total = reduce_axes("sum", x, axes, keep_dims)
-        return x.recorder.map(MAP_DIV, total, x.recorder.scalar(x.size // total.size))
+        return x.recorder.elementwise(OP_DIV, total, x.recorder.scalar(x.size // total.size))
     cdef list sizes = list(x.shape), order = list(axes[::-1])  # innermost first: a thread starts on rows that it wrote
     shape = [1 if axis in axes else size for axis, size in enumerate(sizes) if keep_dims or axis not in axes]
     if 1 < len(axes) == axes[-1] + 1 - axes[0] and (size := prod(sizes[axes[0] : axes[-1] + 1])) <= SHORT_SUM:
@@ -29,10 +30,10 @@ cdef Value reduce_axis(str kind, Value x, ssize axis):
     cdef ssize size = shape.sizes[axis], outer = count_elements(&shape, axis), inner = x.size // outer // size
     if size == 1:
         return x
-    expect(kind == "max" or size <= LONGEST_SUM * (1 if inner > 1 else 16))
+    expect(kind == "max" or size <= LONGEST_SUM * (1 if inner > 1 else MMRT_PANEL))
     shape.sizes[axis], rows.rank = 1, axis + 1
     if inner > 1:
         x = window(kind, x.reshape((outer, size, 1, inner)), None, (size, 1), (1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1))
     else:
-        x = x.recorder.reduce_rows(MAP_ROW_MAX if kind == "max" else MAP_ROW_SUM, x.reshaped(&rows))
+        x = x.recorder.reduce_rows(OP_ROW_MAX if kind == "max" else OP_ROW_SUM, x.reshaped(&rows))
     return x.reshaped(&shape)

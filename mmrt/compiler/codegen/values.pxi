@@ -1,5 +1,6 @@
-# Value: a symbolic float32 array, which is a strided view of a buffer. It has the few NumPy calls that the ops that only
+# Value: a symbolic float32 array, as a strided view of a buffer. It has the few NumPy calls that the ops that only
 # move elements use, so those cost nothing until a kernel needs their result laid out differently.
+# Uses operands.pxi: expect, Buffer, Lead and more; recorder.pxi: Recorder.
 
 cdef enum:
     MOST_AXES = 16
@@ -58,7 +59,8 @@ cdef int broadcast_shapes(Axes* out, const Axes* a, const Axes* b) except -1:
 
 @cython.final
 cdef class Value:
-    """One with a `source` is that value inside a border, which a window can skip. For anything else it is written out."""
+    """A padded value is `source` with `widths` of `fill` around it. It gets a buffer only when a step must read the
+    padding, which a window need not."""
 
     cdef readonly Recorder recorder
     cdef Buffer buffer
@@ -172,7 +174,8 @@ cdef class Value:
         cdef Axes axes = shape[0]
         self.spread(&axes)
         cdef ssize last = max(axes.rank - 1, 0)
-        return new_rows(self.memory(), self.offset, merged(last, axes.sizes, axes.strides), axes.strides[last] if axes.rank else 0)
+        cdef ssize column = axes.strides[last] if axes.rank else 0
+        return new_rows(self.memory(), self.offset, merged(last, axes.sizes, axes.strides), column)
 
     cdef Value with_unit_columns(self):
         """Return the same elements with each row contiguous."""

@@ -1,5 +1,7 @@
-# PairStep: two GEMMs, run a band of rows at a time. Attention's scores then never leave one core's cache, and its
+# GemmPairStep: two GEMMs, run a band of rows at a time. Attention's scores then never leave one core's cache, and its
 # memory grows with the number of tokens, not with its square.
+# Uses reader.pxi: require, product, Reader; step.pxi: Frame, share, round_up, Step; gemm.pxi: GemmStep; conv_block.pxi:
+#   BAND_FLOATS.
 
 cdef enum:
     PAIRED_ROWS = 48  # at least, so that a band is worth a pass over each GEMM's B
@@ -7,27 +9,27 @@ cdef enum:
 
 @cython.final
 @cython.no_gc
-cdef class PairStep(Step):
+cdef class GemmPairStep(Step):
     """The result of `first`, which is the A of `second`, has the base OUTPUT_BAND. A task is one band."""
 
     cdef GemmStep first, second
     cdef ssize bands, band_floats
 
-    def __cinit__(self, Runtime runtime not None, Tape tape not None):
-        tape.ending_band = OUTPUT_BAND
-        cdef GemmStep first = GemmStep(runtime, tape)
-        tape.source_band, tape.ending_band = OUTPUT_BAND, -1
-        cdef GemmStep second = GemmStep(runtime, tape)
-        tape.source_band = -1
-        require(first.batches == second.batches and first.m == second.m and first.n == second.k, "a pair's steps differ")
+    def __cinit__(self, Reader reader not None):
+        reader.result_band = OUTPUT_BAND
+        cdef GemmStep first = GemmStep(reader)
+        reader.source_band, reader.result_band = OUTPUT_BAND, -1
+        cdef GemmStep second = GemmStep(reader)
+        reader.source_band = -1
+        require(first.batches == second.batches and first.m == second.m and first.n == second.k, "a pair is uneven")
         require(first.groups == second.groups == 1, "a pair has groups")
         self.first, self.second, self.flops = first, second, first.flops + second.flops
-        cdef ssize wanted = ceil_div(self.start(runtime, first.cost + second.cost), first.batches)
+        cdef ssize wanted = ceil_div(self.tasks_for(first.cost + second.cost), first.batches)
         self.bands = ceil_div(first.m, max(BAND_FLOATS // first.n, PAIRED_ROWS))
         if wanted > 1:
-            self.bands = min(ceil_div(self.bands, runtime.threads) * runtime.threads, first.m)
+            self.bands = min(round_up(self.bands, self.threads), first.m)
         self.tasks = first.batches * self.bands
-        self.band_floats = ceil_div(product(<double>ceil_div(first.m, self.bands) * first.n), 16) * 16
+        self.band_floats = round_up(product(<double>ceil_div(first.m, self.bands) * first.n), MMRT_PANEL)
         self.scratch = self.band_floats + max(first.scratch, second.scratch)
 
     cdef str label(self):

@@ -1,0 +1,108 @@
+/* One elementwise op, copy or row reduction over a tile. The executor runs several in turn through the cache. */
+#include "kernels.h"
+
+INLINE vec ramp(vec x, const vec *t) {
+    return at_most(at_least((x + t[RAMP_BEFORE]) * t[RAMP_FACTOR] + t[RAMP_AFTER], t[RAMP_FLOOR]), t[RAMP_CEILING]);
+}
+
+INLINE vec apply(const Opcode op, vec a, vec b, const vec *terms) {
+#define RESULT(code, name, inputs, result) case code: return result;
+    switch (op) {
+        MMRT_ELEMENTWISE_OPS(RESULT)
+    default: return a;
+    }
+}
+
+INLINE void apply_rows(const Opcode op, ptrdiff_t rows, ptrdiff_t columns, Matrix out, Matrix a, Matrix b,
+                       const int a_moves, const int b_moves) {
+    vec terms[RAMP_TERMS];
+    if (op == OP_RAMP) UNROLL for (int i = 0; i < RAMP_TERMS; i++) terms[i] = splat(b.data[i]);
+    for (; rows > 0; rows--, out.data += out.row, a.data += a.row, b.data += b.row) {
+        const vec x = splat(*a.data), y = splat(*b.data);
+        ptrdiff_t j = 0;
+        _Pragma("GCC unroll 2") for (; j + LANES <= columns; j += LANES)
+            store(out.data + j, apply(op, a_moves ? load(a.data + j) : x, b_moves ? load(b.data + j) : y, terms));
+        if (j < columns) {
+            const ptrdiff_t n = columns - j;
+            vec last = apply(op, a_moves ? load_first(a.data + j, n) : x, b_moves ? load_first(b.data + j, n) : y, terms);
+            store_first(out.data + j, last, n);
+        }
+    }
+}
+
+INLINE void transpose_square(vec *square) {
+    UNROLL for (int round = 1; round < LANES; round *= 2) {
+        vec mixed[LANES];
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            mixed[2 * i] = interleave_low(square[i], square[i + LANES / 2]);
+            mixed[2 * i + 1] = interleave_high(square[i], square[i + LANES / 2]);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = mixed[i];
+    }
+}
+
+static void copy_strided(ptrdiff_t rows, ptrdiff_t columns, Matrix out, Matrix a) {
+    if (a.row != 1 || least(rows, columns) < LANES / 4) {
+        for (ptrdiff_t i = 0; i < rows; i++)
+            for (ptrdiff_t j = 0; j < columns; j++) out.data[i * out.row + j] = a.data[i * a.row + j * a.column];
+        return;
+    }
+    for (ptrdiff_t j = 0; j < columns; j += LANES)
+        for (ptrdiff_t i = 0; i < rows; i += LANES) {
+            const ptrdiff_t height = least(LANES, rows - i), width = least(LANES, columns - j);
+            vec square[LANES];
+            UNROLL for (int n = 0; n < LANES; n++)
+                square[n] = n < width ? load_first(a.data + i + (j + n) * a.column, height) : splat(0);
+            transpose_square(square);
+            UNROLL for (int n = 0; n < LANES; n++)
+                if (n < height) store_first(out.data + (i + n) * out.row + j, square[n], width);
+        }
+}
+
+INLINE void reduce_rows(const Opcode combine, float neutral, ptrdiff_t rows, ptrdiff_t columns, Matrix out, Matrix a) {
+    ivec lane;
+    UNROLL for (int i = 0; i < LANES; i++) lane[i] = i;
+    for (; rows > 0; rows--, out.data += out.row, a.data += a.row) {
+        vec even = splat(neutral), odd = even;
+        ptrdiff_t j = 0;
+        for (; j + 2 * LANES <= columns; j += 2 * LANES) {
+            even = apply(combine, even, load(a.data + j), NULL);
+            odd = apply(combine, odd, load(a.data + j + LANES), NULL);
+        }
+        for (; j < columns; j += LANES) {
+            const int32_t n = (int32_t)least(LANES, columns - j);
+            even = apply(combine, even, choose(lane < n, load_first(a.data + j, n), splat(neutral)), NULL);
+        }
+        vec total = apply(combine, even, odd, NULL);
+        UNROLL for (int round = 1; round < LANES; round *= 2)
+            total = apply(combine, interleave_low(total, total), interleave_high(total, total), NULL);
+        *out.data = total[0];
+    }
+}
+
+/* Say whether all of a matrix can be walked as one row, and if so set the stride of that walk. */
+INLINE int as_one_row(Matrix *m, ptrdiff_t columns) {
+    if (m->row == columns && (columns == 1 || m->column == 1)) return m->column = 1, 1;
+    if (m->row == 0 && (columns == 1 || m->column == 0)) return m->column = 0, 1;
+    return 0;
+}
+
+/* Pick the loop for which inputs move along a row. */
+INLINE void apply_op(const Opcode op, const int inputs, ptrdiff_t rows, ptrdiff_t columns, Matrix out, Matrix a, Matrix b) {
+    if (inputs == 2 && b.column)
+        return a.column ? apply_rows(op, rows, columns, out, a, b, 1, 1) : apply_rows(op, rows, columns, out, a, b, 0, 1);
+    a.column ? apply_rows(op, rows, columns, out, a, b, 1, 0) : apply_rows(op, rows, columns, out, a, b, 0, 0);
+}
+
+static void elementwise(Opcode op, ptrdiff_t rows, ptrdiff_t columns, const Matrix *result, const Matrix *x, const Matrix *y) {
+    Matrix out = *result, a = *x, b = *y;
+#define REDUCE(code, name, combine, start) if (op == code) return reduce_rows(combine, start, rows, columns, out, a);
+    MMRT_ROW_OPS(REDUCE)
+    if (columns > 1 && a.column != 0 && a.column != 1) return copy_strided(rows, columns, out, a);
+    if (as_one_row(&out, columns) && as_one_row(&a, columns) && as_one_row(&b, columns)) columns *= rows, rows = 1;
+#define APPLY(code, name, inputs, result) case code: return apply_op(code, inputs, rows, columns, out, a, b);
+    switch (op) {
+        MMRT_ELEMENTWISE_OPS(APPLY)
+    default: return;
+    }
+}

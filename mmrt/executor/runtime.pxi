@@ -1,0 +1,98 @@
+# Runtime: what a Session's programs share.
+# Uses pool.pxi: Pool, forks, start_pool, stop_pool; arenas.pxi: KEPT_ARENA_BYTES, Arena, Arenas; program_cache.pxi:
+#   KEPT_PROGRAM_BYTES, KeptPrograms.
+
+
+def instruction_sets():
+    """Return the names of the kernel builds that this CPU can run, fastest first."""
+    cdef const Microkernels* found[3]
+    return [found[i].name.decode() for i in range(mmrt_supported_kernels(found))]
+
+
+@cython.final
+@cython.no_gc
+cdef class Runtime:
+    """A Session's kernels, threads, arenas and kept programs. The GIL guards its state."""
+
+    cdef const Microkernels* kernels
+    cdef readonly ssize threads
+    cdef readonly bint closed
+    cdef Pool* pool
+    cdef uint64_t pool_forks
+    cdef bint pool_busy
+    cdef int64_t last_run  # when the last one that was worth sharing ended
+    cdef Arenas arenas
+    cdef KeptPrograms programs
+    cdef bint is_watched  # by the thread that releases idle memory, which a fork leaves behind
+    cdef uint64_t watch_forks
+    cdef object __weakref__
+
+    def __cinit__(self, ssize threads, str instruction_set=None):
+        cdef const Microkernels* found[3]
+        mmrt_supported_kernels(found)
+        names = instruction_sets()
+        if instruction_set and instruction_set not in names:
+            raise InvalidArgumentError(f"this CPU has no instruction set {instruction_set!r}, only {', '.join(names)}")
+        self.kernels = found[<int>names.index(instruction_set) if instruction_set else 0]
+        self.threads, self.arenas, self.programs = threads, Arenas(), KeptPrograms()
+
+    def __dealloc__(self):
+        self.drop_pool()
+
+    @property
+    def instruction_set(self):
+        return self.kernels.name.decode()
+
+    def close(self):
+        """Stop the threads and free the arenas, each as soon as no run is using it."""
+        self.closed = True
+        self.arenas.clear()
+        if not self.pool_busy:
+            self.drop_pool()
+
+    cdef void drop_pool(self) noexcept:
+        cdef Pool* pool = self.pool
+        self.pool = NULL
+        if pool and self.pool_forks == forks:
+            with nogil:
+                stop_pool(pool)
+
+    cdef Pool* take_pool(self) noexcept:
+        """Return the threads, or NULL if another run has them and this one must make do with its own."""
+        if self.pool_forks != forks:
+            free(self.pool)
+            self.pool, self.pool_busy, self.pool_forks = NULL, False, forks
+        if self.pool_busy:
+            return NULL
+        if not self.pool:
+            self.pool = start_pool(self.threads)
+        self.pool_busy = self.pool != NULL
+        return self.pool
+
+    cdef void return_pool(self) noexcept:
+        self.pool_busy = False
+        if self.closed:
+            self.drop_pool()
+
+    cdef int return_arena(self, Arena arena) except -1:
+        self.arenas.give_back(arena)
+        if self.closed:
+            self.arenas.clear()
+        return self.watch_if_large()
+
+    cdef inline bint holds_much(self) noexcept:
+        return self.arenas.nbytes > KEPT_ARENA_BYTES or self.programs.nbytes > KEPT_PROGRAM_BYTES
+
+    cdef inline int watch_if_large(self) except -1:
+        if self.holds_much() and not (self.is_watched and self.watch_forks == forks):
+            from mmrt.executor.idle import watch
+
+            self.is_watched, self.watch_forks = watch(self), forks
+        return 0
+
+    def release_idle(self):
+        """Give back what no run has used since the last call. Return whether much is still held."""
+        self.arenas.release_idle()
+        self.programs.release_idle()
+        self.is_watched = self.holds_much()
+        return self.is_watched
