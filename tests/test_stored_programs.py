@@ -11,7 +11,7 @@ import mmrt
 from benchmarks.builder import Builder
 from benchmarks.mobilenet import mobilenet_v2
 from mmrt.errors import DataLossError, Error, FailedPreconditionError, InvalidArgumentError
-from mmrt.executor._executor import Runtime, instruction_sets
+from mmrt.executor._executor import OPCODES, Runtime, instruction_sets
 from mmrt.runtime import program_store
 from mmrt.runtime.program_store import ANY_THREADS, PREPARED, program_section
 from tests.random_graphs import GENERATORS, Case
@@ -106,6 +106,28 @@ def test_programs_go_stale_with_the_prepared_graph(tmp_path, monkeypatch, rng):
     session = mmrt.Session(tmp_path / "m.mmrt")
     assert_close(session.run("y", {"x": x}), answer(x))
     assert is_planned(session)
+
+
+def test_a_program_with_an_opcode_from_a_later_version_is_planned_instead(tmp_path, monkeypatch):
+    g, add_section = Builder(), mmrt.Writer.add_section
+    g.Softplus(g.input("x", [3]), name="y")
+
+    def with_a_later_opcode(writer, name, data):
+        is_program = name.endswith("['y:0'])")
+        return add_section(writer, name, np.where(data == OPCODES["softplus"], 127, data) if is_program else data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mmrt.Writer, "add_section", with_a_later_opcode)
+        mmrt.convert(g.graph.SerializeToString(), tmp_path / "m.mmrt")
+    session = mmrt.Session(tmp_path / "m.mmrt")
+    assert_close(session.run("y", {"x": [0, 0, 0]}), np.log([2, 2, 2]))
+    assert is_planned(session)
+
+
+def test_the_opcodes_that_stored_programs_hold_keep_their_numbers():
+    released = "copy add sub mul div max min pow leaky less at_most equal when unless gate ramp elu abs sqrt exp log"
+    numbered = {name: code for code, name in enumerate(f"{released} tanh sigmoid erf erfc softplus".split())}
+    assert OPCODES.items() >= (numbered | {"row_sum": 128, "row_max": 129}).items()
 
 
 def test_a_flipped_bit_in_a_stored_program_is_refused(model):

@@ -36,6 +36,7 @@ class Program:
         results: Iterable[Array | _Sizes],
         constants: Allocation | list[Array],
         derived_bytes: int = 0,
+        spans: list[tuple[int, int]] | None = None,
     ) -> None: ...
     @property
     def arena_bytes(self) -> int: ...

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
+from weakref import finalize
 
 from mmrt.dtypes import Array
 from mmrt.errors import FailedPreconditionError, NotFoundError, blame
@@ -25,7 +26,8 @@ class SessionKernels:
         self.assets: dict[str, Array] = {}
         self._state: dict[Hashable, Any] = {}
         segment.add_hold(handle)
-        self._held = [handle]
+        self._drop_hold = finalize(self, segment.remove_hold, handle)
+        self._drop_hold.atexit = False  # nor later, when the modules that it needs may be gone
 
     def get(self, node: Node) -> Compute:
         def create() -> Compute:
@@ -43,7 +45,7 @@ class SessionKernels:
         try:
             shared = self.segment.find_or_create(self.handle, key, create)
         except NotFoundError:
-            if self._held:
+            if self._drop_hold.alive:
                 raise
             raise FailedPreconditionError("the Session was closed") from None
         if hasattr(shared, "changes"):
@@ -56,10 +58,7 @@ class SessionKernels:
 
     def release(self) -> None:
         self.assets, self._state = {}, {}
-        while self._held:
-            self.segment.remove_hold(self._held.pop())
-
-    __del__ = release
+        self._drop_hold()
 
 
 def _asset(assets: Mapping[str, Array], name: bytes) -> bytes:
