@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find mmrt include -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi' -o -name '*.[ch]')
 
 .PHONY: build demo test test-external test-installs fuzz lint bench bench-weights bench-corpus bench-applications bench-swaps bench-workers
-.PHONY: bench-scaling bench-fallbacks clean
+.PHONY: bench-published bench-scaling bench-fallbacks clean
 
 build: $(VENV)/built
 	@$(BIN)/python -m compileall -q mmrt
@@ -49,6 +49,9 @@ bench-swaps: build $(VENV)/with-external
 
 bench-workers: build $(VENV)/tf2onnx
 	$(BIN)/python -m benchmarks.workers $(ARGS)
+
+bench-published: build $(VENV)/with-external
+	$(BIN)/python -m benchmarks.published $(ARGS)
 
 bench-scaling: build $(VENV)/tf2onnx
 	$(BIN)/python -m benchmarks.scaling $(ARGS)

@@ -71,6 +71,8 @@ cdef object export_dlpack(Tensor source, bint versioned, copy, dict twins):
     if source.element_type.dlpack < 0:
         raise BufferError(f"DLPack has no {source.element_type}")
     cdef Allocation root = source.allocation.root
+    if not copy:
+        expose(root)
     cdef Allocation owner = None if copy else root.scribble(twins)
     cdef bint copied = owner is None
     cdef char* data
@@ -79,7 +81,7 @@ cdef object export_dlpack(Tensor source, bint versioned, copy, dict twins):
     elif copy is False:
         raise BufferError("this Tensor lies in read-only memory that is not a mapped file, so DLPack needs a copy")
     else:
-        owner = aligned_copy(source.raw())
+        owner = aligned_copy(source.allocation.slice(source.offset, source.nbytes))
         data = owner.data
 
     cdef DLTensor tensor

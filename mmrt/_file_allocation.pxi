@@ -63,6 +63,7 @@ cdef class MMapAllocation(Allocation):
 
     cdef Opening file
     cdef bytes homes
+    cdef str resolved
     cdef public bint may_move  # to the host's copy, before views go out that nothing else would protect
     cdef void* mapping
     cdef size_t mapped
@@ -182,10 +183,13 @@ cdef class MMapAllocation(Allocation):
 
     @property
     def path(self):
-        """Where the mapped file lies now, with links resolved."""
+        """Where the mapped file lay when this was first asked, with links resolved."""
         cdef char found[PATH_SIZE]
-        cdef Py_ssize_t size = path_of(self.descriptor(), found, sizeof(found))
-        return os.fsdecode(found[:size]) if size > 0 else os.path.realpath(self.name)
+        cdef Py_ssize_t size
+        if self.resolved is None:
+            size = path_of(self.descriptor(), found, sizeof(found))
+            self.resolved = os.fsdecode(found[:size]) if size > 0 else os.path.realpath(self.name)
+        return self.resolved
 
     @property
     def version(self):
@@ -193,6 +197,8 @@ cdef class MMapAllocation(Allocation):
         cdef char version[VERSION_SIZE]
         if not self.watch:
             return None
+        with nogil:
+            outwait_tick(self.watch.stamp.changed)  # or the file's next version could have the same name
         name_version(version, &self.watch.stamp, self.watch.offset, self.watch.span)
         return version.decode()
 
@@ -235,7 +241,7 @@ cdef class MMapAllocation(Allocation):
         cdef MMapAllocation twin = MMapAllocation(
             fd, self.offset, self.nbytes, map_private=True, huge_pages=self.huge_pages, guarded=not is_safe
         )
-        twin.name, twin.may_move = self.name, self.may_move
+        twin.name, twin.resolved, twin.may_move = self.name, self.resolved, self.may_move
         if is_safe:
             if watch or self.is_hosts_copy:
                 flock(twin.file.number, LOCK_SH | LOCK_NB)  # which keeps the host's copy from being evicted

@@ -2,9 +2,10 @@
 
 cdef extern from *:
     """
-    static __thread Py_ssize_t mmrt_own_calls;
+    static __thread Py_ssize_t mmrt_own_calls, mmrt_own_checks;
     """
     Py_ssize_t own_calls "mmrt_own_calls"
+    Py_ssize_t own_checks "mmrt_own_checks"  # verifiers that this thread is running
 
 STATES = ("unmapped", "leased", "preserved", "watched", "changed")  # from the safest
 
@@ -104,6 +105,7 @@ pthread_atfork(NULL, NULL, forget_other_threads)
 
 cdef int settle(MMapAllocation file) except -1:
     """Find out whether a file whose stamp has changed still has its bytes."""
+    global own_checks
     cdef Watch* watch = file.watch
     cdef Stamp seen
     cdef Verdict verdict
@@ -118,11 +120,14 @@ cdef int settle(MMapAllocation file) except -1:
         verify = file.verifier and file.verifier()
         if verify is None and verdict == SUSPECT:
             break
+        own_checks += 1
         try:
             if verify is not None:
                 verify(file)
         except Error:
             break
+        finally:
+            own_checks -= 1
         with nogil:
             verdict = INTACT if accept(watch, &seen) else SUSPECT
         if verdict == INTACT:

@@ -15,6 +15,7 @@ ctypedef struct Copying:
 
 cdef int keeper = 0  # its thread's id
 cdef int64_t keeper_woke = 0  # no writer that it has yet to answer came much before this. It is 0 while it sleeps
+cdef FolderLock in_memory  # the entry of the last copy that it put in memory, if that still has its name
 
 
 cdef bint start_keeper() noexcept nogil:
@@ -30,12 +31,15 @@ cdef void* keep(void* unused) noexcept nogil:
     # tells it that the host has closed a descriptor, and so ended a lease, so it also looks now and then.
     global keeper_woke
     cdef Watch* watch
+    cdef bint signalled
     while True:
-        if not await_lease_signal(0):
+        if not (signalled := await_lease_signal(0)):
             keeper_woke = 0
-            await_lease_signal(CONFIRM_EVERY_NS)
+            signalled = await_lease_signal(CONFIRM_EVERY_NS)
             keeper_woke = coarse_ns()
         pthread_mutex_lock(&registry)
+        if not signalled:
+            unname_copy_in_memory()
         watch = watches
         while watch:
             answer_break(watch)
@@ -95,8 +99,17 @@ cdef int64_t lease_break_ns() noexcept nogil:
     return <int64_t>(atoi(text) if atoi(text) > 0 else 45) * 1_000_000_000
 
 
+cdef void unname_copy_in_memory() noexcept nogil:
+    """The other workers have mapped it by now, and with no name its memory goes back with the last of them."""
+    if in_memory.folder[0] and try_lock(&in_memory, "", True):
+        sweep(in_memory.folder, "")
+        unlock(&in_memory)
+    in_memory.folder[0] = 0
+
+
 cdef void finish_copying() noexcept nogil:
     pthread_mutex_lock(&registry)
+    unname_copy_in_memory()
     pthread_mutex_unlock(&registry)
 
 
@@ -147,7 +160,7 @@ cdef int copy_in_time(Watch* watch, int fd, const Stamp* stamp) noexcept nogil:
     source[max(path_of(fd, source, sizeof(source) - 1), 0)] = 0
     name_version(version, stamp, watch.offset, watch.span)
     order.homes, order.purpose, order.source, order.version = watch.homes, "snapshot", source, version
-    order.size, order.in_memory_only, order.context = watch.span, False, &copying
+    order.part, order.size, order.in_memory_only, order.context = watch.offset, watch.span, False, &copying
     order.fill, order.may_wait, order.make_room = fill_in_time, is_in_time, NULL
     if fits_in_memory(watch.span):
         copying.deadline = began + patience * 2 // 3
@@ -155,6 +168,9 @@ cdef int copy_in_time(Watch* watch, int fd, const Stamp* stamp) noexcept nogil:
     if copy < 0 and fits_in_memory(watch.span):
         order.in_memory_only, copying.deadline = True, began + patience
         copy = obtain_copy(&order)
+    if order.made and is_in_memory(file_system(copy)) and strcmp(in_memory.folder, order.folder):
+        unname_copy_in_memory()
+        memcpy(in_memory.folder, order.folder, PATH_SIZE)
     if order.made:
         announce_later(&order)
     return copy

@@ -8,21 +8,20 @@ cdef enum:
     SMALL_FILE = 64 << 20  # no disk takes long over one, so the kernel is not asked how long it waits
 
 
-cdef inline int expose(Allocation part) except -1:
+cdef inline int expose(Allocation part, bint always=False) except -1:
     """Call this before a view of `part` is handed out. Inside a guard on its file, the view is the guard's concern."""
     cdef Allocation root = part if part.parent is None else part.parent
     cdef Watch* watch = (<MMapAllocation>root).watch if isinstance(root, MMapAllocation) else NULL
-    if watch and not watch.exposed and not (own_calls and watch.calls):
+    if watch and not watch.exposed and (always or not (own_checks or own_calls and watch.calls)):
         protect(<MMapAllocation>root)
     return 0
 
 
-def protect_views(owners):
-    """Make it safe to hand out views of these allocations or tensors, even from inside a guard."""
+def protect_views(owners, *, bint always=False):
+    """Make it safe to hand out views of these allocations or tensors. With `always`, also from inside their guard."""
     for owner in owners:
-        root = root_of(owner)
-        if isinstance(root, MMapAllocation) and (<MMapAllocation>root).watch and not (<MMapAllocation>root).watch.exposed:
-            protect(<MMapAllocation>root)
+        if (root := root_of(owner)) is not None:
+            expose(root, always)
 
 
 cdef int protect(MMapAllocation file) except -1:
@@ -32,10 +31,11 @@ cdef int protect(MMapAllocation file) except -1:
     return 0
 
 
-cdef bint is_at_risk(MMapAllocation file) except -1:
+cpdef bint is_at_risk(MMapAllocation file) except -1:
+    """Say whether a writer could change the bytes under a view of this mapping."""
     cdef Watch* watch = file.watch
     cdef struct_stat status
-    if watch.state == PRESERVED or is_shielded(watch) and watch.span <= SMALL_FILE:
+    if not watch or watch.state == PRESERVED or is_shielded(watch) and watch.span <= SMALL_FILE:
         return False
     cdef int fd = file.descriptor()
     if fd < 0 or fstat(fd, &status):
@@ -95,7 +95,7 @@ cdef int shelter(MMapAllocation file) except -1:
         for _ in range(3):  # as a chmod during the copy also changes the stamp
             if watch.state == PRESERVED:
                 return 0
-            snapshot = Snapshot("snapshot", file.path, file.version, watch.span)
+            snapshot = Snapshot("snapshot", file.path, file.version, watch.span, watch.offset)
             original, copy = file.open_again(), -1
             try:
                 snapshot.copying = plan_copying(watch, original, &watch.stamp, 0)

@@ -64,31 +64,35 @@ cdef class Tensor:
     @property
     def copied(self):
         """Why the bytes are a copy, or None if they lie where the file or the caller has them."""
-        return self.allocation.root.copied
+        return self.allocation.copied or self.allocation.root.copied
 
     def raw(self):
         """Return the tensor's bytes, whatever its dtype."""
+        expose(self.allocation)
         return self.allocation.slice(self.offset, self.nbytes)
 
     cpdef cnp.ndarray numpy(self):
         """Return a read-only NumPy view."""
         cdef int64_t dims[MAX_RANK]
+        expose(self.allocation)
         for axis in range(len(self.shape)):
             dims[axis] = self.shape[axis]
         return array_over(self.allocation, self.data, self.element_type.numpy, len(self.shape), dims)
 
     def __array__(self, dtype=None, copy=None):
-        array = self.numpy()
-        if dtype is None and not copy:
-            return array
-        if copy is False and array.dtype != dtype:
+        if not copy and (dtype is None or self.dtype == dtype):
+            return self.numpy()
+        if copy is False:
             raise InvalidArgumentError(f"a Tensor of {self.element_type} needs a copy to be {dtype}, but copy=False")
         with Guard((self,)):
-            return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+            return self.numpy().astype(self.dtype if dtype is None else dtype)
 
     def __getitem__(self, key):
         with Guard((self,)):
-            return self.numpy()[key]
+            result = self.numpy()[key]
+        if root_of(result) is not None:
+            expose(self.allocation)
+        return result
 
     def __reduce__(self):
         if self.reference is None or self.reference[0] is None:
@@ -106,6 +110,7 @@ cdef class Tensor:
             raise BufferError("a Tensor is read-only")
         if flags & PyBUF_FORMAT and not format:
             raise BufferError(f"the buffer protocol has no {self.element_type}; use numpy(), raw() or DLPack")
+        expose(self.allocation)
         cdef int rank = len(self.shape)
         cdef int64_t* sizes = <int64_t*>PyMem_Malloc(2 * rank * sizeof(int64_t))
         if not sizes:
@@ -138,6 +143,7 @@ cdef class Tensor:
 
     def _c_layout(self):
         # Compiled extensions call this through mmrt.h, so it must never change.
+        expose(self.allocation)
         return self.address, self.nbytes, self.element_type.name, self.shape
 
     def __dlpack_device__(self):

@@ -248,10 +248,10 @@ cdef bint accept(Watch* watch, const Stamp* vetted) noexcept nogil:
     pthread_mutex_lock(&registry)
     cdef bint apart = watch.overlaid and watch.state == WATCHED and differs_from_file(watch)
     cdef bint same = has_stamp(watch.file.number, vetted) and not watch.ruined
-    if same:
+    if same and apart:
+        leave_file(watch, -1)  # with its old stamp, which names the bytes that it has
+    elif same:
         watch.stamp, watch.events = vetted[0], 0
-        if apart:
-            leave_file(watch, -1)
     pthread_mutex_unlock(&registry)
     return same
 
@@ -294,7 +294,7 @@ cdef void after_fork_in_child() noexcept nogil:
     global keeper, keeper_woke
     cdef int code = errno
     close_opening(&notes)
-    keeper = keeper_woke = 0
+    keeper = keeper_woke = in_memory.folder[0] = 0
     cdef Watch* watch = watches
     while watch:
         if watch.state in (LEASED, WATCHED):

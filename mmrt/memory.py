@@ -125,7 +125,11 @@ def memory_of(files: Sequence[Held]) -> Memory:
         (file.address, file.address + file.nbytes, file.copied, hasattr(file, "fileno")) for file in files
     }:
         # By address, as a file's name may have moved on. Borrowed memory may be somebody's mapping too.
-        under = [] if copied or start == end else [area for area in areas if area.start < end and start < area.end]
+        under = (
+            []
+            if (copied and not is_mapping) or start == end
+            else [area for area in areas if area.start < end and start < area.end]
+        )
         own.update(under)
         copies += 0 if under or is_mapping else end - start
     mapped, *in_ram = usage(area for area in areas if any(_overlap(area, other) for other in own))

@@ -11,6 +11,7 @@ import torch
 
 from mmrt import dtypes, formats
 from mmrt._core import Allocation, MemoryAllocation, Tensor
+from mmrt._torch_guard import guard_calls
 from mmrt._torch_modules import Binder, Binding, changing, empty_parameters
 from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.formats.torch import dtype_of, raw_bytes
@@ -24,8 +25,10 @@ _STAGE = 32 << 20  # bytes in each of the two pinned buffers
 
 def load(source: Any, device: Any = "cpu", **options: Any) -> dict[str, Any]:
     """Return a model's tensors. `source` is a Package, or with `options` anything that `mmrt.open` takes."""
-    with _opened(source, options) as package, package.guard:
-        return _load(package, list(package), torch.device(device))
+    device = torch.device(device)
+    # Inside the guard, nothing would be done to protect views that outlive it.
+    with _opened(source, options) as package, nullcontext() if device.type == "cpu" else package.guard:
+        return _load(package, list(package), device, {})
 
 
 def save(
@@ -55,16 +58,19 @@ def bind(module: Any, source: Any, device: Any = "cpu", *, strict: bool = True, 
 
     They keep the file's dtypes, and pass through the hooks of `load_state_dict`. Weights that are tied in the module
     stay tied, and the file needs only one of their names. If `strict`, a missing weight is an error. After an error
-    the module is unchanged.
+    the module is unchanged. If the file is later overwritten, a call gives the old answer or raises DataLossError.
     """
     if not isinstance(module, torch.nn.Module):
         raise InvalidArgumentError(f"bind takes a module and then a model, not a {type(module).__name__} first")
     device = torch.device(device)
+    twins: dict[Allocation, Allocation] = {}
     with changing(module), _opened(source, options) as package, package.guard:
         binder = Binder(module, package.path)
         names = [n for n in package if n in binder.own or (binder.may_convert(n) and _can_load(package, n))]
-        state = _load(package, names, device)
-        return binder.assign(state, [name for name in package if name not in state], device, strict)
+        state = _load(package, names, device, twins)
+        binding = binder.assign(state, [name for name in package if name not in state], device, strict)
+        guard_calls(module, twins)
+    return binding
 
 
 def _opened(source: Any, options: dict[str, Any]) -> Any:
@@ -110,14 +116,14 @@ def _can_load(package: Package, name: str) -> bool:
     return hasattr(torch, package.entry(name).dtype.name)
 
 
-def _load(package: Package, names: list[str], device: Any) -> dict[str, Any]:
-    twins: dict[Allocation, Allocation] = {}
+def _load(package: Package, names: list[str], device: Any, twins: dict[Allocation, Allocation]) -> dict[str, Any]:
+    """`twins` gets the copy-on-write mapping that is made of each file."""
     uploader = None if device.type == "cpu" else _Uploader(device)
     placed: dict[tuple[Any, ...], Any] = {}
     loaded = {}
     package.check_tensors(names)
     for name in names:
-        tensor = package.entry(name).read()
+        tensor = package.one_of_all(name) if uploader is None else package.entry(name).read()
         if not hasattr(torch, tensor.element_type.name):
             raise UnimplementedError(f"{package.path}: torch has no dtype for {name!r}, which is {tensor.element_type}")
         if uploader is None and not package.copied:

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 
 import numpy as np
@@ -82,7 +83,7 @@ def shell(command, path, other=None):
 @pytest.mark.parametrize("command", OVERWRITES.values(), ids=OVERWRITES)
 def test_field_report_16_after_an_overwrite_every_call_is_right_or_refused(model, other, state, command):
     code = """
-        package, session, x = mmrt.open(path), mmrt.Session(path), np.ones((3, 64), "f")
+        package, session, x = mmrt.open(path, mode="map"), mmrt.Session(path), np.ones((3, 64), "f")
         tensor, variable, w = package["w1"], mmrt.Variable(package["w1"]), np.array(package["w1"])
         view, y = tensor.numpy(), session.run("y", {"x": x})
         overwrite()
@@ -180,7 +181,7 @@ def test_another_archive_that_is_valid_in_itself_is_not_taken_for_the_first(tmp_
 def test_a_feed_that_is_mapped_from_another_file_is_guarded_too(model, tmp_path, monkeypatch):
     monkeypatch.setenv("MMRT_LEASE", "0")
     mmrt.save(path := tmp_path / "x.mmrt", {"x": X})
-    predict, x = mmrt.Session(model).make_callable("y", ["x"]), mmrt.open(path)["x"]
+    predict, x = mmrt.Session(model).make_callable("y", ["x"]), mmrt.open(path, mode="map")["x"]
     views = x, x.numpy()[1:], np.asarray(x)
     os.truncate(path, 50)
     for view in views:
@@ -300,11 +301,13 @@ def test_a_worker_that_drops_its_privileges_keeps_its_lease(model, other, leased
             os.write(1, outcome(lambda: package["w1"], want).encode()), os._exit(0)
         os.read(opened, 1), overwrite(), os.write(done, b"."), os.wait()
     """
-    assert child(code, model, command, other).stdout == "right"
+    with tempfile.TemporaryDirectory() as home:  # which that user can reach
+        os.chmod(home, 0o1777)
+        assert child(code, model, command, other, MMRT_STAGE=home).stdout == "right"
 
 
 TRUNCATE_INSIDE = """
-    view = (package := mmrt.open(path))["w1"].numpy()
+    view = (package := mmrt.open(path, mode="map"))["w1"].numpy()
 
     def truncate_inside():
         with package.guard:

@@ -33,6 +33,7 @@ LAYERS = [
     "runtime",
     "converter",
     "serving",
+    "_torch_guard",
     "_torch_modules",
     "torch",
     "capi",

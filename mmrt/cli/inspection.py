@@ -60,7 +60,7 @@ def describe(package: Package) -> dict[str, Any]:
 
 
 def verify(path: str) -> None:
-    with formats.open(path) as package:
+    with formats.open(path) as package, package.guard:
         package.verify()
         size = size_of(sum(file.nbytes for file in package.files))
         line = f"{path}: OK, {count_of(len(package), 'tensor')} in {size}{_remark_on_graph(package)}"
@@ -81,7 +81,7 @@ def _remark_on_graph(package: Package) -> str:
 
 
 def inspect(args: argparse.Namespace) -> None:
-    with formats.open(args.model) as package:
+    with formats.open(args.model) as package, package.guard:
         facts = describe(package)
     if args.json:
         print(json.dumps(facts, indent=2))

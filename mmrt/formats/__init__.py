@@ -26,10 +26,10 @@ def open(
     """Map a model, and return its tensors as a read-only mapping.
 
     `source` is a path, a model's folder, a checkpoint's prefix, a descriptor or open file, or bytes in memory. `offset`
-    and `length` pick a part of it. With `mode="auto"`, bytes that cannot be mapped are copied, and say so; "map" makes
-    that an error, and "copy" reads the whole file into memory. A URL, or a path when `stage` names a folder, is first
-    copied to this host, once however many processes ask. Unless `verify` is off, a tensor is handed out only once it
-    has passed the checksum that its format keeps, in this process or an earlier one on this host.
+    and `length` pick a part of it. With `mode="auto"`, bytes that cannot be mapped in place, or not safely, are mapped
+    from the host's copy; "map" never copies, and "copy" reads the whole file into memory. A URL, or a path when `stage`
+    names a folder, is first copied to this host, once however many processes ask. Unless `verify` is off, a tensor is
+    handed out only once it has passed the checksum that its format keeps, in this process or an earlier one here.
     """
     return open_expecting(source, None, mode, offset, length, huge_pages, stage, verify)
 

@@ -6,10 +6,10 @@ import json
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,7 +19,10 @@ from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, Error, ResourceExhaustedError, UnimplementedError
 from mmrt.formats.opened import Opened, check_copy_allowed
 from mmrt.storage.checks import Checks
-from mmrt.storage.package import GRAPH, Entry, Package
+from mmrt.storage.package import GRAPH, WORTH_SHARING, Entry, Package
+
+if TYPE_CHECKING:
+    from mmrt.storage.unpacked import UnpackedTensors
 
 Quantization = dict[str, Any] | None
 
@@ -27,7 +30,7 @@ _CHUNK = 16 << 20
 
 
 class ListedPackage(Package):
-    """A file in a format without our index. A tensor that must be copied is copied once, when first asked for.
+    """A file in a format without our index. Tensors that must be copied come from the host's copy, but for a few.
 
     `serving` is what a SavedModel or a .meta says about running its graph, as `formats.meta_graph` describes.
     `checks` hold the checksums that the tensors had at opening. They do not cover the files `unchecked`, and unless
@@ -54,6 +57,9 @@ class ListedPackage(Package):
         self._entries, self._metadata, self._siblings = entries, metadata, siblings or {}
         self.checks, self._has_checksums = checks, complete and bool(checks)
         self._copies: dict[str, Tensor] = {}
+        self._copied_bytes, self._may_share = 0, opened.mode == "auto"
+        self._unpacked: UnpackedTensors | None = None
+        self._skips_checks = bool(checks) and not opened.verify
         unchecked = Guard(unchecked if self._has_checksums else self.files).files
         for mapping in self.guard.files:
             if not mapping.is_vouched_for:  # as a shard's is, by its own package
@@ -80,14 +86,40 @@ class ListedPackage(Package):
     def __getitem__(self, name: str) -> Tensor:
         if name in self and name in self._copies:
             return self._copies[name]
-        tensor = self.entry(name).read()
-        memory, tensor.reference = tensor.allocation, (self.origin, name)
-        if self._siblings:
-            Guard((memory,)).check()
+        entry = self.entry(name)
+        tensor = self._read(name, entry, self._copied_bytes + entry.nbytes >= WORTH_SHARING)
+        memory = tensor.allocation
         if not (isinstance(memory, MemoryAllocation) and memory.copied):
             return tensor
         memory.freeze()  # as it is shared from here on
+        self._copied_bytes += tensor.nbytes
         return self._copies.setdefault(name, tensor)
+
+    def one_of_all(self, name: str) -> Tensor:
+        return self._read(name, self.entry(name), True)
+
+    def arrays(self) -> dict[str, Array]:
+        self.check_tensors(self)
+        return {name: self._array(name) for name in self}
+
+    def _array(self, name: str) -> Array:
+        self._copied_bytes = WORTH_SHARING  # all are wanted, so the first small ones need not be private
+        return self[name].numpy()
+
+    def _read(self, name: str, entry: Entry, is_worth_sharing: bool) -> Tensor:
+        if entry.copied and is_worth_sharing and self._may_share:
+            from mmrt.storage.unpacked import unpacked_tensors
+
+            self._unpacked = unpacked_tensors(self.files, self._entries, unchecked=self._skips_checks)
+            self._may_share = False
+        tensor = self._unpacked.tensor(name, entry) if entry.copied and self._unpacked else None
+        if tensor is None:
+            with self.guard if entry.copied else nullcontext():  # a copy may be put together from several files
+                tensor = entry.read()
+        tensor.reference = self.origin, name
+        if self._siblings:
+            Guard((tensor,)).check()
+        return tensor
 
     def entry(self, name: str) -> Entry:
         if name not in self:
@@ -106,11 +138,17 @@ class ListedPackage(Package):
 
     def close(self) -> None:
         super().close()
-        self._entries, self._copies, self._siblings = {}, {}, {}
+        self._entries, self._copies, self._siblings, self._unpacked = {}, {}, {}, None
         self._metadata, self.graph, self.serving = dict, None, None
 
     def _copied_tensors(self) -> list[Allocation]:
-        return [tensor.allocation for tensor in self._copies.values()]
+        return [*(tensor.allocation for tensor in self._copies.values()), *self._unpacked_files()]
+
+    def _parts(self, names: Iterable[str] | None) -> list[Allocation]:
+        return super()._parts(names) + (self._unpacked_files() if names is None else [])
+
+    def _unpacked_files(self) -> list[Allocation]:
+        return [] if self._unpacked is None else [self._unpacked.file]
 
     def _listing(self) -> Mapping[str, Entry]:
         if self.closed:
@@ -217,7 +255,7 @@ def copied(
         memory.copied = reason
         return Tensor(memory, dtype, shape, 0, quantization)
 
-    return Entry(dtype, shape, read, quantization)
+    return Entry(dtype, shape, read, quantization, reason)
 
 
 def from_array(make: Callable[[], Any]) -> Callable[[Array], None]:

@@ -8,8 +8,9 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal
 
-from mmrt._core import Allocation, FileCopyAllocation, MemoryAllocation, MMapAllocation, aligned_copy
+from mmrt._core import Allocation, FileCopyAllocation, Guard, MemoryAllocation, MMapAllocation, aligned_copy
 from mmrt.errors import FailedPreconditionError, InvalidArgumentError, UnknownError, from_os_error
+from mmrt.storage.package import WORTH_SHARING
 
 Mode = Literal["auto", "map", "copy"]
 
@@ -34,7 +35,8 @@ class Opened:
         """Return a copy of the whole file that starts at an aligned address."""
         reason = "it starts at a misaligned offset"
         check_copy_allowed(self.mode, self.path, reason)
-        copy = Opened(_frozen_copy(self.file, reason), self.path, self.has_path, self.mode, self.huge_pages)
+        file = _hosts_copy(self.file, reason) or _frozen_copy(self.file, reason)
+        copy = Opened(file, self.path, self.has_path, self.mode, self.huge_pages)
         copy.verify = self.verify
         return copy
 
@@ -89,6 +91,22 @@ def leads_below(path: str, folder: str, asker: str) -> bool:
     return beside_target or os.path.commonpath([target, folder]) == folder
 
 
+def _hosts_copy(file: Allocation, reason: str) -> Allocation | None:
+    from mmrt.storage.copies import shared_file
+
+    def write(path: str) -> None:
+        with open(path, "wb") as copy, Guard((file,)):
+            copy.write(file)
+
+    if not (isinstance(file, MMapAllocation) and file.version and file.nbytes >= WORTH_SHARING):
+        return None
+    if copy := shared_file(
+        "aligned", file.path, f"{file.version}-{file.offset:x}", file.nbytes, write, part=file.offset
+    ):
+        copy.copied = reason
+    return copy
+
+
 def _frozen_copy(source: Allocation, reason: str) -> Allocation:
     copy = aligned_copy(source)
     copy.copied = reason
@@ -138,7 +156,9 @@ def _from_file(source: str | int, path: str, mode: Mode, offset: int, length: in
     reason = _ON_REQUEST
     if mode != "copy":
         try:
-            return MMapAllocation(source, offset, length, huge_pages=huge)
+            mapping = MMapAllocation(source, offset, length, huge_pages=huge)
+            mapping.may_move = mode == "auto"
+            return mapping
         except UnknownError as error:
             if error.errno not in (errno.ENODEV, errno.ENOSYS):
                 raise

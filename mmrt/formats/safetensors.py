@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from mmrt import dtypes
+from mmrt._core import protect_views
 from mmrt.dtypes import BY_SAFETENSORS, Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.formats._safetensors import Header
@@ -59,9 +61,10 @@ class _SafetensorsPackage(ListedPackage):
         assert isinstance(entries, _Entries)
         with self._guard:
             views = entries.header.views(BY_SAFETENSORS, self.file.slice(entries.start))
+        protect_views(islice((view for view in views.values() if view is not None and view.size), 1))
         for name, view in views.items():
             if view is None:
-                views[name] = self[name].numpy()
+                views[name] = self._array(name)
         return views  # type: ignore[return-value]
 
 

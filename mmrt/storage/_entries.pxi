@@ -287,6 +287,7 @@ ctypedef struct Order:
     const char* homes
     const char* purpose
     const char* source
+    int64_t part
     const char* version
     int64_t size  # about how many bytes it takes
     bint in_memory_only
@@ -303,6 +304,7 @@ cdef void name_entry(Order* order, const char* home) noexcept nogil:
     cdef size_t at
     for at in range(strlen(order.source)):
         hashed = (hashed ^ <uint8_t>order.source[at]) * 0x100000001B3u
+    hashed += order.part
     snprintf(order.folder, sizeof(order.folder), "%s/mmrt-%s-%016llx", home, order.purpose, <unsigned long long>hashed)
 
 
@@ -412,12 +414,12 @@ cdef class CopyRequest:
     cdef list texts
     cdef object write, error
 
-    def __cinit__(self, str purpose, source, str version, int64_t size=0):
+    def __cinit__(self, str purpose, source, str version, int64_t size=0, int64_t part=0):
         self.texts = [list_homes(), purpose.encode(), os.fsencode(source), version.encode()]
         self.order.homes, self.order.purpose, self.order.source, self.order.version = (
             <bytes>self.texts[0], <bytes>self.texts[1], <bytes>self.texts[2], <bytes>self.texts[3]
         )
-        self.order.size, self.order.context = size, <void*>self
+        self.order.size, self.order.part, self.order.context = size, part, <void*>self
         self.order.fill, self.order.may_wait, self.order.make_room = fill_in_python, is_uninterrupted, evict_in_python
 
     cdef int run(self) except -2:

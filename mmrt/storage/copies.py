@@ -61,16 +61,22 @@ class Entry(NamedTuple):
 
 
 def shared_file(
-    purpose: str, source: str, version: str, nbytes: int, write: Callable[[str], object]
+    purpose: str, source: str, version: str, nbytes: int, write: Callable[[str], object], *, part: int = 0
 ) -> MMapAllocation | None:
     """Map the host's copy of something that is made from the file `source`. Return None if no home has room for it.
 
     If the host has none, one worker calls `write` with the path to create, while the others wait. That takes about
     `nbytes`, and an OSError from it moves on to the next home. `purpose` is a word in lower case. `version` is a file
     name that changes whenever the result would, and a new version displaces the last. It must not outlast a reboot, as
-    a mapping's `version` does not, unless `write` syncs its file.
+    a mapping's `version` does not, unless `write` syncs its file. Each `part` of a source, such as the offset of a
+    model in it, is an entry of its own.
     """
-    return CopyRequest(purpose, source, version, nbytes).obtain(write)
+    return CopyRequest(purpose, source, version, nbytes, part).obtain(write)
+
+
+def find_file(purpose: str, source: str, version: str, *, part: int = 0) -> MMapAllocation | None:
+    """Map what `shared_file` has made, or return None. It never waits or writes."""
+    return CopyRequest(purpose, source, version, 0, part).find()
 
 
 def folders_for(name: str) -> Iterator[str]:

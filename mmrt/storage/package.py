@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from mmrt._core import Allocation, Guard, Index, MMapAllocation, Tensor, find_index, root_of
+from mmrt._core import Allocation, Guard, Index, MMapAllocation, Tensor, find_index, protect_views, root_of
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, FailedPreconditionError, NotFoundError
 from mmrt.storage.index_checks import IndexChecks
@@ -23,15 +23,16 @@ GRAPH = "graph"  # the section that is TensorFlow's default graph
 SERVING = "serving"  # the section that holds a SavedModel's signatures, and how it starts
 NEEDS = "needs"  # the section that lists the ops, other than native ones, that a model with programs needs
 QUANTIZATION = "quantization/"  # with a tensor's name, the section that holds its quantization
+WORTH_SHARING = 1 << 20  # bytes that cannot be mapped in place, below which each process copies them for itself
 
 
 class Entry:
     """What is known of a tensor before it is read. `read()` returns it; if that takes a copy, a new one each time.
 
-    `awaits` is the checks and the parts that must pass before `read` returns, if any must.
+    `copied` says why it takes one. `awaits` is the checks and the parts that must pass before `read` returns, if any.
     """
 
-    __slots__ = ("awaits", "dtype", "quantization", "read", "shape")
+    __slots__ = ("awaits", "copied", "dtype", "quantization", "read", "shape")
 
     def __init__(
         self,
@@ -39,8 +40,9 @@ class Entry:
         shape: tuple[int, ...],
         read: Callable[[], Tensor],
         quantization: dict[str, Any] | None = None,
+        copied: str | None = None,
     ) -> None:
-        self.dtype, self.shape, self.read, self.quantization = dtype, shape, read, quantization
+        self.dtype, self.shape, self.read, self.quantization, self.copied = dtype, shape, read, quantization, copied
         self.awaits: tuple[Checks, Sequence[Part]] | None = None
 
     def checked(self, checks: Checks, parts: Sequence[Part]) -> Entry:
@@ -120,6 +122,10 @@ class Package(Mapping[str, Tensor]):
         """Describe a tensor without touching its bytes."""
         tensor = self[name]
         return Entry(tensor.element_type, tensor.shape, lambda: tensor, tensor.quantization)
+
+    def one_of_all(self, name: str) -> Tensor:
+        """Return a tensor to a caller who takes them all. It is shared with the host if it can be, and else is new."""
+        return self[name]
 
     def arrays(self) -> dict[str, Array]:
         """Return a read-only NumPy view of every tensor."""
@@ -204,11 +210,10 @@ class Package(Mapping[str, Tensor]):
         return []
 
     def _parts(self, names: Iterable[str] | None) -> list[Allocation]:
-        return (
-            self.files
-            if names is None
-            else [self[name].raw() for name in ([names] if isinstance(names, str) else names)]
-        )
+        if names is None:
+            return self.files
+        with self.guard:
+            return [self[name].raw() for name in ([names] if isinstance(names, str) else names)]
 
     def _closed(self) -> FailedPreconditionError:
         return FailedPreconditionError(f"{self.path} is closed")
@@ -299,7 +304,9 @@ class IndexedPackage(Package):
         with self._guard:
             if (checks := self.index_checks).pending:
                 checks.require(self.index.regions())
-            return self.index.arrays()
+            arrays = self.index.arrays()
+        protect_views((self.file,))
+        return arrays
 
     def has_graph(self, section: str) -> bool:
         return self.section(section, checked=False) is not None

@@ -1,0 +1,88 @@
+"""The host's copy of the tensors that cannot be mapped where they lie. It is a package of their bytes, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+
+import xxhash
+
+import mmrt
+from mmrt import dtypes
+from mmrt._core import Allocation, Guard, Index, MMapAllocation, Tensor, find_index
+from mmrt.errors import Error
+from mmrt.storage.copies import find_file, shared_file
+from mmrt.storage.package import WORTH_SHARING, Entry
+
+
+class UnpackedTensors:
+    def __init__(self, file: MMapAllocation, index: Index) -> None:
+        self.file, self._index = file, index
+
+    def tensor(self, name: str, entry: Entry) -> Tensor | None:
+        """Return None for one that could not be read when the copy was made."""
+        if (position := self._index.find(name)) < 0:
+            return None
+        region = self._index.tensor(position).raw()
+        region.copied = entry.copied
+        return Tensor(region, entry.dtype, entry.shape, 0, entry.quantization)
+
+
+def unpacked_tensors(
+    files: Sequence[Allocation], entries: Mapping[str, Entry], *, unchecked: bool
+) -> UnpackedTensors | None:
+    """Map the host's copy of a model's tensors, which the first worker makes. `files` begins with its main file.
+
+    Return None if they are too few to be worth it, if the model is not in files, or if no home has room. Those that
+    are read `unchecked`, though their format has checksums, are a copy of their own, which no other reader gets.
+    """
+    mappings = [file.root for file in files if file.nbytes]
+    if not all(isinstance(mapping, MMapAllocation) and mapping.version for mapping in mappings):
+        return None
+    purpose = "unchecked" if unchecked else "tensors"
+    with Guard(files):
+        source, version, part = _identity(files)
+        if (copy := find_file(purpose, source, version, part=part)) is None:
+            wanted = _unmappable(entries)
+            if (nbytes := sum(entry.nbytes for entry in wanted.values())) >= WORTH_SHARING:
+                copy = shared_file(purpose, source, version, nbytes, partial(_write, files, wanted), part=part)
+    with suppress(Error):
+        if copy is not None and (index := find_index(copy, copy.name)) is not None:
+            return UnpackedTensors(copy, index)
+    return None
+
+
+def _identity(files: Sequence[Allocation]) -> tuple[str, str, int]:
+    """Return the source, the version and the part. A later mmrt may read the same files better."""
+    facts = [mmrt.__version__]
+    for file in files:
+        if isinstance(mapping := file.root, MMapAllocation):
+            facts.append(f"{mapping.version} {mapping.offset + file.address - mapping.address} {file.nbytes}")
+    main = files[0].root
+    assert isinstance(main, MMapAllocation)
+    return main.path, f"{main.version}-{xxhash.xxh3_64_hexdigest(' '.join(facts).encode())}", main.offset
+
+
+def _unmappable(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    found = {}
+    for name in entries:
+        with suppress(Exception):  # which is raised to whoever asks for that tensor
+            if (entry := entries[name]).copied:
+                found[name] = entry
+    return found
+
+
+def _write(files: Sequence[Allocation], entries: Mapping[str, Entry], path: str) -> None:
+    from mmrt.storage.writer import Writer
+
+    with Writer(path, fsync=False) as writer, Guard(files):
+        for name, entry in entries.items():
+            try:
+                data = entry.read().raw()
+            except Error:  # as above
+                continue
+            writer.add(name, Tensor(data, dtypes.UINT8, (data.nbytes,)))
+            del data  # before the next is read
+    for file in files:
+        file.evict(from_cache=False)
