@@ -168,11 +168,10 @@ def winograd(Value x not None, Value w not None, ssize size, tuple pads, tuple o
     x = x.with_unit_columns()
     cdef Value out = x.recorder.new_of((x.axes.sizes[0], *outputs, count))
     cdef Writer writer = x.recorder.writer
-    cdef Images where = images(x, pads, outputs)
-    cdef WinogradRecord record = WinogradRecord(
-        images=where, size=size, count=count, filters=writer.operand(one_row(stored.buffer)),
-        taps=writer.operand(one_row(w.buffer)), gains=writer.operand(one_row(gains.buffer)),
-    )
+    cdef WinogradRecord record
+    record.images, record.size, record.count = images(x, pads, outputs), size, count
+    record.filters, record.gains = writer.operand(one_row(stored.buffer)), writer.operand(one_row(gains.buffer))
+    record.taps = writer.operand(one_row(w.buffer))
     add_anchor(WINOGRAD_STEP, out, (<char*>&record)[: sizeof(record)], (x.buffer,), outputs[0] * outputs[1])
     return out
 
@@ -184,11 +183,10 @@ def window(
     """Slide a window over `x`, which is channels last. With `zero_padded`, a maximum takes the padding for zeros."""
     expect(max(*taps, *strides, *dilations) <= MAX_WINDOW)
     x = x.with_unit_columns()
-    cdef Images where = images(x, pads, outputs)
-    cdef WindowRecord record = WindowRecord(
-        images=where, kind=WINDOW_KINDS[kind], zero_padded=zero_padded, weights=0,
-        down=Slide(taps[0], strides[0], dilations[0]), across=Slide(taps[1], strides[1], dilations[1]),
-    )
+    cdef WindowRecord record
+    record.images, record.kind, record.zero_padded = images(x, pads, outputs), WINDOW_KINDS[kind], zero_padded
+    record.down, record.across = Slide(taps[0], strides[0], dilations[0]), Slide(taps[1], strides[1], dilations[1])
+    record.weights = 0
     reads = (x.buffer,)
     if w is not None:
         w = w if w.is_row_major() else x.recorder.copy(w, None)
