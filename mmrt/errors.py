@@ -79,4 +79,4 @@ def blame(error: BaseException, culprit: str) -> Error:
         kind = type(error) if type(error).__module__ == __name__ else InvalidArgumentError
     else:
         kind = ResourceExhaustedError if isinstance(error, MemoryError) else InvalidArgumentError
-    return kind(f"{culprit}: {error}")
+    return kind(str(error) if str(error).startswith((f"{culprit} ", f"{culprit}:")) else f"{culprit}: {error}")

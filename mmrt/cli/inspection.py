@@ -16,7 +16,8 @@ from mmrt.runtime.source import Source
 from mmrt.storage.package import IndexedPackage, Package
 from mmrt.text import count_of, printable, size_of, table
 
-_LISTED = 20
+_LISTED = 20  # tensors, unless all are asked for
+_WIDEST = 77  # characters shown of a value of metadata
 
 
 def describe(package: Package) -> dict[str, Any]:
@@ -108,7 +109,7 @@ def inspect(args: argparse.Namespace) -> None:
     print(f"{printable(facts['path'])}: {facts['format']}, {size_of(facts['bytes'])}, with {weights}")
     section(
         ["metadata", "value"],
-        [[key, value[:77] + "..." * (len(value) > 77)] for key, value in facts["metadata"].items()],
+        [[key, value[:_WIDEST] + "..." * (len(value) > _WIDEST)] for key, value in facts["metadata"].items()],
     )
     section(["input", "dtype", "shape"], [[i["name"], i["dtype"] or "?", shape_of(i)] for i in facts["inputs"]])
     section(["output", "dtype", "op"], [[o["name"], o["dtype"] or "?", o["op"]] for o in facts["outputs"]])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from tqdm import tqdm
 
 from mmrt import formats, frontends
 from mmrt._core import Tensor
-from mmrt.converter.graphs import convert_graph
+from mmrt.converter import plan_writer
 from mmrt.converter.report import Report
 from mmrt.converter.spill import Spill
 from mmrt.errors import Error, InvalidArgumentError, ResourceExhaustedError
@@ -22,7 +23,7 @@ from mmrt.runtime import needs
 from mmrt.runtime.source import Source
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.filesystem import Path
-from mmrt.storage.package import Entry, Package
+from mmrt.storage.package import NEEDS, Entry, Package
 from mmrt.storage.writer import Writer
 
 DEFAULT_MIN_BYTES = 10_000  # as in TensorFlow's converter
@@ -70,7 +71,7 @@ def convert(
                     writer.file.after_block.append(spill.release)
                     if frontends.has_graph(package) or outputs is not None:
                         with _bar(writer.file, None, progress):
-                            convert_graph(package, writer, report, outputs, layouts, spill.keep, strict)
+                            _write_graph(package, spill, writer, report, outputs, layouts, strict)
                     else:
                         _copy(package, writer, report, progress)
     except Error:
@@ -79,6 +80,22 @@ def convert(
         raise ResourceExhaustedError(f"converting to {report.path} ran out of memory: {error}") from None
     report.file_bytes = os.path.getsize(destination)
     return report
+
+
+def _write_graph(
+    package: Package, spill: Spill, writer: Writer, report: Report, outputs: Any, layouts: bool, strict: bool
+) -> None:
+    """Write what the model's frontend stores, and then the prepared graph."""
+    source = Source(package, keep=spill.keep)
+    fetches = None if outputs is None else source.prune_to([outputs] if isinstance(outputs, str) else list(outputs))
+    graph = source.prepare_whole(fetches)
+    if strict:
+        needs.require_ops(graph, package.path)
+    report.missing_ops = source.missing_ops(graph, is_pruned=fetches is not None)
+    offsets = source.graph.store(package, source.graph, fetches, writer, report)
+    plan_writer.store(graph, writer, offsets, layouts, report)
+    if report.program_bytes:  # with which a Session does not read the graph
+        writer.add_section(NEEDS, json.dumps(needs.needed_ops(graph)).encode())
 
 
 def _copy(package: Package, writer: Writer, report: Report, progress: bool) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from mmrt import dtypes
 from mmrt.compiler.packing import layouts_of
 from mmrt.converter.precompile import store_programs
+from mmrt.converter.report import Report
 from mmrt.dtypes import Array, DType
 from mmrt.frontends import Offsets
 from mmrt.graph.model import Graph
@@ -28,11 +29,8 @@ def _place_of(array: Array) -> tuple[int, int]:
     return array.ctypes.data, array.nbytes
 
 
-def store(graph: Graph, writer: Writer, written: Offsets, with_layouts: bool) -> tuple[int, int, int]:
-    """Write `graph`. `written` gives the offsets of the arrays that the package holds already.
-
-    Return the bytes added for the graph and its derived constants, for layouts, and for programs.
-    """
+def store(graph: Graph, writer: Writer, written: Offsets, with_layouts: bool, report: Report) -> None:
+    """Write `graph` and its programs. `written` gives the offsets of the arrays that the package holds already."""
     arrays = _Arrays(writer, written)
     numbers: dict[Ref, int] = {}
     kinds: dict[str, tuple[int, Any]] = {}
@@ -65,7 +63,7 @@ def store(graph: Graph, writer: Writer, written: Offsets, with_layouts: bool) ->
     layouts: dict[Ref, dict[str, Any]] = {}
     for ref, key, array in layouts_of(graph) if with_layouts else ():
         layouts.setdefault(ref, {})[key] = arrays.add_section(array)
-    packed = arrays.added - derived
+    report.layout_bytes = arrays.added - derived
     arrays.finish()
     table |= {
         "layouts": [[number(ref), stored] for ref, stored in layouts.items()],
@@ -73,8 +71,8 @@ def store(graph: Graph, writer: Writer, written: Offsets, with_layouts: bool) ->
         "tensors": list(numbers),
     }
     text = writer.add_section(PREPARED, json.dumps(table, separators=(",", ":")).encode())
-    programs = store_programs(graph, writer, constants, layouts)
-    return arrays.added - packed + text.length, packed, programs
+    report.prepared_bytes = arrays.added - report.layout_bytes + text.length
+    report.program_bytes = store_programs(graph, writer, constants, layouts)
 
 
 class _Arrays:

@@ -15,8 +15,8 @@ from mmrt.storage.filesystem import os_errors
 from mmrt.storage.package import ALIGNMENT, is_mapped
 
 _IN_MEMORY = 256 << 20  # bytes of large arrays that may stay private
-_LARGE = 64 << 10
-_RELEASES = 1000
+_LARGE = 64 << 10  # bytes from which an array counts
+_RELEASES = 1000  # pages are let go about this often while as many bytes are written as are mapped
 
 
 class Spill(ExitStack):

@@ -18,17 +18,18 @@ from mmrt.passes.builder import NEVER, TOKEN, Deps, GraphBuilder
 
 
 class ControlFlow:
-    def __init__(self, builder: GraphBuilder, source: Mapping[str, Node], folding: bool) -> None:
-        self.builder, self.source, self.folding = builder, source, folding
+    def __init__(self, builder: GraphBuilder, source: Mapping[str, Node], folds: bool) -> None:
+        self.builder, self.source, self.folds = builder, source, folds
         self.branches: dict[tuple[Ref, Deps, int, bool], list[str]] = {}
         self.siblings: dict[str, list[str]] = {}  # from each branch to all that share its condition
-        self.loops: dict[str, set[str]] = {}  # what each waits for, as a whole
+        self.loops: dict[str, set[str]] = {}  # the control dependencies of each, as a whole
         self.unchanging: set[str] = set()  # NextIteration nodes that return what they were given
-        self.ticks: dict[Deps, str] = {}
+        self.repeating: set[Deps] = set()  # the control dependencies of those among them that were kept
+        self.any_side: set[str] = set()  # the predicates that say only that some side of a Merge ran
 
     def visit(self, node: Node, inputs: list[Ref], deps: Deps) -> bool:
-        """Take a node, what its inputs have become and what it waits for. Say whether it was one of control flow."""
-        if (visitor := _VISITORS.get(node.op.removeprefix("Ref"))) is not None:
+        """Take a node if it is one of control flow, and say whether it was. `inputs` are what its own have become."""
+        if (visitor := _VISITORS.get(node.op)) is not None:
             visitor(self, node, inputs, deps)
         return visitor is not None
 
@@ -39,54 +40,59 @@ class ControlFlow:
         builder, (data, selector) = self.builder, inputs
         count, any_tensor = registry.output_count(node) or 0, bool(node.attrs.get("any_tensor"))
         builder.forward(node.name, [data] * count, deps)
-        known = builder.constants.get(selector) if self.folding else None
+        known = builder.constants.get(selector) if self.folds else None
         if known is not None and not known.ndim and known.dtype.kind in "bi":
             predicates = [{NEVER} if index != chosen(known, count, any_tensor) else set() for index in range(count)]
         else:
             before = builder.deps_of(node.inputs[1]) | self.loops_in(deps)
-            names = self.branches.setdefault((selector, before, count, any_tensor), [])
-            for index in range(len(names), count):
-                names.append(f"{node.name}#branch{index}")
-                attrs = {"index": index, "count": count, "any_tensor": any_tensor}
-                builder.add(names[-1], "_Branch", (selector,), attrs, before)
-                builder.predicates.add(names[-1])
-                self.siblings[names[-1]] = names
-            predicates = [{name} for name in names]
+            if (key := (selector, before, count, any_tensor)) not in self.branches:
+                names = self.branches[key] = self.add_branches(node.name, selector, before, count, any_tensor)
+                self.siblings.update(dict.fromkeys(names, names))
+            predicates = [{name} for name in self.branches[key]]
         for port, predicate in enumerate(predicates):
             builder.deps.setdefault((node.name, port), builder.deps[node.name] | predicate)
+
+    def add_branches(self, owner: str, selector: Ref, deps: Deps, count: int, any_tensor: bool) -> list[str]:
+        """Add a predicate for each of the `count` branches among which `selector` picks, and return their names."""
+        names = [f"{owner}#branch{index}" for index in range(count)]
+        for index, name in enumerate(names):
+            attrs = {"index": index, "count": count, "any_tensor": any_tensor}
+            self.builder.add(name, "_Branch", (selector,), attrs, deps)
+        self.builder.predicates.update(names)
+        return names
 
     def merge(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
         if NEVER not in deps and any(is_back_edge(self.source[name]) for name, _ in node.inputs):
             return self.carry(node, inputs, deps)
         builder = self.builder
-        sides = [
-            (i, inputs[i], builder.deps_of(ref))
-            for i, ref in enumerate(node.inputs)
-            if not is_back_edge(self.source[ref[0]])
-        ]
-        sides = [side for side in sides if NEVER not in side[2]]
+        sides = {i: builder.deps_of(ref) for i, ref in enumerate(node.inputs) if not is_back_edge(self.source[ref[0]])}
+        sides = {i: own for i, own in sides.items() if NEVER not in own}  # by its position, the deps of each
         if not sides:
             return builder.forward(node.name, (), deps | {NEVER})
         effects = builder.inherited((), node.controls) - builder.predicates  # a Merge runs even if a control did not
         if len(sides) == 1:
-            builder.constants[index := (f"{node.name}#index", 0)] = np.array(sides[0][0], np.int32)
-            return builder.forward(node.name, (sides[0][1], index), sides[0][2] | effects)
-        shared = frozenset.intersection(*(side[2] & builder.predicates for side in sides))
-        settled = {i: builder.after(f"{node.name}#side{i}", ref, own) for i, ref, own in sides}
+            position, own = sides.popitem()
+            builder.constants[index := (f"{node.name}#index", 0)] = np.array(position, np.int32)
+            return builder.forward(node.name, (inputs[position], index), own | effects)
+        predicates = [own & builder.predicates for own in sides.values()]
+        shared = frozenset.intersection(*predicates)
+        values = {i: builder.after(f"{node.name}#side{i}", inputs[i], own) for i, own in sides.items()}
         if len(sides) < len(inputs):  # the others keep their numbers
             nothing = builder.add(f"{node.name}#nothing", "_Pass", (), {}, shared)
-            settled = {i: settled.get(i, nothing) for i in range(len(inputs))}
-        after_effect = any(own - builder.predicates for _, _, own in sides)
-        merged = builder.add(node.name, "Merge", settled.values(), {}, shared | effects, after_effect)
-        extra = {(own & builder.predicates) - shared for _, _, own in sides}
-        alone = [name for predicates in extra if len(predicates) == 1 for name in predicates]
-        if all(extra) and not any(set(self.siblings.get(name, [NEVER])) <= set(alone) for name in alone[:2]):
-            # Perhaps no side runs. The index is then None, and otherwise picks the only one of one branch.
-            attrs = {"index": 0, "count": 1, "any_tensor": False}
-            live = builder.add(f"{node.name}#live", "_Branch", ((merged[0], 1),), attrs, shared)[0]
-            builder.predicates.add(live)
-            builder.deps[node.name] |= {live}
+            values = {i: values.get(i, nothing) for i in range(len(inputs))}
+        after_effect = any(own - builder.predicates for own in sides.values())
+        builder.add(node.name, "Merge", values.values(), {}, shared | effects, after_effect)
+        if not self.one_always_holds({own - shared for own in predicates}):
+            # The Merge's index is None if no side ran, and any other value picks the only branch.
+            (name,) = self.add_branches(f"{node.name}#live", (node.name, 1), shared, 1, False)
+            self.any_side.add(name)
+            builder.deps[node.name] |= {name}
         return None
+
+    def one_always_holds(self, sides: set[Deps]) -> bool:
+        """Say whether one of these sets of predicates is empty, or they include every branch of some condition."""
+        alone = [name for predicates in sides if len(predicates) == 1 for name in predicates]
+        return not all(sides) or any(set(self.siblings.get(name, [NEVER])) <= set(alone) for name in alone[:2])
 
     def trigger(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
         """Wait for the controls, on whichever branches they lie."""
@@ -101,11 +107,11 @@ class ControlFlow:
         self.builder.forward(node.name, inputs, frozenset([loop]))
 
     def carry(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
+        """Take the Merge of a loop variable's first value with that from the round before."""
         require(len(inputs) == 2, "in a loop it needs two inputs")
-        (first, _), (_, step) = sorted(
-            zip(inputs, node.inputs, strict=True), key=lambda pair: is_back_edge(self.source[pair[1][0]])
-        )
-        self.loop_of(deps)
+        back = 1 if is_back_edge(self.source[node.inputs[1][0]]) else 0
+        first, step = inputs[1 - back], node.inputs[back]
+        self.loop_of(deps)  # raises unless there is one
         if self.returns_unchanged(node, self.source[step[0]]):
             self.unchanging.add(step[0])
             self.builder.forward(node.name, [first], deps)
@@ -126,8 +132,9 @@ class ControlFlow:
             self.builder.add(node.name, "NextIteration", (), {}, self.loops_in(deps))
         elif node.name not in self.unchanging:
             self.builder.add(node.name, "NextIteration", inputs, {}, deps)
-        elif deps not in self.ticks:  # kept only for its effects, and to say that the loop goes on
-            self.ticks[deps] = self.builder.add(node.name, "NextIteration", (TOKEN,), {}, deps)[0]
+        elif deps not in self.repeating:  # kept only for its effects, and to say that the loop goes on
+            self.repeating.add(deps)
+            self.builder.add(node.name, "NextIteration", (TOKEN,), {}, deps)
             self.loops[self.loop_of(deps)].add(node.name)
 
     def exit(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
@@ -155,11 +162,10 @@ class ControlFlow:
 
 
 _VISITORS = {
-    "Switch": ControlFlow.switch,
-    "_SwitchN": ControlFlow.switch,
-    "Merge": ControlFlow.merge,
-    "Enter": ControlFlow.enter,
-    "Exit": ControlFlow.exit,
-    "NextIteration": ControlFlow.next_iteration,
+    **dict.fromkeys(("Switch", "RefSwitch", "_SwitchN"), ControlFlow.switch),
+    **dict.fromkeys(("Merge", "RefMerge"), ControlFlow.merge),
+    **dict.fromkeys(("Enter", "RefEnter"), ControlFlow.enter),
+    **dict.fromkeys(("Exit", "RefExit"), ControlFlow.exit),
+    **dict.fromkeys(("NextIteration", "RefNextIteration"), ControlFlow.next_iteration),
     "ControlTrigger": ControlFlow.trigger,
 }

@@ -20,6 +20,7 @@ INSIDE = "|"  # joins the name of a call to those of its nodes.
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _IFS = ("If", "StatelessIf")
+_PLUMBING = 3  # about how many nodes are added round each function of a call, a branch or a loop, per input
 _MENTION_BYTES = 100  # what Python needs to hold a name, beside its text
 
 
@@ -94,7 +95,7 @@ class _Inliner:
                 continue
             values = [item for value in node.attrs.values() for item in (value if type(value) is tuple else [value])]
             for name in [node.op] if node.op in self.library else [v.name for v in values if type(v) is FunctionName]:
-                size, plumbing = self.function_size(node, name, callers), 3 * len(node.inputs) + 3
+                size, plumbing = self.function_size(node, name, callers), _PLUMBING * (len(node.inputs) + 1)
                 count += size.nodes + plumbing
                 mentions += size.mentions + plumbing
                 name_bytes += size.name_bytes + (size.mentions + plumbing) * (len(node.name) + 1)
@@ -119,6 +120,7 @@ class _Inliner:
         return self.sizes[name]
 
     def call(self, node: Node) -> list[Node]:
+        """Return the nodes that replace a call: its arguments, the body, the end of its effects, and its results."""
         name = _called(node, "f").name if node.op in _CALLS else node.op
         function, prefix = self.function(node, name), node.name + INSIDE
         if len(node.inputs) != len(function.arguments):
@@ -142,15 +144,15 @@ class _Inliner:
                 port = ports.setdefault(f"{output}:{ref[1]}", len(ports))
             return prefix + owner, port
 
-        def wait_for(names: Iterable[str]) -> list[str]:
+        def as_controls(names: Iterable[str]) -> list[str]:
             return [entry.name if name in arguments else prefix + name for name in names]
 
         inputs = {name: tuple(map(resolve, inner.inputs)) for name, inner in function.nodes.items()}
         results = list(map(resolve, function.results))
-        body, effects = [entry], [entry.name, *wait_for(function.effects)]
+        body, effects = [entry], [entry.name, *as_controls(function.effects)]
         for name, inner in function.nodes.items():
             attrs = {**inner.attrs, registry.READ_BY_NAME: tuple(asked[name])} if name in asked else inner.attrs
-            controls = wait_for(inner.controls) + [entry.name] * (not inner.inputs)
+            controls = as_controls(inner.controls) + ([] if inner.inputs else [entry.name])
             body.append(Node(prefix + name, inner.op, inputs[name], attrs, tuple(controls)))
             if not function.effects and registry.output_count(inner) == 0:  # before TensorFlow 1.14, none were listed
                 effects.append(prefix + name)

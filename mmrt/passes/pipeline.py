@@ -46,7 +46,9 @@ def check_port(node: Node, port: int) -> None:
 class Passes:
     """Sees each node of `source` once, after its inputs, and adds what is left of it to a builder.
 
-    ImmutableConst nodes read from `files`. `keep` and `earlier` are Folding's, and `written` is Variables'.
+    ImmutableConst nodes read from `files`, and `keep` finds a home for each constant that folding makes. The result
+    shares constants and layouts with `earlier`, a graph prepared from the same source. A restored variable is taken for
+    a constant unless it is among `written`.
     """
 
     def __init__(
@@ -74,9 +76,9 @@ class Passes:
         """
         for ref in feeds:
             self.add_feed(ref, ())
-        ports: dict[str, set[int]] = {}
-        for name, port in feedable:
-            ports.setdefault(name, set()).add(port)
+        feedable_of: dict[str, list[Ref]] = {}
+        for ref in sorted(set(feedable)):
+            feedable_of.setdefault(ref[0], []).append(ref)
         needed = ordered(self.source, [ref[0] for ref in fetches if ref not in feeds], feeds)
         _output_counts(needed)
         with np.errstate(all="ignore"):
@@ -85,16 +87,16 @@ class Passes:
                     self.visit(node)
                 except Error as error:
                     raise blame(error, str(node)) from None
-                for ref in [(node.name, port) for port in sorted(ports.get(node.name, ()))]:
-                    if node.op not in PLACEHOLDERS and not self.builder.deps_of(ref) & self.builder.predicates:
-                        self.add_feed(ref, (self.settled(ref),))
+                for ref in feedable_of.get(node.name, ()):
+                    if node.op not in PLACEHOLDERS and not self.predicates_of(ref):
+                        self.add_feed(ref, (self.fetched(ref),))
         self.flow.finish()
         if optional:
-            fetches = [ref for ref in fetches if not self.is_predicated(ref)]
+            fetches = [ref for ref in fetches if self.predicates_of(ref) <= self.flow.any_side]
         return self.finish(fetches)
 
-    def is_predicated(self, ref: Ref) -> bool:
-        return any(not name.endswith("#live") for name in self.builder.deps_of(ref) & self.builder.predicates)
+    def predicates_of(self, ref: Ref) -> Deps:
+        return self.builder.deps_of(ref) & self.builder.predicates
 
     def add_feed(self, ref: Ref, default: tuple[Ref, ...]) -> None:
         node = self.source[ref[0]]
@@ -107,7 +109,7 @@ class Passes:
     def visit(self, node: Node) -> None:
         builder = self.builder
         if node.op in registry.OWN_OPS and node.op != "_Each":
-            raise InvalidArgumentError("its op is not one of TensorFlow's")
+            raise InvalidArgumentError("its op is one that only mmrt's passes make")
         for name, port in node.inputs:
             check_port(producer := self.source[name], port)
             if is_back_edge(producer) and node.op not in ("Merge", "RefMerge"):
@@ -132,13 +134,13 @@ class Passes:
                 self.visit_op(Node(node.name, node.op, tuple(inputs), node.attrs), deps)
 
     def visit_each(self, node: Node, inputs: list[Ref], deps: Deps) -> None:
+        """Pass on the arguments or results of an inlined call, each with only its own control dependencies."""
         builder = self.builder
         common = builder.inherited((), node.controls) | (deps & builder.predicates)
         builder.forward(node.name, (), common)
         for port, (given, ref) in enumerate(zip(node.inputs, inputs, strict=True)):
-            value, own = self.variables.read(
-                f"{node.name}#read{port}", ref, builder.deps[node.name] | builder.deps_of(given)
-            )
+            own = builder.deps[node.name] | builder.deps_of(given)
+            value, own = self.variables.read(f"{node.name}#read{port}", ref, own)
             builder.aliases.setdefault((node.name, port), value)
             builder.deps.setdefault((node.name, port), own)
 
@@ -157,7 +159,7 @@ class Passes:
         if node.op in PLACEHOLDERS:  # once it is fed, nothing before it runs
             self.builder.deps[node.name] &= self.builder.predicates
         else:
-            split(self.folding, node, deps)
+            split(self.builder, node, deps)
 
     def take_constant(self, node: Node, deps: Deps) -> bool:
         if node.op not in ("Const", "ImmutableConst"):
@@ -172,7 +174,7 @@ class Passes:
         self.folding.take(node, [self.earlier.constants.get(constant_ref(node.name, 0, deps), value)], deps)
         return True
 
-    def settled(self, ref: Ref) -> Ref:
+    def fetched(self, ref: Ref) -> Ref:
         """Return the builder's tensor that a fetch of `ref` reads."""
         builder, deps, name = self.builder, self.builder.deps_of(ref), tensor_name(ref)
         only_runs = ref[1] == TARGET or registry.output_count(self.source[ref[0]]) == 0
@@ -188,7 +190,7 @@ class Passes:
 
     def finish(self, fetches: list[Ref]) -> Graph:
         builder = self.builder
-        results = {ref: self.settled(ref) for ref in fetches}
+        results = {ref: self.fetched(ref) for ref in fetches}
         placeholders = [name for name, node in builder.nodes.items() if node.op in PLACEHOLDERS]
         roots = [*placeholders, *(name for name, _ in results.values())]
         nodes = {node.name: node for node in ordered(builder.nodes, roots)}

@@ -13,15 +13,19 @@ from mmrt import dtypes
 from mmrt.errors import Error
 from mmrt.graph.node import Node, Ref
 from mmrt.ops import registry
-from mmrt.passes.builder import Deps
-from mmrt.passes.folding import Folding
+from mmrt.ops.nn import batch_norm_terms
+from mmrt.passes.builder import Deps, GraphBuilder
+
+# A batch norm's mean is folded into its shift only while that loses at most this many of float32's 24 bits:
+_BITS_OF_SPREAD = 8  # of a result that is one standard deviation from the mean
+_BITS_OF_OFFSET = 20  # of the result at the mean itself, which thus keeps its sign, and is 0 where it should be
 
 
 class _Parts:
     """Adds the nodes that stand for the first output of `whole`."""
 
-    def __init__(self, folding: Folding, whole: Node, deps: Deps) -> None:
-        self.folding, self.builder, self.whole, self.deps = folding, folding.builder, whole, deps
+    def __init__(self, builder: GraphBuilder, whole: Node, deps: Deps) -> None:
+        self.builder, self.whole, self.deps = builder, whole, deps
         self.count = 0
 
     def constant(self, value: Any, dtype: type) -> Ref:
@@ -42,19 +46,37 @@ class _Parts:
         self.builder.aliases[self.whole.name, 0], self.builder.deps[self.whole.name, 0] = result, self.deps
 
 
-def _batch_norm(parts: _Parts, x: Ref, scale: Ref, offset: Ref, _mean: Ref, _variance: Ref) -> None:
+def _fixed_batch_norm(parts: _Parts, x: Ref, terms: list[Ref], epsilon: float, layout: str) -> None:
+    """With a constant scale, offset, mean and variance, it is a product and sums, which are a GEMM's post-ops."""
+    known = [parts.builder.constants.get(ref) for ref in terms]
+    if any(term is None or term.ndim != 1 for term in known):
+        return
+    scale, offset, mean, variance = np.array(known, np.float32)
+    factor, shift = batch_norm_terms(scale, offset, mean, variance, float(epsilon))
+    most = np.minimum(abs(scale) * 2**_BITS_OF_SPREAD, abs(offset) * 2**_BITS_OF_OFFSET)
+    if np.isfinite(shift).all() and (abs(mean * factor) <= most).all():
+        steps = [("Mul", factor), ("AddV2", shift)]
+    else:
+        steps = [("AddV2", -mean), ("Mul", factor), ("AddV2", offset)]
+    shape = (-1, *[1] * (len(layout) - 2)) if layout.startswith("NC") else (-1,)
+    for op, value in steps:
+        x = parts.add(op, x, parts.constant(value.reshape(shape), np.float32))
+    parts.give(x)
+
+
+def _batch_norm(parts: _Parts, x: Ref, scale: Ref, offset: Ref, mean: Ref, variance: Ref) -> None:
     """In training mode, it normalises by the batch's own mean and variance."""
     attrs, add = parts.whole.attrs, parts.add
+    layout, epsilon = attrs.get("data_format", "NHWC"), attrs.get("epsilon", 1e-4)
     if not attrs.get("is_training", True):
-        return parts.folding.split_batch_norm(parts.whole, parts.deps)
-    layout = attrs.get("data_format", "NHWC")
+        return _fixed_batch_norm(parts, x, [scale, offset, mean, variance], epsilon, layout)
     axes = parts.constant([axis for axis, letter in enumerate(layout) if letter != "C"], np.int32)
     if not layout.endswith("C"):
         shape = parts.constant([-1 if letter == "C" else 1 for letter in layout], np.int32)
         scale, offset = add("Reshape", scale, shape), add("Reshape", offset, shape)
     mean = add("Mean", x, axes, keep_dims=True)
     variance = add("Mean", add("SquaredDifference", x, mean), axes, keep_dims=True)
-    spread = add("Sqrt", add("AddV2", variance, parts.constant(attrs.get("epsilon", 1e-4), np.float32)))
+    spread = add("Sqrt", add("AddV2", variance, parts.constant(epsilon, np.float32)))
     factor = add("RealDiv", scale, spread)
     return parts.give(add("AddV2", add("Mul", add("Sub", x, mean), factor), offset))
 
@@ -65,9 +87,7 @@ def _old_batch_norm(parts: _Parts, x: Ref, mean: Ref, variance: Ref, offset: Ref
         if (known := parts.builder.constants.get(mean)) is None:
             return
         scale = parts.constant(np.ones(known.shape), np.float32)
-    modern = {"T": dtypes.FLOAT32, "epsilon": attrs["variance_epsilon"], "is_training": False}
-    node = Node(parts.whole.name, "FusedBatchNorm", (x, scale, offset, mean, variance), modern)
-    parts.folding.split_batch_norm(node, parts.deps)
+    _fixed_batch_norm(parts, x, [scale, offset, mean, variance], attrs["variance_epsilon"], "NHWC")
 
 
 def _pad_and_convolve(parts: _Parts, x: Ref, paddings: Ref, filters: Ref) -> None:
@@ -90,14 +110,14 @@ _SPLITS: dict[str, tuple[Any, int]] = {  # how to split each op, and how many in
 }
 
 
-def split(folding: Folding, node: Node, deps: Deps) -> None:
+def split(builder: GraphBuilder, node: Node, deps: Deps) -> None:
     """Split a node that the builder has, if it is compound and in float32."""
     how, count = _SPLITS.get(node.op, (None, None))
-    is_fed = (node.name, 0) in folding.builder.aliases
+    is_fed = (node.name, 0) in builder.aliases
     if how is None or is_fed or len(node.inputs) != count or node.attrs.get("T") is not dtypes.FLOAT32:
         return
     try:
         registry.create_kernel(node)  # vets the attributes
-        how(_Parts(folding, node, deps), *node.inputs)
+        how(_Parts(builder, node, deps), *node.inputs)
     except (Error, TypeError, ValueError):
         pass  # the node reports its mistake if it is ever run

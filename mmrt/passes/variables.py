@@ -13,22 +13,16 @@ Key = tuple[str, str]  # a variable's container and shared name
 
 VARIABLES = frozenset(("Variable", "VariableV2", "VarHandleOp"))
 _SCATTERS = ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max", "NdUpdate", "NdAdd", "NdSub", "NdMin", "NdMax")
-_UPDATES = frozenset(("Assign", "AssignAdd", "AssignSub", "StridedSliceAssign", *(f"Scatter{s}" for s in _SCATTERS)))
-_GIVE_REFERENCES = _UPDATES | {"Variable", "VariableV2", "RefMerge", "RefExit"}  # the output is the variable itself
-_TAKE_REFERENCES = _UPDATES | {"IsVariableInitialized", "CountUpTo"}  # as their first input
-_PASS_REFERENCES = frozenset(("RefSwitch", "RefEnter", "RefExit", "RefNextIteration", "RefIdentity", "RefMerge"))
+UPDATES = frozenset(("Assign", "AssignAdd", "AssignSub", "StridedSliceAssign", *(f"Scatter{s}" for s in _SCATTERS)))
+_GIVE_REFERENCES = UPDATES | {"Variable", "VariableV2", "RefMerge", "RefExit"}  # the output is the variable itself
+_PASS_REFERENCES = frozenset(("RefSwitch", "RefEnter", "RefExit", "RefNextIteration", "RefIdentity"))
+_TAKE_REFERENCES = UPDATES | _PASS_REFERENCES | {"IsVariableInitialized", "CountUpTo"}  # as their first input
 _ASK_INITIALIZED = frozenset(("IsVariableInitialized", "VarIsInitializedOp"))
 READERS = _ASK_INITIALIZED | {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 
 
 def key_of(variable: Node) -> Key:
     return str(variable.attrs.get("container", "")), str(variable.attrs.get("shared_name") or variable.name)
-
-
-def may_write(node: Node) -> bool:
-    return node.op in _UPDATES or (
-        node.op.startswith(("Assign", "Resource", "CountUpTo", "Rng", "Destroy")) and node.op not in READERS
-    )
 
 
 def restored(nodes: Iterable[Node]) -> set[Key]:
@@ -48,6 +42,7 @@ class Variables:
         self.values: dict[Ref, Ref] = {}
 
     def note(self, node: Node) -> None:
+        """Remember whether `node` gives a variable itself, and its value if that never changes."""
         if node.op in _GIVE_REFERENCES:
             self.references.add((node.name, 0))
         if node.op in VARIABLES and "initial" in node.attrs and key_of(node) not in self.written:
@@ -55,7 +50,7 @@ class Variables:
             self.builder.constants[value] = node.attrs["initial"]
 
     def read(self, name: str, ref: Ref, deps: Deps) -> tuple[Ref, Deps]:
-        """Return the value of `ref` at the moment when all of `deps` are done, and what then waits for it."""
+        """Return the value of `ref` at the moment when all of `deps` are done, and the deps of that value."""
         if ref not in self.references:
             return ref, deps
         if ref in self.values:
@@ -64,9 +59,10 @@ class Variables:
         return value, self.builder.deps_of(value)
 
     def with_reads(self, node: Node, inputs: list[Ref], deps: Deps) -> Deps:
-        """Replace each of `inputs` that is a variable, where `node` uses its value. Return what it now waits for."""
-        kept = len(inputs) if node.op == "RefMerge" else int(node.op in _TAKE_REFERENCES or node.op in _PASS_REFERENCES)
-        for position in range(kept, len(inputs)):
+        """Replace each of `inputs` that is a variable, where `node` uses its value. Return the new `deps`."""
+        if node.op == "RefMerge":
+            return deps
+        for position in range(1 if node.op in _TAKE_REFERENCES else 0, len(inputs)):
             inputs[position], deps = self.read(f"{node.name}#read{position}", inputs[position], deps)
         return deps
 

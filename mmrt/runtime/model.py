@@ -96,7 +96,7 @@ class Model:
         return self._runtime.closed
 
     def callable(self, fetches: list[str], feeds: list[str], labels: list[str], arrange: Arrange | None) -> Callable:
-        """`labels` says what to call each feed in messages. Without `arrange`, there is one fetch."""
+        """`labels` name the feeds in messages. `arrange` nests the results; without it, there is one fetch."""
         with FORK_GATE, self._lock, self._guard:
             plan, declared, silent = self._load(fetches, feeds) or self._plan(fetches, feeds)
             if any(silent):
@@ -129,7 +129,7 @@ class Model:
         try:
             found = program_store.load(self._stored, self._runtime, fetches, feeds, self._plan_only)
         except DataLossError as error:
-            raise (error if str(error).startswith(self.path) else blame(error, self.path)) from None
+            raise blame(error, self.path) from None
         return found and (found[0], [(dtypes.FLOAT32, shape) for shape in found[1]], [])
 
     def _plan_only(self, fetches: list[str], feeds: list[str]) -> Plan:

@@ -12,7 +12,7 @@ from mmrt.dtypes import DType
 from mmrt.errors import Error, InvalidArgumentError, blame
 from mmrt.executor._executor import Plan
 from mmrt.graph.model import PLACEHOLDERS, Graph, declared
-from mmrt.graph.node import TARGET, Node, Ref, ordered
+from mmrt.graph.node import TARGET, Ref, ordered
 from mmrt.ops import registry
 from mmrt.runtime import plan_store
 from mmrt.runtime.kernels import SessionKernels
@@ -66,9 +66,7 @@ class Planner:
     def _plan(self, fetches: list[Ref], feeds: list[Ref]) -> Planned:
         graph = self._graph_for(fetches, feeds)
         inputs, results = graph.resolved(feeds), graph.resolved(fetches)
-        silent = [
-            ref not in graph.constants and (ref[1] == TARGET or _gives_nothing(graph.nodes[ref[0]])) for ref in results
-        ]
+        silent = [_has_no_value(graph, ref) for ref in results]
         outputs, given = [ref for ref, nothing in zip(results, silent, strict=True) if not nothing], set(inputs)
         try:
             nodes = ordered(graph.nodes, [ref[0] for ref in results if ref not in given], given)
@@ -102,5 +100,8 @@ class Planner:
         return self._origin
 
 
-def _gives_nothing(node: Node) -> bool:
+def _has_no_value(graph: Graph, fetch: Ref) -> bool:
+    if fetch in graph.constants or fetch[1] == TARGET:
+        return fetch[1] == TARGET
+    node = graph.nodes[fetch[0]]
     return node.op not in LOWERINGS and node.op not in PLACEHOLDERS and registry.output_count(node) == 0

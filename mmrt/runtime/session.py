@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from mmrt.storage.env import Env
 
 MAX_THREADS = 256
-_MOST_PLANS = 64
+_MOST_CALLABLES = 64  # that `run` keeps, one for each set of fetches and feeds
 _handles = count(1)
 
 
@@ -68,7 +68,7 @@ class Session:
             checks.require_ahead(threads=threads, unmap=package is not model)
         self._runtime = Runtime(threads, os.environ.get("MMRT_ISA"))
         self._model = Model(package, env, self._runtime, op_segment, self.handle)
-        self._plans: dict[Hashable, Callable] = {}
+        self._callables: dict[Hashable, Callable] = {}
 
     @property
     def op_segment(self) -> OpSegment:
@@ -108,7 +108,7 @@ class Session:
     def run(self, fetches: Any, feed_dict: Mapping[str, Any] | None = None) -> Any:
         """Return the values of `fetches`: a tensor's name, or any nest of lists, tuples and dicts of names.
 
-        A name without `:N` means output 0. A node with no outputs is run, and gives None.
+        In a TensorFlow graph, a name without `:N` means output 0. A node with no outputs gives None.
         """
         feeds = {} if feed_dict is None else feed_dict
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
@@ -116,12 +116,12 @@ class Session:
                 f"feeds must be a dict from tensor names to values, not a {type(feeds).__name__}"
             )
         key = (fetches if type(fetches) is str else _freeze(fetches)), *feeds
-        call = self._plans.get(key)
+        call = self._callables.get(key)
         if call is None:
             call = self.make_callable(fetches, feeds)
-            for stale in list(self._plans)[: -_MOST_PLANS + 1]:
-                self._plans.pop(stale, None)
-            self._plans[key] = call
+            for stale in list(self._callables)[: -_MOST_CALLABLES + 1]:
+                self._callables.pop(stale, None)
+            self._callables[key] = call
         return call(*feeds.values())
 
     def make_callable(self, fetches: Any, feed_list: Iterable[str] = ()) -> Callable:
@@ -134,20 +134,19 @@ class Session:
     def close(self) -> None:
         """Stop the threads, and release the kernels, variables and mapping. Runs in progress finish."""
         self._model.close()
-        self._plans.clear()
+        self._callables.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Refer to the model, which is opened again with the same `threads`."""
-        if self._runtime.closed or self._recipe[0] is None or self._model.has_changed:
-            why = (
-                "it is closed"
-                if self._runtime.closed
-                else "it has an env, or no path"
-                if self._recipe[0] is None
-                else "its variables or tables have changed"
-            )
-            raise FailedPreconditionError(f"the Session of {self.path} cannot be pickled as a reference, because {why}")
-        return type(self), self._recipe
+        if self._runtime.closed:
+            why = "it is closed"
+        elif self._recipe[0] is None:
+            why = "it has an env, or no path"
+        elif self._model.has_changed:
+            why = "its variables or tables have changed"
+        else:
+            return type(self), self._recipe
+        raise FailedPreconditionError(f"the Session of {self.path} cannot be pickled as a reference, because {why}")
 
     def __enter__(self) -> Session:
         return self

@@ -1,4 +1,4 @@
-"""A SavedModel's signatures, as functions."""
+"""A model's signatures, as functions."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from mmrt.runtime.model import Model
 
 Described = dict[str, tuple[DType | None, Shape | None]]
 
-_MOST_CALLABLES = 64
+_MOST_CALLABLES = 64  # that a signature keeps, one for each order of its keywords
 
 
 class Signature:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from mmrt import frontends
-from mmrt.errors import Error, NotFoundError, blame
+from mmrt.errors import Error, InvalidArgumentError, NotFoundError, blame
 from mmrt.graph.model import Graph
 from mmrt.graph.names import public_name, suggestion
-from mmrt.graph.node import Ref, ordered
+from mmrt.graph.node import TARGET, Ref, ordered
 from mmrt.ops import registry
 from mmrt.passes.folding import Keep
 from mmrt.passes.pipeline import Passes, check_port, sinks
@@ -36,7 +36,7 @@ class Source:
         try:
             yield
         except (Error, MemoryError) as error:
-            raise (error if str(error).startswith(self.path) else blame(error, self.path)) from None
+            raise blame(error, self.path) from None
 
     def check(self, ref: Ref) -> None:
         """Raise NotFoundError, with a suggestion, unless the graph has this tensor."""
@@ -45,6 +45,31 @@ class Source:
             raise NotFoundError(f"{self.path} has no node named {name!r}. {suggestion(name, known)}")
         with self.blaming():
             check_port(self.graph.nodes[ref[0]], ref[1])
+
+    def prune_to(self, outputs: list[str]) -> list[Ref]:
+        """Return the tensors that `outputs` name, and drop the signatures that give any other."""
+        if not outputs:
+            raise InvalidArgumentError("outputs is empty, which would leave no graph")
+        graph = self.graph
+        refs = dict.fromkeys(ref for name in outputs for ref in self._named(name))
+        for ref in refs:
+            self.check(ref)
+        fetches = [(name, TARGET if registry.output_count(graph.nodes[name]) == 0 else port) for name, port in refs]
+        for name, sides in list(graph.signatures.items()):
+            tensors = {key: set(graph.names.behind([value])) for key, value in sides["outputs"].items()}
+            kept = {key: sides["outputs"][key] for key in tensors if tensors[key] and tensors[key] <= set(fetches)}
+            if len(kept) == len(tensors) or not kept.keys().isdisjoint(outputs):
+                sides["outputs"] = kept  # one that was asked for by some of its keys stays, with those alone
+            else:
+                del graph.signatures[name]
+        return fetches
+
+    def _named(self, name: str) -> list[Ref]:
+        """Return the tensor of this name or, if there is none, those that the signatures give under it as a key."""
+        names = self.graph.names
+        keyed = [sides["outputs"][name] for sides in self.graph.signatures.values() if name in sides["outputs"]]
+        with self.blaming():
+            return (not names.has(name, self.graph.nodes) and names.behind(keyed)) or [names.resolve(name)]
 
     def missing_ops(self, prepared: Graph, is_pruned: bool = False) -> dict[str, str]:
         """Return each op that mmrt lacks, with a node that uses it. If no outputs were named, every node counts."""

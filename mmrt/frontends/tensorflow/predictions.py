@@ -11,10 +11,11 @@ from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from mmrt.graph.node import Node, Ref, ordered
 from mmrt.ops import registry
 from mmrt.passes.pipeline import sinks
-from mmrt.passes.variables import VARIABLES, may_write
+from mmrt.passes.variables import READERS, UPDATES, VARIABLES
 
 _SHAPES = frozenset(("Shape", "ShapeN", "Size", "Rank"))
 _PIPELINES = ("IteratorGetNext", "QueueDequeue")  # how the names of their last ops start
+_WRITERS = ("Assign", "Resource", "CountUpTo", "Rng", "Destroy")  # the same, as mmrt lacks many of these ops
 _PENALTIES = frozenset(("L2Loss", "Sum", "Mean"))  # which make a term of the loss out of weights
 _DECISIONS = frozenset(("Softmax", "Sigmoid", "Tanh", "ArgMax", "TopKV2", "Identity"))  # the last names a result
 
@@ -107,7 +108,8 @@ def guess_outputs(source: Mapping[str, Node], top_level: Container[str]) -> list
     nodes = _with_feeds(source)
     flow, training = _Flow(nodes), _training(nodes)
     placeholders = flow.having(("Placeholder", "PlaceholderV2"))
-    writes = flow.after(name for name, node in nodes.items() if may_write(node))
+    writers = {node.op for node in nodes.values() if node.op.startswith(_WRITERS)} - READERS
+    writes = flow.after(flow.having(writers | UPDATES))
     fed = flow.after(placeholders)
     usable = fed - training - writes
     layers = _layers(flow, fed, usable)
