@@ -10,7 +10,7 @@ cdef class Tensor:
 
     def __cinit__(self, Allocation allocation not None, dtype, shape, offset=0, quantization=None):
         cdef int64_t dims[MAX_RANK]
-        element_type = dtypes.lookup(dtype)
+        element_type = dtype if type(dtype) is dtypes.DType else dtypes.lookup(dtype)
         cdef Py_ssize_t itemsize = element_type.itemsize
         if not itemsize:
             raise InvalidArgumentError(f"a Tensor cannot have dtype {element_type}: its elements are not plain bytes")

@@ -11,15 +11,14 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
-import xxhash
-
-from mmrt._core import Allocation, Guard, can_remember, has_pass, mapped_version, set_pass, written_version
+from mmrt._core import Allocation, Guard, Passes
 from mmrt.errors import DataLossError, Error
 
 Part = tuple[int, int, int]  # a number that sorts it in the order of the file, its size in bytes, and its checksum
 Pieces = Callable[[Allocation], Iterable[Allocation]]  # cuts up the bytes to be hashed, and may stop the check
 
 _ALL = b"all"
+_DAMAGED = b"damaged"  # found so by `verify`, though the files' times may not show it. It voids the passes of parts
 _PIECE = 16 << 20  # bounds the wait for Ctrl-C
 _WORTH_REMEMBERING = 256 << 10  # bytes; fewer are checked about as soon as a pass is looked up and written
 _ROUND_A_PART = 256  # bytes of headers and padding that count as checked with it, so that tiny parts add up
@@ -31,12 +30,11 @@ class Checks:
     """The checks of `files`, which belong together. Unless they are `wanted`, only `require_all` and `verify` check."""
 
     def __init__(self, files: Sequence[Allocation], wanted: bool) -> None:
-        self.files, self._version = files, mapped_version(files)
-        self._all_passed = self._recalls(_ALL)
-        self.pending = wanted and not self._all_passed  # whether a part may still have to be checked before its use
-        self._passed: set[Part] = set()
-        self._unchecked = self._all_bytes = sum([file.nbytes for file in files]) if self.pending else 0
-        self._may_finish = True
+        self.files, self._wanted, self._passes = files, wanted, Passes(files)
+        if _ALL in self._passes:
+            self._all_passed, self.pending = True, False
+        else:
+            self._start_over()
 
     def parts(self) -> Collection[Part]:
         """List every part once."""
@@ -60,23 +58,22 @@ class Checks:
 
     def require_ahead(self, *, threads: int | None = None, unmap: bool = False) -> None:
         """Require every part if the host will remember that, and else leave each until it is used."""
-        if self.pending and can_remember(self.files):
+        if self.pending and self._passes.can_grow():
             self.require(self.parts(), threads=threads, unmap=unmap)
 
     def require_all(self, *, threads: int | None = None, unmap: bool = False) -> None:
         """Raise DataLossError unless every byte of the files has passed, or passes now."""
         if not self._all_passed:
-            self._check(None, threads, unmap, _ALL)
+            self._check_all(self._passed, threads, unmap)
 
     def verify(self, *, unmap: bool = False) -> None:
-        """Read and check every byte, whatever has passed before. If that fails, the host forgets the files' pass."""
-        self._passed = set()
+        """Read and check every byte, whatever has passed before. If that fails, all passes are forgotten."""
         try:
-            self._check(None, None, unmap, _ALL)
+            self._check_all(set(), None, unmap)
         except DataLossError:
-            self.pending, self._all_passed = self.pending or self._all_passed, False
-            if self._version is not None:
-                set_pass(_digest(self._version, _ALL), False)
+            self._start_over()
+            self._passes.discard(_ALL)
+            self._passes.add(_DAMAGED)
             raise
 
     def recheck(self, mapping: Allocation) -> None:
@@ -84,35 +81,39 @@ class Checks:
         _Run(self, False).check(sorted(self.parts()), None)
         self.check_rest()
 
-    def _recalls(self, label: bytes) -> bool:
-        return self._version is not None and has_pass(_digest(self._version, label))
+    def _start_over(self) -> None:
+        self._passed: set[Part] = set()
+        self._unchecked = self._all_bytes = sum([file.nbytes for file in self.files])
+        self._all_passed, self._may_finish = False, True
+        self.pending = self._wanted  # whether a part may still have to be checked before its use
 
     def _require_new(self, parts: list[Part], threads: int | None, unmap: bool) -> None:
         nbytes = sum(size + _ROUND_A_PART for _, size, _ in parts)
         label = b"%d" % hash(tuple(parts))  # that of integers is the same in every process
         is_large = nbytes >= _WORTH_REMEMBERING
-        if not (is_large and self._recalls(label)):
-            self._check(parts, threads, unmap, label if is_large else None)
+        if not (is_large and label in self._passes and _DAMAGED not in self._passes):
+            will_last = is_large and self._passes.can_grow()
+            with Guard(self.files):
+                _Run(self, unmap).check(parts, threads)
+            if will_last:
+                self._passes.add(label)
         self._passed.update(parts)
         self._unchecked -= nbytes
 
-    def _check(self, parts: list[Part] | None, threads: int | None, unmap: bool, label: bytes | None) -> None:
-        """Check `parts`, or without them all that has not passed, and remember that under `label`."""
-        will_last = label is not None and can_remember(self.files)
+    def _check_all(self, skipped: set[Part], threads: int | None, unmap: bool) -> None:
+        will_last = self._passes.can_grow()
         with Guard(self.files):
-            if parts is None:
-                self.check_rest()
-            _Run(self, unmap).check(sorted({*self.parts()} - self._passed) if parts is None else parts, threads)
-        if will_last and self._version is not None and label is not None:
-            set_pass(_digest(self._version, label), True)
-        if parts is None:
-            self._all_passed, self.pending, self._passed = True, False, set()
+            self.check_rest()
+            _Run(self, unmap).check(sorted({*self.parts()} - skipped), threads)
+        if will_last:
+            self._passes.add(_ALL)
+        self._all_passed, self.pending, self._passed = True, False, set()
 
     def _finish(self, threads: int | None, unmap: bool) -> None:
         """Once half has passed, check the rest too, so that later processes need one look-up and read nothing."""
         if self._may_finish and self._unchecked <= max(self._all_bytes // 2, _WORTH_REMEMBERING):
             self._may_finish = False
-            if can_remember(self.files):
+            if self._passes.can_grow():
                 with suppress(Error):  # it is in bytes that were not asked for, and whoever asks for them gets it
                     self.require_all(threads=threads, unmap=unmap)
 
@@ -184,14 +185,9 @@ class _Run:
                 piece.evict(from_cache=False)
 
 
-def _digest(version: bytes, label: bytes) -> bytes:
-    return xxhash.xxh3_128_digest(version + label)
-
-
 def remember_written(path: str, written: os.stat_result) -> None:
     """Remember a pass for the file at `path`, if it is still the one whose checksums mmrt has just `written`."""
     with suppress(OSError, Error):
-        version, now = written_version(path), os.stat(path)
-        is_same = os.path.samestat(now, written) and now.st_mtime_ns == written.st_mtime_ns
-        if version is not None and is_same:
-            set_pass(_digest(version, _ALL), True)
+        passes, now = Passes.of_path(path), os.stat(path)
+        if passes is not None and os.path.samestat(now, written) and now.st_mtime_ns == written.st_mtime_ns:
+            passes.add(_ALL)

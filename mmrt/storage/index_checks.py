@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import pairwise
 
@@ -75,6 +74,8 @@ class IndexChecks(Checks):
         return index.offset, index.checked_bytes().nbytes, int.from_bytes(index.content_id, "big")
 
     def _parts_in(self, start: int, end: int) -> list[Part]:
+        from bisect import bisect_right  # which a file that has passed does without
+
         parts = self.parts()
         first = bisect_right(parts, start, key=lambda part: part[0] + part[1])
         return parts[first : bisect_right(parts, end - 1, key=lambda part: part[0])]

@@ -265,29 +265,30 @@ class IndexedPackage(Package):
         return self.index.content_id.hex()
 
     def __getitem__(self, name: str) -> Tensor:
-        checks = self.index_checks
-        tensor, region = self._unchecked(name)
-        if checks.pending and tensor.nbytes:
-            checks.require([region])
+        tensor, awaited = self._look_up(name)
+        if awaited is not None:
+            self.index_checks.require([awaited])
         return tensor
 
     def entry(self, name: str) -> Entry:
-        checks = self.index_checks
-        tensor, region = self._unchecked(name)
+        tensor, awaited = self._look_up(name)
         entry = Entry(tensor.element_type, tensor.shape, lambda: tensor, tensor.quantization)
-        return entry.checked(checks, [region]) if tensor.nbytes else entry
+        return entry if awaited is None else entry.checked(self.index_checks, [awaited])
 
-    def _unchecked(self, name: str) -> tuple[Tensor, Part]:
-        index = self.index
+    def _look_up(self, name: str) -> tuple[Tensor, Part | None]:
+        """Return a tensor, and the part that must pass before it is handed out, if one must."""
+        checks, index = self.checks, self._index
+        if index is None or not checks:
+            raise self._closed()
         with self._guard:
             position = index.find(name) if isinstance(name, str) else -1
             if position < 0:
                 raise self._missing(name)
             is_quantized = index.find(QUANTIZATION + name, True) >= 0
             tensor = index.tensor(position, self._quantization(name) if is_quantized else None)
-            region = index.region(position)
+            awaited = index.region(position) if checks[0].pending and tensor.nbytes else None
         tensor.reference = self.origin, name
-        return tensor, region
+        return tensor, awaited
 
     def __contains__(self, name: object) -> bool:
         with self._guard:
