@@ -74,6 +74,10 @@ class Files:
             with open(path, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
+    def forget_passes(self) -> None:
+        """A chmod moves the file's time of change, so mmrt checks it again."""
+        os.chmod(self.paths["mmrt"], 0o644)
+
     def get_one(self) -> Contenders:
         return {
             "mmrt": lambda: mmrt.open(self.paths["mmrt"])[self.one].numpy(),
@@ -131,6 +135,8 @@ def measure(folder: Path, rounds: int) -> Iterator[tuple[str, dict[str, float]]]
     for label, arrays, repeat in (("GPT-2", gpt2, 10), ("50,000", small_tensors(50_000), 1)):
         files = Files(folder, label, arrays)
         yield f"{label}: open and get one", race(files.get_one(), rounds, repeat=10)
+        for work, contenders in (("open and get one", files.get_one()), ("load all", files.load_all())):
+            yield f"{label}: {work}, unchecked", race({"mmrt": contenders["mmrt"]}, rounds, files.forget_passes)
         slow = race(files.slow_loaders(), 1)
         yield f"{label}: load all", race(files.load_all(), rounds, repeat=repeat) | slow
         yield f"{label}: load the safetensors file", race(files.load_all("safetensors"), rounds, repeat=repeat)
