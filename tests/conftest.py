@@ -1,4 +1,5 @@
 import itertools
+import logging
 
 import numpy as np
 import pytest
@@ -25,6 +26,19 @@ def home(_spare_the_real_home, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MMRT_STAGE", str(folder))
         yield folder
+
+
+@pytest.fixture(autouse=True)
+def compiler_bugs():
+    """What the compiler logs when it hides a bug of its own behind NumPy. A test that leaves any fails."""
+    records, logger = [], logging.getLogger("mmrt.compiler")
+    handler = logging.Handler()
+    handler.emit = records.append
+    logger.addHandler(handler)
+    yield records
+    logger.removeHandler(handler)
+    if records:
+        raise AssertionError(records[0].getMessage()) from records[0].exc_info[1]
 
 
 @pytest.fixture

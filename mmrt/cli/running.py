@@ -163,7 +163,9 @@ def _report(figures: dict[str, Any]) -> str:
         total = sum(step["ms"] for step in steps)
         rows = [
             [
-                ("" if step["native"] else "NumPy: ") + step["step"][:80],
+                step["step"][:80]
+                if step["native"]
+                else printable(f"NumPy: {step['step']}"),  # which ends with any reason
                 f"{step['ms']:.4f}",
                 f"{step['ms'] / total:.1%}",
                 f"{step['flops'] / step['ms'] / 1e6:.0f}" if step["flops"] and step["ms"] else "",

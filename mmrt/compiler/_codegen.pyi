@@ -54,6 +54,7 @@ class Recorder:
         known: dict[Ref, Any],
         layouts: dict[Ref, dict[str, Array]],
         lowering_of: Callable[[Node, bool], Callable[..., Any]],
+        on_failure: Callable[[Node, Exception], list[Any]],
     ) -> None: ...
     def scalar(self, number: float) -> Value: ...
 

@@ -38,7 +38,7 @@ def schedule(
         values = None
         if growing and any(name in growing for name, _ in node.inputs) and not _has_weights(graph, node):
             growing.update([node.name] * (node.op not in SHAPE_OPS))
-        elif node.op in in_numpy:
+        elif node.name in in_numpy:
             pass
         elif node.op in SHAPE_OPS or (from_shapes and _follows_from_shapes(graph, node, from_shapes, given)):
             from_shapes.add(node.name)

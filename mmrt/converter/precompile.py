@@ -35,7 +35,8 @@ _BATCHES = (1, 2, 4, 8, 16, 32)
 _FEW_NODES = 5000  # past this, only a batch of 1
 _MOST_SIGNATURES = 64
 _FEW_OUTPUTS = 4
-_MOST_BYTES = 64 << 20
+_MOST_BYTES = 64 << 20  # of all programs together
+_MOST_ELEMENTS = 1 << 34  # of a feed
 
 
 def store_programs(
@@ -133,12 +134,12 @@ def _programs(placed: _Placed, feeds: list[Ref], fetches: list[Ref]) -> Iterator
     @cache
     def words(threads: int, batch: int) -> bytes:
         arrays = [np.broadcast_to(np.float32(0), at_batch(shapes[position], batch)) for position in positions]
-        reads, results = native.record(arrays, recorder := Recorder(placed.places))
+        reads, results = native.record(arrays, recorder := Recorder(placed.places), None)
         expect(all(isinstance(result, tuple) for result in results))
-        tape = fuse(recorder, threads)
-        Program(Runtime(threads), tape, reads, [arrays[each].size for each in reads], results, [])  # checks it
+        bytecode = fuse(recorder, threads)
+        Program(Runtime(threads), bytecode, reads, [arrays[each].size for each in reads], results, [])  # checks it
         header = program_store.header(shapes, results, [positions[each] for each in reads])
-        return np.array(header, "<i8").tobytes() + tape
+        return np.array(header, "<i8").tobytes() + bytecode
 
     for batch in _BATCHES if any(-1 in shape for shape in shapes) and len(nodes) <= _FEW_NODES else (1,):
         if words(1, batch) == words(_THREADS[-1], batch):
@@ -151,5 +152,5 @@ def _shape_of(placeholder: Node) -> Shape:
     dtype, shape = declared(placeholder)
     if dtype is not dtypes.FLOAT32 or shape is None or 0 in shape or min(shape[1:], default=1) < 0:
         raise UnsupportedError
-    expect(len(shape) <= program_store.MAX_RANK and min(shape, default=1) >= -1 and abs(prod(shape)) < 1 << 34)
+    expect(len(shape) <= program_store.MAX_RANK and min(shape, default=1) >= -1 and abs(prod(shape)) < _MOST_ELEMENTS)
     return shape

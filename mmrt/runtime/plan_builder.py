@@ -1,4 +1,4 @@
-"""Planning: from nodes to a routine, which is calls in order over numbered slots."""
+"""Planning: from nodes to a plan, which is calls in order over numbered slots."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from mmrt.compiler.lowering import LOWERINGS
-from mmrt.compiler.partition import Partition
+from mmrt.compiler.partition import Demoted, Partition
 from mmrt.compiler.scheduling import MOVES, schedule
 from mmrt.errors import NotFoundError, UnimplementedError
 from mmrt.executor._executor import SHORTCUTS, Call, Loop, Plan, ProgramCache, Shortcut
@@ -20,34 +20,36 @@ from mmrt.runtime.kernels import SessionKernels
 def plan(
     graph: Graph, nodes: list[Node], inputs: Sequence[Ref], outputs: Sequence[Ref], kernels: SessionKernels
 ) -> Plan:
-    """Return a routine that runs `nodes`, which are in order."""
+    """Return a plan that runs `nodes`, which are in order."""
     if missing := registry.unrunnable([node for node in nodes if node.op not in LOWERINGS]):
         raise UnimplementedError(f"it needs {registry.describe_missing(missing)}")
     if any(node.op == "_Loop" for node in nodes):
         from mmrt.compiler.loops import nest
 
         nodes = nest(nodes, graph.constants)
-    return PlanBuilder(graph, kernels, set()).routine(nodes, inputs, outputs)
+    return PlanBuilder(graph, kernels, {}).build(nodes, inputs, outputs)
 
 
 class PlanBuilder:
-    """The ops `in_numpy` are never native."""
+    """The `demoted` nodes are never native, and their labels in a profile say why."""
 
-    def __init__(self, graph: Graph, kernels: SessionKernels, in_numpy: set[str]) -> None:
-        self.graph, self.kernels, self.in_numpy = graph, kernels, in_numpy
+    def __init__(self, graph: Graph, kernels: SessionKernels, demoted: Demoted) -> None:
+        self.graph, self.kernels, self.demoted = graph, kernels, demoted
 
-    def routine(
+    def build(
         self, nodes: list[Node], inputs: Sequence[Ref], outputs: Sequence[Ref], growing: Iterable[str] = ()
     ) -> Plan:
         graph = self.graph
         stages = [
             (
                 work if isinstance(work, Node) else Partition(graph, work, self.kernels.runtime, self.kernels.get),
-                [(name, 0) for name in guards],
+                [(name, 0) for name in predicates],
             )
-            for work, guards in schedule(graph, nodes, set(inputs), self.in_numpy, set(growing))
+            for work, predicates in schedule(graph, nodes, set(inputs), self.demoted, set(growing))
         ]
-        last_reader: dict[Ref, object] = {ref: stage for stage, guards in stages for ref in (*stage.inputs, *guards)}
+        last_reader: dict[Ref, object] = {
+            ref: stage for stage, predicates in stages for ref in (*stage.inputs, *predicates)
+        }
         last_reader.update(dict.fromkeys(outputs))
         ports: dict[str, list[Ref]] = {}
         slots = {ref: slot for slot, ref in enumerate(inputs)}
@@ -60,28 +62,30 @@ class PlanBuilder:
                     ports.setdefault(ref[0], []).append(ref)
 
         calls = []
-        for stage, guards in stages:
-            reads, tests = [slots[ref] for ref in stage.inputs], [slots[ref] for ref in guards]
+        for stage, predicates in stages:
+            reads, tests = [slots[ref] for ref in stage.inputs], [slots[ref] for ref in predicates]
             frees = [slots[ref] for ref in stage.inputs if last_reader[ref] is stage]
             if isinstance(stage, Node):
                 writes = [(ref[1], slots[ref]) for ref in ports.pop(stage.name, ())]
-                kernel, takes = self.kernel(stage, writes), getattr(registry.find(stage.op), "donated_input", None)
-                calls.append(Call(kernel, str(stage), reads, writes, frees, tests, takes, _shortcut(stage)))
+                donated = getattr(registry.find(stage.op), "donated_input", None)
+                label = f"{stage}: {reason}" if (reason := self.demoted.get(stage.name)) else str(stage)
+                kernel = self.kernel(stage, writes)
+                calls.append(Call(kernel, label, reads, writes, frees, tests, donated, _shortcut(stage)))
             else:
                 stage.outputs = [ref for node in stage.nodes for ref in ports.pop(node.name, ())]
                 writes = [(position, slots[ref]) for position, ref in enumerate(stage.outputs)]
-                segment = ProgramCache(self.kernels.runtime, partial(stage.specialise, self.again), stage.by_value)
-                calls.append(Call(segment, "native steps", reads, writes, frees, tests))
+                programs = ProgramCache(self.kernels.runtime, partial(stage.specialise, self.replan), stage.by_value)
+                calls.append(Call(programs, "native steps", reads, writes, frees, tests))
         for refs in ports.values():
             raise NotFoundError(f"nothing gives the tensor {tensor_name(refs[0])}")
         return Plan(calls, values, [slots[ref] for ref in outputs])
 
-    def again(self, nodes: list[Node], inputs: list[Ref], outputs: list[Ref], in_numpy: set[str]) -> Plan:
-        return PlanBuilder(self.graph, self.kernels, self.in_numpy | in_numpy).routine(nodes, inputs, outputs)
+    def replan(self, nodes: list[Node], inputs: list[Ref], outputs: list[Ref], demoted: Demoted) -> Plan:
+        return PlanBuilder(self.graph, self.kernels, demoted).build(nodes, inputs, outputs)
 
     def kernel(self, node: Node, writes: list[tuple[int, int]]) -> Any:
         if node.op == "_Loop" and (body := node.attrs.get("body")):
-            return Loop(self.routine(body.nodes, body.inputs, body.outputs, body.growing), body.carried, body.exits)
+            return Loop(self.build(body.nodes, body.inputs, body.outputs, body.growing), body.carried, body.exits)
         only_passes = node.op in MOVES or (node.op == "Merge" and not any(output for output, _ in writes))
         return None if only_passes else self.kernels.get(node)
 

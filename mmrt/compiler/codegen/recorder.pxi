@@ -115,8 +115,8 @@ cdef class Recorder:
         self.next_base += 1
         return value
 
-    def lower(self, list lines, dict known, dict layouts, lowering_of):
-        """Record the work of each line, and add its results to `known`. A failure names the op.
+    def lower(self, list lines, dict known, dict layouts, lowering_of, on_failure):
+        """Record the work of each line, and add its results to `known`. If one fails, `on_failure(node, error)` gives them.
 
         A line is a list of a node, the positions of the inputs that it takes as values, and its lowering once that is known.
         """
@@ -134,9 +134,10 @@ cdef class Recorder:
                 if lowering is None:
                     lowering = line[2] = lowering_of(node, bool(symbolic))
                 returned = lowering(*arguments)
-            except Exception:
-                raise UnsupportedError(node.op) from None
-            for position, result in enumerate([returned] if type(returned) is Value else as_results(returned)):
+                results = [returned] if type(returned) is Value else as_results(returned)
+            except Exception as error:
+                results = on_failure(node, error)
+            for position, result in enumerate(results):
                 known[node.name, position] = result
 
     def output(self, Value value not None):
