@@ -7,6 +7,8 @@ from pathlib import Path
 
 from mmrt.compiler.lowering import LOWERINGS
 from mmrt.ops.registry import builtin_ops, find
+from mmrt.passes.canonicalise import VARIANTS
+from mmrt.passes.splitting import SPLITS
 
 PAGE = Path(__file__).with_name("ops.md")
 _HEADER = "| family | native in float32 | the rest |\n"
@@ -16,7 +18,7 @@ def table() -> str:
     families: dict[str, tuple[list[str], list[str]]] = {}
     for name in builtin_ops():
         definition = find(name)
-        native = name in LOWERINGS or definition.view_inputs is not None
+        native = name in LOWERINGS or name in VARIANTS or name in SPLITS or definition.view_inputs is not None
         families.setdefault(definition.family, ([], []))[not native].append(f"`{name}`")
     rows = (f"| {family} | {' '.join(a)} | {' '.join(b)} |\n" for family, (a, b) in sorted(families.items()))
     return f"{_HEADER}|---|---|---|\n{''.join(rows)}"

@@ -170,6 +170,14 @@ def pooling(c):
     return c.ending(getattr(c.g, op)(x, **attrs))
 
 
+def pooling_3d(c):
+    taps, strides = ([1, c.size(3), c.size(3), c.size(3), 1] for _ in range(2))
+    x = c.feed(c.size(2), *(n + c.size(7) for n in taps[1:-1]), c.size(33))
+    return c.ending(
+        c.pick(c.g.MaxPool3D, c.g.AvgPool3D)(x, ksize=taps, strides=strides, padding=c.pick("SAME", "VALID"))
+    )
+
+
 def winograd(c):
     depth, count = c.pick(16, 17, 32, 70, 130), c.pick(16, 24, 33, 64, 150)
     height, width = c.size(33) + 2, c.pick(7, 8, 13, 16, 30)
@@ -327,4 +335,5 @@ GENERATORS = (
     layer_norm,
     group_norm,
     anything,
+    pooling_3d,
 )

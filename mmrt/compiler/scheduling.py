@@ -1,7 +1,7 @@
 """Scheduling: which nodes run natively, and in what order.
 
 Nodes fall into alternating levels. An even level holds calls of NumPy kernels. An odd level holds runs of native
-nodes, one for each set of guards, with the arithmetic on shapes that they need, which is done once per set of shapes.
+nodes, one for each set of predicates, with the arithmetic on shapes that they need, done once per set of shapes.
 """
 
 from __future__ import annotations
@@ -12,24 +12,25 @@ from mmrt import dtypes
 from mmrt.compiler.lowering import LOWERINGS, WEIGHTED, matmul
 from mmrt.graph.model import Graph
 from mmrt.graph.node import Node, Ref
+from mmrt.graph.types import UNKNOWN
 from mmrt.ops import registry
 
 Run = list[tuple[Node, slice]]  # native nodes, each with the inputs that it takes as symbolic values
-Guards = tuple[str, ...]
+Predicates = tuple[str, ...]
 
 SHAPE_OPS = frozenset(("Shape", "ShapeN", "Size", "Rank"))
-MOVES = frozenset(("_Pass", "NextIteration", "Exit"))  # the executor passes their input on
+PASSED_ON = frozenset(("_Pass", "NextIteration", "Exit"))  # the executor passes their input on
 NO_VALUES = slice(0)
 SHAPE_CONSTANT = 1024  # elements of a constant that arithmetic on shapes may read
 
 
 def schedule(
     graph: Graph, nodes: list[Node], given: Container[Ref], in_numpy: Container[str], growing: set[str]
-) -> list[tuple[Node | Run, Guards]]:
+) -> list[tuple[Node | Run, Predicates]]:
     """Put each of `nodes`, which are in order, in a level of its kind, as a rule the earliest.
 
-    What is computed from a tensor that is `growing` has a new shape in each round of its loop. It stays in NumPy, which
-    lays nothing out, until a product with weights.
+    The nodes named `in_numpy` are never native. Nor is what is computed from a tensor that is `growing`, until a
+    product with weights: it has a new shape in each round of its loop, and NumPy lays nothing out.
     """
     level_of: dict[str, int] = {}
     values_of: dict[str, slice] = {}  # of the native nodes
@@ -37,13 +38,14 @@ def schedule(
     for node in nodes:
         values = None
         if growing and any(name in growing for name, _ in node.inputs) and not _has_weights(graph, node):
-            growing.update([node.name] * (node.op not in SHAPE_OPS))
+            if node.op not in SHAPE_OPS:
+                growing.add(node.name)
         elif node.name in in_numpy:
             pass
         elif node.op in SHAPE_OPS or (from_shapes and _follows_from_shapes(graph, node, from_shapes, given)):
             from_shapes.add(node.name)
             values = NO_VALUES
-        elif node.attrs.get("T", dtypes.FLOAT32) is dtypes.FLOAT32:
+        elif gives_float32(graph, node):
             lowering = LOWERINGS.get(node.op)
             values = lowering[1] if lowering else _moved(graph, node, from_shapes)
         level = 0
@@ -51,7 +53,8 @@ def schedule(
             level = max(level, level_of.get(name, 0))
         for name in node.controls:
             level = max(level, level_of.get(name, 0))
-        level_of[node.name] = level + (level + (values is not None)) % 2
+        is_native_level = level % 2 == 1
+        level_of[node.name] = level if is_native_level == (values is not None) else level + 1
         if values is not None:
             values_of[node.name] = values
     depth = max(level_of.values(), default=0) // 2 + 1
@@ -59,19 +62,19 @@ def schedule(
         _delay_scores(graph, nodes, values_of.keys() - from_shapes, level_of)
 
     branches = {node.name for node in nodes if node.op == "_Branch"}
-    calls: list[list[tuple[Node | Run, Guards]]] = [[] for _ in range(depth)]
-    runs: list[dict[Guards, Run]] = [{} for _ in range(depth)]
+    calls: list[list[tuple[Node | Run, Predicates]]] = [[] for _ in range(depth)]
+    runs: list[dict[Predicates, Run]] = [{} for _ in range(depth)]
     for node in nodes:
         level = level_of[node.name]
-        guards = tuple([name for name in node.controls if name in branches]) if branches else ()
+        predicates = tuple([name for name in node.controls if name in branches]) if branches else ()
         if node.name in values_of:
-            runs[level // 2].setdefault(guards, []).append((node, values_of[node.name]))
+            runs[level // 2].setdefault(predicates, []).append((node, values_of[node.name]))
         elif node.op != "NoOp":
-            calls[level // 2].append((node, guards))
-    stages: list[tuple[Node | Run, Guards]] = []
+            calls[level // 2].append((node, predicates))
+    stages: list[tuple[Node | Run, Predicates]] = []
     for called, native in zip(calls, runs, strict=True):
-        # A node has all the guards of those that it reads, so the fewest go first.
-        stages += called + [(native[guards], guards) for guards in sorted(native, key=len)]
+        # A node has all the predicates of those that it reads, so the fewest go first.
+        stages += called + [(native[predicates], predicates) for predicates in sorted(native, key=len)]
     return stages
 
 
@@ -94,13 +97,17 @@ def _delay_scores(graph: Graph, nodes: list[Node], native: Container[str], level
             needed_at[name] = min(needed_at.get(name, level_of[node.name]), level_of[node.name])
 
 
+def gives_float32(graph: Graph, node: Node) -> bool:
+    return graph.types.get((node.name, 0), UNKNOWN).dtype is dtypes.FLOAT32
+
+
 def _has_weights(graph: Graph, node: Node) -> bool:
     return node.op in WEIGHTED and any(ref in graph.constants for ref in node.inputs)
 
 
 def _moved(graph: Graph, node: Node, from_shapes: set[str]) -> slice | None:
     """Return the inputs that `node` only moves, unless data says where: each value would need a program."""
-    moved = None if node.op in MOVES else getattr(registry.find(node.op), "view_inputs", None)
+    moved = None if node.op in PASSED_ON else registry.view_inputs(node.op)
     if moved is not None:
         others = list(node.inputs)
         del others[moved]

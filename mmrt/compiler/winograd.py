@@ -32,8 +32,8 @@ _ABRUPT = frozenset(
 _DIVISIONS = frozenset(("Div", "RealDiv", "DivNoNan", "Xdivy"))
 # Ops after which a small error is only that: they mix it with other terms, cannot be negative, or read only a shape.
 _FORGIVING = frozenset(
-    """Conv2D Conv3D Conv2DBackpropInput DepthwiseConv2dNative MatMul BatchMatMul BatchMatMulV2 Einsum Square
-    SquaredDifference Exp Sigmoid Softmax Softplus Shape ShapeN Size""".split()  # noqa: SIM905
+    """_Convolution _TransposedConvolution _MatMul Einsum Square SquaredDifference Exp Sigmoid Softmax Softplus Shape
+    ShapeN Size""".split()  # noqa: SIM905
 )
 
 
@@ -48,7 +48,8 @@ def sensitive_filters(nodes: Mapping[str, Node]) -> set[Ref]:
             sensitive.update(name for name, _ in node.inputs)
         elif node.op in _DIVISIONS:
             sensitive.update(name for name, _ in node.inputs[1:])
-    return {ref for name in sensitive if name in nodes and nodes[name].op == "Conv2D" for ref in nodes[name].inputs[1:]}
+    convolutions = [node for node in nodes.values() if node.op == "_Convolution" and node.name in sensitive]
+    return {ref for node in convolutions for ref in node.inputs[1:]}
 
 
 def looks_learned(weights: Array) -> bool:
@@ -78,4 +79,5 @@ def at_points(weights: Array, size: int) -> Array:
     """Return 3x3 filters at each point of the transform for `size` x `size` outputs, as [point, depth, count]."""
     points = _POINTS[size]
     rows = [[p**i / math.prod(p - q for q in points if q != p) for i in range(3)] for p in points] + [[0, 0, 1]]
-    return np.tensordot(np.kron(rows, rows), weights.reshape(9, *weights.shape[2:]), 1).astype(np.float32)
+    taps = weights.reshape(9, *weights.shape[2:]).astype(np.float64)
+    return np.concatenate([np.tensordot(np.kron([row], rows), taps, 1).astype(np.float32) for row in rows])

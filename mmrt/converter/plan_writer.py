@@ -16,7 +16,9 @@ from mmrt.dtypes import Array, DType
 from mmrt.frontends import Offsets
 from mmrt.graph.model import Graph
 from mmrt.graph.node import Opaque, Ref, Shape
+from mmrt.graph.types import UNKNOWN, TensorType
 from mmrt.ops import registry
+from mmrt.ops.windows import Sliding
 from mmrt.runtime.program_store import PREPARED, SMALL_CONSTANTS
 from mmrt.storage.package import ALIGNMENT
 from mmrt.storage.writer import Writer
@@ -65,7 +67,12 @@ def store(graph: Graph, writer: Writer, written: Offsets, with_layouts: bool, re
         layouts.setdefault(ref, {})[key] = arrays.add_section(array)
     report.layout_bytes = arrays.added - derived
     arrays.finish()
+    types: dict[TensorType, int] = {}
+    for ref in graph.types:
+        number(ref)
     table |= {
+        "tensor_types": [types.setdefault(graph.types.get(ref, UNKNOWN), len(types)) for ref in numbers],
+        "types": [_attr(each, arrays) for each in types],
         "layouts": [[number(ref), stored] for ref, stored in layouts.items()],
         "kinds": [described for _, described in kinds.values()],
         "tensors": list(numbers),
@@ -115,6 +122,8 @@ def _attr(value: Any, arrays: _Arrays) -> Any:
         return {"dtype": value.code}
     if isinstance(value, np.ndarray):
         return {"array": arrays.add(value)}
+    if isinstance(value, Sliding):
+        return {"sliding": value}
     if isinstance(value, Shape | Opaque):
         return {"shape" if isinstance(value, Shape) else "opaque": value}
     return [_attr(item, arrays) for item in value] if isinstance(value, tuple) else value

@@ -112,6 +112,7 @@ class _Placed:
             graph.aliases,
             {ref: {key: placed(each) for key, each in stored.items()} for ref, stored in layouts.items()},
             graph.outputs,
+            graph.types,
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from mmrt.dtypes import Array, DType
 from mmrt.graph.names import Names
 from mmrt.graph.node import TARGET, Node, Ref, Shape, tensor_name
+from mmrt.graph.types import TensorType
 from mmrt.storage.package import is_mapped
 
 Declared = tuple[DType | None, Shape | None]
@@ -23,7 +24,18 @@ class Graph:
     Its `names`, `signatures`, `assets` and `startup` are those that its frontend gave.
     """
 
-    __slots__ = ("aliases", "assets", "constants", "layouts", "names", "nodes", "outputs", "signatures", "startup")
+    __slots__ = (
+        "aliases",
+        "assets",
+        "constants",
+        "layouts",
+        "names",
+        "nodes",
+        "outputs",
+        "signatures",
+        "startup",
+        "types",
+    )
 
     def __init__(
         self,
@@ -32,12 +44,14 @@ class Graph:
         aliases: dict[Ref, Ref],
         layouts: dict[Ref, dict[str, Array]],
         outputs: list[Ref],
+        types: dict[Ref, TensorType],
     ) -> None:
         self.nodes = nodes
         self.constants = constants
         self.aliases = aliases
         self.layouts = layouts
         self.outputs = outputs
+        self.types = types  # of each node's inputs and first output, and of what is fetched
         self.names = Names()
         self.signatures: dict[str, Any] = {}
         self.assets: dict[str, Array] = {}

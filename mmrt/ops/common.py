@@ -133,3 +133,15 @@ def reduction_axes(axis: Array, rank: int) -> tuple[int, ...]:
     if len(set(axes)) < len(axes):
         raise InvalidArgumentError(f"an axis is repeated in {integers(axis)}")
     return tuple(axes)
+
+
+def einsum_labels(equation: str, ranks: Sequence[int]) -> list[str]:
+    """Return a label for every axis of each input, and then of the result. An ellipsis becomes digits that end in 0."""
+
+    def spelled(labels: str, count: int) -> str:
+        return labels.replace("...", "".join(chr(ord("0") + axis) for axis in reversed(range(count))))
+
+    inputs, result = equation.split("->")
+    given = inputs.split(",")
+    counts = [rank - len(labels.replace("...", "")) for labels, rank in zip(given, ranks, strict=True)]
+    return [*map(spelled, given, counts), spelled(result, max(counts))]

@@ -2,42 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy as np
+
+from mmrt import dtypes
 from mmrt.dtypes import Array
 from mmrt.errors import UnimplementedError
-from mmrt.graph.node import Node
-from mmrt.ops.common import narrow
-from mmrt.ops.registry import Compute, create_kernel, op, require
+from mmrt.ops.registry import Compute, Rewrite, op, require
 from mmrt.ops.windows import Sizes
 
-_OPERANDS = {"BiasAdd": 1, "Add": 1, "FusedBatchNorm": 4}  # that each step takes from the op's further inputs
-_ACTIVATIONS = ("Relu", "Relu6", "Elu", "LeakyRelu", "Tanh", "Sigmoid")
+Link = tuple[Rewrite, int]  # an op of a chain, and how many of the chain's further inputs it takes
 
 
-def _kernel(name: str, **attrs: object) -> Compute:
-    return create_kernel(Node(name, name, (), attrs))
+class Chain:
+    """The kernel of ops in a row, each of which takes the result of the one before. `passes.splitting` unchains it."""
+
+    def __init__(self, *links: Link) -> None:
+        self.links = links
+
+    def with_operands(self, operands: Sequence[Any]) -> Iterator[tuple[Rewrite, Sequence[Any]]]:
+        """Share out the inputs after the first among the ops."""
+        require(len(operands) == sum(count for _, count in self.links), "its inputs do not suit the ops that it fuses")
+        for kernel, count in self.links:
+            yield kernel, operands[:count]
+            operands = operands[count:]
+
+    def __call__(self, x: Array, *operands: Array) -> Array:
+        for kernel, own in self.with_operands(operands):
+            returned = kernel(x, *own)
+            x = returned[0] if isinstance(returned, tuple) else returned
+        return x
 
 
-def _followed_by(product: Compute, names: Sequence[str], data_format: str, epsilon: float, alpha: float) -> Compute:
-    if not all(name in _OPERANDS or name in _ACTIVATIONS for name in names):
-        raise UnimplementedError(f"its fused_ops {list(names)} are not handled")
-    attrs: dict[str, dict[str, object]] = {
-        "BiasAdd": {"data_format": data_format},
-        "FusedBatchNorm": {"data_format": data_format, "epsilon": epsilon, "is_training": False},
-        "LeakyRelu": {"alpha": alpha},
+def _post_ops(names: Sequence[str], data_format: str, epsilon: float, alpha: float) -> list[Link]:
+    known: dict[str, tuple[dict[str, Any], int]] = {
+        **{name: ({}, 0) for name in ("Relu", "Relu6", "Elu", "Tanh", "Sigmoid")},
+        "LeakyRelu": ({"alpha": alpha}, 0),
+        "Add": ({}, 1),
+        "BiasAdd": ({"data_format": data_format}, 1),
+        "FusedBatchNorm": ({"data_format": data_format, "epsilon": epsilon, "is_training": False}, 4),
     }
-    steps = [(_kernel(name, **attrs.get(name, {})), _OPERANDS.get(name, 0)) for name in names]
-
-    def compute(a: Array, b: Array, *operands: Array) -> Array:
-        require(len(operands) == sum(count for _, count in steps), "its inputs do not suit its fused_ops")
-        result: Array = product(a, b)
-        for step, count in steps:
-            returned, operands = step(result, *operands[:count]), operands[count:]
-            result = returned[0] if isinstance(returned, tuple) else returned
-        return result
-
-    return compute
+    if not all(name in known for name in names):
+        raise UnimplementedError(f"its fused_ops {list(names)} are not handled")
+    return [(Rewrite(name, **known[name][0]), known[name][1]) for name in names]
 
 
 @op("_FusedMatMul")
@@ -50,8 +59,8 @@ def fused_mat_mul(
     epsilon: float = 1e-4,
     leakyrelu_alpha: float = 0.2,
 ) -> Compute:
-    product = _kernel("MatMul", transpose_a=transpose_a, transpose_b=transpose_b)
-    return _followed_by(product, fused_ops, "NHWC", epsilon, leakyrelu_alpha)
+    product = Rewrite("MatMul", transpose_a=transpose_a, transpose_b=transpose_b)
+    return Chain((product, 1), *_post_ops(fused_ops, "NHWC", epsilon, leakyrelu_alpha))
 
 
 @op("_FusedConv2D")
@@ -62,9 +71,9 @@ def fused_conv_2d(
     padding: str,
     num_host_args: int = 0,
     explicit_paddings: Sizes = (),
+    dilations: Sizes = (),
     data_format: str = "NHWC",
     filter_format: str = "HWIO",
-    dilations: Sizes = (),
     fused_ops: tuple[str, ...] = (),
     epsilon: float = 1e-4,
     leakyrelu_alpha: float = 0.2,
@@ -72,20 +81,20 @@ def fused_conv_2d(
     if num_host_args or filter_format != "HWIO":
         raise UnimplementedError("a convolution of quantised values is not handled")
     window = {"strides": strides, "padding": padding, "explicit_paddings": explicit_paddings, "dilations": dilations}
-    product = _kernel("Conv2D", data_format=data_format, **window)
-    return _followed_by(product, fused_ops, data_format, epsilon, leakyrelu_alpha)
+    product = Rewrite("Conv2D", data_format=data_format, **window)
+    return Chain((product, 1), *_post_ops(fused_ops, data_format, epsilon, leakyrelu_alpha))
 
 
 @op("FusedPadConv2D")
-def fused_pad_conv_2d(*, mode: str, strides: Sizes, padding: str) -> Compute:
-    pad, convolve = _kernel("MirrorPad", mode=mode), _kernel("Conv2D", strides=strides, padding=padding)
-    return lambda x, paddings, filters: convolve(pad(x, paddings), filters)
+def fused_pad_conv_2d(*, mode: str, strides: Sizes, padding: str) -> Chain:
+    return Chain((Rewrite("MirrorPad", mode=mode), 1), (Rewrite("Conv2D", strides=strides, padding=padding), 1))
 
 
 @op("FusedResizeAndPadConv2D")
 def fused_resize_and_pad_conv_2d(
-    *, mode: str, strides: Sizes, padding: str, resize_align_corners: bool = False
+    *, mode: str, strides: Sizes, padding: str, resize_align_corners: bool = False, T: Any = np.float32
 ) -> Compute:
-    resize = _kernel("ResizeBilinear", align_corners=resize_align_corners)
-    rest = fused_pad_conv_2d(mode=mode, strides=strides, padding=padding)
-    return lambda x, size, paddings, filters: rest(narrow(resize(x, size), x), paddings, filters)
+    links = [(Rewrite("ResizeBilinear", align_corners=resize_align_corners), 1)]  # which always gives float32
+    if dtypes.lookup(T) is not dtypes.FLOAT32:
+        links.append((Rewrite("Cast", DstT=dtypes.lookup(T)), 0))
+    return Chain(*links, *fused_pad_conv_2d(mode=mode, strides=strides, padding=padding).links)

@@ -6,42 +6,48 @@ from typing import Any
 
 import numpy as np
 
+from mmrt import dtypes
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.ops.common import conjugate, narrow, widen
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, Rewrite, op, plain, require
 
 _SMALL_EINSUM = 1 << 14  # products up to which the search for a BLAS call costs more than it saves
 
 
-def _product(a: Array, b: Array) -> Array:
-    if a.shape[-1] != b.shape[-2]:
-        raise InvalidArgumentError(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
-    return narrow(widen(a) @ widen(b), a)
+@op("_MatMul")
+def product(
+    *, transpose_a: bool, transpose_b: bool, adjoint: bool = False, batched: bool = False, dtype: Any = None
+) -> Compute:
+    """With `adjoint`, a transposition also conjugates. Given a `dtype`, both inputs are first cast to it."""
+
+    def operand(x: Array, transpose: bool) -> Array:
+        x = x if dtype is None else x.astype(dtype, copy=False)
+        x = conjugate(x) if transpose and adjoint else x
+        return x.swapaxes(-1, -2) if transpose else x
+
+    def compute(a: Array, b: Array) -> Array:
+        if not (min(a.ndim, b.ndim) >= 2 if batched else a.ndim == b.ndim == 2):
+            wanted = "rank 2 or more" if batched else "two matrices"
+            raise InvalidArgumentError(f"it needs {wanted}, not shapes {list(a.shape)} and {list(b.shape)}")
+        a, b = operand(a, transpose_a), operand(b, transpose_b)
+        if a.shape[-1] != b.shape[-2]:
+            raise InvalidArgumentError(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
+        return narrow(widen(a) @ widen(b), a)
+
+    return compute
 
 
 @op("MatMul")
 def mat_mul(*, transpose_a: bool = False, transpose_b: bool = False) -> Compute:
-    def compute(a: Array, b: Array) -> Array:
-        require(a.ndim == b.ndim == 2, f"it needs two matrices, not shapes {list(a.shape)} and {list(b.shape)}")
-        return _product(a.T if transpose_a else a, b.T if transpose_b else b)
-
-    return compute
+    return Rewrite("_MatMul", transpose_a=transpose_a, transpose_b=transpose_b)
 
 
 @op("BatchMatMul", "BatchMatMulV2")
-def batch_mat_mul(*, adj_x: bool = False, adj_y: bool = False) -> Compute:
-    def compute(a: Array, b: Array) -> Array:
-        require(min(a.ndim, b.ndim) >= 2, f"it needs rank 2 or more, not shapes {list(a.shape)} and {list(b.shape)}")
-        return _product(conjugate(a.swapaxes(-1, -2)) if adj_x else a, conjugate(b.swapaxes(-1, -2)) if adj_y else b)
-
-    return compute
-
-
 @op("BatchMatMulV3", returns="Tout")
-def batch_mat_mul_v3(*, Tout: np.dtype[Any], adj_x: bool = False, adj_y: bool = False) -> Compute:
-    product = batch_mat_mul(adj_x=adj_x, adj_y=adj_y)
-    return lambda a, b: product(a.astype(Tout, copy=False), b.astype(Tout, copy=False))
+def batch_mat_mul(*, adj_x: bool = False, adj_y: bool = False, Tout: Any = None) -> Compute:
+    cast = {} if Tout is None else {"dtype": dtypes.lookup(Tout)}
+    return Rewrite("_MatMul", transpose_a=adj_x, transpose_b=adj_y, adjoint=True, batched=True, **cast)
 
 
 @op("SparseMatMul", returns="float32")
@@ -49,8 +55,7 @@ def sparse_mat_mul(
     *, transpose_a: bool = False, transpose_b: bool = False, a_is_sparse: bool = False, b_is_sparse: bool = False
 ) -> Compute:
     """Both matrices are dense. The attributes only hint that they hold many zeros."""
-    product = mat_mul(transpose_a=transpose_a, transpose_b=transpose_b)
-    return lambda a, b: product(widen(a), widen(b))
+    return Rewrite("_MatMul", transpose_a=transpose_a, transpose_b=transpose_b, dtype=dtypes.FLOAT32)
 
 
 @op("Einsum")

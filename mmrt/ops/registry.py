@@ -16,7 +16,7 @@ import numpy as np
 from mmrt import dtypes
 from mmrt.dtypes import DType
 from mmrt.errors import InvalidArgumentError, UnimplementedError
-from mmrt.graph.node import Node, Opaque
+from mmrt.graph.node import WRITTEN_AS, Node, Opaque
 
 Compute = Callable[..., Any]  # takes the input arrays; returns an array, or a tuple of them
 Factory = Callable[..., Compute]  # takes the attributes that it names
@@ -31,8 +31,9 @@ _MOST_USED = ("movement", "indexing", "elementwise", "basic", "creation", "reduc
 _INERT = frozenset(
     ("N", "use_cudnn_on_gpu", "use_locking", "grad_a", "grad_b", "grad_x", "grad_y", "debug_name", "allowed_devices")
 )
-# The ops that only mmrt's passes make.
-OWN_OPS = frozenset(("_Branch", "_Carried", "_Each", "_FullShape", "_Loop", "_Mask", "_Pass"))
+# The ops that only mmrt's passes make. Every convolution, pool and matrix product becomes one of the canonical ones.
+CANONICAL_OPS = frozenset(("_Convolution", "_TransposedConvolution", "_Pool", "_MatMul"))
+OWN_OPS = CANONICAL_OPS | {"_Branch", "_Carried", "_Each", "_FullShape", "_Loop", "_Mask", "_Pass"}
 _RESULT_TYPES = ("dtype", "Tparams", "T")
 MAX_OUTPUTS = 1 << 20  # in one list of outputs
 READ_BY_NAME = "#outputs"  # on a user's op in a function, the `name:index` of each output that is read
@@ -170,7 +171,7 @@ def _signature(function: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
 def is_inert(key: str, value: Any) -> bool:
     if isinstance(value, tuple):  # an empty list asks for nothing
         return all(isinstance(item, DType) for item in value)
-    return key in _INERT or isinstance(value, DType)
+    return key in _INERT or key == WRITTEN_AS or isinstance(value, DType)
 
 
 def create_kernel(node: Node, **context: Any) -> Compute:
@@ -196,6 +197,21 @@ def create_kernel(node: Node, **context: Any) -> Compute:
         return [results[port] for port in ports]
 
     return reordered
+
+
+class Rewrite:
+    """The kernel of an op that is `op` with the attributes `attrs`. A pass may put a node of that op in its place."""
+
+    def __init__(self, op: str, **attrs: Any) -> None:
+        self.op, self.attrs = op, attrs
+        self._kernel = create_kernel(Node(op, op, (), attrs))
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._kernel(*inputs)
+
+
+def view_inputs(name: str) -> slice | None:
+    return definition.view_inputs if (definition := find(name)) else None
 
 
 def can_fold(name: str) -> bool:

@@ -1,10 +1,12 @@
-"""Ops that slide a window: convolution and pooling."""
+"""Ops that slide a window: convolution and pooling.
+
+TensorFlow's many variants only parse their attributes, and are `_Convolution`, `_TransposedConvolution` or `_Pool`.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,35 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import UnimplementedError
 from mmrt.ops.common import filled, integers, limits, narrow, padded, widen
-from mmrt.ops.registry import Compute, op, require
-from mmrt.ops.windows import Pads, Sizes, Sliding, three_dimensional, two_dimensional
+from mmrt.ops.registry import Compute, Rewrite, check_choice, op, require
+from mmrt.ops.windows import Pads, Sizes, Sliding, convolution_from
+
+_FORMATS = ("NHWC", "NCHW", "NDHWC", "NCDHW")
+
+
+def _spatial(name: str, values: Sequence[Any], data_format: str, neutral: Any) -> tuple[Any, ...]:
+    """Return the spatial part of an attribute that has a value for each axis, which is `neutral` for the others."""
+    rank = len(check_choice("data_format", data_format, _FORMATS))
+    require(len(values) == rank, f"{name} {list(values)} must cover {rank} axes")
+    if values[0] != neutral or values[data_format.index("C")] != neutral:
+        raise UnimplementedError(f"{name} {list(values)} act on the batch or the channels, which is not handled")
+    return tuple(value for value, axis in zip(values, data_format, strict=True) if axis not in "NC")
+
+
+def spatial_sizes(name: str, sizes: Sizes, data_format: str) -> Sizes:
+    require(all(type(size) is int and size > 0 for size in sizes), f"{name} {list(sizes)} must all be positive")
+    return _spatial(name, sizes, data_format, 1)
+
+
+def parse_sliding(data_format: str, padding: str, strides: Sizes, dilations: Sizes = (), pads: Sizes = ()) -> Sliding:
+    """Read TensorFlow's attributes, which cover the batch and the channels too. `pads` is `explicit_paddings`."""
+    strides = spatial_sizes("strides", strides, data_format)
+    dilations = spatial_sizes("dilations", dilations, data_format) if dilations else (1,) * len(strides)
+    if padding == "EXPLICIT" and all(type(width) is int and width >= 0 for width in pads):
+        widths = _spatial("explicit_paddings", list(zip(pads[::2], pads[1::2], strict=True)), data_format, (0, 0))
+        return Sliding(strides, dilations, widths, data_format[1] == "C")
+    require(padding in ("SAME", "VALID") and not pads, f"padding {padding!r} with {list(pads)} is not valid")
+    return Sliding(strides, dilations, None if padding == "SAME" else ((0, 0),) * len(strides), data_format[1] == "C")
 
 
 def _taps(sliding: Sliding, x: Array, window: Sizes, outputs: Sizes) -> Iterator[tuple[Sizes, Array]]:
@@ -39,31 +68,22 @@ def _taps_inside(
         yield tap, part, inside
 
 
-def _convolution(sliding: Sliding, depthwise: bool) -> Compute:
-    def compute(given: Array, filters: Array) -> Array:
-        x, w = widen(sliding.to_channels_last(given)), widen(filters)
-        require(w.ndim == x.ndim and w.size, f"{list(w.shape)} is not the shape of a filter")
-        depth, channels = w.shape[-2], x.shape[-1]
-        if depthwise:  # one group for each channel
-            require(depth == channels, f"the input has {channels} channels, but the filter takes {depth}")
-            w = w.reshape(*w.shape[:-2], 1, -1)
-        depth, count = w.shape[-2:]
-        groups = channels // depth
-        require(
-            groups and channels % depth == 0 and count % groups == 0,
-            f"the input has {channels} channels, but the filter takes {depth}",
-        )
-        outputs, pads = sliding.fit(x.shape[1:-1], w.shape[:-2])
-        result = np.zeros((len(x), *outputs, groups, count // groups), x.dtype)
-        for tap, part in _taps(sliding, _pad(x, pads), w.shape[:-2], outputs):
-            if depth == 1:
-                result += part[..., None] * w[tap].reshape(groups, -1)
-            else:
-                rows = part.reshape(-1, groups, depth).swapaxes(0, 1)
-                result += (rows @ w[tap].reshape(depth, groups, -1).swapaxes(0, 1)).swapaxes(0, 1).reshape(result.shape)
-        return narrow(sliding.from_channels_last(result.reshape(len(x), *outputs, count)), given)
+def _convolve(sliding: Sliding, given: Array, filters: Array, depthwise: bool) -> Array:
+    x, w = widen(given), widen(filters)
+    depth, count = w.shape[-2:]
+    groups = x.shape[-1] // depth
+    outputs, pads = sliding.fit(x.shape[1:-1], w.shape[:-2])
+    result = np.zeros((len(x), *outputs, groups, count // groups), x.dtype)
+    for tap, part in _taps(sliding, _pad(x, pads), w.shape[:-2], outputs):
+        if depth == 1:
+            result += part[..., None] * w[tap].reshape(groups, -1)
+        else:
+            rows = part.reshape(-1, groups, depth).swapaxes(0, 1)
+            result += (rows @ w[tap].reshape(depth, groups, -1).swapaxes(0, 1)).swapaxes(0, 1).reshape(result.shape)
+    return narrow(result.reshape(len(x), *outputs, count), given)
 
-    return compute
+
+op("_Convolution")(convolution_from(_convolve))
 
 
 @op("Conv")
@@ -81,28 +101,20 @@ def conv(
     if axes is None or data_format not in ("CHANNELS_LAST", "CHANNELS_FIRST"):
         raise UnimplementedError(f"its data_format {data_format!r} over {len(strides) - 2} axes is not handled")
     layout = f"N{axes}C" if data_format == "CHANNELS_LAST" else f"NC{axes}"
-    convolve = _convolution(Sliding(layout, padding, strides, dilations, explicit_paddings), False)
-
-    def compute(x: Array, filters: Array) -> Array:
-        batch, image = x.shape[:batch_dims], x.shape[batch_dims:]
-        channels = image[layout.index("C") - 1]
-        require(channels == groups * filters.shape[-2], f"{channels} channels are not {groups} groups of the filter's")
-        result: Array = convolve(x.reshape(math.prod(batch), *image), filters)
-        return result.reshape(batch + result.shape[1:])
-
-    return compute
+    sliding = parse_sliding(layout, padding, strides, dilations, explicit_paddings)
+    return Rewrite("_Convolution", sliding=sliding, groups=groups, batch_dims=batch_dims)
 
 
-def _transposed(sliding: Sliding, depthwise: bool) -> Compute:
+@op("_TransposedConvolution")
+def transposed_convolution(*, sliding: Sliding, depthwise: bool = False) -> Compute:
+    """The transpose of the `_Convolution` with these attributes and filters, on an input of `input_sizes`."""
+
     def compute(input_sizes: Array, filters: Array, given: Array) -> Array:
-        y, w, sizes = widen(sliding.to_channels_last(given)), widen(filters), integers(input_sizes)
+        y, w = widen(sliding.to_channels_last(given)), widen(filters)
         require(w.ndim == y.ndim and w.size, f"{list(w.shape)} is not the shape of a filter")
-        if len(sizes) == sliding.rank:
-            sizes = [len(y), *sizes, w.shape[-2]]
-        elif sliding.channels_first:
-            sizes.append(sizes.pop(1))
+        batch, *spatial, channels = sliding.image_shape(integers(input_sizes), len(y), w.shape[-2])
         w = w.reshape(*w.shape[:-2], 1, -1) if depthwise else w
-        (batch, *spatial, channels), window, (depth, count) = sizes, w.shape[:-2], w.shape[-2:]
+        window, (depth, count) = w.shape[:-2], w.shape[-2:]
         outputs, pads = sliding.fit(tuple(spatial), window)
         groups = channels // depth
         require(
@@ -122,17 +134,31 @@ def _transposed(sliding: Sliding, depthwise: bool) -> Compute:
     return compute
 
 
-op("Conv2D")(two_dimensional(partial(_convolution, depthwise=False)))
-op("DepthwiseConv2dNative")(two_dimensional(partial(_convolution, depthwise=True)))
-op("Conv2DBackpropInput")(two_dimensional(partial(_transposed, depthwise=False)))
-op("DepthwiseConv2dNativeBackpropInput")(two_dimensional(partial(_transposed, depthwise=True)))
-op("Conv3D")(three_dimensional(partial(_convolution, depthwise=False)))
-op("Conv3DBackpropInputV2")(three_dimensional(partial(_transposed, depthwise=False)))
+def _convolution_variant(name: str, canonical: str, default_format: str, depthwise: bool = False) -> None:
+    @op(name)
+    def build(
+        *,
+        strides: Sizes,
+        padding: str,
+        dilations: Sizes = (),
+        explicit_paddings: Sizes = (),
+        data_format: str = default_format,
+    ) -> Compute:
+        sliding = parse_sliding(data_format, padding, strides, dilations, explicit_paddings)
+        return Rewrite(canonical, sliding=sliding, depthwise=depthwise)
+
+
+_convolution_variant("Conv2D", "_Convolution", "NHWC")
+_convolution_variant("Conv3D", "_Convolution", "NDHWC")
+_convolution_variant("DepthwiseConv2dNative", "_Convolution", "NHWC", depthwise=True)
+_convolution_variant("Conv2DBackpropInput", "_TransposedConvolution", "NHWC")
+_convolution_variant("Conv3DBackpropInputV2", "_TransposedConvolution", "NDHWC")
+_convolution_variant("DepthwiseConv2dNativeBackpropInput", "_TransposedConvolution", "NHWC", depthwise=True)
 
 
 @op("Dilation2D")
 def dilation_2d(*, strides: Sizes, rates: Sizes, padding: str) -> Compute:
-    sliding = Sliding("NHWC", padding, strides, rates)
+    sliding = parse_sliding("NHWC", padding, strides, rates)
 
     def compute(x: Array, filters: Array) -> Array:
         require(x.ndim == 4 and filters.shape[2:] == x.shape[3:], "the input and the filter differ in their channels")
@@ -145,9 +171,8 @@ def dilation_2d(*, strides: Sizes, rates: Sizes, padding: str) -> Compute:
     return compute
 
 
-def _pooling(sliding: Sliding, ksize: Sizes, average: bool) -> Compute:
-    window = sliding.spatial("ksize", ksize)
-
+@op("_Pool")
+def pool(*, sliding: Sliding, window: Sizes, average: bool) -> Compute:
     def fold(x: Array, combine: np.ufunc, neutral: Any) -> Array:
         outputs, pads = sliding.fit(x.shape[1:-1], window)
         result = filled((len(x), *outputs, x.shape[-1]), neutral, x.dtype)
@@ -164,6 +189,11 @@ def _pooling(sliding: Sliding, ksize: Sizes, average: bool) -> Compute:
         return narrow(sliding.from_channels_last(result), given)
 
     return compute
+
+
+def _pooling(average: bool, ksize: Sizes, strides: Sizes, padding: str, data_format: str, pads: Sizes = ()) -> Compute:
+    sliding = parse_sliding(data_format, padding, strides, (), pads)
+    return Rewrite("_Pool", sliding=sliding, window=spatial_sizes("ksize", ksize, data_format), average=average)
 
 
 def _channel_pooling(ksize: Sizes, strides: Sizes) -> Compute:
@@ -186,7 +216,7 @@ def max_pool(
 ) -> Compute:
     if data_format == "NHWC" and ksize[-1] > 1 and not explicit_paddings:
         return _channel_pooling(ksize, strides)
-    return _pooling(Sliding(data_format, padding, strides, (), explicit_paddings), ksize, False)
+    return _pooling(False, ksize, strides, padding, data_format, explicit_paddings)
 
 
 @op("MaxPoolV2")
@@ -200,8 +230,8 @@ def max_pool_v2(*, padding: str, data_format: str = "NHWC") -> Compute:
 def max_pool_with_argmax(
     *, ksize: Sizes, strides: Sizes, padding: str, Targmax: Any = np.int64, include_batch_in_index: bool = False
 ) -> Compute:
-    sliding = Sliding("NHWC", padding, strides)
-    window = sliding.spatial("ksize", ksize)
+    sliding = parse_sliding("NHWC", padding, strides)
+    window = spatial_sizes("ksize", ksize, "NHWC")
 
     def compute(x: Array) -> tuple[Array, Array]:
         batch, height, width, channels = sliding.to_channels_last(x).shape
@@ -218,19 +248,15 @@ def max_pool_with_argmax(
     return compute
 
 
-@op("AvgPool")
-def avg_pool(*, ksize: Sizes, strides: Sizes, padding: str, data_format: str = "NHWC") -> Compute:
-    return _pooling(Sliding(data_format, padding, strides), ksize, True)
+def _pool_variant(name: str, default_format: str, average: bool) -> None:
+    @op(name)
+    def build(*, ksize: Sizes, strides: Sizes, padding: str, data_format: str = default_format) -> Compute:
+        return _pooling(average, ksize, strides, padding, data_format)
 
 
-@op("MaxPool3D")
-def max_pool_3d(*, ksize: Sizes, strides: Sizes, padding: str, data_format: str = "NDHWC") -> Compute:
-    return _pooling(Sliding(data_format, padding, strides), ksize, False)
-
-
-@op("AvgPool3D")
-def avg_pool_3d(*, ksize: Sizes, strides: Sizes, padding: str, data_format: str = "NDHWC") -> Compute:
-    return _pooling(Sliding(data_format, padding, strides), ksize, True)
+_pool_variant("AvgPool", "NHWC", average=True)
+_pool_variant("AvgPool3D", "NDHWC", average=True)
+_pool_variant("MaxPool3D", "NDHWC", average=False)
 
 
 @op("_FullShape", returns="int32")
@@ -239,7 +265,7 @@ def full_shape(*, window: Sizes = (1, 1)) -> Compute:
 
     It raises what the ops would have, had a stride not been moved above them.
     """
-    sliding = Sliding("NHWC", "VALID", (1, 1, 1, 1))
+    sliding = parse_sliding("NHWC", "VALID", (1, 1, 1, 1))
 
     def compute(*shapes: Array) -> Array:
         require(all(shape.shape == (4,) for shape in shapes), "an image must have rank 4")

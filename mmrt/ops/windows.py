@@ -1,49 +1,29 @@
-"""The geometry of convolution and pooling, shared by the NumPy definitions and the native steps."""
+"""The geometry of convolution and pooling, which their definitions, their lowerings and the passes share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from mmrt.errors import InvalidArgumentError, UnimplementedError
-from mmrt.ops.registry import Compute, Factory, check_choice
+from mmrt.errors import InvalidArgumentError
+from mmrt.ops.registry import Compute, Factory, require
 
 Sizes = tuple[int, ...]
-Pads = tuple[tuple[int, int], ...]
-
-_FORMATS = {"NHWC": 2, "NCHW": 2, "NDHWC": 3, "NCDHW": 3}
+Pads = tuple[tuple[int, int], ...]  # before and after each spatial axis
 
 
-class Sliding:
-    """How a window moves over the spatial axes, from an op's attributes."""
+class Sliding(NamedTuple):
+    """How a window moves over the spatial axes. With `pads` of None, it is padded to give one output per stride."""
 
-    def __init__(
-        self, data_format: str, padding: str, strides: Sizes, dilations: Sizes = (), explicit_paddings: Sizes = ()
-    ) -> None:
-        self.rank = _FORMATS[check_choice("data_format", data_format, _FORMATS)]
-        self.channels_first = data_format[1] == "C"
-        self.strides = self.spatial("strides", strides)
-        self.dilations = self.spatial("dilations", dilations) if dilations else (1,) * self.rank
-        self.same = padding == "SAME"
-        self.pads: Pads = ((0, 0),) * self.rank
-        if padding == "EXPLICIT" and min(explicit_paddings, default=0) >= 0:
-            pairs = list(zip(explicit_paddings[::2], explicit_paddings[1::2], strict=True))
-            self.pads = self._only_spatial("explicit_paddings", pairs, (0, 0))
-        elif padding not in ("SAME", "VALID") or explicit_paddings:
-            raise InvalidArgumentError(f"padding {padding!r} with {list(explicit_paddings)} is not valid")
+    strides: Sizes
+    dilations: Sizes
+    pads: Pads | None
+    channels_first: bool = False
 
-    def spatial(self, name: str, sizes: Sizes) -> Sizes:
-        """Return the spatial part of an attribute that has a positive size per axis."""
-        if min(sizes, default=0) < 1:
-            raise InvalidArgumentError(f"{name} {list(sizes)} must all be positive")
-        return self._only_spatial(name, sizes, 1)
-
-    def _only_spatial(self, name: str, values: Sequence[Any], neutral: Any) -> tuple[Any, ...]:
-        if len(values) != self.rank + 2:
-            raise InvalidArgumentError(f"{name} {list(values)} must cover {self.rank + 2} axes")
-        if values[0] != neutral or values[1 if self.channels_first else -1] != neutral:
-            raise UnimplementedError(f"{name} {list(values)} act on the batch or the channels, which is not handled")
-        return tuple(values[2:] if self.channels_first else values[1:-1])
+    @property
+    def rank(self) -> int:
+        return len(self.strides)
 
     def to_channels_last(self, x: Any) -> Any:
         if x.ndim != self.rank + 2:
@@ -53,37 +33,55 @@ class Sliding:
     def from_channels_last(self, x: Any) -> Any:
         return x.transpose((0, x.ndim - 1, *range(1, x.ndim - 1))) if self.channels_first else x
 
+    def image_shape(self, sizes: list[int], batch: int, channels: int) -> list[int]:
+        """Return a channels-last shape, from one in the op's own order or from the spatial sizes alone."""
+        if len(sizes) == self.rank:
+            return [batch, *sizes, channels]
+        return [sizes[0], *sizes[2:], sizes[1]] if self.channels_first else sizes
+
     def fit(self, sizes: Sizes, window: Sizes) -> tuple[Sizes, Pads]:
         """Return the output's spatial sizes, and the padding before and after each axis of the input."""
         outputs, pads = [], []
-        for size, taps, stride, dilation, pad in zip(
-            sizes, window, self.strides, self.dilations, self.pads, strict=True
-        ):
-            reach = (taps - 1) * dilation + 1
-            if self.same:
+        for axis, (size, taps, stride) in enumerate(zip(sizes, window, self.strides, strict=True)):
+            reach = (taps - 1) * self.dilations[axis] + 1
+            if self.pads is None:
                 total = max((-(-size // stride) - 1) * stride + reach - size, 0)
-                pad = total // 2, total - total // 2
-            room = size + pad[0] + pad[1] - reach + stride
+                before, after = total // 2, total - total // 2
+            else:
+                before, after = self.pads[axis]
+            room = before + size + after - reach + stride
             if room <= -stride or taps < 1:
                 raise InvalidArgumentError(f"a window of {list(window)} does not fit an input of {list(sizes)}")
             outputs.append(max(room, 0) // stride)
-            pads.append(pad)
+            pads.append((before, after))
         return tuple(outputs), tuple(pads)
 
 
-def two_dimensional(make: Callable[[Sliding], Compute]) -> Factory:
-    """Return a factory that takes a 2D convolution's attributes."""
+def convolution_from(convolve: Callable[[Sliding, Any, Any, bool], Any]) -> Factory:
+    """Return the factory of `_Convolution`, from a function that convolves a batch of channels-last images.
 
-    def build(
-        *, strides: Sizes, padding: str, dilations: Sizes = (), explicit_paddings: Sizes = (), data_format: str = "NHWC"
-    ) -> Compute:
-        return make(Sliding(data_format, padding, strides, dilations, explicit_paddings))
+    The op's filters are [*window, depth, count], where `depth` is the channels of one group, and `groups`, if it is
+    given, must agree. `depthwise` ones are [*window, channels, multiplier], and reach `convolve` in the usual form.
+    """
 
-    return build
+    def build(*, sliding: Sliding, depthwise: bool = False, groups: int | None = None, batch_dims: int = 1) -> Compute:
+        def compute(x: Any, w: Any) -> Any:
+            x = sliding.to_channels_last(x)
+            require(w.ndim == x.ndim and w.size, f"{list(w.shape)} is not the shape of a filter")
+            channels, depth = x.shape[-1], w.shape[-2]
+            found = channels // depth
+            if not found or channels % depth or w.shape[-1] % found or (depthwise and found > 1):
+                raise InvalidArgumentError(f"the input has {channels} channels, but the filter takes {depth}")
+            if groups not in (None, found):
+                raise InvalidArgumentError(f"{channels} channels are not {groups} groups of the filter's")
+            w = w.reshape((*w.shape[:-2], 1, depth * w.shape[-1])) if depthwise else w
+            return sliding.from_channels_last(convolve(sliding, x, w, depthwise))
 
+        def in_one_batch(x: Any, w: Any) -> Any:
+            batch = x.shape[:batch_dims]
+            y = compute(x.reshape((math.prod(batch), *x.shape[batch_dims:])), w)
+            return y.reshape(batch + y.shape[1:])
 
-def three_dimensional(make: Callable[[Sliding], Compute]) -> Factory:
-    def build(*, strides: Sizes, padding: str, dilations: Sizes = (), data_format: str = "NDHWC") -> Compute:
-        return make(Sliding(data_format, padding, strides, dilations))
+        return compute if batch_dims == 1 else in_one_batch
 
     return build

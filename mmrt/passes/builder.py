@@ -21,6 +21,7 @@ from typing import Any
 from mmrt.dtypes import Array
 from mmrt.graph.node import Node, Ref
 from mmrt.ops import registry
+from mmrt.passes.inference import Dtypes
 
 Deps = frozenset[str]
 
@@ -38,6 +39,7 @@ class GraphBuilder:
         self.aliases: dict[Ref, Ref] = {}  # from a tensor of the source graph to the one that took its place
         self.deps: dict[Ref | str, Deps] = {}  # by tensor where a node's outputs differ, and else by node
         self.predicates = {NEVER}
+        self.dtypes = Dtypes(self.nodes, self.constants)
 
     def resolve(self, ref: Ref) -> Ref:
         return self.aliases.get(ref, ref)

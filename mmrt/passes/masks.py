@@ -12,7 +12,8 @@ _FLOAT = {"T": dtypes.FLOAT32}
 _CAST = {"SrcT": dtypes.BY_NAME["bool"], "DstT": dtypes.FLOAT32}
 _COMPARISONS = frozenset(("Less", "LessEqual", "Greater", "GreaterEqual", "Equal", "NotEqual"))
 _LOGIC = {"LogicalAnd": "Minimum", "LogicalOr": "Maximum"}
-_DEEPEST = 16
+_NOT_MIRRORED = frozenset(("Unpack", "SplitV", "PadV2"))  # they have several outputs, or fill with another bool
+_DEEPEST = 16  # ops that a condition is followed back through, before it is cast instead
 
 
 class Masks:
@@ -24,7 +25,7 @@ class Masks:
 
     def add_select(self, node: Node, deps: Deps) -> bool:
         """Add `node` to the builder, if it is a Select of float32."""
-        if node.op not in ("Select", "SelectV2") or node.attrs.get("T") is not dtypes.FLOAT32 or not node.inputs:
+        if node.op not in ("Select", "SelectV2") or not node.inputs or not self.builder.dtypes.is_float32(node):
             return False
         condition, *sides = node.inputs
         rest = deps - ({condition[0]} - self.builder.predicates)  # the mask waits for all that the condition did
@@ -44,20 +45,14 @@ class Masks:
 
     def mirror(self, name: str, node: Node, depth: int) -> bool:
         """Add a node that does on floats what `node` does on bools, if there is such an op."""
-        deps, inputs, definition = frozenset(node.controls), list(node.inputs), registry.find(node.op)
-        if node.op in _COMPARISONS and node.attrs.get("T") is dtypes.FLOAT32:
+        deps, inputs = frozenset(node.controls), list(node.inputs)
+        if node.op in _COMPARISONS and self.builder.dtypes.is_float32(node):
             if not node.attrs.get("incompatible_shape_error", True):
                 return False
             op, attrs = "_Mask", {**_FLOAT, "test": node.op}
         elif node.op in _LOGIC:
             op, attrs, inputs = _LOGIC[node.op], dict(_FLOAT), [self.mask(ref, deps, depth) for ref in inputs]
-        elif (
-            definition
-            and definition.view_inputs == slice(1)
-            and not definition.returns
-            and "Pad" not in node.op
-            and inputs
-        ):
+        elif inputs and registry.view_inputs(node.op) == slice(1) and node.op not in _NOT_MIRRORED:
             op, attrs, inputs[0] = node.op, {**node.attrs, **_FLOAT}, self.mask(inputs[0], deps, depth)
         else:
             return False

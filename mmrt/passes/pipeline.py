@@ -13,8 +13,10 @@ from mmrt.graph.node import PASS_THROUGH, TARGET, Node, Ref, is_back_edge, order
 from mmrt.limits import MAX_BRANCH_DEPTH, MAX_TENSORS, within
 from mmrt.ops import registry
 from mmrt.passes.builder import NEVER, NO_DEPS, Deps, GraphBuilder
+from mmrt.passes.canonicalise import canonicalise
 from mmrt.passes.control_flow import ControlFlow
 from mmrt.passes.folding import Folding, Keep, constant_ref
+from mmrt.passes.inference import Dtypes, infer_types
 from mmrt.passes.masks import Masks
 from mmrt.passes.splitting import split
 from mmrt.passes.subsampling import subsample
@@ -60,8 +62,8 @@ class Passes:
         written: Container[Key] = (),
     ) -> None:
         self.source, self.files = source, files
-        self.earlier = earlier or Graph({}, {}, {}, {}, [])
-        self.builder = GraphBuilder()
+        self.earlier = earlier or Graph({}, {}, {}, {}, [], {})
+        self.builder, self.source_dtypes = GraphBuilder(), Dtypes(source, {})
         self.folding = Folding(self.builder, keep, self.earlier.constants)
         self.flow = ControlFlow(self.builder, source, self.folding.enabled)
         self.masks = Masks(self.builder, self.folding)
@@ -101,7 +103,7 @@ class Passes:
     def add_feed(self, ref: Ref, default: tuple[Ref, ...]) -> None:
         node = self.source[ref[0]]
         shape = node.attrs.get("shape") if node.op in PLACEHOLDERS else None
-        attrs = {"dtype": registry.output_dtype(node, ref[1]), "shape": shape}
+        attrs = {"dtype": self.source_dtypes.of(ref), "shape": shape}
         op = "PlaceholderWithDefault" if default else "Placeholder"
         self.builder.aliases[ref] = self.builder.add(fed_name(ref), op, default, attrs, NO_DEPS)
         self.builder.deps[ref] = NO_DEPS
@@ -194,7 +196,7 @@ class Passes:
         placeholders = [name for name, node in builder.nodes.items() if node.op in PLACEHOLDERS]
         roots = [*placeholders, *(name for name, _ in results.values())]
         nodes = {node.name: node for node in ordered(builder.nodes, roots)}
-        nodes = subsample(nodes, builder.constants, results.values())
+        nodes = subsample(canonicalise(nodes, builder.constants), builder.constants, results.values())
         used = {*results.values(), *(ref for node in nodes.values() for ref in node.inputs)}
         constants = {ref: array for ref, array in builder.constants.items() if ref in used}
         aliases = {
@@ -204,4 +206,4 @@ class Passes:
         }
         aliases |= {ref: to for ref, to in results.items() if ref != to}
         layouts = {ref: stored for ref, stored in self.earlier.layouts.items() if ref in constants}
-        return Graph(nodes, constants, aliases, layouts, fetches)
+        return Graph(nodes, constants, aliases, layouts, fetches, infer_types(nodes, constants, results.values()))

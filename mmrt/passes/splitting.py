@@ -5,13 +5,14 @@ The compound node stays for its other outputs, and is pruned if nothing reads th
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from mmrt import dtypes
 from mmrt.errors import Error
-from mmrt.graph.node import Node, Ref
+from mmrt.graph.node import WRITTEN_AS, Node, Ref
 from mmrt.ops import registry
 from mmrt.ops.nn import batch_norm_terms
 from mmrt.passes.builder import Deps, GraphBuilder
@@ -36,11 +37,14 @@ class _Parts:
         return ref
 
     def add(self, op: str, *inputs: Ref, **attrs: Any) -> Ref:
+        """Add a node, split in its turn, whose errors name `whole`."""
         self.count += 1
-        name = f"{self.whole.name}#{op}{self.count}"
-        result = self.builder.add(name, op, inputs, {"T": dtypes.FLOAT32, **attrs}, self.deps)
+        kept = {key: self.whole.attrs[key] for key in ("T", WRITTEN_AS) if key in self.whole.attrs}
+        node = Node(f"{self.whole.name}#{op}{self.count}", op, inputs, {WRITTEN_AS: self.whole.op, **kept, **attrs})
+        result = self.builder.add(node.name, op, inputs, node.attrs, self.deps)
+        split(self.builder, node, self.deps)
         self.deps = self.builder.deps_of(result)
-        return result
+        return self.builder.resolve(result)
 
     def give(self, result: Ref) -> None:
         self.builder.aliases[self.whole.name, 0], self.builder.deps[self.whole.name, 0] = result, self.deps
@@ -90,34 +94,21 @@ def _old_batch_norm(parts: _Parts, x: Ref, mean: Ref, variance: Ref, offset: Ref
     _fixed_batch_norm(parts, x, [scale, offset, mean, variance], attrs["variance_epsilon"], "NHWC")
 
 
-def _pad_and_convolve(parts: _Parts, x: Ref, paddings: Ref, filters: Ref) -> None:
-    attrs, known = parts.whole.attrs, parts.builder.constants.get(paddings)
-    if known is None or known.shape != (4, 2) or known.any():
-        x = parts.add("MirrorPad", x, paddings, mode=attrs["mode"])
-    parts.give(parts.add("Conv2D", x, filters, strides=attrs["strides"], padding=attrs["padding"]))
+def _chain(parts: _Parts, x: Ref, *operands: Ref) -> None:
+    chain: Any = registry.create_kernel(parts.whole)
+    for link, own in chain.with_operands(operands):
+        x = parts.add(link.op, x, *own, **link.attrs)
+    parts.give(x)
 
 
-def _resize_pad_and_convolve(parts: _Parts, x: Ref, size: Ref, paddings: Ref, filters: Ref) -> None:
-    resized = parts.add("ResizeBilinear", x, size, align_corners=parts.whole.attrs.get("resize_align_corners", False))
-    _pad_and_convolve(parts, resized, paddings, filters)
-
-
-_SPLITS: dict[str, tuple[Any, int]] = {  # how to split each op, and how many inputs it has
-    **dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), (_batch_norm, 5)),
-    "BatchNormWithGlobalNormalization": (_old_batch_norm, 5),
-    "FusedPadConv2D": (_pad_and_convolve, 3),
-    "FusedResizeAndPadConv2D": (_resize_pad_and_convolve, 4),
-}
+SPLITS: dict[str, Callable[..., None]] = {"BatchNormWithGlobalNormalization": _old_batch_norm}
+SPLITS.update(dict.fromkeys(("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"), _batch_norm))
+SPLITS.update(dict.fromkeys(("_FusedConv2D", "_FusedMatMul", "FusedPadConv2D", "FusedResizeAndPadConv2D"), _chain))
 
 
 def split(builder: GraphBuilder, node: Node, deps: Deps) -> None:
-    """Split a node that the builder has, if it is compound and in float32."""
-    how, count = _SPLITS.get(node.op, (None, None))
-    is_fed = (node.name, 0) in builder.aliases
-    if how is None or is_fed or len(node.inputs) != count or node.attrs.get("T") is not dtypes.FLOAT32:
-        return
-    try:
-        registry.create_kernel(node)  # vets the attributes
-        how(_Parts(builder, node, deps), *node.inputs)
-    except (Error, TypeError, ValueError):
-        pass  # the node reports its mistake if it is ever run
+    """Split a node that the builder has, if it is compound, in float32 and not fed."""
+    if node.op in SPLITS and (node.name, 0) not in builder.aliases and builder.dtypes.is_float32(node):
+        with suppress(Error, TypeError, ValueError):  # the node reports its mistake if it is ever run
+            registry.create_kernel(node)  # vets the attributes
+            SPLITS[node.op](_Parts(builder, node, deps), *node.inputs)

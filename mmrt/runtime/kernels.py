@@ -39,6 +39,8 @@ class SessionKernels:
             except Exception as error:
                 raise blame(error, str(node)) from error
 
+        if "sliding" in node.attrs:  # subsampling may give a node other strides for other fetches
+            return create()
         return self.share((node.name, node.op), create)  # type: ignore[no-any-return]
 
     def share(self, key: Hashable, create: Callable[[], Any]) -> Any:

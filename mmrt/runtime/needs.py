@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from mmrt.compiler.lowering import LOWERINGS
-from mmrt.compiler.scheduling import MOVES
+from mmrt.compiler.scheduling import PASSED_ON
 from mmrt.errors import UnimplementedError
 from mmrt.graph.model import PLACEHOLDERS, Graph
 from mmrt.graph.node import Ref, ordered
@@ -39,7 +39,7 @@ def require_ops(graph: Graph, path: str) -> None:
 
 
 def _is_native(op: str) -> bool:
-    return op in LOWERINGS or op in PLACEHOLDERS or op in MOVES or bool(getattr(registry.find(op), "view_inputs", None))
+    return op in LOWERINGS or op in PLACEHOLDERS or op in PASSED_ON or bool(registry.view_inputs(op))
 
 
 def _calls(graph: Graph) -> Iterator[tuple[list[Ref], list[Ref]]]:

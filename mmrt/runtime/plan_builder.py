@@ -8,7 +8,7 @@ from typing import Any
 
 from mmrt.compiler.lowering import LOWERINGS
 from mmrt.compiler.partition import Demoted, Partition
-from mmrt.compiler.scheduling import MOVES, schedule
+from mmrt.compiler.scheduling import PASSED_ON, schedule
 from mmrt.errors import NotFoundError, UnimplementedError
 from mmrt.executor._executor import SHORTCUTS, Call, Loop, Plan, ProgramCache, Shortcut
 from mmrt.graph.model import Graph
@@ -26,7 +26,7 @@ def plan(
     if any(node.op == "_Loop" for node in nodes):
         from mmrt.compiler.loops import nest
 
-        nodes = nest(nodes, graph.constants)
+        nodes = nest(nodes, graph)
     return PlanBuilder(graph, kernels, {}).build(nodes, inputs, outputs)
 
 
@@ -86,7 +86,7 @@ class PlanBuilder:
     def kernel(self, node: Node, writes: list[tuple[int, int]]) -> Any:
         if node.op == "_Loop" and (body := node.attrs.get("body")):
             return Loop(self.build(body.nodes, body.inputs, body.outputs, body.growing), body.carried, body.exits)
-        only_passes = node.op in MOVES or (node.op == "Merge" and not any(output for output, _ in writes))
+        only_passes = node.op in PASSED_ON or (node.op == "Merge" and not any(output for output, _ in writes))
         return None if only_passes else self.kernels.get(node)
 
 

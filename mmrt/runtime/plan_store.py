@@ -20,8 +20,10 @@ from mmrt.errors import DataLossError
 from mmrt.graph.model import Graph
 from mmrt.graph.names import Names
 from mmrt.graph.node import TARGET, Node, Opaque, Ref, Shape
+from mmrt.graph.types import TensorType
 from mmrt.limits import MAX_TENSORS
 from mmrt.ops import registry
+from mmrt.ops.windows import Sliding
 from mmrt.runtime.program_store import PREPARED, SMALL_CONSTANTS
 from mmrt.storage.forms import SIGNATURES, conforms
 from mmrt.storage.package import IndexedPackage
@@ -38,6 +40,7 @@ def read(package: IndexedPackage) -> Graph | None:
         table = json.loads(bytes(section.raw()))
         kinds = [(op, {key: _attr(value, file) for key, value in attrs.items()}) for op, attrs in table["kinds"]]
         refs: list[Ref] = [(name, port) for name, port in table["tensors"]]
+        types = [TensorType(*_attr(stored, file)) for stored in table["types"]]
         nodes = {
             name: Node(name, kinds[kind][0], tuple([refs[i] for i in inputs]), kinds[kind][1], tuple(controls))
             for name, kind, inputs, controls in table["nodes"]
@@ -48,6 +51,7 @@ def read(package: IndexedPackage) -> Graph | None:
             {refs[i]: refs[to] for i, to in table["aliases"]},
             {refs[i]: {key: _array(one, file) for key, one in stored.items()} for i, stored in table["layouts"]},
             [refs[i] for i in table["outputs"]],
+            dict(zip(refs, map(types.__getitem__, table["tensor_types"]), strict=True)),
         )
         names = chain(nodes, [each[0] for each in (*kinds, *refs)], *[node.controls for node in nodes.values()])
         ports = [port for _, port in refs if type(port) is int and TARGET <= port < MAX_TENSORS]
@@ -92,6 +96,8 @@ def _attr(stored: Any, file: Allocation) -> Any:
     ((kind, value),) = stored.items()
     if kind == "dtype":
         return dtypes.BY_CODE[value]
+    if kind == "sliding":
+        return Sliding(*_attr(value, file))
     if kind == "array":
         return _array(value, file)
     return Shape(map(int, value)) if kind == "shape" else Opaque(value)

@@ -1,7 +1,8 @@
 """The table of ops that run natively in float32.
 
 A lowering has the form of an op's definition: it takes the attributes, and returns a function of the inputs. That
-function records work instead of doing it. It need not explain a mistake: if it raises, the definition runs.
+function records work instead of doing it. It declines a case through `expect`, and need not explain a user's mistake:
+whatever it raises, the definition runs. Any other exception, on inputs that the definition takes, is logged as a bug.
 """
 
 from mmrt.compiler.lowering import conv, conv_transpose, elementwise, matmul
@@ -10,4 +11,4 @@ WEIGHTED = matmul.LOWERINGS | conv.LOWERINGS
 
 # Per op, its lowering and which of its inputs are values. The others are known arrays, such as axes.
 LOWERINGS = elementwise.LOWERINGS | {op: (lower, slice(None)) for op, lower in WEIGHTED.items()}
-LOWERINGS |= {op: (lower, slice(1, None)) for op, lower in conv_transpose.LOWERINGS.items()}
+LOWERINGS["_TransposedConvolution"] = conv_transpose.transposed, slice(1, None)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from mmrt.compiler._codegen import PANEL, Value, convolve, expect, stored_filters, window, winograd
+from math import prod
+
+from mmrt.compiler._codegen import PANEL, Value, convolve, stored_filters, window, winograd
 from mmrt.ops.registry import Compute, Factory
-from mmrt.ops.windows import Pads, Sizes, Sliding, three_dimensional, two_dimensional
+from mmrt.ops.windows import Pads, Sizes, Sliding, convolution_from
 
 # Pads a filter. The GEMM skips it where the input is not finite. Adding 0 to the true weights makes their zeros +0.
 FILLER = -0.0
+# Winograd's larger patches multiply less but read more weights. These are the output widths from which each pays.
+LEAST_WIDTH_FOR_PATCH = {4: 11, 2: 6}
 
 
-def abreast_key(stride: int) -> str:
-    return f"abreast {stride}"
+def pixel_packed_key(stride: int) -> str:
+    return f"pixel-packed {stride}"
 
 
-def abreast_shape(filters: Sizes, stride: int) -> Sizes:
+def pixel_packed_shape(filters: Sizes, stride: int) -> Sizes:
     """Return the shape of filters that give a panel's worth of neighbouring pixels at once."""
     *taps, width, depth, count = filters
     pixels = max(PANEL // count, 1)
@@ -28,16 +32,16 @@ def _zero_border(x: Value, pads: Pads) -> tuple[Value, Pads]:
     return x, pads
 
 
-def _abreast(x: Value, w: Value, strides: Sizes, pads: Pads, outputs: Sizes) -> Value | None:
+def _pixel_packed(x: Value, w: Value, strides: Sizes, pads: Pads, outputs: Sizes) -> Value | None:
     """Convolve to so few channels that a vector would be mostly empty, if the package has filters to fill it."""
-    wide = stored_filters(w, abreast_key(strides[-1]), abreast_shape(w.shape, strides[-1]))
+    wide = stored_filters(w, pixel_packed_key(strides[-1]), pixel_packed_shape(w.shape, strides[-1]))
     if wide is None or outputs[-1] < (pixels := wide.shape[-1] // w.shape[-1]):
         return None
-    columns, (before, after) = -(-outputs[-1] // pixels), pads[-1]
-    reach = (columns - 1) * pixels * strides[-1] + wide.shape[-3]
+    columns, stride = -(-outputs[-1] // pixels), strides[-1] * pixels
+    before, after = pads[-1]
+    reach = (columns - 1) * stride + wide.shape[-3]
     pads = (*pads[:-1], (before, max(after, reach - before - x.shape[-2])))
-    moves = (*strides[:-1], strides[-1] * pixels)
-    out = _direct(x, wide, moves, (1,) * len(strides), pads, (*outputs[:-1], columns), has_filler=True)
+    out = _direct(x, wide, (*strides[:-1], stride), (1,) * len(strides), pads, (*outputs[:-1], columns), True)
     return out.reshape((*out.shape[:-2], columns * pixels, w.shape[-1]))[..., : outputs[-1], :]
 
 
@@ -48,75 +52,53 @@ def _direct(
     return convolve(x, w, strides, dilations, outputs, has_filler)
 
 
-def convolution(sliding: Sliding, has_filler: bool = False) -> Compute:
-    strides, dilations = sliding.strides, sliding.dilations
+def convolution(sliding: Sliding, x: Value, w: Value, depthwise: bool, has_filler: bool = False) -> Value:
+    """Convolve channels-last images, by the quickest step that suits them and whose weights the package has."""
+    strides, dilations, channels = sliding.strides, sliding.dilations, x.shape[-1]
+    taps, (depth, count) = w.shape[:-2], w.shape[-2:]
+    outputs, pads = sliding.fit(x.shape[1:-1], taps)
+    if depthwise and count > channels:  # each channel is repeated for each of its filters
+        x = x.reshape((*x.shape, 1)).broadcast_to((*x.shape, count // channels)).reshape((*x.shape[:-1], count))
+    x, pads = _zero_border(x, pads)
+    has_filter_per_channel = depth == 1 < channels == count  # as Keras writes ConvNeXt's depthwise convolutions
+    out = None
+    if (depthwise or has_filter_per_channel) and sliding.rank == 2:
+        out = window("depthwise", x, w, taps, strides, dilations, pads, outputs)
+    elif depth == channels and max(dilations) == 1:
+        if count < PANEL:
+            out = _pixel_packed(x, w, strides, pads, outputs)
+        elif (*taps, *strides) == (3, 3, 1, 1):
+            best, other = (4, 2) if outputs[-1] >= LEAST_WIDTH_FOR_PATCH[4] else (2, 4)
+            out = winograd(x, w, best, pads, outputs) or winograd(x, w, other, pads, outputs)
+    return out or _direct(x, w, strides, dilations, pads, outputs, has_filler)
 
-    def lower(given: Value, w: Value) -> Value:
+
+def _pool_images(x: Value, taps: Sizes, strides: Sizes, pads: Pads, outputs: Sizes, average: bool) -> Value:
+    """Pool channels-last images. A volume is pooled plane by plane, and then across its planes."""
+    if len(taps) == 3:
+        batch, depth, *plane = x.shape
+        planes = _pool_images(x.reshape((batch * depth, *plane)), taps[1:], strides[1:], pads[1:], outputs[1:], average)
+        pixels = prod(outputs[1:])
+        rows = planes.reshape((batch, depth, pixels, plane[-1]))
+        out = _pool_images(rows, (taps[0], 1), (strides[0], 1), (pads[0], (0, 0)), (outputs[0], pixels), average)
+        return out.reshape((batch, *outputs, plane[-1]))
+    is_padded = any(map(any, pads))
+    if average and taps == (1, 1) and not is_padded:
+        return x[:, :: strides[0], :: strides[1]]
+    source, pads = (x, pads) if average or is_padded else _zero_border(x, pads)
+    return window(
+        "mean" if average else "max pool", source, None, taps, strides, (1, 1), pads, outputs, source is not x
+    )
+
+
+def _pool(*, sliding: Sliding, window: Sizes, average: bool) -> Compute:
+    def lower(given: Value) -> Value:
         x = sliding.to_channels_last(given)
-        *taps, depth, count = w.shape
-        groups = x.shape[-1] // depth
-        expect(groups * depth == x.shape[-1] and count % groups == 0)
-        outputs, pads = sliding.fit(x.shape[1:-1], tuple(taps))
-        x, pads = _zero_border(x, pads)
-        out = None
-        if depth == 1 < groups == count and len(taps) == 2:  # as Keras writes ConvNeXt's depthwise convolutions
-            out = window("depthwise", x, w, tuple(taps), strides, dilations, pads, outputs)
-        elif groups == max(dilations) == 1:
-            if count < PANEL:
-                out = _abreast(x, w, strides, pads, outputs)
-            elif (*taps, *strides) == (3, 3, 1, 1):
-                out = winograd(x, w, 4, pads, outputs) or winograd(x, w, 2, pads, outputs)
-        out = out or _direct(x, w, strides, dilations, pads, outputs, has_filler)
-        return sliding.from_channels_last(out)  # type: ignore[no-any-return]
+        outputs, pads = sliding.fit(x.shape[1:-1], window)
+        out: Value = sliding.from_channels_last(_pool_images(x, window, sliding.strides, pads, outputs, average))
+        return out
 
     return lower
 
 
-def _depthwise(sliding: Sliding) -> Compute:
-    def lower(given: Value, w: Value) -> Value:
-        x = sliding.to_channels_last(given)
-        height, width, channels, multiplier = w.shape
-        expect(channels == x.shape[3])
-        if multiplier > 1:
-            x = (
-                x.reshape((*x.shape, 1))
-                .broadcast_to((*x.shape, multiplier))
-                .reshape((*x.shape[:3], channels * multiplier))
-            )
-        outputs, pads = sliding.fit(x.shape[1:3], (height, width))
-        x, pads = _zero_border(x, pads)
-        out = window("depthwise", x, w, (height, width), sliding.strides, sliding.dilations, pads, outputs)
-        return sliding.from_channels_last(out)  # type: ignore[no-any-return]
-
-    return lower
-
-
-def _pooling(kind: str) -> Factory:
-    def build(
-        *, ksize: Sizes, strides: Sizes, padding: str, explicit_paddings: Sizes = (), data_format: str = "NHWC"
-    ) -> Compute:
-        sliding = Sliding(data_format, padding, strides, (), explicit_paddings)
-        taps = sliding.spatial("ksize", ksize)
-        expect(kind == "max pool" or not explicit_paddings)
-
-        def lower(given: Value) -> Value:
-            x = sliding.to_channels_last(given)
-            outputs, pads = sliding.fit(x.shape[1:3], taps)
-            if taps == (1, 1) and kind == "mean":
-                return sliding.from_channels_last(x[:, :: sliding.strides[0], :: sliding.strides[1]])  # type: ignore[no-any-return]
-            source, pads = _zero_border(x, pads) if kind == "max pool" and not any(map(any, pads)) else (x, pads)
-            out = window(kind, source, None, taps, sliding.strides, sliding.dilations, pads, outputs, source is not x)
-            return sliding.from_channels_last(out)  # type: ignore[no-any-return]
-
-        return lower
-
-    return build
-
-
-LOWERINGS: dict[str, Factory] = {
-    "Conv2D": two_dimensional(convolution),
-    "Conv3D": three_dimensional(convolution),
-    "DepthwiseConv2dNative": two_dimensional(_depthwise),
-    "MaxPool": _pooling("max pool"),
-    "AvgPool": _pooling("mean"),
-}
+LOWERINGS: dict[str, Factory] = {"_Convolution": convolution_from(convolution), "_Pool": _pool}

@@ -9,8 +9,8 @@ from mmrt.compiler._codegen import Value, apply, expect, stored_filters
 from mmrt.compiler.lowering.conv import FILLER, convolution
 from mmrt.dtypes import Array
 from mmrt.ops.common import integers, padded
-from mmrt.ops.registry import Compute, Factory
-from mmrt.ops.windows import Sizes, Sliding, three_dimensional, two_dimensional
+from mmrt.ops.registry import Compute
+from mmrt.ops.windows import Sizes, Sliding
 
 
 def phases_key(strides: Sizes) -> str:
@@ -25,41 +25,34 @@ def phases_shape(filters: Sizes, strides: Sizes) -> Sizes:
 def by_phase(filters: Any, strides: Sizes) -> Any:
     """Return the ordinary convolution's filters, from an array or a Value that holds no -0."""
     rank, shape = len(strides), phases_shape(filters.shape, strides)
-    widths = [[0, -n % stride] for n, stride in zip(filters.shape, (*strides, 1, 1), strict=True)]
-    split = padded(filters, widths, FILLER).reshape(
-        (*(n for pair in zip(shape, strides, strict=False) for n in pair), *filters.shape[-2:])
-    )
+    whole_strides = padded(filters, [[0, -n % s] for n, s in zip(filters.shape, (*strides, 1, 1), strict=True)], FILLER)
+    taps_and_phases = [n for pair in zip(shape, strides, strict=False) for n in pair]
+    split = whole_strides.reshape((*taps_and_phases, *filters.shape[-2:]))
     flipped = split[(slice(None, None, -1), slice(None)) * rank]
-    return flipped.transpose((*range(0, 2 * rank, 2), 2 * rank + 1, *range(1, 2 * rank, 2), 2 * rank)).reshape(shape)
+    taps, phases, count, depth = range(0, 2 * rank, 2), range(1, 2 * rank, 2), 2 * rank, 2 * rank + 1
+    return flipped.transpose((*taps, depth, *phases, count)).reshape(shape)
 
 
-def _transposed(sliding: Sliding) -> Compute:
+def transposed(*, sliding: Sliding, depthwise: bool = False) -> Compute:
     rank, strides = sliding.rank, sliding.strides
-    expect(set(sliding.dilations) == {1})
+    expect(set(sliding.dilations) == {1} and not depthwise)
 
     def lower(sizes: Array, w: Value, given: Value) -> Value:
-        x, wanted = sliding.to_channels_last(given), integers(sizes)
-        batch, *spatial, count = [wanted[0], *wanted[2:], wanted[1]] if sliding.channels_first else wanted
+        x = sliding.to_channels_last(given)
+        batch, *spatial, count = sliding.image_shape(integers(sizes), x.shape[0], w.shape[-2])
         inputs, pads = sliding.fit(tuple(spatial), w.shape[:-2])
         expect(x.shape == (batch, *inputs, w.shape[-1]) and count == w.shape[-2])
         has_filler = any(taps % stride for taps, stride in zip(w.shape, strides, strict=False))
         filters = stored_filters(w, phases_key(strides), phases_shape(w.shape, strides))
         filters = filters or by_phase(apply("add", w, 0.0) if has_filler else w, strides)
-        border = [n - 1 for n in (1, *filters.shape[:-2], 1) for _ in range(2)]
-        ordinary = Sliding("NHWC" if rank == 2 else "NDHWC", "EXPLICIT", (1,) * x.ndim, (), tuple(border))
-        y = convolution(ordinary, has_filler)(x, filters)
-        order = 0, *(axis for i in range(1, rank + 1) for axis in (i, rank + i)), 2 * rank + 1
+        border = tuple((taps - 1, taps - 1) for taps in filters.shape[:-2])
+        y = convolution(Sliding((1,) * rank, (1,) * rank, border), x, filters, False, has_filler)
+        interleaved = 0, *(axis for i in range(1, rank + 1) for axis in (i, rank + i)), 2 * rank + 1
         reach = [n * stride for n, stride in zip(y.shape[1:], strides, strict=False)]
-        y = y.reshape((*y.shape[:-1], *strides, count)).transpose(order).reshape((batch, *reach, count))
+        y = y.reshape((*y.shape[:-1], *strides, count)).transpose(interleaved).reshape((batch, *reach, count))
         kept = [slice(before, before + size) for (before, _), size in zip(pads, spatial, strict=True)]
         short = [max(part.stop - n, 0) for part, n in zip(kept, reach, strict=True)]
-        y = padded(y, [[0, n] for n in (0, *short, 0)])
+        y = y.padded([(0, n) for n in (0, *short, 0)]) if any(short) else y
         return sliding.from_channels_last(y[(slice(None), *kept)])  # type: ignore[no-any-return]
 
     return lower
-
-
-LOWERINGS: dict[str, Factory] = {
-    "Conv2DBackpropInput": two_dimensional(_transposed),
-    "Conv3DBackpropInputV2": three_dimensional(_transposed),
-}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from mmrt.compiler._codegen import Value, expect, matmul
+from mmrt.ops.common import einsum_labels
 from mmrt.ops.registry import Compute, Factory
 
 
@@ -12,28 +13,21 @@ def _swap(x: Value) -> Value:
     return x.transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
-def _mat_mul(*, transpose_a: bool = False, transpose_b: bool = False) -> Compute:
+def _mat_mul(*, transpose_a: bool, transpose_b: bool, adjoint: bool = False, batched: bool = False) -> Compute:
     def lower(a: Value, b: Value) -> Value:
-        expect(a.ndim == b.ndim == 2)
+        expect(batched or a.ndim == b.ndim == 2)
         return matmul(_swap(a) if transpose_a else a, _swap(b) if transpose_b else b)
 
     return lower
 
 
-def _batch_mat_mul(*, adj_x: bool = False, adj_y: bool = False) -> Compute:
-    return lambda a, b: matmul(_swap(a) if adj_x else a, _swap(b) if adj_y else b)
-
-
 def _einsum(*, equation: str) -> Compute:
     """A product of two tensors in which every label stands on at least two sides is a batched GEMM."""
-    inputs, output = equation.split("->")
-
-    def spell(labels: str, rank: int) -> str:  # an ellipsis becomes digits, counted from its end
-        return labels.replace("...", "".join(map(str, reversed(range(rank + 3 - len(labels))))))
+    expect(equation.count(",") == equation.count("->") == 1 and " " not in equation)
 
     def lower(a: Value, b: Value) -> Value:
-        left, right = (spell(labels, x.ndim) for labels, x in zip(inputs.split(","), (a, b), strict=True))
-        result = spell(output, len(output) - 3 + len({label for label in left + right if label.isdigit()}))
+        left, right, result = einsum_labels(equation, (a.ndim, b.ndim))
+        expect(set(left) ^ set(right) <= set(result))
         sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
         expect(all(len(set(labels)) == len(labels) for labels in (left, right, result)))
         expect(tuple(sizes[label] for label in left) == a.shape and len(left) == a.ndim)
@@ -55,9 +49,4 @@ def _einsum(*, equation: str) -> Compute:
     return lower
 
 
-LOWERINGS: dict[str, Factory] = {
-    "MatMul": _mat_mul,
-    "BatchMatMul": _batch_mat_mul,
-    "BatchMatMulV2": _batch_mat_mul,
-    "Einsum": _einsum,
-}
+LOWERINGS: dict[str, Factory] = {"_MatMul": _mat_mul, "Einsum": _einsum}

@@ -1,0 +1,383 @@
+"""The rules that give each op's result a rank and sizes, from what is known of its inputs.
+
+An unknown size is NaN here, which arithmetic carries along. The elements of short integer tensors are followed in the
+same way, since graphs compute the sizes for a Reshape or a resize from those of other tensors.
+
+A rule takes the attributes and an `Operand` for each input. It checks nothing: if it raises, the rank is unknown.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from mmrt._core import MAX_RANK
+from mmrt.dtypes import Array
+from mmrt.errors import Error
+from mmrt.graph.node import Node, Ref, Shape
+from mmrt.ops import registry
+from mmrt.ops.common import axis_of, einsum_labels
+from mmrt.ops.movement import slicing
+from mmrt.ops.windows import Sliding
+
+Attrs = Mapping[str, Any]
+Numbers = Sequence[Any]  # integers, with OPEN for each that is unknown
+Rule = Callable[..., Numbers]
+
+OPEN = math.nan
+
+_LARGEST = 1 << 62  # past which a size counts as unknown, or one that doubles at each node would grow without end
+_MOST_ELEMENTS = 2 * MAX_RANK  # of a tensor that is followed: enough for the paddings of every axis
+_OUTPUTS_ALIKE = frozenset(("Split", "SplitV", "Unpack"))  # other rules speak only of the first output
+_FAILURES = (Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+_SHAPE_RULES: dict[str, Rule] = {}
+_ELEMENT_RULES: dict[str, Rule] = {}
+
+
+class Operand:
+    """What is known of a tensor. Asking for what is not raises LookupError."""
+
+    def __init__(self, sizes: Numbers | None = None, elements: Numbers | None = None) -> None:
+        self.sizes, self._elements = sizes, elements
+
+    @property
+    def shape(self) -> list[Any]:
+        if self.sizes is None:
+            raise LookupError("its rank is unknown")
+        return list(self.sizes)
+
+    @property
+    def elements(self) -> list[Any]:
+        if self._elements is not None:
+            return list(self._elements)
+        if not math.prod(self.shape) <= _MOST_ELEMENTS:
+            raise LookupError("its length is unknown, or too great to follow")
+        return [OPEN] * math.prod(self.shape)
+
+    def axis_in(self, rank: int) -> int:
+        (axis,) = self.elements
+        return axis_of(int(axis), rank)
+
+
+class Shapes:
+    """The shapes of a graph's tensors. `nodes` are in order. What a loop carries may change its shape, so has none."""
+
+    def __init__(self, nodes: Mapping[str, Node], constants: Mapping[Ref, Array]) -> None:
+        self._nodes, self._constants = nodes, constants
+        self._results: dict[str, Operand] = {}
+        for name, node in nodes.items():
+            with suppress(*_FAILURES):
+                inputs = [*map(self._operand, live_sides(node, nodes) if node.op == "Merge" else node.inputs)]
+                shape = _bounded(_shape_rule(node.op)(node.attrs, *inputs), 0, MAX_RANK)
+                self._results[name] = Operand(shape)
+                if node.op in _ELEMENT_RULES and len(shape) <= 1 and math.prod(shape) <= _MOST_ELEMENTS:
+                    elements = _ELEMENT_RULES[node.op](node.attrs, *inputs)
+                    self._results[name] = Operand(shape, _bounded(elements, -_LARGEST, _MOST_ELEMENTS))
+
+    def of(self, ref: Ref) -> tuple[int, ...] | None:
+        """Return a tensor's sizes, with -1 for each that is unknown, or None if its rank is."""
+        sizes = self._operand(ref).sizes
+        return None if sizes is None else tuple([-1 if size is OPEN else size for size in sizes])
+
+    def _operand(self, ref: Ref) -> Operand:
+        if (array := self._constants.get(ref)) is not None:
+            is_followed = array.dtype.kind in "iu" and array.size <= _MOST_ELEMENTS
+            return Operand(array.shape, array.reshape(-1).tolist() if is_followed else None)
+        name, port = ref
+        is_known = name in self._results and (port == 0 or self._nodes[name].op in _OUTPUTS_ALIKE)
+        return self._results[name] if is_known else Operand()
+
+
+def live_sides(merge: Node, nodes: Mapping[str, Node]) -> list[Ref]:
+    """Return the inputs of a Merge, less those that stand for a branch that is never taken."""
+    return [ref for ref in merge.inputs if not (side := nodes.get(ref[0])) or side.op != "_Pass" or side.inputs]
+
+
+def _bounded(numbers: Numbers, least: int, most: int) -> Numbers:
+    if len(numbers) > most:
+        raise ValueError("there are too many")
+    return [number if type(number) is int and least <= number < _LARGEST else OPEN for number in numbers]
+
+
+def _shape_rule(op: str) -> Rule:
+    family = getattr(registry.find(op), "family", None)
+    return _broadcast if family in ("elementwise", "special") and op not in _SHAPE_RULES else _SHAPE_RULES[op]
+
+
+def _rule(ops: str, rules: dict[str, Rule] = _SHAPE_RULES) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        rules.update(dict.fromkeys(ops.split(), rule))
+        return rule
+
+    return register
+
+
+def _broadcast_shapes(*shapes: Numbers) -> Numbers:
+    """A known size other than 1 is the result's. Failing that, an unknown one may be anything."""
+    result = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        known = [size for size in sizes if size is not OPEN and size != 1]
+        result.append(known[0] if known else math.prod(sizes))
+    return result[::-1]
+
+
+# Ops that keep or broadcast their inputs' shapes.
+
+
+@_rule("SelectV2")
+def _broadcast(attrs: Attrs, *inputs: Operand) -> Numbers:
+    if not attrs.get("incompatible_shape_error", True):
+        raise LookupError("shapes that do not match give a scalar")
+    return _broadcast_shapes(*[x.shape for x in inputs])
+
+
+_rule(
+    """BiasAdd BiasAddV1 FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 BatchNormWithGlobalNormalization LRN Softmax
+    LogSoftmax Cumsum Cumprod ZerosLike OnesLike DeepCopy GuaranteeConst Reverse ReverseV2 Roll CheckNumerics
+    EnsureShape AdjustContrastv2 AdjustHue AdjustSaturation HSVToRGB RGBToHSV Dequantize QuantizeV2
+    FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel QuantizeAndDequantizeV2
+    QuantizeAndDequantizeV3 QuantizeAndDequantizeV4 _Pass Exit"""
+)(lambda attrs, x, *others: x.shape)
+_rule("Select")(lambda attrs, condition, a, b: a.shape)
+_rule("Bitcast")(lambda attrs, x: Operand().shape)  # it may add or drop an axis
+
+
+@_rule("Placeholder PlaceholderV2 PlaceholderWithDefault")
+def _declared(attrs: Attrs, *default: Operand) -> Numbers:
+    return Operand(attrs["shape"] if isinstance(attrs["shape"], Shape) else None).shape
+
+
+@_rule("Merge")
+def _merge(attrs: Attrs, first: Operand, *others: Operand) -> Numbers:
+    along_axes = zip(first.shape, *(side.shape for side in others), strict=True)
+    return [sizes[0] if len(set(sizes)) == 1 else OPEN for sizes in along_axes]
+
+
+# Convolutions, pools and products.
+
+
+def _image(sliding: Sliding, x: Operand, batch_dims: int = 1) -> tuple[Numbers, tuple[Any, ...], Any]:
+    """Return the batch's sizes, the spatial ones and the channels."""
+    shape = [OPEN] * (sliding.rank + 2) if x.sizes is None and batch_dims == 1 else x.shape
+    batch, image = shape[:batch_dims], shape[batch_dims:]
+    channels = image.pop(0 if sliding.channels_first else -1)
+    return batch, tuple(image), channels
+
+
+def _laid_out(sliding: Sliding, batch: Numbers, spatial: Numbers, channels: Any) -> Numbers:
+    return [*batch, channels, *spatial] if sliding.channels_first else [*batch, *spatial, channels]
+
+
+@_rule("_Convolution")
+def _convolution(attrs: Attrs, x: Operand, filters: Operand) -> Numbers:
+    sliding, (*window, depth, count) = attrs["sliding"], filters.shape
+    batch, spatial, _ = _image(sliding, x, attrs.get("batch_dims", 1))
+    return _laid_out(
+        sliding, batch, sliding.fit(spatial, window)[0], depth * count if attrs.get("depthwise") else count
+    )
+
+
+@_rule("_TransposedConvolution")
+def _transposed_convolution(attrs: Attrs, sizes: Operand, filters: Operand, x: Operand) -> Numbers:
+    sliding = attrs["sliding"]
+    if len(sizes.elements) > sliding.rank:
+        return sizes.elements
+    return _laid_out(sliding, _image(sliding, x)[0], sizes.elements, filters.shape[-2])
+
+
+@_rule("_Pool")
+def _pool(attrs: Attrs, x: Operand) -> Numbers:
+    sliding = attrs["sliding"]
+    batch, spatial, channels = _image(sliding, x)
+    return _laid_out(sliding, batch, sliding.fit(spatial, attrs["window"])[0], channels)
+
+
+@_rule("_MatMul")
+def _product(attrs: Attrs, a: Operand, b: Operand) -> Numbers:
+    left, right = ([OPEN, OPEN] if x.sizes is None and not attrs.get("batched") else x.shape for x in (a, b))
+    rows, columns = left[-1 if attrs["transpose_a"] else -2], right[-2 if attrs["transpose_b"] else -1]
+    return [*_broadcast_shapes(left[:-2], right[:-2]), rows, columns]
+
+
+@_rule("Einsum")
+def _einsum(attrs: Attrs, *inputs: Operand) -> Numbers:
+    *labels, result = einsum_labels(attrs["equation"], [len(x.shape) for x in inputs])
+    sizes: dict[str, list[Numbers]] = {}
+    for own, x in zip(labels, inputs, strict=True):
+        for label, size in zip(own, x.shape, strict=True):
+            sizes.setdefault(label, []).append([size])
+    return [_broadcast_shapes(*sizes[label])[0] for label in result]
+
+
+@_rule("ResizeBilinear ResizeNearestNeighbor ResizeBicubic ResizeArea")
+def _resize(attrs: Attrs, images: Operand, size: Operand) -> Numbers:
+    batch, _, _, channels = images.sizes or [OPEN] * 4
+    return [batch, *size.elements, channels]
+
+
+@_rule("Sum Mean Max Min Prod All Any EuclideanNorm ArgMax ArgMin")
+def _reduction(attrs: Attrs, x: Operand, axes: Operand) -> Numbers:
+    reduced = {axis_of(int(axis), len(x.shape)) for axis in axes.elements}
+    if attrs.get("keep_dims"):
+        return [1 if axis in reduced else size for axis, size in enumerate(x.shape)]
+    return [size for axis, size in enumerate(x.shape) if axis not in reduced]
+
+
+# Ops that move or pick elements.
+
+_rule("Shape")(lambda attrs, x: [OPEN if x.sizes is None else len(x.sizes)])
+_rule("Size Rank")(lambda attrs, x: [])
+_rule("Range")(lambda attrs, start, limit, delta: [OPEN])
+_rule("Fill")(lambda attrs, sizes, value: sizes.elements)
+_rule("BroadcastTo")(lambda attrs, x, sizes: sizes.elements)
+_rule("Transpose ConjugateTranspose")(lambda attrs, x, order: [x.shape[axis] for axis in order.elements])
+_rule("Tile")(lambda attrs, x, counts: [size * count for size, count in zip(x.shape, counts.elements, strict=True)])
+
+
+def _with_axis(shape: list[Any], axis: int, size: Any) -> Numbers:
+    shape.insert(axis_of(axis, len(shape) + 1), size)
+    return shape
+
+
+_rule("ExpandDims")(lambda attrs, x, axis: _with_axis(x.shape, int(*axis.elements), 1))
+_rule("Pack")(lambda attrs, *parts: _with_axis(parts[0].shape, attrs.get("axis", 0), len(parts)))
+_rule("OneHot")(lambda attrs, x, depth, on, off: _with_axis(x.shape, attrs.get("axis", -1), *depth.elements))
+
+
+@_rule("Reshape")
+def _reshape(attrs: Attrs, x: Operand, sizes: Operand) -> Numbers:
+    shape = sizes.elements
+    if -1 in shape:
+        others = -math.prod(shape)
+        shape[shape.index(-1)] = math.prod(x.sizes) // others if x.sizes is not None and others else OPEN
+    return shape
+
+
+@_rule("Squeeze")
+def _squeeze(attrs: Attrs, x: Operand) -> Numbers:
+    if not attrs.get("squeeze_dims"):
+        return [size for size in x.shape if int(size) != 1]  # an unknown size, which might be 1, is no `int`
+    dropped = {axis_of(axis, len(x.shape)) for axis in attrs["squeeze_dims"]}
+    return [size for axis, size in enumerate(x.shape) if axis not in dropped]
+
+
+@_rule("Unpack")
+def _unpack(attrs: Attrs, x: Operand) -> Numbers:
+    shape = x.shape
+    del shape[attrs.get("axis", 0)]
+    return shape
+
+
+def _resized(x: Operand, axis: Operand, new_size: Callable[[int], Any]) -> Numbers:
+    shape, at = x.shape, axis.axis_in(len(x.shape))
+    shape[at] = new_size(at)
+    return shape
+
+
+def _concatenation(axis: Operand, parts: Sequence[Operand]) -> Numbers:
+    return _resized(parts[0], axis, lambda at: sum(part.shape[at] for part in parts))
+
+
+_rule("Concat")(lambda attrs, axis, *parts: _concatenation(axis, parts))
+_rule("ConcatV2")(lambda attrs, *inputs: _concatenation(inputs[-1], inputs[:-1]))
+_rule("Split")(lambda attrs, axis, x: _resized(x, axis, lambda at: x.shape[at] // attrs["num_split"]))
+_rule("SplitV")(lambda attrs, x, sizes, axis: _resized(x, axis, lambda at: OPEN))
+
+
+@_rule("Pad PadV2 MirrorPad")
+def _pad(attrs: Attrs, x: Operand, paddings: Operand, *fill: Operand) -> Numbers:
+    return [*map(sum, zip(paddings.elements[::2], x.shape, paddings.elements[1::2], strict=True))]
+
+
+@_rule("Slice")
+def _slice(attrs: Attrs, x: Operand, begin: Operand, size: Operand) -> Numbers:
+    along_axes = zip(x.shape, begin.elements, size.elements, strict=True)
+    return [extent - start if count == -1 else count for extent, start, count in along_axes]
+
+
+def _index(attrs: Attrs, *bounds: Operand) -> list[Any]:
+    """Return the NumPy index that a StridedSlice comes to, if its bounds are known."""
+    factory = slicing(lambda slicer: slicer)
+    slicer = factory(**registry.bind(factory, attrs, {}))
+    return list(slicer(*(np.array([*map(int, bound.elements)], np.int64) for bound in bounds)))
+
+
+@_rule("StridedSlice")
+def _strided_slice(attrs: Attrs, x: Operand, *bounds: Operand) -> Numbers:
+    index, remaining, shape = _index(attrs, *bounds), x.shape, []
+    untouched = len(remaining) - sum(item not in (None, ...) for item in index)
+    for item in index:
+        if item is None:
+            shape.append(1)
+        elif item is ...:
+            shape += [remaining.pop(0) for _ in range(untouched)]
+        else:
+            size = remaining.pop(0)
+            if isinstance(item, slice):
+                shape.append(OPEN if size is OPEN else len(range(size)[item]))
+    return shape
+
+
+@_rule("GatherV2")
+def _gather(attrs: Attrs, params: Operand, indices: Operand, axis: Operand) -> Numbers:
+    at = axis.axis_in(len(params.shape))
+    return [*params.shape[:at], *indices.shape[attrs.get("batch_dims", 0) :], *params.shape[at + 1 :]]
+
+
+def _blocks(attrs: Attrs, x: Operand, side: Callable[[Any], Any], depth: Callable[[Any], Any]) -> Numbers:
+    changes = {"N": lambda size: size, "H": side, "W": side, "C": depth}
+    return [changes[axis](size) for axis, size in zip(attrs.get("data_format", "NHWC"), x.shape, strict=True)]
+
+
+@_rule("DepthToSpace")
+def _depth_to_space(attrs: Attrs, x: Operand) -> Numbers:
+    block = int(attrs["block_size"])
+    return _blocks(attrs, x, lambda side: side * block, lambda depth: depth // block**2)
+
+
+@_rule("SpaceToDepth")
+def _space_to_depth(attrs: Attrs, x: Operand) -> Numbers:
+    block = int(attrs["block_size"])
+    return _blocks(attrs, x, lambda side: side // block, lambda depth: depth * block**2)
+
+
+@_rule("SpaceToBatchND")
+def _space_to_batch(attrs: Attrs, x: Operand, blocks: Operand, paddings: Operand) -> Numbers:
+    shape, widths = x.shape, paddings.elements
+    for axis, block in enumerate(blocks.elements):
+        shape[0] *= block
+        shape[axis + 1] = (widths[2 * axis] + shape[axis + 1] + widths[2 * axis + 1]) // block
+    return shape
+
+
+@_rule("BatchToSpaceND")
+def _batch_to_space(attrs: Attrs, x: Operand, blocks: Operand, crops: Operand) -> Numbers:
+    shape, widths = x.shape, crops.elements
+    for axis, block in enumerate(blocks.elements):
+        shape[0] //= block
+        shape[axis + 1] = shape[axis + 1] * block - widths[2 * axis] - widths[2 * axis + 1]
+    return shape
+
+
+# The elements of results of rank 0 or 1. Only integers are ever known, so any other dtype's are all OPEN.
+
+_rule("Shape", _ELEMENT_RULES)(lambda attrs, x: x.shape)
+_rule("Pack", _ELEMENT_RULES)(lambda attrs, *parts: [part.elements[0] for part in parts])
+_rule("ConcatV2", _ELEMENT_RULES)(lambda attrs, *inputs: [each for part in inputs[:-1] for each in part.elements])
+
+
+@_rule("StridedSlice", _ELEMENT_RULES)
+def _sliced_elements(attrs: Attrs, x: Operand, *bounds: Operand) -> Numbers:
+    elements = np.array(x.elements, object).reshape(x.shape)
+    return list(elements[tuple(_index(attrs, *bounds))].flat)
+
+
+@_rule("Mul", _ELEMENT_RULES)
+def _multiplied_elements(attrs: Attrs, a: Operand, b: Operand) -> Numbers:
+    return list(np.array(a.elements, object) * np.array(b.elements, object))
