@@ -58,7 +58,9 @@ cdef bint reopen(Opening* opening) noexcept nogil:
     cdef int fresh = open_again(opening.number) if opening.number >= 0 else -1
     if fresh < 0:
         return False
-    replace_opening(opening, fresh)
+    mark(fresh)
+    replace_descriptor(fresh, opening.number)
+    opening.flags = O_RDONLY | O_APPEND
     close(fresh)
     return True
 

@@ -95,7 +95,7 @@ cdef void read_text(int fd, char* text, size_t size) noexcept nogil:
 cdef int64_t lease_break_ns() noexcept nogil:
     """Return how long the kernel makes a writer wait."""
     cdef char text[32]
-    read_text(c_open("/proc/sys/fs/lease-break-time", O_RDONLY | O_CLOEXEC), text, sizeof(text))
+    read_text(open_lease_break_time(), text, sizeof(text))
     return <int64_t>(atoi(text) if atoi(text) > 0 else 45) * 1_000_000_000
 
 
@@ -127,8 +127,8 @@ cdef void name_version(char* version, const Stamp* stamp, int64_t offset, size_t
     """Name these bytes of a file until the next boot, which a copy that was never synced may not survive whole."""
     cdef char found[14]
     if not boot[0]:
-        read_text(c_open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC), found, sizeof(found))
-        if not found[0]:
+        read_text(open_boot_id(), found, sizeof(found))
+        if not found[0]:  # the time of the boot, in tens of seconds
             snprintf(found, sizeof(found), "%llx", <long long>((coarse_wall_ns() - coarse_ns()) // 1_000_000_000 // 10))
         memcpy(boot + 1, found + 1, sizeof(found) - 1)
         boot[0] = found[0]
@@ -242,8 +242,18 @@ cdef bint read_fully(int fd, char* target, size_t size, int64_t offset) noexcept
     return True
 
 
+cdef void* map_copy(Watch* watch, int copy, void* address) noexcept nogil:
+    """Map `copy` as the watch's file is mapped, at `address` unless that is NULL."""
+    cdef int access = PROT_READ | PROT_WRITE if watch.private else PROT_READ
+    cdef int kind = (MAP_PRIVATE | UNRESERVED if watch.private else MAP_SHARED) | (MAP_FIXED if address else 0)
+    cdef void* mapping = mmap(address, watch.span, access, kind, copy, watch.offset)
+    if mapping != MAP_FAILED and watch.huge_pages:
+        prefer_huge_pages(mapping, watch.span)
+    return mapping
+
+
 cdef char* map_replacement(Watch* watch, int copy, int original) noexcept nogil:
-    """Map `copy` as the watch's file is mapped, or return NULL.
+    """Return new pages with the same bytes, or NULL.
 
     With no copy, views that nothing else would protect get memory of this process's own, read from `original`.
     """
@@ -251,9 +261,7 @@ cdef char* map_replacement(Watch* watch, int copy, int original) noexcept nogil:
     cdef int access = PROT_READ | PROT_WRITE if watch.private else PROT_READ
     cdef void* fresh = MAP_FAILED
     if copy >= 0:
-        fresh = mmap(NULL, watch.span, access, sharing, copy, watch.offset)
-        if fresh != MAP_FAILED and watch.huge_pages:
-            prefer_huge_pages(fresh, watch.span)
+        fresh = map_copy(watch, copy, NULL)
     elif watch.exposed and fits_in_memory(watch.span):
         fresh = mmap(NULL, watch.span, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1, 0)
         if fresh != MAP_FAILED:
@@ -269,9 +277,13 @@ cdef bint move_to(Watch* watch, int copy, int original) noexcept nogil:
     if not fresh:
         return False
     if watch.private:
-        carry_writes_over(watch, fresh)
+        hold_writers(watch)
+        copy_differing_pages(fresh, watch.start, watch.span)  # as truncation discards even the pages that were written
     cdef bint moved = move_mapping(fresh, watch.span, watch.start)
-    if not moved:
+    if not moved:  # which only Linux can do
+        moved = copy >= 0 and map_copy(watch, copy, watch.start) != MAP_FAILED
+        if moved and watch.private:
+            copy_differing_pages(watch.start, fresh, watch.span)
         munmap(fresh, watch.span)
     if watch.private:
         mprotect(watch.start, watch.span, PROT_READ | PROT_WRITE)
@@ -279,17 +291,20 @@ cdef bint move_to(Watch* watch, int copy, int original) noexcept nogil:
     return moved
 
 
-cdef void carry_writes_over(Watch* watch, char* fresh) noexcept nogil:
-    """Truncation discards even the pages that were written, so they are copied. Their writers wait until `moved` is set."""
-    cdef size_t page = sysconf(_SC_PAGESIZE), at = 0, size
+cdef void hold_writers(Watch* watch) noexcept nogil:
+    """Make whoever writes to the mapping wait in the fault handler, until `moved` is a time."""
     catch_faults(SIGSEGV, True)
     catch_faults(SIGBUS, True)
     atomic_store(&watch.moved, 1, ORDERED)
     mprotect(watch.start, watch.span, PROT_READ)
-    while at < watch.span:
-        size = min(page, watch.span - at)
-        if memcmp(fresh + at, watch.start + at, size):
-            memcpy(fresh + at, watch.start + at, size)
+
+
+cdef void copy_differing_pages(char* target, const char* source, size_t span) noexcept nogil:
+    cdef size_t page = sysconf(_SC_PAGESIZE), at = 0, size
+    while at < span:
+        size = min(page, span - at)
+        if memcmp(target + at, source + at, size):
+            memcpy(target + at, source + at, size)
         at += page
 
 

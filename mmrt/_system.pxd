@@ -231,6 +231,8 @@ cdef extern from * nogil:
         if (maps) fclose(maps);
         return found[0] != 0;
     }
+    #define mmrt_open_boot_id() open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC)
+    #define mmrt_open_lease_break_time() open("/proc/sys/fs/lease-break-time", O_RDONLY | O_CLOEXEC)
     #define MMRT_STATUS_ONLY O_PATH
     #define MMRT_NO_ACCESS_TIMES ST_NOATIME
     #define mmrt_reflink(to, from) (ioctl(to, _IOW(0x94, 9, int), from) == 0) /* FICLONE */
@@ -285,6 +287,8 @@ cdef extern from * nogil:
     #define mmrt_open_facts(fd) -1
     #define mmrt_path_of(fd, found, size) -1
     #define mmrt_path_mapped_at(address, found, size) 0
+    #define mmrt_open_boot_id() -1
+    #define mmrt_open_lease_break_time() -1
     #define MMRT_STATUS_ONLY O_RDONLY
     #define MMRT_NO_ACCESS_TIMES 0
     #define mmrt_reflink(to, from) 0
@@ -323,6 +327,8 @@ cdef extern from * nogil:
     int open_facts "mmrt_open_facts"(int fd)  # a text that lists the descriptor's locks
     Py_ssize_t path_of "mmrt_path_of"(int fd, char* found, size_t size)
     bint path_mapped_at "mmrt_path_mapped_at"(const void* address, char* found, size_t size)
+    int open_boot_id "mmrt_open_boot_id"()
+    int open_lease_break_time "mmrt_open_lease_break_time"()
     bint reflink "mmrt_reflink"(int target, int source)
     bint set_aside "mmrt_allocate"(int fd, size_t offset, size_t size)
     void replace_descriptor "(void)mmrt_replace_descriptor"(int source, int target)

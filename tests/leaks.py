@@ -84,6 +84,8 @@ def swaps(folder):
 def held():
     time.sleep(0.05)  # /proc may list a thread for a moment after it is joined
     gc.collect()
+    # Python's cache of methods keeps the names that C code looks up, as many as their addresses happen to allow.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     objects, areas = sys.getallocatedblocks(), areas_of()
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),

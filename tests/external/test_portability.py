@@ -41,13 +41,19 @@ mmrt.save("w.mmrt", {"w": np.arange(9 << 20)})
 with mmrt.open("w.mmrt") as package:
     package.verify(), package.evict(), package.prefetch()
     faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    package["w"].numpy()[::512].sum()
+    with package.guard:
+        package["w"].numpy()[::512].sum()
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults < 20
     package.evict()
     assert package["w"][-1] == (9 << 20) - 1 and package.guard.state == "watched" and package.memory().resident == 0
     variable = mmrt.Variable(package["w"])
     variable.assign_add(variable.read()), variable.assign(package["w"])
     assert variable.read()[-1] == package["w"][-1]
+
+mmrt.save("cp.mmrt", {"w": np.ones(9000)})
+views = mmrt.load("cp.mmrt")["w"], np.from_dlpack(mmrt.open("cp.mmrt")["w"])
+os.truncate("cp.mmrt", 0)
+assert all(view.all() for view in views)
 
 graph, answer = dense_model()
 mmrt.convert(graph.save("g.pb"), "g.mmrt")
