@@ -51,7 +51,7 @@ def follow(page, chosen, folder, wrapper=()):
 def _furnish(folder, page):
     """Put there what the page says its examples run beside."""
     text = (ROOT / page).read_text()
-    clone = ["mmrt", "tests", "docs", "benchmarks"] if "# add to " in text else []
+    clone = ["mmrt", "include", "tests", "docs", "benchmarks"] if "# add to " in text else []
     for name in ["examples", *clone]:
         shutil.copytree(ROOT / name, folder / name)
     shutil.copy(ROOT / "pyproject.toml", folder)
