@@ -10,7 +10,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops.common import round_half_away
-from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.registry import Compute, op, plain_op, require
 
 _CHUNK = struct.Struct("<4sI")
 _FORMAT = struct.Struct("<HHIIHH")  # encoding, channels, frames per second, bytes per second and per frame, bits
@@ -63,18 +63,15 @@ def decode_wav(*, desired_channels: int = -1, desired_samples: int = -1) -> Comp
     return compute
 
 
-@op("EncodeWav", returns="string")
-def encode_wav() -> Compute:
-    def compute(audio: Array, sample_rate: Array) -> bytes:
-        require(audio.ndim == 2 and 0 < audio.shape[1] < 1 << 15, f"{list(audio.shape)} is not [samples, channels]")
-        rate, channels = sample_rate.item(), audio.shape[1]
-        require(0 < 2 * channels * rate < 1 << 32 and audio.size < (1 << 31) - 22, "the audio does not fit a WAV file")
-        samples = round_half_away((audio * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1)).astype("<i2").tobytes()
-        layout = _FORMAT.pack(_PCM, channels, rate, 2 * channels * rate, 2 * channels, 16)
-        head = b"WAVE" + _CHUNK.pack(b"fmt ", len(layout)) + layout + _CHUNK.pack(b"data", len(samples))
-        return _CHUNK.pack(b"RIFF", len(head) + len(samples)) + head + samples
-
-    return compute
+@plain_op("EncodeWav", returns="string")
+def encode_wav(audio: Array, sample_rate: Array) -> bytes:
+    require(audio.ndim == 2 and 0 < audio.shape[1] < 1 << 15, f"{list(audio.shape)} is not [samples, channels]")
+    rate, channels = sample_rate.item(), audio.shape[1]
+    require(0 < 2 * channels * rate < 1 << 32 and audio.size < (1 << 31) - 22, "the audio does not fit a WAV file")
+    samples = round_half_away((audio * _FULL_SCALE).clip(-_FULL_SCALE, _FULL_SCALE - 1)).astype("<i2").tobytes()
+    layout = _FORMAT.pack(_PCM, channels, rate, 2 * channels * rate, 2 * channels, 16)
+    head = b"WAVE" + _CHUNK.pack(b"fmt ", len(layout)) + layout + _CHUNK.pack(b"data", len(samples))
+    return _CHUNK.pack(b"RIFF", len(head) + len(samples)) + head + samples
 
 
 @lru_cache(maxsize=8)

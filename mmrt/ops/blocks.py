@@ -12,7 +12,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops.common import integers, padded
 from mmrt.ops.movement import FIRST
-from mmrt.ops.registry import Compute, Factory, check_choice, op, require
+from mmrt.ops.registry import Compute, Factory, check_choice, op, plain_op, require
 
 
 def _in_nhwc(data_format: str, compute: Compute) -> Compute:
@@ -50,33 +50,27 @@ def _blocks(x: Array, block_shape: Array, margins: Array) -> list[int]:
     return blocks
 
 
-@op("SpaceToBatchND", view_inputs=FIRST)
-def space_to_batch_nd() -> Compute:
-    def compute(x: Array, block_shape: Array, paddings: Array) -> Array:
-        blocks = _blocks(x, block_shape, paddings)
-        m, rest = len(blocks), x.shape[len(blocks) + 1 :]
-        x = padded(x, [[0, 0], *paddings.tolist(), *[[0, 0]] * len(rest)])
-        outer = [size // block for size, block in zip(x.shape[1:], blocks, strict=False)]
-        split = x.reshape((x.shape[0], *(n for pair in zip(outer, blocks, strict=True) for n in pair), *rest))
-        order = (*range(2, 2 * m + 1, 2), 0, *range(1, 2 * m, 2), *range(2 * m + 1, split.ndim))
-        return split.transpose(order).reshape((x.shape[0] * math.prod(blocks), *outer, *rest))
-
-    return compute
+@plain_op("SpaceToBatchND", view_inputs=FIRST)
+def space_to_batch_nd(x: Array, block_shape: Array, paddings: Array) -> Array:
+    blocks = _blocks(x, block_shape, paddings)
+    m, rest = len(blocks), x.shape[len(blocks) + 1 :]
+    x = padded(x, [[0, 0], *paddings.tolist(), *[[0, 0]] * len(rest)])
+    outer = [size // block for size, block in zip(x.shape[1:], blocks, strict=False)]
+    split = x.reshape((x.shape[0], *(n for pair in zip(outer, blocks, strict=True) for n in pair), *rest))
+    order = (*range(2, 2 * m + 1, 2), 0, *range(1, 2 * m, 2), *range(2 * m + 1, split.ndim))
+    return split.transpose(order).reshape((x.shape[0] * math.prod(blocks), *outer, *rest))
 
 
-@op("BatchToSpaceND", view_inputs=FIRST)
-def batch_to_space_nd() -> Compute:
-    def compute(x: Array, block_shape: Array, crops: Array) -> Array:
-        blocks = _blocks(x, block_shape, crops)
-        m, batch = len(blocks), x.shape[0] // math.prod(blocks)
-        split = x.reshape((*blocks, batch, *x.shape[1:]))
-        order = (m, *(axis for i in range(m) for axis in (m + 1 + i, i)), *range(2 * m + 1, split.ndim))
-        sizes = [size * block for size, block in zip(x.shape[1:], blocks, strict=False)]
-        kept = [slice(start, size - end) for size, (start, end) in zip(sizes, crops.tolist(), strict=True)]
-        require(all(part.start <= part.stop for part in kept), f"crops {crops.tolist()} exceed {sizes}")
-        return split.transpose(order).reshape((batch, *sizes, *x.shape[m + 1 :]))[(slice(None), *kept)]
-
-    return compute
+@plain_op("BatchToSpaceND", view_inputs=FIRST)
+def batch_to_space_nd(x: Array, block_shape: Array, crops: Array) -> Array:
+    blocks = _blocks(x, block_shape, crops)
+    m, batch = len(blocks), x.shape[0] // math.prod(blocks)
+    split = x.reshape((*blocks, batch, *x.shape[1:]))
+    order = (m, *(axis for i in range(m) for axis in (m + 1 + i, i)), *range(2 * m + 1, split.ndim))
+    sizes = [size * block for size, block in zip(x.shape[1:], blocks, strict=False)]
+    kept = [slice(start, size - end) for size, (start, end) in zip(sizes, crops.tolist(), strict=True)]
+    require(all(part.start <= part.stop for part in kept), f"crops {crops.tolist()} exceed {sizes}")
+    return split.transpose(order).reshape((batch, *sizes, *x.shape[m + 1 :]))[(slice(None), *kept)]
 
 
 def _in_squares(compute: Compute) -> Factory:
@@ -88,5 +82,5 @@ def _in_squares(compute: Compute) -> Factory:
     return build
 
 
-op("SpaceToBatch", view_inputs=FIRST)(_in_squares(space_to_batch_nd()))
-op("BatchToSpace", view_inputs=FIRST)(_in_squares(batch_to_space_nd()))
+op("SpaceToBatch", view_inputs=FIRST)(_in_squares(space_to_batch_nd))
+op("BatchToSpace", view_inputs=FIRST)(_in_squares(batch_to_space_nd))

@@ -9,7 +9,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops._vision import suppress
 from mmrt.ops.common import padded, widen
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, plain, plain_op, require
 
 _BLANK = np.array(
     [-1, -1, 0, 0, 0, 0], np.float32
@@ -49,13 +49,12 @@ def padded_non_max_suppression(*, pad_to_max_output_size: bool = False) -> Compu
     return lambda *inputs: with_scores(*inputs)[::2]
 
 
-@op("NonMaxSuppressionWithOverlaps", returns="int32")
-def non_max_suppression_with_overlaps() -> Compute:
-    def compute(overlaps: Array, scores: Array, limit: Array, threshold: Array, least: Array) -> Array:
-        require(overlaps.ndim == 2 and scores.ndim == 1, "it needs a matrix of overlaps and a vector of scores")
-        return suppress(overlaps, scores, limit.item(), threshold.item(), least.item(), pairwise=True)[0]
-
-    return compute
+@plain_op("NonMaxSuppressionWithOverlaps", returns="int32")
+def non_max_suppression_with_overlaps(
+    overlaps: Array, scores: Array, limit: Array, threshold: Array, least: Array
+) -> Array:
+    require(overlaps.ndim == 2 and scores.ndim == 1, "it needs a matrix of overlaps and a vector of scores")
+    return suppress(overlaps, scores, limit.item(), threshold.item(), least.item(), pairwise=True)[0]
 
 
 def _best_of_all_classes(

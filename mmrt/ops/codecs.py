@@ -16,7 +16,7 @@ from mmrt.ops._pixels import pillow
 from mmrt.ops._png_files import png_file
 from mmrt.ops._rows import as_bytes, tensor
 from mmrt.ops.common import integers
-from mmrt.ops.registry import Compute, check_choice, op, require
+from mmrt.ops.registry import Compute, check_choice, op, plain_op, require
 
 
 def _check_channels(channels: int) -> None:
@@ -55,13 +55,10 @@ def decode_png(*, channels: int = 0, dtype: Any = np.uint8) -> Compute:
     return lambda contents: read_still(contents.item(), channels, dtype)
 
 
-@op("DecodeGif", returns="uint8")
-def decode_gif() -> Compute:
-    def compute(contents: Array) -> Array:
-        data = contents.item()
-        return read_gif(data, 3) if data.startswith(SIGNATURES["Gif"]) else read_still(data, 3)[None]
-
-    return compute
+@plain_op("DecodeGif", returns="uint8")
+def decode_gif(contents: Array) -> Array:
+    data = contents.item()
+    return read_gif(data, 3) if data.startswith(SIGNATURES["Gif"]) else read_still(data, 3)[None]
 
 
 @op("DecodeBmp", returns="uint8")

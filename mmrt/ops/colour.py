@@ -6,7 +6,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops.common import narrow, widen
-from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.registry import plain_op, require
 
 Planes = tuple[Array, Array, Array]
 
@@ -43,52 +43,37 @@ def _saturation(high: Array, spread: Array) -> Array:
     return np.where(high > 0, spread / high, 0)
 
 
-@op("RGBToHSV")
-def rgb_to_hsv() -> Compute:
-    def compute(images: Array) -> Array:
-        hue, high, spread = _hue(*_planes(images))
-        return _pixels((hue, _saturation(high, spread), high), images)
-
-    return compute
+@plain_op("RGBToHSV")
+def rgb_to_hsv(images: Array) -> Array:
+    hue, high, spread = _hue(*_planes(images))
+    return _pixels((hue, _saturation(high, spread), high), images)
 
 
-@op("HSVToRGB")
-def hsv_to_rgb() -> Compute:
-    def compute(images: Array) -> Array:
-        hue, saturation, value = _planes(images)
-        return _pixels(_rgb(hue, value, saturation * value), images)
-
-    return compute
+@plain_op("HSVToRGB")
+def hsv_to_rgb(images: Array) -> Array:
+    hue, saturation, value = _planes(images)
+    return _pixels(_rgb(hue, value, saturation * value), images)
 
 
-@op("AdjustHue")
-def adjust_hue() -> Compute:
-    def compute(images: Array, delta: Array) -> Array:
-        hue, high, spread = _hue(*_planes(images))
-        hue += delta.item()
-        return _pixels(_rgb(hue - np.floor(hue), high, spread), images)
-
-    return compute
+@plain_op("AdjustHue")
+def adjust_hue(images: Array, delta: Array) -> Array:
+    hue, high, spread = _hue(*_planes(images))
+    hue += delta.item()
+    return _pixels(_rgb(hue - np.floor(hue), high, spread), images)
 
 
-@op("AdjustSaturation")
-def adjust_saturation() -> Compute:
-    def compute(images: Array, scale: Array) -> Array:
-        hue, high, spread = _hue(*_planes(images))
-        return _pixels(_rgb(hue, high, (_saturation(high, spread) * scale.item()).clip(0, 1) * high), images)
-
-    return compute
+@plain_op("AdjustSaturation")
+def adjust_saturation(images: Array, scale: Array) -> Array:
+    hue, high, spread = _hue(*_planes(images))
+    return _pixels(_rgb(hue, high, (_saturation(high, spread) * scale.item()).clip(0, 1) * high), images)
 
 
-@op("AdjustContrastv2")
-def adjust_contrast() -> Compute:
-    def compute(images: Array, factor: Array) -> Array:
-        require(images.ndim >= 3, f"its input must be images, but has shape {list(images.shape)}")
-        x = widen(images)
-        height, width = x.shape[-3:-1]
-        means = x.sum(-3, keepdims=True).sum(-2, keepdims=True) / (height * width)
-        # Spread over a row, since NumPy's inner loop would otherwise cover one pixel.
-        means = means.repeat(width, -2)
-        return narrow((x - means) * factor.item() + means, images)
-
-    return compute
+@plain_op("AdjustContrastv2")
+def adjust_contrast(images: Array, factor: Array) -> Array:
+    require(images.ndim >= 3, f"its input must be images, but has shape {list(images.shape)}")
+    x = widen(images)
+    height, width = x.shape[-3:-1]
+    means = x.sum(-3, keepdims=True).sum(-2, keepdims=True) / (height * width)
+    # Spread over a row, since NumPy's inner loop would otherwise cover one pixel.
+    means = means.repeat(width, -2)
+    return narrow((x - means) * factor.item() + means, images)

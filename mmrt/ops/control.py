@@ -10,7 +10,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
-from mmrt.ops.registry import NOTHING, Compute, op, plain
+from mmrt.ops.registry import NOTHING, Compute, op, plain_op
 
 _REWRITTEN = {
     "PartitionedCall StatefulPartitionedCall If StatelessIf Case StatelessCase": "Tout",
@@ -31,11 +31,9 @@ for _names, _returns in _REWRITTEN.items():
     op(*_names.split(), pure=False, returns=_returns)(_rewritten)
 
 
+@plain_op("ToBool", returns="bool")
 def _truth(x: Array) -> bool:
     return bool(x.size if x.ndim else x)
-
-
-plain("ToBool", _truth, "bool")
 
 
 def chosen(selector: Array, count: int, any_tensor: bool) -> int:
@@ -56,9 +54,6 @@ def branch(*, index: int, count: int, any_tensor: bool) -> Compute:
     return lambda selector: selector if chosen(selector, count, any_tensor) == index else (None,)
 
 
-@op("Merge", "RefMerge", pure=False, returns="output:T value_index:int32")
-def merge() -> Compute:
-    def compute(*inputs: object) -> tuple[object, object]:
-        return next(((x, np.int32(i)) for i, x in enumerate(inputs) if x is not None), (None, None))
-
-    return compute
+@plain_op("Merge", "RefMerge", pure=False, returns="output:T value_index:int32")
+def merge(*inputs: object) -> tuple[object, object]:
+    return next(((x, np.int32(i)) for i, x in enumerate(inputs) if x is not None), (None, None))

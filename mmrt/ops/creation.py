@@ -10,7 +10,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.ops.common import filled, integers, is_integer, narrow, widen, zeros
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, plain, plain_op, require
 
 plain("Fill", lambda dims, value: filled(integers(dims), value.reshape(()), value.dtype))
 plain("ZerosLike", lambda x: zeros(x.shape, x.dtype))
@@ -23,6 +23,7 @@ def empty(*, dtype: np.dtype[Any], init: bool = False) -> Compute:
     return lambda shape: zeros(integers(shape), dtype)
 
 
+@plain_op("Range", returns="Tidx")
 def _range(start: Array, limit: Array, delta: Array) -> Array:
     first, last, step = start.item(), limit.item(), delta.item()
     if not (first <= last if step > 0 else step < 0 and first >= last):
@@ -33,12 +34,9 @@ def _range(start: Array, limit: Array, delta: Array) -> Array:
     return narrow(widen(start) + steps * widen(delta), start)
 
 
+@plain_op("LinSpace")
 def _linspace(start: Array, stop: Array, num: Array) -> Array:
     require(num > 0, "num must be positive")
     points = np.linspace(start.item(), stop.item(), num.item())
     points[0] = start.item()  # even if the step is not finite
     return narrow(points, start)
-
-
-plain("Range", _range, "Tidx")
-plain("LinSpace", _linspace)

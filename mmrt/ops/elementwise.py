@@ -13,7 +13,7 @@ from mmrt.errors import UnimplementedError
 from mmrt.graph.node import Shape
 from mmrt.ops.basic import check_numerics
 from mmrt.ops.common import SELU_ALPHA, SELU_SCALE, conjugate, is_integer, limits, narrow, truncating_divide, widen
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, plain, plain_op, require
 
 
 def _widened(function: Callable[[Array], Array]) -> Compute:
@@ -50,6 +50,7 @@ def _squared_difference(a: Array, b: Array) -> Any:
     return difference * conjugate(difference)
 
 
+@plain_op("PopulationCount", returns="uint8")
 def _population_count(x: Array) -> Any:
     bits = np.unpackbits(np.ascontiguousarray(x).view(np.uint8))
     return bits.reshape(*x.shape, 8 * x.itemsize).sum(-1, np.uint8)
@@ -145,7 +146,6 @@ for _names, _compute in _SAME_DTYPE.items():
     plain(_names, _compute)
 for _names, _compute in _BOOLEAN.items():
     plain(_names, _compute, "bool")
-plain("PopulationCount", _population_count, "uint8")
 op("CheckNumericsV2", pure=False)(check_numerics)
 
 

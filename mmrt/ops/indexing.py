@@ -9,7 +9,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.ops.common import along, axis_of, check_indices, count_of, filled, integers, zeros
-from mmrt.ops.registry import MAX_OUTPUTS, Compute, op, plain, require
+from mmrt.ops.registry import MAX_OUTPUTS, Compute, op, plain, plain_op, require
 
 
 def take(params: Array, indices: Array, axis: int, batch_dims: int = 0) -> Array:
@@ -98,6 +98,7 @@ def one_hot(*, axis: int = -1) -> Compute:
     return compute
 
 
+@plain_op("Select")
 def _select(condition: Array, a: Array, b: Array) -> Array:
     if a.shape != b.shape:
         raise InvalidArgumentError(f"the branches have shapes {list(a.shape)} and {list(b.shape)}")
@@ -110,15 +111,14 @@ def _select(condition: Array, a: Array, b: Array) -> Array:
     return np.where(condition, a, b)
 
 
+@plain_op("Where", returns="int64")
 def _where(condition: Array) -> Array:
     if condition.ndim == 1:
         return condition.nonzero()[0][:, None]
     return np.array(condition.nonzero()).T if condition.ndim else np.argwhere(condition)
 
 
-plain("Select", _select)
 plain("SelectV2", np.where)
-plain("Where", _where, "int64")
 
 
 @op("ReverseSequence")
@@ -161,6 +161,7 @@ def dynamic_partition(*, num_partitions: int) -> Compute:
     return compute
 
 
+@plain_op("DynamicStitch", "ParallelDynamicStitch")
 def _dynamic_stitch(*inputs: Array) -> Array:
     indices, data = inputs[: len(inputs) // 2], inputs[len(inputs) // 2 :]
     parts = [rows_of(part, ids) for part, ids in zip(data, indices, strict=True)]
@@ -173,6 +174,7 @@ def _dynamic_stitch(*inputs: Array) -> Array:
     return result
 
 
+@plain_op("InvertPermutation")
 def _invert_permutation(x: Array) -> Array:
     require(x.ndim == 1, "its input must be a vector")
     check_indices(x, len(x))
@@ -182,11 +184,7 @@ def _invert_permutation(x: Array) -> Array:
     return inverse
 
 
+@plain_op("UnravelIndex", returns="Tidx")
 def _unravel_index(indices: Array, dims: Array) -> Array:
     check_indices(indices, math.prod(integers(dims)))
     return np.array(np.unravel_index(indices, integers(dims)), indices.dtype)
-
-
-plain("DynamicStitch ParallelDynamicStitch", _dynamic_stitch)
-plain("InvertPermutation", _invert_permutation)
-plain("UnravelIndex", _unravel_index, "Tidx")

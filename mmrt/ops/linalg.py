@@ -10,7 +10,7 @@ from mmrt import dtypes
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.ops.common import conjugate, narrow, widen
-from mmrt.ops.registry import Compute, Rewrite, op, plain, require
+from mmrt.ops.registry import Compute, Rewrite, op, plain_op, require
 
 _SMALL_EINSUM = 1 << 14  # products up to which the search for a BLAS call costs more than it saves
 
@@ -71,10 +71,8 @@ def einsum(*, equation: str) -> Compute:
     return compute
 
 
+@plain_op("Cross")
 def _cross(a: Array, b: Array) -> Array:
     require(a.shape == b.shape and a.shape[-1:] == (3,), "its inputs must have one shape, which ends with 3")
     following, preceding = (..., [1, 2, 0]), (..., [2, 0, 1])
     return a[following] * b[preceding] - a[preceding] * b[following]  # type: ignore[no-any-return]
-
-
-plain("Cross", _cross)

@@ -11,7 +11,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops.common import filled, integers, zeros
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, plain, plain_op, require
 
 _MAIN, _INFERRED = np.array(0), np.array(-1)
 
@@ -97,11 +97,13 @@ _versions("MatrixDiagPart", _matrix_diag_part)
 _versions("MatrixSetDiag", _matrix_set_diag)
 
 
+@plain_op("Diag")
 def _diag(x: Array) -> Array:
     require(x.ndim, "its input must have rank 1 or more")
     return np.diagflat(x).reshape(x.shape * 2)
 
 
+@plain_op("DiagPart")
 def _diag_part(x: Array) -> Array:
     half = x.shape[: x.ndim // 2]
     require(half and x.shape == half * 2, f"shape {list(x.shape)} does not have two equal halves")
@@ -109,6 +111,7 @@ def _diag_part(x: Array) -> Array:
     return x.reshape(size, size).diagonal().reshape(half).copy()
 
 
+@plain_op("MatrixBandPart")
 def _band_part(x: Array, num_lower: Array, num_upper: Array) -> Array:
     require(x.ndim >= 2, f"it needs matrices, not shape {list(x.shape)}")
     (height, width), lower, upper = x.shape[-2:], num_lower.item(), num_upper.item()
@@ -116,8 +119,3 @@ def _band_part(x: Array, num_lower: Array, num_upper: Array) -> Array:
     rows, columns = np.arange(height)[:, None], np.arange(width)
     kept = (columns >= rows - (height if lower < 0 else lower)) & (columns <= rows + (width if upper < 0 else upper))
     return np.where(kept, x, zeros((), x.dtype))
-
-
-plain("Diag", _diag)
-plain("DiagPart", _diag_part)
-plain("MatrixBandPart", _band_part)

@@ -15,7 +15,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.ops.common import along, axis_of, conjugate, filled, integers, items, padded, reduction_axes
-from mmrt.ops.registry import MAX_OUTPUTS, Compute, Factory, op, plain, require
+from mmrt.ops.registry import MAX_OUTPUTS, Compute, Factory, op, plain, plain_op, require
 
 Slicer = Callable[[Array, Array, Array], tuple[Any, ...]]  # from begin, end and strides to a NumPy index
 
@@ -42,31 +42,24 @@ def rank() -> Compute:
     return lambda x: np.array(x.ndim, np.int32)
 
 
-@op("Reshape", view_inputs=FIRST)
-def reshape() -> Compute:
-    def compute(x: Array, shape: Array) -> Array:
-        sizes = integers(shape)
-        if -1 in sizes:  # with a zero among the other sizes, what remains of both shapes decides
-            sizes[sizes.index(-1)] = (
-                math.prod(filter(None, x.shape)) // -math.prod(filter(None, sizes))
-                if 0 in sizes
-                else x.size // -math.prod(sizes)
-            )
-        if math.prod(sizes) != x.size or (sizes and min(sizes) < 0):
-            raise InvalidArgumentError(f"cannot reshape {list(x.shape)} to {integers(shape)}")
-        return x.reshape(sizes)
-
-    return compute
+@plain_op("Reshape", view_inputs=FIRST)
+def reshape(x: Array, shape: Array) -> Array:
+    sizes = integers(shape)
+    if -1 in sizes:  # with a zero among the other sizes, what remains of both shapes decides
+        sizes[sizes.index(-1)] = (
+            math.prod(filter(None, x.shape)) // -math.prod(filter(None, sizes))
+            if 0 in sizes
+            else x.size // -math.prod(sizes)
+        )
+    if math.prod(sizes) != x.size or (sizes and min(sizes) < 0):
+        raise InvalidArgumentError(f"cannot reshape {list(x.shape)} to {integers(shape)}")
+    return x.reshape(sizes)
 
 
+@plain_op("ExpandDims", view_inputs=FIRST)
 def _expand(x: Array, axis: Array | int) -> Array:
     at = axis_of(axis, x.ndim + 1)
     return x.reshape((*x.shape[:at], 1, *x.shape[at:]))
-
-
-@op("ExpandDims", view_inputs=FIRST)
-def expand_dims() -> Compute:
-    return _expand
 
 
 @op("Squeeze", view_inputs=FIRST)
@@ -84,17 +77,13 @@ def squeeze(*, squeeze_dims: tuple[int, ...] = ()) -> Compute:
     return compute
 
 
+@plain_op("Transpose", view_inputs=FIRST)
 def _transpose(x: Array, perm: Array) -> Array:
     rank = x.ndim
     axes = [axis + rank if axis < 0 else axis for axis in integers(perm)]
     if sorted(axes) != list(range(rank)):
         raise InvalidArgumentError(f"{integers(perm)} is not a permutation of {rank} axes")
     return x.transpose(axes)
-
-
-@op("Transpose", view_inputs=FIRST)
-def transpose() -> Compute:
-    return _transpose
 
 
 @op("ConjugateTranspose", view_inputs=FIRST)
@@ -115,39 +104,33 @@ def broadcast_to() -> Compute:
     return lambda x, shape: np.broadcast_to(x, integers(shape))
 
 
-@op("Tile", view_inputs=FIRST)
-def tile() -> Compute:
-    def compute(x: Array, multiples: Array) -> Array:
-        counts = integers(multiples)
-        if len(counts) != x.ndim or (counts and min(counts) < 0):
-            raise InvalidArgumentError(f"the multiples {counts} do not suit rank {x.ndim}")
-        spaced: list[int] = []
-        repeated: list[int] = []
-        sizes = []
-        for count, size in zip(counts, x.shape, strict=False):
-            spaced += 1, size
-            repeated += count, size
-            sizes.append(count * size)
-        x = x.reshape(spaced)
-        return (filled(repeated, x, x.dtype) if type(x) is np.ndarray else np.broadcast_to(x, repeated)).reshape(sizes)
-
-    return compute
+@plain_op("Tile", view_inputs=FIRST)
+def tile(x: Array, multiples: Array) -> Array:
+    counts = integers(multiples)
+    if len(counts) != x.ndim or (counts and min(counts) < 0):
+        raise InvalidArgumentError(f"the multiples {counts} do not suit rank {x.ndim}")
+    spaced: list[int] = []
+    repeated: list[int] = []
+    sizes = []
+    for count, size in zip(counts, x.shape, strict=False):
+        spaced += 1, size
+        repeated += count, size
+        sizes.append(count * size)
+    x = x.reshape(spaced)
+    return (filled(repeated, x, x.dtype) if type(x) is np.ndarray else np.broadcast_to(x, repeated)).reshape(sizes)
 
 
-@op("Slice", view_inputs=FIRST)
-def slice_() -> Compute:
-    def compute(x: Array, begin: Array, size: Array) -> Array:
-        starts, sizes = integers(begin), integers(size)
-        require(len(starts) == len(sizes) == x.ndim, "begin and size must each have an element for every axis")
-        key: list[Any] = []
-        for start, count, extent in zip(starts, sizes, x.shape, strict=True):
-            end = extent if count == -1 else start + count
-            if not 0 <= start <= end <= extent:
-                raise InvalidArgumentError(f"begin {starts} and size {sizes} do not fit {list(x.shape)}")
-            key.append(slice(start, end))
-        return x[(*key, ...)]
-
-    return compute
+@plain_op("Slice", view_inputs=FIRST)
+def slice_(x: Array, begin: Array, size: Array) -> Array:
+    starts, sizes = integers(begin), integers(size)
+    require(len(starts) == len(sizes) == x.ndim, "begin and size must each have an element for every axis")
+    key: list[Any] = []
+    for start, count, extent in zip(starts, sizes, x.shape, strict=True):
+        end = extent if count == -1 else start + count
+        if not 0 <= start <= end <= extent:
+            raise InvalidArgumentError(f"begin {starts} and size {sizes} do not fit {list(x.shape)}")
+        key.append(slice(start, end))
+    return x[(*key, ...)]
 
 
 def clamped_box(x: Array, starts: Array, sizes: Sequence[int]) -> tuple[Any, ...]:
@@ -210,35 +193,26 @@ def _flip(x: Array, flipped: list[Any]) -> Array:
     return x[(*key, ...)]
 
 
-@op("Reverse", view_inputs=FIRST)
-def reverse() -> Compute:
-    def compute(x: Array, dims: Array) -> Array:
-        require(dims.shape == (x.ndim,), "dims must have an element for every axis")
-        return _flip(x, dims.tolist())
-
-    return compute
+@plain_op("Reverse", view_inputs=FIRST)
+def reverse(x: Array, dims: Array) -> Array:
+    require(dims.shape == (x.ndim,), "dims must have an element for every axis")
+    return _flip(x, dims.tolist())
 
 
-@op("ReverseV2", view_inputs=FIRST)
-def reverse_v2() -> Compute:
-    def compute(x: Array, axis: Array) -> Array:
-        axes = reduction_axes(axis, x.ndim)
-        return _flip(x, [each in axes for each in range(x.ndim)])
-
-    return compute
+@plain_op("ReverseV2", view_inputs=FIRST)
+def reverse_v2(x: Array, axis: Array) -> Array:
+    axes = reduction_axes(axis, x.ndim)
+    return _flip(x, [each in axes for each in range(x.ndim)])
 
 
-@op("Roll", view_inputs=FIRST)
-def roll() -> Compute:
-    def compute(x: Array, shift: Array, axis: Array) -> Array:
-        require(shift.shape == axis.shape, "shift and axis differ in shape")
-        for steps, each in zip(items(shift), items(axis), strict=True):
-            at = axis_of(each, x.ndim)
-            if x.size and (cut := -steps % x.shape[at]):
-                x = np.concatenate([x[along(at, slice(cut, None))], x[along(at, slice(cut))]], at)
-        return x
-
-    return compute
+@plain_op("Roll", view_inputs=FIRST)
+def roll(x: Array, shift: Array, axis: Array) -> Array:
+    require(shift.shape == axis.shape, "shift and axis differ in shape")
+    for steps, each in zip(items(shift), items(axis), strict=True):
+        at = axis_of(each, x.ndim)
+        if x.size and (cut := -steps % x.shape[at]):
+            x = np.concatenate([x[along(at, slice(cut, None))], x[along(at, slice(cut))]], at)
+    return x
 
 
 def _concatenate(parts: tuple[Array, ...], axis: Array) -> Array:
@@ -311,9 +285,9 @@ def _paddings(x: Array, paddings: Array) -> list[list[int]]:
     return paddings.tolist()  # type: ignore[no-any-return]
 
 
-@op("Pad", "PadV2", view_inputs=FIRST)
-def pad() -> Compute:
-    return lambda x, paddings, value=None: padded(x, _paddings(x, paddings), value)
+@plain_op("Pad", "PadV2", view_inputs=FIRST)
+def pad(x: Array, paddings: Array, value: Array | None = None) -> Array:
+    return padded(x, _paddings(x, paddings), None if value is None else value.reshape(()))
 
 
 @op("MirrorPad", view_inputs=FIRST)

@@ -7,7 +7,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.ops.common import check_indices, narrow, widen
-from mmrt.ops.registry import Compute, check_choice, op, plain, require
+from mmrt.ops.registry import Compute, check_choice, op, plain_op, require
 
 
 def _per_channel(values: Array, x: Array, data_format: str) -> Array:
@@ -86,20 +86,19 @@ def _shifted(logits: Array) -> Array:
     return x - x.max(-1, keepdims=True, initial=-np.inf)  # type: ignore[no-any-return]
 
 
+@plain_op("Softmax")
 def _softmax(logits: Array) -> Array:
     powers = np.exp(_shifted(logits))
     return narrow(powers / powers.sum(-1, keepdims=True), logits)
 
 
+@plain_op("LogSoftmax")
 def _log_softmax(logits: Array) -> Array:
     x = _shifted(logits)
     return narrow(x - np.log(np.exp(x).sum(-1, keepdims=True)), logits)
 
 
-plain("Softmax", _softmax)
-plain("LogSoftmax", _log_softmax)
-
-
+@plain_op("SoftmaxCrossEntropyWithLogits", returns="loss:T backprop:T")
 def _cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
     scores, wanted = np.broadcast_arrays(widen(logits), widen(labels))
     require(scores.ndim == 2, "the logits and the labels must broadcast to a matrix")
@@ -107,6 +106,7 @@ def _cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
     return narrow(-(wanted * logs).sum(1), logits), narrow(np.exp(logs) - wanted, logits)
 
 
+@plain_op("SparseSoftmaxCrossEntropyWithLogits", returns="loss:T backprop:T")
 def _sparse_cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
     require(logits.ndim == 2 and labels.shape == logits.shape[:1], "it needs a label for each row of logits")
     check_indices(labels, logits.shape[1])
@@ -114,7 +114,3 @@ def _sparse_cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array]:
     gradient = np.exp(logs)
     gradient[right] -= 1
     return narrow(-logs[right], logits), narrow(gradient, logits)
-
-
-plain("SoftmaxCrossEntropyWithLogits", _cross_entropy, "loss:T backprop:T")
-plain("SparseSoftmaxCrossEntropyWithLogits", _sparse_cross_entropy, "loss:T backprop:T")

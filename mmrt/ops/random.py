@@ -14,7 +14,7 @@ from mmrt.errors import UnimplementedError
 from mmrt.ops import _philox
 from mmrt.ops._philox import RESERVED, Stream, philox
 from mmrt.ops.common import count_of, integers
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, plain, plain_op, require
 
 Distribution = Callable[[Stream, int, np.dtype[Any]], Array]
 
@@ -37,6 +37,7 @@ def _reserver(seed: int, seed2: int) -> Callable[[int], Stream]:
     return reserve
 
 
+@plain_op("StatelessRandomGetKeyCounter", returns="key:uint64 counter:uint64")
 def _key_and_counter(seed: Array) -> tuple[Array, Array]:
     require(seed.shape == (2,), "the seed must have shape [2]")
     a, b, c, d = _philox.scramble(_SEED_KEY, *(part % 2**64 for part in seed.tolist()))
@@ -62,7 +63,6 @@ def _seeded(seed: Array) -> Stream:
 
 
 plain("StatelessRandomGetAlg", lambda: np.array(_PHILOX, np.int32), "int32")
-plain("StatelessRandomGetKeyCounter", _key_and_counter, "key:uint64 counter:uint64")
 plain(
     "StatelessRandomGetKeyCounterAlg",
     lambda seed: (*_key_and_counter(seed), np.array(_PHILOX, np.int32)),

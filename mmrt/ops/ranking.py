@@ -12,7 +12,7 @@ from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.ops._sorting import quickselect, quicksort
 from mmrt.ops.common import count_of, is_integer, items, narrow, widen
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, plain_op, require
 
 _QUICK_SORT = 400  # elements up to which sorting them all is quicker than selecting first
 
@@ -120,15 +120,13 @@ def top_k(*, k: int, sorted: bool = True) -> Compute:
     return lambda x: _top_k(x, k, sorted, np.int32)
 
 
+@plain_op("InTopKV2", returns="bool")
 def _in_top_k(predictions: Array, targets: Array, k: Array | int) -> Array:
     require(predictions.ndim == 2 and targets.shape == predictions.shape[:1], "it needs a target for each row")
     known: Array = (targets >= 0) & (targets < predictions.shape[1]) & np.isfinite(predictions).all(1)
     rows = predictions[known]
     known[known] = (rows > _pick(rows, targets[known][:, None])).sum(1) < k
     return known
-
-
-plain("InTopKV2", _in_top_k, "bool")
 
 
 @op("InTopK", returns="bool")

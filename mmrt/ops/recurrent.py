@@ -6,7 +6,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops.common import narrow, widen
-from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.registry import Compute, op, plain_op, require
 
 _LSTM_OUTPUTS = "i:T cs:T f:T o:T ci:T co:T h:T"
 
@@ -78,20 +78,17 @@ def lstm_block_cell(*, forget_bias: float = 1.0, cell_clip: float = 3.0, use_pee
     return lambda x, *others: [result[0] for result in sequence(1, x[None], *others)]
 
 
-@op("GRUBlockCell", returns="r:T u:T c:T h:T")
-def gru_block_cell() -> Compute:
-    def compute(x: Array, h: Array, w_ru: Array, w_c: Array, b_ru: Array, b_c: Array) -> tuple[Array, ...]:
-        require(x.ndim == h.ndim == 2, "its input and its state must be matrices")
-        cells = h.shape[1]
-        require(
-            b_ru.shape == w_ru.shape[1:] == (2 * cells,) and b_c.shape == w_c.shape[1:] == (cells,),
-            "the shapes of its state, weights and biases do not match",
-        )
-        joined = np.concatenate((x, h), 1)
-        gates = _sigmoid(joined.dot(w_ru) + b_ru)
-        reset, update = gates[:, :cells], gates[:, cells:]
-        joined[:, x.shape[1] :] *= reset
-        candidate = np.tanh(joined.dot(w_c) + b_c)
-        return reset, update, candidate, update * (h - candidate) + candidate
-
-    return compute
+@plain_op("GRUBlockCell", returns="r:T u:T c:T h:T")
+def gru_block_cell(x: Array, h: Array, w_ru: Array, w_c: Array, b_ru: Array, b_c: Array) -> tuple[Array, ...]:
+    require(x.ndim == h.ndim == 2, "its input and its state must be matrices")
+    cells = h.shape[1]
+    require(
+        b_ru.shape == w_ru.shape[1:] == (2 * cells,) and b_c.shape == w_c.shape[1:] == (cells,),
+        "the shapes of its state, weights and biases do not match",
+    )
+    joined = np.concatenate((x, h), 1)
+    gates = _sigmoid(joined.dot(w_ru) + b_ru)
+    reset, update = gates[:, :cells], gates[:, cells:]
+    joined[:, x.shape[1] :] *= reset
+    candidate = np.tanh(joined.dot(w_c) + b_c)
+    return reset, update, candidate, update * (h - candidate) + candidate

@@ -20,7 +20,7 @@ from mmrt.graph.node import WRITTEN_AS, Node, Opaque
 
 Compute = Callable[..., Any]  # takes the input arrays; returns an array, or a tuple of them
 Factory = Callable[..., Compute]  # takes the attributes that it names
-F = TypeVar("F", bound=Factory)
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Each module of this package is a family. They are imported one by one until an op is found: first the one that a
 # package has named for it, and then the most used. So a model pays only for the families that it needs.
@@ -85,9 +85,23 @@ def op(
     return register
 
 
+def without_attributes(compute: Compute) -> Factory:
+    return lambda: compute
+
+
+def plain_op(*names: str, **traits: Any) -> Callable[[F], F]:
+    """As `op`, for one that has no attributes: it decorates the kernel itself."""
+
+    def register(compute: F) -> F:
+        op(*names, **traits)(without_attributes(compute))
+        return compute
+
+    return register
+
+
 def plain(names: str, compute: Compute, returns: str = "") -> None:
-    """Define built-in ops that have no attributes."""
-    op(*names.split(), returns=returns)(lambda: compute)
+    """As `plain_op`, for a kernel that exists already."""
+    plain_op(*names.split(), returns=returns)(compute)
 
 
 def register_kernel(name: str, *, pure: bool = False, outputs: Sequence[str] = ()) -> Callable[[F], F]:
@@ -133,11 +147,10 @@ def builtin_ops() -> list[str]:
 
 def unrunnable(nodes: list[Node]) -> dict[str, str]:
     """Return each op among `nodes` that mmrt lacks, with the first node that uses it."""
-    missing: dict[str, str] = {}
+    first_users: dict[str, str] = {}
     for node in nodes:
-        if node.op not in missing and find(node.op) is None:
-            missing[node.op] = node.name
-    return missing
+        first_users.setdefault(node.op, node.name)
+    return lacking(first_users)
 
 
 def lacking(ops: Mapping[str, str]) -> dict[str, str]:

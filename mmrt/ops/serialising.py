@@ -14,7 +14,7 @@ from mmrt.errors import InvalidArgumentError
 from mmrt.ops._coordinates import Sparse, check_order, sizes_of
 from mmrt.ops._rows import tensor
 from mmrt.ops.common import items
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, plain, plain_op, require
 
 
 @cache
@@ -67,11 +67,13 @@ def parse_tensor(*, out_type: Any) -> Compute:
     return compute
 
 
+@plain_op("SerializeSparse", returns="out_type")
 def _serialise_sparse(indices: Array, values: Array, shape: Array) -> Array:
     require((indices.ndim, values.ndim, shape.ndim) == (2, 1, 1), "its inputs are not a sparse tensor")
     return tensor(map(_serialised, (indices, values, shape)))
 
 
+@plain_op("SerializeManySparse", returns="out_type")
 def _serialise_rows(indices: Array, values: Array, shape: Array) -> Array:
     sizes = sizes_of(indices, values, shape)
     require(len(sizes) > 1, "its input must have rank 2 or more")
@@ -79,10 +81,6 @@ def _serialise_rows(indices: Array, values: Array, shape: Array) -> Array:
     bounds = indices[:, 0].searchsorted(np.arange(sizes[0] + 1)).tolist()
     rows = [_serialise_sparse(indices[start:end, 1:], values[start:end], shape[1:]) for start, end in pairwise(bounds)]
     return np.array(rows, object).reshape(-1, 3)
-
-
-plain("SerializeSparse", _serialise_sparse, "out_type")
-plain("SerializeManySparse", _serialise_rows, "out_type")
 
 
 @op("DeserializeSparse", "DeserializeManySparse", returns="sparse_indices:int64 sparse_values:dtype sparse_shape:int64")

@@ -9,7 +9,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.ops.common import conjugate, filled, narrow, widen
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, plain, plain_op, require
 
 
 def _square(x: Array, adjoint: bool = False) -> Array:
@@ -74,6 +74,7 @@ def _factor(matrices: Array) -> Array:
         return np.stack([_factor(each) for each in matrices])
 
 
+@plain_op("LogMatrixDeterminant", returns="sign:T log_abs_determinant:T")
 def _log_determinant(x: Array) -> tuple[Array, Array]:
     sign, logarithm = np.linalg.slogdet(_square(x))
     return narrow(sign, x), narrow(logarithm, x)
@@ -81,4 +82,3 @@ def _log_determinant(x: Array) -> tuple[Array, Array]:
 
 plain("Cholesky", lambda x: narrow(_factor(_square(x)), x))
 plain("MatrixDeterminant", lambda x: narrow(np.linalg.det(_square(x)), x))
-plain("LogMatrixDeterminant", _log_determinant, "sign:T log_abs_determinant:T")

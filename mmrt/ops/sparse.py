@@ -9,7 +9,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops._coordinates import PARTS, Sparse, by_part, row_major_order, sizes_of
 from mmrt.ops.common import axis_of, check_indices, integers
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, plain, plain_op, require
 
 
 def _flat(indices: Array, shape: list[int]) -> Array:
@@ -35,6 +35,7 @@ def sparse_to_dense(*, validate_indices: bool = True) -> Compute:
     return compute
 
 
+@plain_op("SparseReshape", returns="output_indices:int64 output_shape:int64")
 def _reshape(indices: Array, shape: Array, new_shape: Array) -> tuple[Array, Array]:
     sizes, total = integers(new_shape), math.prod(integers(shape))
     if -1 in sizes and (known := -math.prod(sizes)) > 0:
@@ -57,7 +58,6 @@ def _fill_empty_rows(indices: Array, values: Array, shape: Array, default: Array
     return filled[order], np.append(values, default.repeat(len(added)))[order], empty, order.argsort()[: len(values)]
 
 
-plain("SparseReshape", _reshape, "output_indices:int64 output_shape:int64")
 plain(
     "SparseFillEmptyRows",
     _fill_empty_rows,
@@ -77,6 +77,7 @@ plain(
 )
 
 
+@plain_op("SparseReorder", returns="output_indices:int64 output_values:T")
 def _reorder(indices: Array, values: Array, shape: Array) -> tuple[Array, Array]:
     sizes_of(indices, values, shape)
     order = row_major_order(indices)
@@ -101,6 +102,7 @@ def sparse_concat(*, concat_dim: int, N: int) -> Compute:
     return compute
 
 
+@plain_op("SparseSlice", returns=PARTS)
 def _slice(indices: Array, values: Array, shape: Array, start: Array, size: Array) -> Sparse:
     sizes_of(indices, values, shape)
     require(start.shape == size.shape == shape.shape, "start and size must each have an element for every axis")
@@ -123,7 +125,3 @@ def sparse_split(*, num_split: int) -> Compute:
         return by_part(parts)
 
     return compute
-
-
-plain("SparseReorder", _reorder, "output_indices:int64 output_values:T")
-plain("SparseSlice", _slice, PARTS)

@@ -7,7 +7,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops._coordinates import PARTS, Sparse, distinct, row_major_order, sizes_of
 from mmrt.ops.common import axis_of, conjugate, integers, is_integer, narrow, truncating_divide, widen
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, plain, plain_op, require
 from mmrt.ops.scatter import combine_rows
 
 _TERMS = 1 << 18  # elements of a product's terms that are held at once
@@ -24,6 +24,7 @@ def _aligned(*inputs: Array) -> tuple[Array, Array, Array, Array]:
     return indices, values[0], values[1], np.bincount(positions) > 1
 
 
+@plain_op("SparseAdd", returns=PARTS.replace("output", "sum"))
 def _add(*inputs: Array) -> Sparse:
     """The last input is the size below which a sum of two values is left out."""
     indices, a, b, in_both = _aligned(*inputs[:-1])
@@ -40,6 +41,7 @@ def _extreme(pick: np.ufunc) -> Compute:
     return compute
 
 
+@plain_op("SparseTensorDenseAdd")
 def _add_to_dense(indices: Array, values: Array, shape: Array, dense: Array) -> Array:
     sizes = sizes_of(indices, values, shape)
     require(tuple(sizes) == dense.shape, f"its inputs have the shapes {sizes} and {list(dense.shape)}")
@@ -68,10 +70,8 @@ def _divide(a: Array, b: Array) -> Array:
     return truncating_divide(a, b)
 
 
-plain("SparseAdd", _add, PARTS.replace("output", "sum"))
 plain("SparseSparseMaximum", _extreme(np.maximum), "output_indices:int64 output_values:T")
 plain("SparseSparseMinimum", _extreme(np.minimum), "output_indices:int64 output_values:T")
-plain("SparseTensorDenseAdd", _add_to_dense)
 plain("SparseDenseCwiseAdd", _with_dense(np.add))
 plain("SparseDenseCwiseMul", _with_dense(np.multiply))
 plain("SparseDenseCwiseDiv", _with_dense(_divide))
@@ -112,6 +112,7 @@ _reduction("SparseReduceSum", np.add)
 _reduction("SparseReduceMax", np.maximum)
 
 
+@plain_op("SparseSoftmax")
 def _softmax(indices: Array, values: Array, shape: Array) -> Array:
     """As in TensorFlow, the results are in row-major order, whatever that of the input."""
     require(len(sizes_of(indices, values, shape)) >= 2, "its input must have rank 2 or more")
@@ -119,9 +120,6 @@ def _softmax(indices: Array, values: Array, shape: Array) -> Array:
     logits, (_, rows) = widen(values[order]), distinct(indices[order, :-1])
     powers = np.exp(logits - _by_group(np.maximum, logits, rows)[rows])
     return narrow(powers / _by_group(np.add, powers, rows)[rows], values)
-
-
-plain("SparseSoftmax", _softmax)
 
 
 @op("SparseTensorDenseMatMul")

@@ -25,7 +25,7 @@ from mmrt.ops.elements import (
     stacked,
     zeros,
 )
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, plain, plain_op, require
 from mmrt.ops.variants import Optional, TensorList, Variant
 
 _NO_LENGTHS = np.zeros(0, np.int64)
@@ -74,6 +74,7 @@ def _type_of_rows(tensor: Array, shape: Array) -> ElementType:
     return kind
 
 
+@plain_op("TensorListScatterIntoExistingList", returns="variant")
 def _scatter_into(target: TensorList, tensor: Array, indices: Array) -> TensorList:
     check_dtype(tensor.dtype, target.type.dtype)
     for index, row in scattered(tensor, indices):
@@ -81,6 +82,7 @@ def _scatter_into(target: TensorList, tensor: Array, indices: Array) -> TensorLi
     return target
 
 
+@plain_op("TensorListScatter", "TensorListScatterV2", returns="variant")
 def _scatter(tensor: Array, indices: Array, shape: Array, count: Array | None = None) -> TensorList:
     size = -1 if count is None else _count(count, -1)
     if size >= 0:
@@ -88,6 +90,7 @@ def _scatter(tensor: Array, indices: Array, shape: Array, count: Array | None = 
     return _scatter_into(TensorList(_type_of_rows(tensor, shape), [None] * size), tensor, indices)
 
 
+@plain_op("TensorListSplit", returns="variant")
 def _split(tensor: Array, shape: Array, lengths: Array) -> TensorList:
     sizes = _sizes(shape)
     require(sizes != (), "a tensor cannot be split into scalars")
@@ -95,22 +98,19 @@ def _split(tensor: Array, shape: Array, lengths: Array) -> TensorList:
     return TensorList(ElementType(tensor.dtype, sizes), pieces(tensor, lengths))
 
 
+@plain_op("TensorListResize", returns="variant")
 def _resize(source: TensorList, count: Array) -> TensorList:
     size = _count(count)
     return source.set(size - 1, None) if size > source.size else TensorList(source.type, source.items()[:size])
 
 
+@plain_op("TensorListPushBack", returns="variant")
 def _push_back(target: TensorList, item: Array) -> TensorList:
     target.type.check(item.dtype, item.shape)
     return target.set(target.size, item)
 
 
 plain("TensorListFromTensor", lambda tensor, shape: TensorList(_type_of_rows(tensor, shape), tensor), "variant")
-plain("TensorListScatter TensorListScatterV2", _scatter, "variant")
-plain("TensorListScatterIntoExistingList", _scatter_into, "variant")
-plain("TensorListSplit", _split, "variant")
-plain("TensorListResize", _resize, "variant")
-plain("TensorListPushBack", _push_back, "variant")
 plain("TensorListLength", lambda source: np.array(source.size, np.int32), "int32")
 
 

@@ -18,7 +18,7 @@ from mmrt.ops.common import is_integer, truncating_divide
 from mmrt.ops.indexing import gather_nd, gather_v2
 from mmrt.ops.movement import slicing
 from mmrt.ops.random import require_philox
-from mmrt.ops.registry import NOTHING, Compute, Factory, op, require
+from mmrt.ops.registry import NOTHING, Compute, Factory, op, plain_op, require
 from mmrt.ops.scatter import COMBINERS, Writer, nd_writer, row_writer, slice_writer
 
 
@@ -93,10 +93,7 @@ def _skip(state: Array, outputs: Array) -> Any:
     return before
 
 
-@op("RngReadAndSkip", pure=False, returns="int64")
-def rng_read_and_skip() -> Compute:
-    def compute(handle: object, algorithm: Array, outputs: Array) -> Any:
-        require_philox(algorithm)
-        return edit(as_variable(handle), _skip, (outputs,))
-
-    return compute
+@plain_op("RngReadAndSkip", pure=False, returns="int64")
+def rng_read_and_skip(handle: object, algorithm: Array, outputs: Array) -> Any:
+    require_philox(algorithm)
+    return edit(as_variable(handle), _skip, (outputs,))
