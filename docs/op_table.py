@@ -12,13 +12,14 @@ from mmrt.passes.splitting import SPLITS
 
 PAGE = Path(__file__).with_name("ops.md")
 _HEADER = "| family | native in float32 | the rest |\n"
+_NATIVE = {*LOWERINGS, *VARIANTS, *SPLITS} - {"DepthwiseConv2dNativeBackpropInput"}
 
 
 def table() -> str:
     families: dict[str, tuple[list[str], list[str]]] = {}
     for name in builtin_ops():
         definition = find(name)
-        native = name in LOWERINGS or name in VARIANTS or name in SPLITS or definition.view_inputs is not None
+        native = name in _NATIVE or definition.view_inputs is not None
         families.setdefault(definition.family, ([], []))[not native].append(f"`{name}`")
     rows = (f"| {family} | {' '.join(a)} | {' '.join(b)} |\n" for family, (a, b) in sorted(families.items()))
     return f"{_HEADER}|---|---|---|\n{''.join(rows)}"

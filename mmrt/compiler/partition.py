@@ -1,4 +1,4 @@
-"""Partition: a run of native nodes, and its program for each set of input shapes."""
+"""Partition: a run of native nodes, its program for each set of input shapes, and the fallback to NumPy."""
 
 from __future__ import annotations
 
@@ -61,11 +61,10 @@ class Partition:
                 return Program(runtime, bytecode, reads, sizes, results, recorder.arrays, derived_bytes)
         except ResourceExhaustedError:
             raise
-        except _DefinitionError as error:  # the run will end at that node, with the definition's own message
-            demoted |= {node.name: "" for node in self.nodes[self.nodes.index(error.args[0]) :]}
-        except Exception as error:  # which no one node can be blamed for
-            reason = _reason(error, f"the {len(self.nodes)} nodes from {self.nodes[0]}", arrays)
-            demoted = {node.name: reason for node in self.nodes}
+        except Exception as error:
+            if not demoted:  # no one node is to blame
+                reason = _reason(error, f"the {len(self.nodes)} nodes from {self.nodes[0]}", arrays)
+                demoted = {node.name: reason for node in self.nodes}
         return replan(self.nodes, self.inputs, self.outputs, demoted)
 
     def record(
@@ -93,12 +92,13 @@ class Partition:
         try:
             inputs = [_ones(x) if type(x) is Value else x for x in map(known.__getitem__, node.inputs)]
             results = as_results(self.kernel_of(node)(*inputs))
-        except Exception:
-            raise _DefinitionError(node) from None
+        except Exception:  # the graph's mistake: the run will end at this node, with the definition's own message
+            demoted.update({later.name: "" for later in self.nodes[self.nodes.index(node) :]})
+            raise
         is_empty = not all(array.size for array in (*inputs, *results))
         demoted[node.name] = "a tensor is empty" if is_empty else _reason(error, str(node), inputs)
-        from_shapes = not any(type(known[ref]) is Value for ref in node.inputs) and not is_empty
-        return results if from_shapes else [_symbolic(array, recorder) for array in results]
+        reads_data = any(type(known[ref]) is Value for ref in node.inputs)
+        return [_symbolic(array, recorder) for array in results] if reads_data else results
 
     def _lowering(self, node: Node, on_values: bool) -> Compute:
         """No native op has state, so nodes with the same attributes share one function."""
@@ -110,10 +110,6 @@ class Partition:
                 lower = self.kernel_of(node) if on_values else keeping_repeats(node.op, self.kernel_of(node))
             self._by_attrs[key] = lower
         return lower
-
-
-class _DefinitionError(Exception):
-    """The definition of the node in `args` refuses its inputs too."""
 
 
 def _symbolic(array: Array, recorder: Recorder) -> Value | Array:

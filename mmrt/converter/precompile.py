@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from copy import copy
 from functools import cache
 from math import prod
 from typing import Any
@@ -106,14 +107,9 @@ class _Placed:
             self.places[id(array)] = offset
             return array
 
-        self.graph = Graph(
-            graph.nodes,
-            {ref: placed(described, graph.constants[ref]) for ref, described in constants.items()},
-            graph.aliases,
-            {ref: {key: placed(each) for key, each in stored.items()} for ref, stored in layouts.items()},
-            graph.outputs,
-            graph.types,
-        )
+        self.graph = copy(graph)
+        self.graph.constants = {ref: placed(described, graph.constants[ref]) for ref, described in constants.items()}
+        self.graph.layouts = {ref: {key: placed(each) for key, each in kept.items()} for ref, kept in layouts.items()}
 
 
 def _programs(placed: _Placed, feeds: list[Ref], fetches: list[Ref]) -> Iterator[tuple[int, int, bytes]]:

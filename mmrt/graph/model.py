@@ -24,19 +24,6 @@ class Graph:
     Its `names`, `signatures`, `assets` and `startup` are those that its frontend gave.
     """
 
-    __slots__ = (
-        "aliases",
-        "assets",
-        "constants",
-        "layouts",
-        "names",
-        "nodes",
-        "outputs",
-        "signatures",
-        "startup",
-        "types",
-    )
-
     def __init__(
         self,
         nodes: dict[str, Node],

@@ -2,22 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial, reduce
 
 from mmrt.compiler._codegen import Value, apply, expect, reduce_axes
 from mmrt.ops.common import SELU_ALPHA, SELU_SCALE, reduction_axes
-from mmrt.ops.registry import Compute, Factory
-
-LOWERINGS: dict[str, tuple[Factory, slice]] = {}
-
-
-def _lower(names: str, values: slice = slice(None)) -> Callable[[Factory], Factory]:
-    def register(factory: Factory) -> Factory:
-        LOWERINGS.update(dict.fromkeys(names.split(), (factory, values)))
-        return factory
-
-    return register
+from mmrt.ops.registry import Compute, Factory, without_attributes
 
 
 def _reciprocal(x: Value) -> Value:
@@ -107,25 +96,14 @@ _PLAIN: dict[str, Compute] = {
 }
 
 
-def _without_attributes(compute: Compute) -> Factory:
-    return lambda: compute
-
-
-for _names, _compute in _PLAIN.items():
-    _lower(_names)(_without_attributes(_compute))
-
-
-@_lower("_Mask")
 def _mask(*, test: str) -> Compute:
     return _TESTS[test]
 
 
-@_lower("LeakyRelu")
 def _leaky_relu(*, alpha: float = 0.2) -> Compute:
     return lambda x: apply("leaky", x, float(alpha))
 
 
-@_lower("BiasAdd BiasAddV1")
 def _bias_add(*, data_format: str = "NHWC") -> Compute:
     def lower(x: Value, bias: Value) -> Value:
         axis = 1 if data_format.startswith("NC") else len(x.shape) - 1
@@ -135,12 +113,15 @@ def _bias_add(*, data_format: str = "NHWC") -> Compute:
     return lower
 
 
-def _reduction(name: str, kind: str) -> None:
-    @_lower(name, slice(1))
+def _reduction(kind: str) -> Factory:
     def build(*, keep_dims: bool = False) -> Compute:
         return lambda x, axis: reduce_axes(kind, x, reduction_axes(axis, x.ndim), keep_dims)
 
+    return build
 
-_reduction("Sum", "sum")
-_reduction("Mean", "mean")
-_reduction("Max", "max")
+
+_FACTORIES: dict[str, Factory] = {names: without_attributes(compute) for names, compute in _PLAIN.items()}
+_FACTORIES.update({"_Mask": _mask, "LeakyRelu": _leaky_relu, "BiasAdd BiasAddV1": _bias_add})
+
+LOWERINGS = {op: (factory, slice(None)) for names, factory in _FACTORIES.items() for op in names.split()}
+LOWERINGS |= {op: (_reduction(op.lower()), slice(1)) for op in ("Sum", "Mean", "Max")}
