@@ -1,9 +1,13 @@
 """The manual is true: its examples run, and its links lead somewhere. tests/external runs the other examples."""
 
+import inspect
 import re
+from contextlib import suppress
+from operator import attrgetter
 
 import pytest
 
+import mmrt.torch
 from docs import op_table
 from tests.manual import PAGES, follow, plain_blocks
 from tests.support import ROOT
@@ -26,3 +30,14 @@ def test_each_link_leads_to_a_file_and_a_heading(page):
 
 def test_the_table_of_ops_is_the_registrys():
     assert f"\n\n{op_table.table()}\n" in op_table.PAGE.read_text(), "run `python -m docs.op_table`"
+
+
+def test_the_api_gives_each_public_signature_as_it_is():
+    table = (ROOT / "docs/api.md").read_text().split("## Signatures")[1].split("## ")[0]
+    documented = dict(re.findall(r"`([\w.]+)(\(.*?\))`", table))
+    assert {name.split(".")[0] for name in documented} == {*mmrt.__all__, "torch"} - {"errors"}
+    for name, text in documented.items():
+        with suppress(ValueError):  # a compiled callable has no signature to compare with
+            found = inspect.signature(attrgetter(name)(mmrt))
+            shown = [each.replace(annotation=each.empty) for each in found.parameters.values() if each.name != "self"]
+            assert str(inspect.Signature(shown)).replace(repr(mmrt.Session), "Session") == text, name
