@@ -92,7 +92,7 @@ def test_long_chains_cycles_and_sizes_that_keep_doubling_are_typed():
 def test_a_package_stores_the_types(model):
     stored = plan_store.read(package := mmrt.open(model))
     assert Source(package).prepare_whole().types.items() <= stored.types.items()
-    assert str(stored.types[stored.aliases.get(("y", 0), ("y", 0))].shape).startswith("[?, ")
+    assert str(stored.types[stored.aliases.get(("y", 0), ("y", 0))][1]).startswith("[?, ")
 
 
 def test_nodes_without_a_declared_dtype_are_native_only_on_floats(start):

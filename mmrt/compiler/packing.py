@@ -69,7 +69,8 @@ def _winograd_patches(sliding: Sliding, weights: Array, result: TensorType) -> l
     *taps, depth, count = weights.shape
     if taps != [3, 3] or max(*sliding.strides, *sliding.dilations) > 1 or min(depth, count) < PANEL:
         return []
-    width = -1 if result.shape is None else result.shape[-1 if sliding.channels_first else -2]
+    _, shape = result
+    width = -1 if shape is None else shape[-1 if sliding.channels_first else -2]
     if width < 0:
         return [4] if depth * count <= _NARROW_FILTERS else [4, 2]
     return [patch for patch, least in LEAST_WIDTH_FOR_PATCH.items() if width >= least][:1]

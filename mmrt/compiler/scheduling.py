@@ -98,7 +98,8 @@ def _delay_scores(graph: Graph, nodes: list[Node], native: Container[str], level
 
 
 def gives_float32(graph: Graph, node: Node) -> bool:
-    return graph.types.get((node.name, 0), UNKNOWN).dtype is dtypes.FLOAT32
+    dtype, _ = graph.types.get((node.name, 0), UNKNOWN)
+    return dtype is dtypes.FLOAT32
 
 
 def _has_weights(graph: Graph, node: Node) -> bool:

@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from mmrt.dtypes import DType
 from mmrt.graph.node import Shape
 
+# None is an unknown dtype or rank, and -1 an unknown size. A graph may declare what is not so, so a type only chooses
+# how a node is run: a run checks what it is given.
+TensorType = tuple[DType | None, Shape | None]
 
-class TensorType(NamedTuple):
-    """None is an unknown dtype or rank, and -1 an unknown size.
-
-    A graph may declare what is not so. A type therefore only chooses how a node is run: a run checks what it is given.
-    """
-
-    dtype: DType | None
-    shape: Shape | None
-
-
-UNKNOWN = TensorType(None, None)
+UNKNOWN: TensorType = None, None

@@ -9,7 +9,8 @@ from functools import cache
 from importlib import import_module
 from inspect import signature
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -41,15 +42,15 @@ TOKEN = np.broadcast_to(True, ())  # a value for what passes on only the fact th
 NOTHING = "nothing"  # what an op returns if it is run only for its effect
 
 
-class OpDef(NamedTuple):
+class OpDef(SimpleNamespace):
     """What the runtime knows about an op. `family` is the module that defines it, or None for a user's op."""
 
     factory: Factory
     pure: bool
     returns: str
-    view_inputs: slice | None
-    donated_input: int | None
-    family: str | None
+    view_inputs: slice | None = None
+    donated_input: int | None = None
+    family: str | None = None
 
 
 _OPS: dict[str, OpDef] = {}
@@ -75,11 +76,12 @@ def op(
     while caller.f_globals is globals() and caller.f_back:
         caller = caller.f_back
     family = caller.f_globals["__name__"].rpartition(".")[2]
+    traits = {"pure": pure, "returns": returns, "view_inputs": view_inputs, "donated_input": donated_input}
 
     def register(factory: F) -> F:
         for name in names:
             assert name not in _OPS or _OPS[name].family == family, f"{name} is defined twice"
-            _OPS[name] = OpDef(factory, pure, returns, view_inputs, donated_input, family)
+            _OPS[name] = OpDef(factory=factory, family=family, **traits)
         return factory
 
     return register
@@ -117,7 +119,7 @@ def register_kernel(name: str, *, pure: bool = False, outputs: Sequence[str] = (
         raise InvalidArgumentError(f"{name} is built in, and cannot be replaced")
 
     def register(factory: F) -> F:
-        _OPS[name] = OpDef(factory, pure, " ".join(outputs), None, None, None)
+        _OPS[name] = OpDef(factory=factory, pure=pure, returns=" ".join(outputs))
         return factory
 
     return register

@@ -87,5 +87,5 @@ def infer_types(
     """Return the types of `results`, and of every node's inputs and first output. `nodes` are in order."""
     known_dtypes, known_shapes = Dtypes(nodes, constants), shapes.Shapes(nodes, constants)
     tensors = dict.fromkeys(ref for name, node in nodes.items() for ref in (*node.inputs, (name, 0)))
-    shared = cache(lambda dtype, sizes: TensorType(dtype, None if sizes is None else Shape(sizes)))
+    shared = cache(lambda dtype, sizes: (dtype, None if sizes is None else Shape(sizes)))
     return {ref: shared(known_dtypes.of(ref), known_shapes.of(ref)) for ref in (*tensors, *results)}

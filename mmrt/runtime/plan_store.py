@@ -20,7 +20,6 @@ from mmrt.errors import DataLossError
 from mmrt.graph.model import Graph
 from mmrt.graph.names import Names
 from mmrt.graph.node import TARGET, Node, Opaque, Ref, Shape
-from mmrt.graph.types import TensorType
 from mmrt.limits import MAX_TENSORS
 from mmrt.ops import registry
 from mmrt.ops.windows import Sliding
@@ -40,7 +39,7 @@ def read(package: IndexedPackage) -> Graph | None:
         table = json.loads(bytes(section.raw()))
         kinds = [(op, {key: _attr(value, file) for key, value in attrs.items()}) for op, attrs in table["kinds"]]
         refs: list[Ref] = [(name, port) for name, port in table["tensors"]]
-        types = [TensorType(*_attr(stored, file)) for stored in table["types"]]
+        types = [(dtype, shape) for dtype, shape in _attr(table["types"], file)]
         nodes = {
             name: Node(name, kinds[kind][0], tuple([refs[i] for i in inputs]), kinds[kind][1], tuple(controls))
             for name, kind, inputs, controls in table["nodes"]
