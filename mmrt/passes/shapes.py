@@ -301,10 +301,12 @@ def _slice(attrs: Attrs, x: Operand, begin: Operand, size: Operand) -> Numbers:
     return [extent - start if count == -1 else count for extent, start, count in along_axes]
 
 
+_make_slicer = slicing(lambda slicer: slicer)
+
+
 def _index(attrs: Attrs, *bounds: Operand) -> list[Any]:
     """Return the NumPy index that a StridedSlice comes to, if its bounds are known."""
-    factory = slicing(lambda slicer: slicer)
-    slicer = factory(**registry.bind(factory, attrs, {}))
+    slicer = _make_slicer(**registry.bind(_make_slicer, attrs, {}))
     return list(slicer(*(np.array([*map(int, bound.elements)], np.int64) for bound in bounds)))
 
 
