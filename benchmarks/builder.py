@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from mmrt import dtypes
+from mmrt.formats.tensorflow.schema import GraphDef
 from mmrt.graph.names import parse_tensor_name
 from mmrt.graph.node import FunctionName, Shape
-from mmrt.graph.schema import GraphDef
 
 
 class Builder:

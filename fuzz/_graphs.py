@@ -23,8 +23,8 @@ from mmrt._proto import Message
 from mmrt.compiler import partition
 from mmrt.errors import Error, ResourceExhaustedError
 from mmrt.executor._executor import Program
-from mmrt.graph.graphdef import decode_dtype, decode_tensor
-from mmrt.graph.schema import GraphDef
+from mmrt.formats.tensorflow.schema import GraphDef
+from mmrt.formats.tensorflow.tensors import decode_dtype, decode_tensor
 from mmrt.ops import printing, registry
 
 MEMORY = 2 << 20  # the largest array that a graph may ask for, so that an honest job is a short one

@@ -7,8 +7,8 @@ from unittest import mock
 import numpy as np
 
 from fuzz._weights import SEPARATOR, TENSORS, joined, use, write_files
-from mmrt.formats import table
-from mmrt.formats.bundle import messages
+from mmrt.formats.tensorflow import table
+from mmrt.formats.tensorflow.checkpoint import INDEX_MESSAGES
 from tests import saved_models
 
 FILES = "model.index", "model.data-00000-of-00002", "model.data-00001-of-00002", "checkpoint"
@@ -24,7 +24,7 @@ def seeds(folder: Path) -> Iterator[bytes]:
 
     def edit(stored: dict) -> None:
         extents = [{"extent": [{"start": start, "length": length} for start, length in box]} for box in boxes]
-        stored[b"v"] = messages()["Stored"](dtype=1, shape={"dim": [{"size": 2}, {"size": 3}]}, slices=extents)
+        stored[b"v"] = INDEX_MESSAGES["Stored"](dtype=1, shape={"dim": [{"size": 2}, {"size": 3}]}, slices=extents)
         stored[b"variant"].dtype = 21
         index.update(stored)
 

@@ -13,7 +13,7 @@ import mmrt
 from benchmarks.builder import Builder
 from fuzz._graphs import Editor, edited, on_a_small_machine, parsed, use, use_converted
 from mmrt.errors import Error
-from mmrt.formats.meta_graph import MESSAGES
+from mmrt.formats.tensorflow.meta_graph import MESSAGES
 from mmrt.graph.node import Shape
 from tests.random_programs import program
 from tests.saved_models import write_bundle, write_saved_model

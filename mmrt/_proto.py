@@ -20,6 +20,10 @@ def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
     raise ValueError(f"the number at offset {at} does not end")
 
 
+def as_varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + as_varint(number >> 7)
+
+
 def varints(data: bytes | memoryview, at: int, count: int) -> tuple[list[int], int]:
     """Return `count` numbers in a row, and where they end."""
     values = list(data[at : at + count])

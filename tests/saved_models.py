@@ -7,8 +7,8 @@ import numpy as np
 from fastcrc import crc32
 
 from mmrt import dtypes
-from mmrt.formats.bundle import messages
-from mmrt.formats.meta_graph import MESSAGES
+from mmrt.formats.tensorflow.checkpoint import INDEX_MESSAGES
+from mmrt.formats.tensorflow.meta_graph import MESSAGES
 
 INIT = "__saved_model_init_op"
 
@@ -63,11 +63,11 @@ def write_bundle(prefix, tensors, shards=1, order="little", compress=False, edit
     `edit` may change the dict of index messages, by key, before they are written.
     """
     data = [bytearray() for _ in range(shards)]
-    index = {b"": messages()["Header"](num_shards=shards, big_endian=order == "big", version={"producer": 1})}
+    index = {b"": INDEX_MESSAGES["Header"](num_shards=shards, big_endian=order == "big", version={"producer": 1})}
     for number, (name, value) in enumerate(tensors.items()):
         array, shard = np.asarray(value, object if isinstance(value, bytes) else None), number % shards
         stored, checked = _serialise(array, order)
-        index[name if isinstance(name, bytes) else name.encode()] = messages()["Stored"](
+        index[name if isinstance(name, bytes) else name.encode()] = INDEX_MESSAGES["Stored"](
             dtype=dtypes.lookup(array.dtype).code,
             shape={"dim": [{"size": size} for size in array.shape]},
             shard_id=shard,

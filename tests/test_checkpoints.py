@@ -8,7 +8,8 @@ import pytest
 
 import mmrt
 from mmrt import errors
-from mmrt.formats.bundle import array_of, messages
+from mmrt.formats.bundle import array_of
+from mmrt.formats.tensorflow.checkpoint import INDEX_MESSAGES
 from tests.saved_models import block, table, varint, write_bundle
 from tests.support import assert_same, flip_bit, is_mapped_from, python
 
@@ -117,7 +118,7 @@ def sliced(tmp_path, whole, boxes, **options):
     parts = [whole[tuple(slice(start, start + length) for start, length in box)] for box in boxes]
 
     def add_whole(index):
-        index[b"v"] = messages()["Stored"](
+        index[b"v"] = INDEX_MESSAGES["Stored"](
             dtype=index[keys[0]].dtype,
             shape={"dim": [{"size": size} for size in whole.shape]},
             slices=[{"extent": [{"start": start, "length": length} for start, length in box]} for box in boxes],

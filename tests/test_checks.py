@@ -16,7 +16,7 @@ from benchmarks.builder import Builder
 from mmrt import cli
 from mmrt.errors import DataLossError, Error
 from mmrt.formats.archive import ArchiveChecks
-from mmrt.formats.bundle import _BundleChecks
+from mmrt.formats.tensorflow.checkpoint import _BundleChecks
 from mmrt.graph.node import Shape
 from mmrt.storage import checks
 from mmrt.storage.index_checks import IndexChecks

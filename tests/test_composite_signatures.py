@@ -9,7 +9,7 @@ import mmrt
 from benchmarks.builder import Builder
 from mmrt import errors
 from mmrt.cli import main
-from mmrt.formats.meta_graph import MESSAGES
+from mmrt.formats.tensorflow.meta_graph import MESSAGES
 from tests.saved_models import meta_graph
 
 SPARSE = [[0, 1], [1, 0]], [2.0, 3.0], [2, 2]

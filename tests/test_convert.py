@@ -7,7 +7,7 @@ from google.protobuf import text_format
 import mmrt
 from benchmarks.builder import Builder
 from mmrt import errors
-from mmrt.formats.graphdef import graph_of
+from mmrt.formats.tensorflow.graphdef import graph_of
 from tests.support import PREFIX, assert_close, dense_model, flip_bit, immutable, mappings, write_tensorflow_package
 
 G, ANSWER = dense_model()

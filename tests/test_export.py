@@ -6,7 +6,7 @@ import pytest
 
 import mmrt
 from mmrt import errors
-from mmrt.formats.graphdef import graph_of
+from mmrt.formats.tensorflow.graphdef import graph_of
 from tests.support import assert_same, dense_model, python
 
 TENSORS = {"bytes": np.arange(3, dtype=np.uint8), "w/a": np.eye(3), "none": np.zeros((0, 2)), "one": np.array(True)}

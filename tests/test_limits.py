@@ -13,7 +13,7 @@ import mmrt
 from fuzz._weights import zipped
 from fuzz.index import sealed
 from mmrt import errors
-from mmrt.formats.bundle import messages
+from mmrt.formats.tensorflow.checkpoint import INDEX_MESSAGES
 from mmrt.limits import MAX_HEADER
 from tests.capped import refusals
 from tests.saved_models import block, table, varint, write_bundle
@@ -80,7 +80,7 @@ def high_rank_in_a_compressed_npz(path):
 
 
 def high_rank_of_strings_in_a_checkpoint(path):
-    stored = messages()["Stored"](dtype=7, shape={"dim": [{"size": 2**62}] * 100_000})
+    stored = INDEX_MESSAGES["Stored"](dtype=7, shape={"dim": [{"size": 2**62}] * 100_000})
     path.write_bytes(table([(b"z", block([(b"", b"\x08\x01"), (b"words", stored.SerializeToString())]))]))
 
 
@@ -110,7 +110,7 @@ def slices_on_no_grid(path):
 
     def add_whole(index):
         extents = [{"extent": [{"start": start, "length": length} for start, length in box]} for box in boxes]
-        index[b"v"] = messages()["Stored"](dtype=4, shape={"dim": [{"size": 2}] * 32}, slices=extents)
+        index[b"v"] = INDEX_MESSAGES["Stored"](dtype=4, shape={"dim": [{"size": 2}] * 32}, slices=extents)
 
     write_bundle(path, dict.fromkeys(keys, np.zeros([1] * 32, np.uint8)), edit=add_whole)
 

@@ -10,7 +10,7 @@ from google.protobuf import text_format
 import mmrt
 from benchmarks.builder import Builder
 from mmrt import errors
-from mmrt.formats.meta_graph import MESSAGES
+from mmrt.formats.tensorflow.meta_graph import MESSAGES
 from tests.saved_models import meta_graph, write_bundle, write_saved_model
 from tests.support import assert_same
 

@@ -18,7 +18,8 @@ from mmrt.converter import plan_writer
 from mmrt.converter.report import Report
 from mmrt.converter.spill import Spill
 from mmrt.errors import Error, InvalidArgumentError, ResourceExhaustedError
-from mmrt.formats import graphdef, numpy, safetensors
+from mmrt.formats import numpy, safetensors
+from mmrt.formats.tensorflow import graphdef
 from mmrt.runtime import needs
 from mmrt.runtime.source import Source
 from mmrt.storage.atomic import AtomicFile

@@ -14,7 +14,8 @@ from mmrt.formats.mistakes import BOM, TABLE_MAGIC, TEXT_REACH, TEXT_START, mist
 from mmrt.formats.opened import Opened
 from mmrt.storage.package import Package
 
-_TITLES = {"bundle": "checkpoint", "checkpoint_state": "checkpoint", "saved_model": "SavedModel", "meta_graph": ".meta"}
+_TITLES = {"checkpoint_state": "checkpoint", "saved_model": "SavedModel", "meta_graph": ".meta"}
+_TENSORFLOWS = (*_TITLES, "checkpoint", "graphdef", "memmapped")  # the readers in the folder `tensorflow`
 _SHARD = r"\.data-[0-9]{5,}-of-[0-9]{5,}$"
 
 # How a file starts, and the module whose `read` may take it. That returns None for a file that is not its own.
@@ -41,7 +42,7 @@ def read_foreign(opened: Opened) -> Package:
     view, path = memoryview(opened.file), opened.path
     head, tail = bytes(view[:256]), bytes(view[-256:])
     if opened.has_path and ".data-" in path and re.search(_SHARD, path):  # bare tensors, told only by their name
-        from mmrt.formats.bundle import read_prefix
+        from mmrt.formats.tensorflow.checkpoint import read_prefix
 
         return read_prefix(opened, re.sub(_SHARD, "", os.path.basename(path)))
     if head.startswith(MAGIC):
@@ -51,15 +52,16 @@ def read_foreign(opened: Opened) -> Package:
         )
     likely = [module for start, module in _READERS if start.match(head)]
     if tail.endswith(TABLE_MAGIC):
-        likely.insert(0, "bundle")
+        likely.insert(0, "checkpoint")
     # TensorFlow's formats have no signature, and its packages start with any bytes at all.
     ends_like_package = b"memmapped_package://" in tail
     messages = (module for start, module in _MESSAGES if re.match(start, view[:TEXT_REACH]))
     first_error = None
     for module in chain(["memmapped"] * (ends_like_package or not likely), likely, messages, ["graphdef"]):
+        folder = "mmrt.formats.tensorflow" if module in _TENSORFLOWS else "mmrt.formats"
         try:
             with reading(path, "zip" if head.startswith(b"PK") else _TITLES.get(module, module)):
-                package: Package | None = import_module(f"mmrt.formats.{module}").read(opened)
+                package: Package | None = import_module(f"{folder}.{module}").read(opened)
         except DataLossError as error:
             first_error = first_error or error
             continue

@@ -32,7 +32,7 @@ _CHUNK = 16 << 20
 class ListedPackage(Package):
     """A file in a format without our index. Tensors that must be copied come from the host's copy, but for a few.
 
-    `serving` is what a SavedModel or a .meta says about running its graph, as `formats.meta_graph` describes.
+    `serving` is what a SavedModel or a .meta says about running its graph, as `meta_graph` describes.
     `checks` hold the checksums that the tensors had at opening. They do not cover the files `unchecked`, and unless
     they are `complete`, some of the tensors have none.
     """

@@ -7,7 +7,7 @@ The `onnx` library reads the rest of that tensor.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from mmrt import dtypes
 from mmrt._proto import fields
 from mmrt.dtypes import Array
 from mmrt.extras import library
+from mmrt.formats import bundle
 from mmrt.formats.listed import ListedPackage, checked_shape, copied, from_array, placed, unreadable, unused_name
 from mmrt.formats.opened import Opened
 from mmrt.limits import check_expansion
@@ -145,11 +146,20 @@ class _Model:
                 array = np.array(attribute.f, np.float32)
             case "INT":
                 array = np.array(attribute.i, np.int64)
+            case "STRING" | "STRINGS" as kind:
+                strings = [attribute.s] if kind == "STRING" else attribute.strings
+                yield name, self._strings(name, strings, () if kind == "STRING" else (len(strings),))
+                return
             case kind:
-                shape = (len(attribute.strings),) if kind == "STRINGS" else ()
-                yield name, unreadable(self._opened, name, shape, f"a constant of type {kind}")
+                yield name, unreadable(self._opened, name, (), f"a constant of type {kind}")
                 return
         yield name, copied(self._opened, name, dtypes.lookup(array.dtype), array.shape, _LISTED, from_array(array.copy))
+
+    def _strings(self, name: str, strings: Sequence[bytes], shape: tuple[int, ...]) -> Entry:
+        if len(strings) != math.prod(shape):
+            raise ValueError(f"{name!r} has {len(strings)} strings, which do not fit its shape")
+        data, described = bundle.joined(strings), {"type": dtypes.STRING.name, "shape": list(shape)}
+        return copied(self._opened, name, dtypes.UINT8, data.shape, "it is strings", from_array(data.copy), described)
 
     def _dense(self, span: slice, name: str | None) -> tuple[str, Entry]:
         """List a TensorProto, under `name` or else its own."""
@@ -165,6 +175,8 @@ class _Model:
             kind = f"of ONNX's type {tensor.data_type}, unknown to the installed onnx library"
             return name, unreadable(opened, name, shape, kind)
         kind = onnx.TensorProto.DataType.Name(tensor.data_type)
+        if kind == "STRING" and not tensor.HasField("segment"):
+            return name, self._strings(name, tensor.string_data, shape)
         dtype = dtypes.BY_NAME.get(np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)).name)
         values, quantization = partial(onnx.numpy_helper.to_array, tensor), None
         if (packed := dtypes.PACKED.get(kind)) is not None:

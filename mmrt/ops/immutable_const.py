@@ -7,7 +7,7 @@ from typing import Any
 
 from mmrt import dtypes
 from mmrt.dtypes import Array
-from mmrt.formats.memmapped import map_region
+from mmrt.formats.tensorflow.memmapped import map_region
 from mmrt.graph.node import Shape
 from mmrt.ops.registry import op
 from mmrt.storage.filesystem import FileSystem

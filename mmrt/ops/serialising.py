@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from mmrt import dtypes
+from mmrt._proto import as_varint
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.ops._coordinates import Sparse, check_order, sizes_of
@@ -19,13 +20,9 @@ from mmrt.ops.registry import Compute, op, plain, plain_op, require
 
 @cache
 def _tensor_proto() -> Any:
-    from mmrt.graph.schema import GraphDef  # imports protobuf, and the search for any op may import this module
+    from mmrt.formats.tensorflow.schema import GraphDef  # not above, as the search for any op may import this module
 
     return type(GraphDef().node.add().attr[""].tensor)
-
-
-def _as_varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _as_varint(number >> 7)
 
 
 def _message(x: Array, **content: Any) -> bytes:
@@ -35,14 +32,14 @@ def _message(x: Array, **content: Any) -> bytes:
 
 
 def _serialised(x: Array) -> bytes:
-    content = b"".join([*map(_as_varint, map(len, items(x))), *items(x)]) if x.dtype.hasobject else x.tobytes()
+    content = b"".join([*map(as_varint, map(len, items(x))), *items(x)]) if x.dtype.hasobject else x.tobytes()
     return _message(x, tensor_content=content)
 
 
 def _parsed(data: bytes) -> Array:
     from google.protobuf.message import DecodeError
 
-    from mmrt.graph.graphdef import decode_tensor
+    from mmrt.formats.tensorflow.tensors import decode_tensor
 
     try:
         found = decode_tensor(_tensor_proto().FromString(data))

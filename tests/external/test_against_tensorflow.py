@@ -9,8 +9,8 @@ import pytest
 
 import mmrt
 from mmrt import dtypes
-from mmrt.graph import schema
-from mmrt.graph.graphdef import decode_attr
+from mmrt.formats.tensorflow import schema
+from mmrt.formats.tensorflow.tensors import decode_attr
 from mmrt.ops.registry import NOTHING, builtin_ops, find, is_inert
 from tests.external import cases
 from tests.external.cases import CASES, TESTED_ELSEWHERE, Draw

@@ -6,8 +6,8 @@ from functools import partial
 
 from mmrt._core import Allocation, Guard
 from mmrt.errors import NotFoundError, UnimplementedError
-from mmrt.formats import memmapped
-from mmrt.formats.graphdef import graph_of, serving_of
+from mmrt.formats.tensorflow import memmapped
+from mmrt.formats.tensorflow.graphdef import graph_of, serving_of
 from mmrt.frontends import SourceGraph
 from mmrt.frontends.tensorflow.decode import Library, decode_nodes
 from mmrt.frontends.tensorflow.restoring import Serving

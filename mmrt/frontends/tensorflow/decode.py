@@ -9,7 +9,7 @@ import numpy as np
 from mmrt._proto import Message
 from mmrt.dtypes import DType
 from mmrt.errors import Error, InvalidArgumentError, blame
-from mmrt.graph.graphdef import decode_attr, decode_dtype
+from mmrt.formats.tensorflow.tensors import decode_attr, decode_dtype
 from mmrt.graph.names import node_name, parse_tensor_name
 from mmrt.graph.node import Function, Node
 

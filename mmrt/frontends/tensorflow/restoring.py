@@ -27,7 +27,7 @@ _OMITTED = np.empty(0)  # stands for a tensor that `convert` left out
 
 
 class Serving:
-    """Changes `nodes` so that they need no file. `described` is what `formats.meta_graph` found beside the graph."""
+    """Changes `nodes` so that they need no file. `described` is what `meta_graph` found beside the graph."""
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ import xxhash
 from mmrt import dtypes
 from mmrt._proto import Message
 from mmrt.dtypes import Array, DType
-from mmrt.formats.graphdef import graph_of, named_nodes, rename_constants_outputs, set_constant
+from mmrt.formats.tensorflow.graphdef import graph_of, named_nodes, rename_constants_outputs, set_constant
 from mmrt.frontends import Offsets, SourceGraph, Tally
 from mmrt.frontends.tensorflow.restoring import Serving
 from mmrt.graph.names import node_name, public_name

@@ -9,10 +9,10 @@ from mmrt._core import Allocation, MemoryAllocation, Tensor
 from mmrt._proto import Message
 from mmrt.dtypes import DType
 from mmrt.errors import DataLossError, InvalidArgumentError, UnimplementedError
-from mmrt.formats import graphdef
 from mmrt.formats.listed import ListedPackage
 from mmrt.formats.opened import Opened
-from mmrt.graph.graphdef import decode_attr
+from mmrt.formats.tensorflow import graphdef
+from mmrt.formats.tensorflow.tensors import decode_attr
 from mmrt.graph.node import Shape
 from mmrt.storage.filesystem import DEFAULT_GRAPH, PREFIX, FileSystem, MemmappedFileSystem
 from mmrt.storage.package import Entry, Package

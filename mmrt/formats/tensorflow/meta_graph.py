@@ -17,12 +17,12 @@ from typing import Any
 
 from mmrt import dtypes
 from mmrt._proto import Message, message_classes
-from mmrt.formats.bundle import Bundle, index_beside, prefix_of
 from mmrt.formats.listed import ListedPackage, placed
-from mmrt.formats.messages import parse
 from mmrt.formats.opened import Opened
-from mmrt.graph.graphdef import check_size
-from mmrt.graph.schema import REFERENCE, GraphDef
+from mmrt.formats.tensorflow.checkpoint import Bundle, index_beside, prefix_of
+from mmrt.formats.tensorflow.messages import parse
+from mmrt.formats.tensorflow.schema import REFERENCE, GraphDef
+from mmrt.formats.tensorflow.tensors import check_size
 from mmrt.storage.package import Package
 
 _SPECS = {

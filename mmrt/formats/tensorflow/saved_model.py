@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from mmrt._proto import Message
 from mmrt.errors import InvalidArgumentError
-from mmrt.formats.bundle import index_beside
-from mmrt.formats.messages import parse
-from mmrt.formats.meta_graph import MESSAGES, collection, package_of
 from mmrt.formats.opened import Opened
+from mmrt.formats.tensorflow.checkpoint import index_beside
+from mmrt.formats.tensorflow.messages import parse
+from mmrt.formats.tensorflow.meta_graph import MESSAGES, collection, package_of
 from mmrt.storage.package import Package
 
 _INIT = "__saved_model_init_op"

@@ -13,8 +13,8 @@ from mmrt._core import MAX_RANK
 from mmrt._proto import Message, varints
 from mmrt.dtypes import Array, DType
 from mmrt.errors import InvalidArgumentError
+from mmrt.formats.tensorflow.schema import NARROW, REFERENCE
 from mmrt.graph.node import FunctionName, Opaque, Shape
-from mmrt.graph.schema import REFERENCE
 from mmrt.limits import MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES, MAX_NODES, within
 
 # Where each dtype keeps its elements when `tensor_content` is empty, and as what. The rest use `int_val`.
@@ -41,7 +41,8 @@ def check_size(graph: Message, path: str) -> None:
         for attr in node.attr.values():
             kind = attr.WhichOneof("value")
             for tensor in (attr.tensor,) if kind == "tensor" else attr.list.tensor if kind == "list" else ():
-                if isinstance(dtype := decode_dtype(tensor.dtype), DType):
+                dtype = dtypes.UINT8 if tensor.dtype % REFERENCE in NARROW else decode_dtype(tensor.dtype)
+                if isinstance(dtype, DType):
                     total += max(math.prod(_sizes(tensor)) * dtype.numpy.itemsize, 0)
                     within(total, MAX_CONSTANTS_BYTES, f"{path}: with node {node.name!r}, its constants expand")
 
@@ -84,14 +85,21 @@ def decode_tensor(tensor: Message) -> Array | Opaque:
     dtype = decode_dtype(tensor.dtype)
     if isinstance(dtype, Opaque) or not (dtype.itemsize or dtype is dtypes.STRING):
         return Opaque(f"a constant of {dtype}")
+    return _decode_as(tensor, dtype)
+
+
+def decode_narrow(tensor: Message) -> Array:
+    """Return the packed bytes of a tensor whose dtype is among NARROW. TensorFlow gives each element a byte."""
+    bits = dtypes.PACKED[NARROW[tensor.dtype % REFERENCE]].bits
+    elements = _decode_as(tensor, dtypes.UINT8).reshape(-1, 1)
+    return np.packbits(np.unpackbits(elements, axis=1, count=bits, bitorder="little"), bitorder="little")
+
+
+def _decode_as(tensor: Message, dtype: DType) -> Array:
     shape = _sizes(tensor)
     if tensor.tensor_shape.unknown_rank or len(shape) > MAX_RANK or min(shape, default=0) < 0:
         raise InvalidArgumentError(f"a constant needs a known shape of rank {MAX_RANK} or less, not {shape}")
-    within(
-        math.prod(filter(None, shape)) * dtype.numpy.itemsize,
-        MAX_CONSTANT_BYTES,
-        "its constant expands",
-    )
+    within(math.prod(filter(None, shape)) * dtype.numpy.itemsize, MAX_CONSTANT_BYTES, "its constant expands")
     size, content = math.prod(shape), tensor.tensor_content
     if content and dtype is dtypes.STRING:
         values = _unpack_strings(content, size)
@@ -120,7 +128,7 @@ def _repeat_last(values: Array, size: int) -> Array:
 def _listed_values(tensor: Message, dtype: DType) -> Array:
     if dtype is dtypes.STRING:
         return np.array(list(tensor.string_val), object)
-    if dtype.name.startswith("float8"):
+    if tensor.float8_val and dtype.itemsize == 1:
         return np.frombuffer(tensor.float8_val, dtype.numpy)
     field, stored = _VALUE_FIELDS.get(dtype.name, ("int_val", dtype.numpy))
     given_as = np.int64 if field in ("int_val", "half_val") else stored

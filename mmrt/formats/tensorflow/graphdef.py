@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -9,16 +10,17 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from mmrt import dtypes
 from mmrt._core import Allocation
 from mmrt._proto import Message
 from mmrt.dtypes import DType
 from mmrt.errors import DataLossError, InvalidArgumentError, NotFoundError, ResourceExhaustedError
 from mmrt.formats.listed import ListedPackage, copied, from_array, reading, require_readable, unreadable
-from mmrt.formats.messages import parse_binary, parse_text
 from mmrt.formats.mistakes import TEXT_REACH, TEXT_START
 from mmrt.formats.opened import Opened
-from mmrt.graph.graphdef import check_size, decode_dtype, decode_tensor
-from mmrt.graph.schema import GraphDef
+from mmrt.formats.tensorflow.messages import parse_binary, parse_text
+from mmrt.formats.tensorflow.schema import NARROW, REFERENCE, GraphDef
+from mmrt.formats.tensorflow.tensors import check_size, decode_dtype, decode_narrow, decode_tensor
 from mmrt.storage import forms
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.package import GRAPH, SERVING, Entry, IndexedPackage, Package
@@ -75,16 +77,19 @@ def named_nodes(graph: Message) -> Iterator[tuple[str, Message]]:
 
 
 def constants(opened: Opened, graph: Message) -> dict[str, Entry]:
-    entries = {}
+    entries, reason = {}, "it is a constant inside a graph"
     for name, node in named_nodes(graph):
         if node.op == "Const" and "value" in node.attr:
             stored = node.attr["value"].tensor
             shape = tuple(dim.size for dim in stored.tensor_shape.dim)
-            if not isinstance(dtype := decode_dtype(stored.dtype), DType):
+            if (kind := NARROW.get(stored.dtype % REFERENCE)) is not None:
+                nbytes, fill = dtypes.PACKED[kind].nbytes(math.prod(shape)), from_array(partial(decode_narrow, stored))
+                described = {"type": kind, "shape": list(shape)}
+                entries[name] = copied(opened, name, dtypes.UINT8, (nbytes,), reason, fill, described)
+            elif not isinstance(dtype := decode_dtype(stored.dtype), DType):
                 entries[name] = unreadable(opened, name, shape, f"of TensorFlow's dtype number {stored.dtype}")
             elif dtype.itemsize:
-                fill = from_array(partial(decode_tensor, stored))
-                entries[name] = copied(opened, name, dtype, shape, "it is a constant inside a graph", fill)
+                entries[name] = copied(opened, name, dtype, shape, reason, from_array(partial(decode_tensor, stored)))
     return entries
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ntpath
 
 from mmrt._proto import message_classes
-from mmrt.formats.bundle import read_prefix
-from mmrt.formats.messages import parse
 from mmrt.formats.opened import Opened
+from mmrt.formats.tensorflow.checkpoint import read_prefix
+from mmrt.formats.tensorflow.messages import parse
 from mmrt.storage.package import Package
 
 _State = message_classes({"CheckpointState": "1:model_checkpoint_path:string"})["CheckpointState"]

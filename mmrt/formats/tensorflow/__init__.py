@@ -1,0 +1,1 @@
+"""TensorFlow's files: frozen graphs, memmapped packages, checkpoints and SavedModels."""
