@@ -13,7 +13,7 @@ from mmrt.graph.node import Shape
 from mmrt.ops import registry
 from mmrt.runtime import needs, plan_store
 from mmrt.runtime.source import Source
-from mmrt.storage.package import IndexedPackage, Package
+from mmrt.storage.package import Package
 from mmrt.text import count_of, printable, size_of, table
 
 _LISTED = 20  # tensors, unless all are asked for
@@ -40,7 +40,7 @@ def describe(package: Package) -> dict[str, Any]:
     }
     if frontends.has_graph(package):
         source = Source(package)
-        graph = (isinstance(package, IndexedPackage) and plan_store.read(package)) or source.prepare_whole()
+        graph = plan_store.read(package) or source.prepare_whole()
         facts["inputs"] = [
             {"name": graph.names.of(ref), "dtype": dtype and dtype.name, "shape": shape}
             for ref, (dtype, shape) in graph.inputs().items()
@@ -73,7 +73,7 @@ def _remark_on_graph(package: Package) -> str:
     if not frontends.has_graph(package):
         return ""
     try:
-        graph = (isinstance(package, IndexedPackage) and plan_store.read(package)) or Source(package).prepare_whole()
+        graph = plan_store.read(package) or Source(package).prepare_whole()
         with plan_store.relying_on(package.path, (Error,)):
             missing = needs.missing_ops(graph)
     except Error as error:

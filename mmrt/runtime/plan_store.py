@@ -25,13 +25,12 @@ from mmrt.ops import registry
 from mmrt.ops.windows import Sliding
 from mmrt.runtime.program_store import PREPARED, SMALL_CONSTANTS
 from mmrt.storage.forms import SIGNATURES, conforms
-from mmrt.storage.package import IndexedPackage
+from mmrt.storage.package import IndexedPackage, Package
 
 
-def read(package: IndexedPackage) -> Graph | None:
+def read(package: Package) -> Graph | None:
     """Return the prepared graph that `package` stores, if it has one that this version can use."""
-    section = package.section(PREPARED)
-    if section is None:
+    if not isinstance(package, IndexedPackage) or (section := package.section(PREPARED)) is None:
         return None
     package.section(SMALL_CONSTANTS)  # checked too, as shapes and axes are among them
     file = package.file

@@ -10,9 +10,10 @@ import numpy as np
 
 from mmrt import dtypes
 from mmrt._core import MAX_RANK
-from mmrt._proto import Message, varints
+from mmrt._proto import Message
 from mmrt.dtypes import Array, DType
 from mmrt.errors import InvalidArgumentError
+from mmrt.formats import bundle
 from mmrt.formats.tensorflow.schema import NARROW, REFERENCE
 from mmrt.graph.node import FunctionName, Opaque, Shape
 from mmrt.limits import MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES, MAX_NODES, within
@@ -102,7 +103,10 @@ def _decode_as(tensor: Message, dtype: DType) -> Array:
     within(math.prod(filter(None, shape)) * dtype.numpy.itemsize, MAX_CONSTANT_BYTES, "its constant expands")
     size, content = math.prod(shape), tensor.tensor_content
     if content and dtype is dtypes.STRING:
-        values = _unpack_strings(content, size)
+        try:
+            values = bundle.split(content, size, gap=0)
+        except ValueError:
+            raise InvalidArgumentError(f"a string constant does not hold the {size} strings of its shape") from None
     elif content:
         if len(content) != size * dtype.itemsize:
             raise InvalidArgumentError(f"{dtype}{shape} needs {size * dtype.itemsize} bytes, but has {len(content)}")
@@ -136,15 +140,3 @@ def _listed_values(tensor: Message, dtype: DType) -> Array:
     if values.nbytes % dtype.itemsize:
         raise InvalidArgumentError(f"a {dtype} constant has half a value")
     return values.view(dtype.numpy)
-
-
-def _unpack_strings(content: bytes, count: int) -> Array:
-    """Split `count` varint lengths, followed by the strings that they measure."""
-    try:
-        lengths, position = varints(content, 0, count)
-    except ValueError:
-        lengths, position = [], -1
-    if position + sum(lengths) != len(content):
-        raise InvalidArgumentError(f"a string constant does not hold the {count} strings that its shape promises")
-    ends = position + np.cumsum(lengths, dtype=np.int64)
-    return np.array([content[end - length : end] for end, length in zip(ends, lengths, strict=True)], object)
