@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from typing import Any
 
+import xxhash
+
 from mmrt._core import Guard, find_index
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError, NotFoundError
 from mmrt.formats.opened import Mode, Opened, open_source
-from mmrt.formats.origin import Origin, identity_of
 from mmrt.storage.package import IndexedPackage, Package
 
 
@@ -71,6 +72,28 @@ def open_expecting(
         options = mode, offset, length, huge_pages, stage, verify
         package.origin = Origin(location or absolute(opened.path), options, staged or identity_of(package))
     return package
+
+
+class Origin:
+    """Where a package came from, which is all that its pickle holds. `options` are those of `open`, in order."""
+
+    __slots__ = ("identity", "location", "options")
+
+    def __init__(self, location: str, options: tuple[Any, ...], identity: str) -> None:
+        self.location, self.options, self.identity = location, options, identity
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from mmrt.formats.origin import reopen  # which a first answer does without
+
+        return reopen, (self.location, self.options, self.identity)
+
+
+def identity_of(package: Package) -> str:
+    """Return its content id, or else the size and modification time that its files had when they were opened."""
+    if (content_id := package.content_id) is not None:
+        return content_id
+    versions = [b"%d:%d" % (file.nbytes, file.root.modified) for file in package.files]
+    return xxhash.xxh3_128_hexdigest(b" ".join(versions))
 
 
 def is_url(source: Any) -> bool:
