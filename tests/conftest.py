@@ -1,4 +1,6 @@
 import itertools
+import os
+import tempfile
 import logging
 
 import numpy as np
@@ -13,9 +15,11 @@ _homes = itertools.count()
 
 @pytest.fixture(scope="session", autouse=True)
 def _spare_the_real_home(tmp_path_factory):
-    """For fixtures that outlive a test."""
-    with pytest.MonkeyPatch.context() as patch:
+    """For fixtures that outlive a test, and for a child that becomes another user and cannot reach `home`."""
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as open_to_all:
         patch.setenv("MMRT_STAGE", str(tmp_path_factory.mktemp("home")))
+        os.chmod(open_to_all, 0o1777)
+        patch.setenv("TMPDIR", open_to_all)
         yield
 
 

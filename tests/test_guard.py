@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import textwrap
 
 import numpy as np
@@ -301,9 +300,7 @@ def test_a_worker_that_drops_its_privileges_keeps_its_lease(model, other, leased
             os.write(1, outcome(lambda: package["w1"], want).encode()), os._exit(0)
         os.read(opened, 1), overwrite(), os.write(done, b"."), os.wait()
     """
-    with tempfile.TemporaryDirectory() as home:  # which that user can reach
-        os.chmod(home, 0o1777)
-        assert child(code, model, command, other, MMRT_STAGE=home).stdout == "right"
+    assert child(code, model, command, other).stdout == "right"
 
 
 TRUNCATE_INSIDE = """

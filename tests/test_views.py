@@ -133,13 +133,12 @@ def test_with_no_room_on_any_disk_views_keep_their_bytes_in_memory(path, lease, 
 
 
 @as_root
-def test_a_child_that_cannot_take_its_parents_lease_protects_its_views(path, tmp_path):
+def test_a_child_that_cannot_take_its_parents_lease_protects_its_views(path):
     require_lease(path)
     code = """
-        import mmrt, mmrt.storage.copies, mmrt.text, logging, os, resource, sys
+        import mmrt, os, sys
         view, file = mmrt.load(sys.argv[1])["w"], sys.argv[1]
         (forked, tell), (changed, done) = os.pipe(), os.pipe()
-        resource.setrlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))  # so that no home is left a copy
         os.seteuid(65534)
         if not os.fork():
             os.write(tell, b"."), os.read(changed, 1)

@@ -402,9 +402,12 @@ cdef int announce_now(void* folder) except -1:
 
 
 cdef announce(const char* folder):
-    from mmrt.storage import copies
+    try:
+        from mmrt.storage import copies
 
-    copies.announce(os.fsdecode(folder))
+        copies.announce(os.fsdecode(folder))
+    except ImportError:  # a process that has changed its user or its root may no longer reach Python's files
+        pass
 
 
 cdef class CopyRequest:
@@ -490,5 +493,7 @@ cdef void evict_in_python(Order* order, const char* home) noexcept nogil:
             from mmrt.storage import copies
 
             copies.make_room(os.fsdecode(home), order.size)
+        except ImportError:  # as in `announce`
+            pass
         except BaseException as error:
             (<CopyRequest>order.context).error = error

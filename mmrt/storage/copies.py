@@ -16,6 +16,7 @@ import fcntl
 import os
 import re
 import stat
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -23,6 +24,7 @@ from typing import NamedTuple
 
 from mmrt._core import Allocation, CopyRequest, EntryLock, MMapAllocation, free_room, homes
 from mmrt.errors import InvalidArgumentError
+from mmrt.text import printable, size_of
 
 STAGED = "staged"  # the purpose of a download, which serves on when its source is out of reach
 KEPT_UNUSED = 30 * 24 * 3600  # seconds
@@ -102,13 +104,10 @@ def hold(file: Allocation) -> None:
 
 def announce(folder: str) -> None:
     """Log a copy that this worker has made, and keep its home within bounds."""
-    import logging
-
-    from mmrt.text import printable, size_of
-
     if entry := _read(folder):
-        facts = printable(entry.source), entry.purpose, size_of(entry.nbytes), printable(folder)
-        logging.getLogger("mmrt").info("%s: made this host's copy (%s, %s) in %s", *facts)
+        if logging := sys.modules.get("logging"):  # else nobody is listening, and it is slow to import
+            facts = printable(entry.source), entry.purpose, size_of(entry.nbytes), printable(folder)
+            logging.getLogger("mmrt").info("%s: made this host's copy (%s, %s) in %s", *facts)
         if entry.nbytes >= _SMALL or entry.purpose == STAGED or _is_due(os.path.dirname(folder)):
             _trim(os.path.dirname(folder), 0, folder)
 
