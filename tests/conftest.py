@@ -1,7 +1,7 @@
 import itertools
+import logging
 import os
 import tempfile
-import logging
 
 import numpy as np
 import pytest
