@@ -72,7 +72,7 @@ def store(graph: Graph, writer: Writer, written: Offsets, with_layouts: bool, re
         number(ref)
     table |= {
         "tensor_types": [types.setdefault(graph.types.get(ref, UNKNOWN), len(types)) for ref in numbers],
-        "types": [_attr(each, arrays) for each in types],
+        "types": [[dtype and dtype.code, shape] for dtype, shape in types],
         "layouts": [[number(ref), stored] for ref, stored in layouts.items()],
         "kinds": [described for _, described in kinds.values()],
         "tensors": list(numbers),

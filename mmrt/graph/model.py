@@ -11,8 +11,6 @@ from mmrt.graph.node import TARGET, Node, Ref, Shape, tensor_name
 from mmrt.graph.types import TensorType
 from mmrt.storage.package import is_mapped
 
-Declared = tuple[DType | None, Shape | None]
-
 PLACEHOLDERS = frozenset(("Placeholder", "PlaceholderV2", "PlaceholderWithDefault"))
 
 
@@ -48,7 +46,7 @@ class Graph:
         """Return what each of these tensors of the source graph has become."""
         return [self.aliases.get(ref, ref) for ref in refs]
 
-    def inputs(self) -> dict[Ref, Declared]:
+    def inputs(self) -> dict[Ref, TensorType]:
         """Return the dtype and shape of each tensor of the source graph that has a placeholder here."""
         found = {name: declared(node) for name, node in self.nodes.items() if node.op in PLACEHOLDERS}
         fed = {name: ref for ref, (name, _) in self.aliases.items() if name in found and name == fed_name(ref)}
@@ -86,6 +84,6 @@ def fed_name(ref: Ref) -> str:
     return f"{tensor_name(ref)}#fed"
 
 
-def declared(placeholder: Node) -> Declared:
+def declared(placeholder: Node) -> TensorType:
     dtype, shape = placeholder.attrs.get("dtype"), placeholder.attrs.get("shape")
     return dtype if isinstance(dtype, DType) else None, shape if isinstance(shape, Shape) else None

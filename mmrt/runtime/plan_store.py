@@ -38,7 +38,7 @@ def read(package: Package) -> Graph | None:
         table = json.loads(bytes(section.raw()))
         kinds = [(op, {key: _attr(value, file) for key, value in attrs.items()}) for op, attrs in table["kinds"]]
         refs: list[Ref] = [(name, port) for name, port in table["tensors"]]
-        types = [(dtype, shape) for dtype, shape in _attr(table["types"], file)]
+        types = [(dtypes.BY_CODE.get(code), None if shape is None else Shape(shape)) for code, shape in table["types"]]
         nodes = {
             name: Node(name, kinds[kind][0], tuple([refs[i] for i in inputs]), kinds[kind][1], tuple(controls))
             for name, kind, inputs, controls in table["nodes"]

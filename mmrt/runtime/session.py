@@ -20,7 +20,7 @@ from mmrt.storage.package import Package
 if TYPE_CHECKING:
     from collections.abc import Hashable, Iterable, Iterator
 
-    from mmrt.graph.model import Declared
+    from mmrt.graph.types import TensorType
     from mmrt.runtime.op_segment import OpSegment
     from mmrt.runtime.signatures import Signature
     from mmrt.storage.env import Env
@@ -83,7 +83,7 @@ class Session:
         return self._runtime.instruction_set
 
     @property
-    def inputs(self) -> dict[str, Declared]:
+    def inputs(self) -> dict[str, TensorType]:
         """The dtype and shape of each placeholder, by tensor name. A size of -1 is any; None is unknown."""
         graph = self._model.graph
         return {graph.names.of(ref): declared for ref, declared in graph.inputs().items()}
