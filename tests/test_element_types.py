@@ -70,7 +70,7 @@ def test_an_unknown_dtype_in_a_package_is_damage_only_if_its_index_is(tmp_path):
     mmrt.save(path := tmp_path / "a", {"novel": np.ones(1), "w": np.ones(1)})
     data = bytearray(path.read_bytes())
     data[mmrt.open(path).index.offset + 36] = 200  # the first entry's dtype
-    with pytest.raises(errors.DataLossError, match="entry 0"):
+    with pytest.raises(errors.DataLossError, match="its index does not match its checksum"):
         mmrt.open(data)["novel"]
     package = mmrt.open(sealed(bytes(data)))
     assert package["w"].numpy().tolist() == [1]
