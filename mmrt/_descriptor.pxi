@@ -15,6 +15,9 @@ ctypedef struct Opening:
 cdef uint16_t turns[COUNTED_NUMBERS]
 
 
+cdef int MARKED = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_APPEND  # opens a file as `mark` would leave it
+
+
 cdef inline void mark(int fd) noexcept nogil:
     """Tell our read-only opening from the host's of the same file, by a flag that means nothing to a reader."""
     fcntl(fd, F_SETFL, O_APPEND | O_NONBLOCK)
@@ -28,11 +31,15 @@ cdef void keep_opening(Opening* opening, int fd) noexcept nogil:
     cdef struct_stat status
     if fd < 0 or fstat(fd, &status):
         opening.number = -1
-        return
+    else:
+        keep_known(opening, fd, flags_of(fd), &status)
+
+
+cdef void keep_known(Opening* opening, int fd, int flags, const struct_stat* status) noexcept nogil:
     if fd < COUNTED_NUMBERS:
         turns[fd] += 1
         opening.turn = turns[fd]
-    opening.flags, opening.device, opening.inode = flags_of(fd), status.st_dev, status.st_ino
+    opening.flags, opening.device, opening.inode = flags & (O_ACCMODE | O_APPEND), status.st_dev, status.st_ino
     opening.number = fd
 
 
@@ -62,6 +69,19 @@ cdef bint reopen(Opening* opening) noexcept nogil:
     replace_descriptor(fresh, opening.number)
     opening.flags = O_RDONLY | O_APPEND
     close(fresh)
+    return True
+
+
+cdef bint reopen_at(Opening* opening, const char* path, struct_stat* status) noexcept nogil:
+    """Do as `reopen` does in half its time, if `path` still names the file. The opening gets another number."""
+    cdef int fresh = c_open(path, MARKED)
+    if fresh < 0:
+        return False
+    if fstat(fresh, status) or <int64_t>status.st_dev != opening.device or <int64_t>status.st_ino != opening.inode:
+        close(fresh)
+        return False
+    close(opening.number)
+    keep_known(opening, fresh, MARKED, status)
     return True
 
 

@@ -2,12 +2,17 @@
 
 from posix.stdlib cimport posix_memalign
 
+cdef extern from "Python.h":
+    bytes PyUnicode_EncodeFSDefault(str)
+
 
 cdef object os_failure(int code, str action):
     return from_os_error(OSError(code, os.strerror(code)), action)
 
 
 cdef str describe_source(source):
+    if type(source) is str:
+        return source
     if isinstance(source, int):
         return f"descriptor {source}"
     try:
@@ -16,8 +21,8 @@ cdef str describe_source(source):
         raise InvalidArgumentError(f"expected a path or a file descriptor, got {type(source).__name__}") from None
 
 
-cdef int open_regular(source, str name, Py_ssize_t* size, int64_t* modified) except -1:
-    """Return a new descriptor for a path or descriptor that must be a regular file."""
+cdef int open_regular(source, str name, Py_ssize_t* size, int64_t* modified, Opening* kept=NULL) except -1:
+    """Return a new descriptor for a path or descriptor that must be a regular file. It is also put in `kept`."""
     cdef int fd, code = 0
     cdef struct_stat status
     cdef bytes encoded
@@ -26,13 +31,13 @@ cdef int open_regular(source, str name, Py_ssize_t* size, int64_t* modified) exc
         fd = fcntl(<int>source if 0 <= source < 2**31 else -1, F_DUPFD_CLOEXEC, 0)
         code = errno
     else:
-        encoded = os.fsencode(name)
+        encoded = PyUnicode_EncodeFSDefault(name)
         if b"\0" in encoded:
             raise InvalidArgumentError(f"the path {name!r} holds a NUL character")
         path = encoded
         while True:
             with nogil:
-                fd = c_open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)  # a FIFO would otherwise wait for a writer
+                fd = c_open(path, MARKED)  # without O_NONBLOCK, a FIFO would wait for a writer
                 code = errno
                 if fd >= 0 or code != EAGAIN or stat(path, &status) or not S_ISREG(status.st_mode):
                     break
@@ -44,6 +49,8 @@ cdef int open_regular(source, str name, Py_ssize_t* size, int64_t* modified) exc
         code = errno if fstat(fd, &status) else 0
     if not code and S_ISREG(status.st_mode):
         size[0], modified[0] = status.st_size, modified_ns(&status)
+        if kept:
+            keep_known(kept, fd, flags_of(fd) if isinstance(source, int) else MARKED, &status)
         return fd
     close(fd)
     if code:
@@ -81,10 +88,7 @@ cdef class MMapAllocation(Allocation):
         cdef Py_ssize_t size
         name = self.name = describe_source(path_or_fd)
         cdef bint borrowed = isinstance(path_or_fd, int)
-        cdef int fd = open_regular(path_or_fd, name, &size, &self.modified)
-        if not borrowed:
-            mark(fd)
-        keep_opening(&self.file, fd)
+        cdef int fd = open_regular(path_or_fd, name, &size, &self.modified, &self.file)
         if size == 0:
             raise InvalidArgumentError(f"{name} is empty (0 bytes). Was its download or copy interrupted?")
         length = check_range(offset, length, size, name)
@@ -111,9 +115,10 @@ cdef class MMapAllocation(Allocation):
         self.data, self.nbytes = <char*>mapping + slack, length
         self.writable, self.immutable = map_private, not map_private
         if guarded:
-            self.start_watching(self.offset - slack)
+            self.start_watching(self.offset - slack, None if borrowed else PyUnicode_EncodeFSDefault(name))
 
-    cdef start_watching(self, int64_t offset):
+    cdef start_watching(self, int64_t offset, bytes path):
+        cdef const char* named = NULL if path is None else <const char*>path
         cdef Watch wanted
         memset(&wanted, 0, sizeof(wanted))
         self.homes = list_homes()
@@ -121,7 +126,7 @@ cdef class MMapAllocation(Allocation):
         wanted.start, wanted.span, wanted.offset = <char*>self.mapping, self.mapped, offset
         wanted.private, wanted.huge_pages, wanted.may_lease = self.writable, self.huge_pages, leases_are_allowed()
         with nogil:
-            self.watch = start_watch(&wanted)
+            self.watch = start_watch(&wanted, named)
         if not self.watch:
             raise MemoryError
         if self.watch.stamp.size < offset + <int64_t>self.mapped:

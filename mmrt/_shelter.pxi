@@ -5,6 +5,7 @@
 cdef enum:
     SLOW_DISK = 100_000_000  # bytes a second, a little under a cloud's cheapest volume
     RELATIME_S = 24 * 3600  # how old Linux lets a time of access grow
+    ASK_AGAIN_NS = 10_000_000_000  # how long the kernel's setting is taken to stay as it was
     SMALL_FILE = 64 << 20  # no disk takes long over one, so the kernel is not asked how long it waits
 
 
@@ -31,18 +32,28 @@ cdef int protect(MMapAllocation file) except -1:
     return 0
 
 
+cdef int64_t lease_seconds = 0, lease_asked = 0
+
+
+cdef bint fits_in_lease(int64_t nbytes) noexcept:
+    """A lease is enough if the file can be read in the time that a writer waits. Asking that costs a third of an open."""
+    global lease_seconds, lease_asked
+    if not lease_seconds or coarse_ns() - lease_asked >= ASK_AGAIN_NS:
+        lease_seconds, lease_asked = lease_break_ns() // 1_000_000_000, coarse_ns()
+    return nbytes <= lease_seconds * SLOW_DISK
+
+
 cpdef bint is_at_risk(MMapAllocation file) except -1:
     """Say whether a writer could change the bytes under a view of this mapping."""
     cdef Watch* watch = file.watch
     cdef struct_stat status
-    if not watch or watch.state == PRESERVED or is_shielded(watch) and watch.span <= SMALL_FILE:
+    if not watch or watch.state == PRESERVED or is_shielded(watch) and (watch.span <= SMALL_FILE or fits_in_lease(watch.span)):
         return False
     cdef int fd = file.descriptor()
     if fd < 0 or fstat(fd, &status):
         return watch.state != PRESERVED
-    if is_shielded(watch):  # a lease is enough if the file can be read in the time that a writer waits
-        if min(<int64_t>watch.span, status.st_blocks * 512) <= lease_break_ns() // 1_000_000_000 * SLOW_DISK:
-            return False
+    if is_shielded(watch) and fits_in_lease(status.st_blocks * 512):  # it has holes
+        return False
     if not status.st_nlink and watch.local:  # nobody can open it
         return False
     return not (is_read_only_by_design(file_system(fd)) or watch.overlaid and lies_in_lower_layer(fd))

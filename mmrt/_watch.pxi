@@ -55,10 +55,14 @@ cdef bint read_stamp(int fd, Stamp* stamp) noexcept nogil:
     if fstat(fd, &status):
         memset(stamp, 0, sizeof(Stamp))  # as on a stale NFS handle
         return False
-    stamp.device, stamp.inode, stamp.size = status.st_dev, status.st_ino, status.st_size
-    stamp.modified, stamp.changed = modified_ns(&status), changed_ns(&status)
-    stamp.labels = status.st_mode ^ <int64_t>status.st_nlink << 16 ^ <int64_t>status.st_uid << 24 ^ <int64_t>status.st_gid << 40
+    fill_stamp(stamp, &status)
     return True
+
+
+cdef void fill_stamp(Stamp* stamp, struct_stat* status) noexcept nogil:
+    stamp.device, stamp.inode, stamp.size = status.st_dev, status.st_ino, status.st_size
+    stamp.modified, stamp.changed = modified_ns(status), changed_ns(status)
+    stamp.labels = status.st_mode ^ <int64_t>status.st_nlink << 16 ^ <int64_t>status.st_uid << 24 ^ <int64_t>status.st_gid << 40
 
 
 cdef inline bint same_stamp(const Stamp* a, const Stamp* b) noexcept nogil:
@@ -70,8 +74,9 @@ cdef inline bint has_stamp(int fd, const Stamp* stamp) noexcept nogil:
     return read_stamp(fd, &seen) and same_stamp(&seen, stamp)
 
 
-cdef Watch* start_watch(const Watch* wanted) noexcept nogil:
-    """`wanted` is zero, but for what describes the mapping, and `may_lease`."""
+cdef Watch* start_watch(const Watch* wanted, const char* path) noexcept nogil:
+    """`wanted` is zero, but for what describes the mapping, and `may_lease`. `path` is the file's, or NULL."""
+    cdef struct_stat status
     pthread_mutex_lock(&registry)
     global watches, spare_watches
     cdef Watch* watch = spare_watches
@@ -88,8 +93,11 @@ cdef Watch* start_watch(const Watch* wanted) noexcept nogil:
     cdef uint32_t kind = file_system(fresh.file.number)
     fresh.next, fresh.note, fresh.local, fresh.overlaid = watch.next, -1, is_local(kind), is_overlay(kind)
     watch[0] = fresh
-    watch.may_lease = watch.may_lease and reopen(watch.file)
-    read_stamp(watch.file.number, &watch.stamp)
+    if watch.may_lease and watch.local and path and reopen_at(watch.file, path, &status):  # local inodes tell files apart
+        fill_stamp(&watch.stamp, &status)
+    else:
+        watch.may_lease = watch.may_lease and reopen(watch.file)
+        read_stamp(watch.file.number, &watch.stamp)
     watch.opened = watch.stamp.changed
     atomic_store(&watch.state, WATCHED, RELEASE)
     try_lease(watch)

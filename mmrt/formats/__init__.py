@@ -101,7 +101,7 @@ def is_url(source: Any) -> bool:
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
-    name = os.fsdecode(path)
+    name = path if type(path) is str else os.fsdecode(path)
     return name if name.startswith("/") else os.path.join(os.getcwd(), name)
 
 

@@ -14,6 +14,7 @@ from mmrt.storage.package import WORTH_SHARING
 
 Mode = Literal["auto", "map", "copy"]
 
+_PATHS = str, os.PathLike
 _ON_REQUEST = "a copy was asked for"
 
 
@@ -124,9 +125,9 @@ def check_copy_allowed(mode: Mode, what: str, reason: str) -> None:
 def open_source(source: Any, mode: Mode, offset: int, length: int | None, huge_pages: bool) -> Opened:
     if mode not in ("auto", "map", "copy"):
         raise InvalidArgumentError(f"mode is 'auto', 'map' or 'copy', not {mode!r}")
-    has_path = isinstance(source, str | os.PathLike)
+    has_path = isinstance(source, _PATHS)
     if has_path:
-        path = os.fsdecode(source)
+        path = source if type(source) is str else os.fsdecode(source)
         file = _from_file(path, path, mode, offset, length, huge_pages)
     elif type(source) is int or isinstance(source, io.FileIO | io.BufferedReader | io.BufferedRandom):
         descriptor = source if isinstance(source, int) else source.fileno()
