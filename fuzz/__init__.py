@@ -18,7 +18,9 @@ from types import ModuleType
 
 from mmrt.errors import Error
 
-TARGETS = [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+TARGETS = [
+    module.name for module in pkgutil.iter_modules(__path__) if not (module.name.startswith("_") or module.ispkg)
+]
 
 
 def load(name: str) -> ModuleType:

@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 import mmrt
 from mmrt.errors import Error
 from mmrt.formats.bundle import array_of
+from tests.support.forged import SEPARATOR, joined, zipped
 
 TENSORS = {
     "layer/w": np.arange(6, dtype=np.float32).reshape(2, 3),
@@ -20,7 +21,6 @@ TENSORS = {
     "step": np.array(7),
     "none": np.zeros((0, 2), np.float16),
 }
-SEPARATOR = b"\n-8<-\n"  # between the names and the contents of an input that stands for several files
 
 
 def use(source: Any) -> None:
@@ -38,10 +38,6 @@ def use(source: Any) -> None:
             array.tobytes()
 
 
-def joined(*parts: bytes) -> bytes:
-    return SEPARATOR.join(parts)
-
-
 def write_files(data: bytes, folder: Path, *names: str) -> None:
     for name, content in zip(names, data.split(SEPARATOR) + [b""] * len(names), strict=False):
         (folder / name).unlink(missing_ok=True)  # as truncating a file makes ext4 write it out
@@ -52,13 +48,6 @@ def members_of(archive: bytes) -> bytes:
     """Return an archive as an input in which a member can change its size."""
     with zipfile.ZipFile(io.BytesIO(archive)) as opened:
         return joined(b"", *(part for name in opened.namelist() for part in (name.encode(), opened.read(name))))
-
-
-def zipped(members: Mapping[str, bytes], compression: int = zipfile.ZIP_STORED) -> bytes:
-    with zipfile.ZipFile(stream := io.BytesIO(), "w") as archive:
-        for name, content in members.items():
-            archive.writestr(zipfile.ZipInfo(name), content, compression)
-    return stream.getvalue()
 
 
 @contextmanager

@@ -6,10 +6,11 @@ from unittest import mock
 
 import numpy as np
 
-from fuzz._weights import SEPARATOR, TENSORS, joined, use, write_files
+from fuzz._weights import TENSORS, use, write_files
 from mmrt.formats.tensorflow import table
 from mmrt.formats.tensorflow.checkpoint import INDEX_MESSAGES
-from tests import saved_models
+from tests.support import saved_models
+from tests.support.forged import SEPARATOR, joined
 
 FILES = "model.index", "model.data-00000-of-00002", "model.data-00001-of-00002", "checkpoint"
 STATE = b'model_checkpoint_path: "/runs/model"\nall_model_checkpoint_paths: "model"\n'

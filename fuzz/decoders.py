@@ -11,7 +11,7 @@ from benchmarks.builder import Builder
 from fuzz._graphs import on_a_small_machine
 from mmrt.ops.audio import encode_wav
 from mmrt.ops.serialising import _serialised
-from tests.external.cases import Draw, codecs
+from tests.support.cases import Draw, codecs
 
 EXTERNAL = True
 

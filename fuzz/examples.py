@@ -8,7 +8,7 @@ import numpy as np
 
 from mmrt.errors import InvalidArgumentError
 from mmrt.ops._examples import columns
-from tests.examples import message
+from tests.support.examples import message
 
 _KEYS = [b"s", b"f", b"i", b"", b"s"]
 _DEFAULTS = np.array([b"", b"a"], object), np.float32([1, 2]), np.int64([1, 2])

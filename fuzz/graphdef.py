@@ -15,10 +15,9 @@ from fuzz._graphs import Editor, edited, on_a_small_machine, parsed, use, use_co
 from mmrt.errors import Error
 from mmrt.formats.tensorflow.meta_graph import MESSAGES
 from mmrt.graph.node import Shape
-from tests.random_programs import program
-from tests.saved_models import write_bundle, write_saved_model
-from tests.test_control_flow import Functional, counting_to, loop_v1
-from tests.test_saved_models import strings, with_saver
+from tests.support.control_flow import Functional, counting_to, loop_v1
+from tests.support.random_programs import program
+from tests.support.saved_models import strings, with_saver, write_bundle, write_saved_model
 
 VARIABLES = {"kernel": np.ones((2, 2), np.float32), "calls": np.int32(5)}
 ASSET = "words.txt", b"a\nb\n"

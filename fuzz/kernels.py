@@ -18,9 +18,9 @@ from mmrt.errors import Error
 from mmrt.executor._executor import instruction_sets
 from mmrt.frontends.tensorflow.decode import decode_nodes
 from mmrt.graph.model import declared
-from tests.random_graphs import GENERATORS, Case
 from tests.support import by_definition
-from tests.test_native import against_a_wall
+from tests.support.programs import against_a_wall
+from tests.support.random_graphs import GENERATORS, Case
 
 _TOUCHY = {"Div", "RealDiv", "Reciprocal", "Inv", "Pow", "Log", "Sqrt", "Rsqrt"}
 _UNARY = "Abs Neg Square Sqrt Rsqrt Reciprocal Inv Exp Log Erf Erfc Relu6 LeakyRelu AddN Selu Softsign"

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fuzz._weights import TENSORS, joined, use, write_files
+from fuzz._weights import TENSORS, use, write_files
+from tests.support.forged import joined
 
 EXTERNAL = True
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 import mmrt
-from fuzz._weights import SEPARATOR, TENSORS, as_archive, members_of, use, zipped
+from fuzz._weights import TENSORS, as_archive, members_of, use
+from tests.support.forged import SEPARATOR, zipped
 
 
 def _npy(array: np.ndarray, version: tuple[int, int] = (1, 0)) -> bytes:

@@ -2,11 +2,11 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from importlib import import_module
 from itertools import islice
 from pathlib import Path
 
 from fuzz._graphs import edited, on_a_small_machine, use, use_converted
+from tests.support import cases
 
 EXTERNAL = True
 _LARGEST_SEED = 8192
@@ -16,7 +16,7 @@ def cases_of(wanted: Callable[[str], bool], count: int) -> Iterator[bytes]:
     """Yield a few small graphs for each op that is `wanted`."""
     import tensorflow as tf
 
-    cases = import_module("tests.external.test_against_tensorflow")
+    cases.import_all()
 
     def graph_of(op: str, seed: int) -> bytes:
         with tf.Graph().as_default() as graph:

@@ -15,13 +15,13 @@ import mmrt
 from benchmarks.builder import Builder
 from fuzz import _graphs, graphdef
 from fuzz._graphs import FLOATS, Editor, on_a_small_machine, use
-from fuzz._sections import edited, input_for, random_packages, replaced
+from fuzz._sections import edited, random_packages
 from mmrt.cli.inspection import describe
 from mmrt.graph.node import Shape
 from mmrt.runtime.program_store import PREPARED, PROGRAMS
 from mmrt.storage.package import SERVING
-from tests.saved_models import write_saved_model
-from tests.test_saved_models import strings, with_saver
+from tests.support.forged import input_for, replaced
+from tests.support.saved_models import strings, with_saver, write_saved_model
 
 
 def _saved_models(folder: Path) -> Iterator[Path]:

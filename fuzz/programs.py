@@ -9,9 +9,10 @@ import numpy as np
 
 import mmrt
 from fuzz._graphs import Editor, example, for_at_most, on_a_small_machine
-from fuzz._sections import edited, input_for, random_packages, replaced
+from fuzz._sections import edited, random_packages
 from mmrt.executor._executor import instruction_sets
 from mmrt.runtime.program_store import ANY_THREADS, PROGRAMS
+from tests.support.forged import input_for, replaced
 
 THREADS = 2
 

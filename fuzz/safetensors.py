@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from fuzz._weights import SEPARATOR, TENSORS, joined, use, write_files
+from fuzz._weights import TENSORS, use, write_files
 from tests.support import write_safetensors
+from tests.support.forged import SEPARATOR, joined
 
 
 def seeds(folder: Path) -> Iterator[bytes]:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fuzz._weights import SEPARATOR, as_archive, members_of, use
+from fuzz._weights import as_archive, members_of, use
+from tests.support.forged import SEPARATOR
 
 EXTERNAL = True
 

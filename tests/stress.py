@@ -23,7 +23,7 @@ import mmrt
 from benchmarks.builder import Builder
 from mmrt.errors import Error
 from mmrt.graph.node import Shape
-from tests.disruption import Child
+from tests.support.disruption import Child
 
 WIDTH, VERSIONS = 128, (1, 2, 3)
 PATIENCE = 6000  # hundredths of a second, counted and not timed, so that a stopped machine is no hang

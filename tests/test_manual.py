@@ -9,8 +9,8 @@ import pytest
 
 import mmrt.torch
 from docs import op_table
-from tests.manual import PAGES, follow, plain_blocks
 from tests.support import ROOT
+from tests.support.manual import PAGES, follow, plain_blocks
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if plain_blocks(page)])

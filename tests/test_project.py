@@ -6,6 +6,7 @@ import sys
 
 import mmrt
 from tests.support import ROOT, python
+from tests.support.includes import needs_of_includes
 
 LAYERS = [
     "errors",
@@ -49,17 +50,28 @@ def test_a_module_imports_only_from_its_own_layer_and_those_before_it():
             continue
         imports = re.findall(r"^\s*from mmrt(?:\.(\w+)\S* c?import| import ([\w, ]+))", path.read_text(), re.MULTILINE)
         used = {name for module, names in imports for name in (module or names).split(", ")}
-        assert used <= set(LAYERS[: LAYERS.index("_core" if path.suffix == ".pxi" and own[0] == "_" else own) + 1]), (
-            path
-        )
+        assert used <= set(LAYERS[: LAYERS.index("_core" if own == "core" else own) + 1]), path
 
 
 def test_every_lock_and_compiled_context_manager_is_one_that_ctrl_c_cannot_leak():
-    """See mmrt/_lock.pxi."""
+    """See mmrt/core/lock.pxi."""
     for path in (ROOT / "mmrt").rglob("*.p[yx]*"):
-        if path.suffix in (".py", ".pyx", ".pxi") and path.name != "_lock.pxi":
+        if path.suffix in (".py", ".pyx", ".pxi") and path.name != "lock.pxi":
             assert not re.search(r"threading\.Lock|RLock|\ballocate_lock", path.read_text()), path
             assert path.suffix == ".py" or "def __enter__" not in path.read_text(), path
+
+
+def test_each_include_names_the_others_that_it_uses():
+    for path, needs in needs_of_includes():
+        stated = re.search(r"^# Uses .*\n(#   .*\n)*", path.read_text(), re.MULTILINE)
+        assert stated and set(re.findall(r"\w+\.pxi", stated[0])) == set(needs), (path, needs)
+
+
+def test_the_fuzzer_shares_only_the_tests_support_and_no_test_imports_it():
+    for path in (ROOT / "tests").rglob("*.py"):
+        assert not re.search(r"^\s*(from|import) fuzz", path.read_text(), re.MULTILINE), path
+    for path in (ROOT / "fuzz").glob("*.py"):
+        assert set(re.findall(r"\btests\.(\w+)", path.read_text())) <= {"support"}, path
 
 
 def test_every_public_name_resolves():

@@ -48,9 +48,9 @@ class ProgramCache:
     @property
     def programs(self) -> dict[bytes, Program | Plan]: ...
 
-SHORTCUTS: dict[str, int]
+SCALAR_OPS: dict[str, int]
 
-class Shortcut:
+class ScalarKernel:
     def __init__(self, op: str, index: int = 0, count: int = 0, any_tensor: bool = False) -> None: ...
     @property
     def inputs(self) -> int: ...
@@ -65,7 +65,7 @@ class Call:
         frees: Iterable[int],
         guards: Iterable[int],
         takes: int | None = None,
-        shortcut: Shortcut | None = None,
+        scalar: ScalarKernel | None = None,
     ) -> None: ...
     @property
     def kernel(self) -> ProgramCache | Loop | _Function[..., Any] | None: ...
@@ -89,11 +89,11 @@ class Feed:
     ) -> None: ...
 
 class Callable:
-    routine: Plan
+    plan: Plan
     def __init__(
         self,
         runtime: Runtime,
-        routine: Plan,
+        plan: Plan,
         feeds: Iterable[Feed],
         arrange: _Function[[Iterator[Any]], Any] | None,
         path: str,

@@ -33,22 +33,22 @@ cdef class Callable:
     """A plan for fixed fetches and feeds. Call it with one value per feed."""
 
     cdef Runtime runtime
-    cdef public Plan routine
+    cdef public Plan plan
     cdef tuple feeds
     cdef object arrange, __weakref__
     cdef str path
     cdef Guard guard
 
-    def __cinit__(self, Runtime runtime not None, Plan routine not None, feeds, arrange, str path, Guard guard not None):
+    def __cinit__(self, Runtime runtime not None, Plan plan not None, feeds, arrange, str path, Guard guard not None):
         self.guard = guard
-        self.runtime, self.routine, self.feeds, self.arrange, self.path = runtime, routine, tuple(feeds), arrange, path
+        self.runtime, self.plan, self.feeds, self.arrange, self.path = runtime, plan, tuple(feeds), arrange, path
 
     def __call__(self, *values):
         return self.run(values, None)
 
     def close(self):
         """Let go of the plan, and with it of the mapping. A run in progress has its own hold on both."""
-        self.routine, self.guard = Plan((), [], ()), Guard()
+        self.plan, self.guard = Plan((), [], ()), Guard()
 
     def profile(self, *values):
         """Run once, and return (label, seconds, floating-point operations, is native) for each step."""
@@ -59,7 +59,7 @@ cdef class Callable:
     cdef run(self, tuple values, list timings):
         if self.runtime.closed:
             raise FailedPreconditionError(f"the Session of {self.path} is closed")
-        cdef Plan routine = self.routine  # another thread may replace these
+        cdef Plan plan = self.plan  # another thread may replace these
         cdef Guard guard = self.guard
         for value in values:
             if root_of(value) is not None:  # a feed that is mapped too
@@ -67,11 +67,11 @@ cdef class Callable:
                 break
         guard.enter()
         try:
-            return self.run_guarded(routine, values, timings)
+            return self.run_guarded(plan, values, timings)
         finally:
             guard.leave()
 
-    cdef inline run_guarded(self, Plan routine, tuple values, list timings):
+    cdef inline run_guarded(self, Plan plan, tuple values, list timings):
         if len(values) != len(self.feeds):
             raise InvalidArgumentError(f"this callable takes {len(self.feeds)} feeds, but was given {len(values)}")
         cdef list inputs = list(values)
@@ -83,7 +83,7 @@ cdef class Callable:
                 inputs[position] = feed.convert(inputs[position])
         cdef list results
         try:
-            results = routine.run(inputs, timings)
+            results = plan.run(inputs, timings)
             for position in range(len(results)):
                 if results[position] is None:
                     raise InvalidArgumentError(f"fetch {position} lies on a branch that was not taken")

@@ -1,5 +1,5 @@
 # Plan: calls in order. A branch is calls that may be skipped, and a loop is a call that repeats a plan.
-# Uses step.pxi: allocate; program_cache.pxi: NO_VALUE, ProgramCache; scalars.pxi: Shortcut.
+# Uses step.pxi: allocate; program_cache.pxi: NO_VALUE, ProgramCache; scalars.pxi: ScalarKernel.
 
 
 cdef ssize* terminated(values) except NULL:
@@ -26,13 +26,13 @@ cdef class Call:
     cdef ssize* frees
     cdef ssize* predicates
     cdef ssize count, donated
-    cdef Shortcut shortcut
+    cdef ScalarKernel scalar
 
-    def __cinit__(self, kernel, str label, reads, writes, frees, predicates, donated=None, Shortcut shortcut=None):
+    def __cinit__(self, kernel, str label, reads, writes, frees, predicates, donated=None, ScalarKernel scalar=None):
         self.kernel, self.label, self.count = kernel, label, len(reads)
         self.donated = donated if donated in range(self.count) else -1
-        if shortcut is not None and shortcut.inputs == self.count and [output for output, _ in writes] == [0]:
-            self.shortcut = shortcut
+        if scalar is not None and scalar.inputs == self.count and [output for output, _ in writes] == [0]:
+            self.scalar = scalar
         self.reads, self.frees, self.predicates = terminated(reads), terminated(frees), terminated(predicates)
         self.writes = terminated([number for pair in writes for number in pair])
 
@@ -62,8 +62,8 @@ cdef class Call:
                     slots[self.writes[1]] = slots[self.reads[position]]
                     break
             return self.release(slots)
-        if self.shortcut is not None:
-            result = self.shortcut.run(slots[self.reads[0]], slots[self.reads[self.count - 1]])
+        if self.scalar is not None:
+            result = self.scalar.run(slots[self.reads[0]], slots[self.reads[self.count - 1]])
             if result is not NotImplemented:
                 slots[self.writes[1]] = result
                 return self.release(slots)

@@ -1,4 +1,4 @@
-# Shortcut: a loop's counters and conditions. On integer scalars, a call of NumPy takes ten times as long as the work.
+# ScalarKernel: a loop's counters and conditions. On integer scalars, NumPy takes ten times as long as the work.
 # Uses no other include.
 
 cdef enum ScalarOp:
@@ -6,7 +6,7 @@ cdef enum ScalarOp:
     LESS, AT_MOST, GREATER, AT_LEAST, EQUAL, UNEQUAL, BOTH, EITHER,
     BRANCH
 
-SHORTCUTS = {
+SCALAR_OPS = {
     "Add": ADD, "AddV2": ADD, "Sub": SUBTRACT, "Mul": MULTIPLY, "FloorDiv": FLOOR_DIVIDE, "FloorMod": FLOOR_MODULO,
     "Minimum": LEAST, "Maximum": GREATEST, "Less": LESS, "LessEqual": AT_MOST, "Greater": GREATER,
     "GreaterEqual": AT_LEAST, "Equal": EQUAL, "NotEqual": UNEQUAL, "LogicalAnd": BOTH, "LogicalOr": EITHER,
@@ -34,7 +34,7 @@ cdef inline int scalar_of(object item, int64_t* value) noexcept:
 
 @cython.final
 @cython.no_gc
-cdef class Shortcut:
+cdef class ScalarKernel:
     """Does an op's work where its inputs are plain scalars. `index` and `count` are those of a `_Branch`."""
 
     cdef ScalarOp op
@@ -42,7 +42,7 @@ cdef class Shortcut:
     cdef readonly ssize inputs
 
     def __cinit__(self, str op, int64_t index=0, int64_t count=0, bint any_tensor=False):
-        self.op, self.index, self.count = <ScalarOp><int>SHORTCUTS[op], index, 0 if any_tensor else count
+        self.op, self.index, self.count = <ScalarOp><int>SCALAR_OPS[op], index, 0 if any_tensor else count
         self.inputs = 1 if self.op == BRANCH else 2
 
     cdef object run(self, first, second):

@@ -142,7 +142,7 @@ class Model:
         if planner.graph is not before:
             self._stored = None
             for call, request in list(self._callables.items()):
-                call.routine = planner.plan(*request)[0]
+                call.plan = planner.plan(*request)[0]
         return planned
 
     def _open_planner(self) -> Planner:

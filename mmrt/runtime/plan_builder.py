@@ -10,7 +10,7 @@ from mmrt.compiler.lowering import LOWERINGS
 from mmrt.compiler.partition import Demoted, Partition
 from mmrt.compiler.scheduling import PASSED_ON, schedule
 from mmrt.errors import NotFoundError, UnimplementedError
-from mmrt.executor._executor import SHORTCUTS, Call, Loop, Plan, ProgramCache, Shortcut
+from mmrt.executor._executor import SCALAR_OPS, Call, Loop, Plan, ProgramCache, ScalarKernel
 from mmrt.graph.model import Graph
 from mmrt.graph.node import Node, Ref, tensor_name
 from mmrt.ops import registry
@@ -70,7 +70,7 @@ class PlanBuilder:
                 donated = getattr(registry.find(stage.op), "donated_input", None)
                 label = f"{stage}: {reason}" if (reason := self.demoted.get(stage.name)) else str(stage)
                 kernel = self.kernel(stage, writes)
-                calls.append(Call(kernel, label, reads, writes, frees, tests, donated, _shortcut(stage)))
+                calls.append(Call(kernel, label, reads, writes, frees, tests, donated, _scalar_kernel(stage)))
             else:
                 stage.outputs = [ref for node in stage.nodes for ref in ports.pop(node.name, ())]
                 writes = [(position, slots[ref]) for position, ref in enumerate(stage.outputs)]
@@ -90,7 +90,7 @@ class PlanBuilder:
         return None if only_passes else self.kernels.get(node)
 
 
-def _shortcut(node: Node) -> Shortcut | None:
-    if node.op not in SHORTCUTS:
+def _scalar_kernel(node: Node) -> ScalarKernel | None:
+    if node.op not in SCALAR_OPS:
         return None
-    return Shortcut(node.op, **node.attrs) if node.op == "_Branch" else Shortcut(node.op)
+    return ScalarKernel(node.op, **node.attrs) if node.op == "_Branch" else ScalarKernel(node.op)

@@ -6,13 +6,13 @@ import weakref
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
-from mmrt.serving.kept import Kept
+from mmrt.serving.retained import RetainedFiles
 from mmrt.serving.versions import Loaded, Version
 
 
 class Previous(NamedTuple):
     version: Version
-    kept: Kept
+    kept: RetainedFiles
 
 
 class History(NamedTuple):
@@ -25,7 +25,7 @@ class History(NamedTuple):
     def after(self, old: Loaded | None, new: Loaded, *, rolled_back: bool) -> History:
         is_new = old is None or old.version.number != new.version.number
         return History(
-            Previous(old.version, Kept(old.package)) if old and is_new else self.previous,
+            Previous(old.version, RetainedFiles(old.package)) if old and is_new else self.previous,
             self._retiring(old),
             max(self.highest, new.version.number),
             now() if is_new else self.since,

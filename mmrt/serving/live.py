@@ -19,7 +19,7 @@ from mmrt.runtime.session import Session
 from mmrt.serving._pins import Pin, Slot, drop_pins_of_other_threads
 from mmrt.serving._yielding import Yielding
 from mmrt.serving.history import History, now
-from mmrt.serving.survey import Survey, UnsettledError
+from mmrt.serving.snapshot import FileSnapshot, UnsettledError
 from mmrt.serving.versions import Loaded, Version, describe, identify, log
 from mmrt.serving.watcher import Watcher
 from mmrt.storage.package import Package
@@ -28,7 +28,7 @@ from mmrt.text import printable
 Model = TypeVar("Model")
 
 _DEFAULT_INTERVAL = 1.0
-_TICK = 0.011  # two writes within one tick of the kernel's clock leave the same timestamps
+_TICK = 0.011  # two writes within one tick of the kernel's clock leave the same timestatuses
 _HOLES = 10  # how many times longer a file with unwritten parts takes to settle
 _FIRST_LOAD = 12  # how many times `settle` the first load waits for a writer
 
@@ -74,8 +74,8 @@ class Live(Slot, Generic[Model]):
         self._candidate: Loaded | None = None
         self._history = History()
         self._failure: dict[str, Any] | None = None
-        self._survey = Survey(self._source, options)
-        self._judged: bool | None = None  # if the survey's files were judged, whether the model was then off its file
+        self._snapshot = FileSnapshot(self._source, options)
+        self._judged: bool | None = None  # if the snapshot's files were judged, whether the model was then off its file
         self._declined: tuple[str, object] | None = None  # the content that failed or was rolled back, and its writes
         self._load_first()
         _lives.add(self)
@@ -98,8 +98,8 @@ class Live(Slot, Generic[Model]):
         with self._swapping():
             current = self._live()
             off_file = current.is_off_its_file()
-            if not self._survey.holds():
-                self._survey, self._judged = Survey(self._source, self._options), None
+            if not self._snapshot.holds():
+                self._snapshot, self._judged = FileSnapshot(self._source, self._options), None
             if force:
                 self._declined = None
             elif self._judged == off_file:
@@ -122,7 +122,7 @@ class Live(Slot, Generic[Model]):
             if (previous := self._history.previous) is None:
                 raise FailedPreconditionError(f"{self.path} has no previous version to roll back to")
             version, kept = previous
-            survey = Survey(self._source, self._options)
+            snapshot = FileSnapshot(self._source, self._options)
             try:
                 with self._trying(kept.open(self._options), version.number) as candidate:
                     if candidate.version.content_id != version.content_id:
@@ -130,8 +130,8 @@ class Live(Slot, Generic[Model]):
                     candidate.build(self._load, self._check)
                     with FORK_GATE:
                         self._publish(candidate, rolled_back=True)
-                        self._survey, self._judged = survey, False
-                        self._declined = current.version.content_id, survey.writes()
+                        self._snapshot, self._judged = snapshot, False
+                        self._declined = current.version.content_id, snapshot.writes()
             except Exception as error:
                 self._fail(error, action=f"cannot roll back to {version}")
                 raise
@@ -204,25 +204,25 @@ class Live(Slot, Generic[Model]):
                     if time.monotonic() > deadline:
                         raise FailedPreconditionError(str(error)) from None
                     time.sleep(self._settle / 10)
-                    if not self._survey.holds():
-                        self._survey = Survey(self._source, self._options)
+                    if not self._snapshot.holds():
+                        self._snapshot = FileSnapshot(self._source, self._options)
             self._judged = False
 
     def _advance(self, current: Loaded | None) -> bool:
-        """Put the surveyed files live, unless they already are or were declined."""
-        self._survey.await_quiet(_TICK)
+        """Put the snapshoted files live, unless they already are or were declined."""
+        self._snapshot.await_quiet(_TICK)
         if current is not None:
-            self._survey.require_settled()
+            self._snapshot.require_settled()
         try:
             with self._trying(formats.open(self._source, **self._options), self._history.highest + 1) as candidate:
                 return self._consider(candidate, current)
         except (Exception, SystemExit):
-            if current is not None or self._survey.is_outdated():
-                self._survey.require_settled()
+            if current is not None or self._snapshot.is_outdated():
+                self._snapshot.require_settled()
             raise
 
     def _consider(self, candidate: Loaded, current: Loaded | None) -> bool:
-        content = candidate.version.content_id, self._survey.writes()
+        content = candidate.version.content_id, self._snapshot.writes()
         if content == self._declined:
             return False
         if (
@@ -233,19 +233,19 @@ class Live(Slot, Generic[Model]):
             self._failure = self._declined = None
             return False
         package = candidate.package
-        if current and current.package.has_checksums and not package.has_checksums and self._survey.missing():
-            raise NotFoundError(f"{package.path} has no {self._survey.missing()[0]} yet. Is its upload complete?")
+        if current and current.package.has_checksums and not package.has_checksums and self._snapshot.missing():
+            raise NotFoundError(f"{package.path} has no {self._snapshot.missing()[0]} yet. Is its upload complete?")
         checked = package.has_checksums and len(package.files) == 1  # none says that several files belong together
         if not checked:
-            self._survey.await_quiet(self._settle)
-            self._survey.require_settled(self._settle * (_HOLES if self._survey.has_holes() else 1))
+            self._snapshot.await_quiet(self._settle)
+            self._snapshot.require_settled(self._settle * (_HOLES if self._snapshot.has_holes() else 1))
         try:
             candidate.build(self._load, self._check)
         except (Exception, SystemExit):
             self._declined = content
             raise
         if current is not None or not checked:
-            self._survey.require_settled()
+            self._snapshot.require_settled()
         self._declined = None
         self._publish(candidate, rolled_back=False)
         return True

@@ -20,7 +20,7 @@ from mmrt._core import FOOTER_SIZE
 from mmrt.errors import DataLossError, Error, InvalidArgumentError, NotFoundError, PermissionDeniedError, from_os_error
 from mmrt.staging.cache import Copy, Record, StagingCache, caches_for
 from mmrt.staging.failures import Changed, CutShort, Silent, Unreachable
-from mmrt.staging.remotes import Folders, Mount, Remote, Stamp, Store, renamed
+from mmrt.staging.remotes import Folders, Mount, Remote, RemoteStamp, Store, renamed
 from mmrt.staging.urls import without_caches, without_secrets
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.package import IndexedPackage, Package
@@ -118,24 +118,24 @@ def _unchanged(remote: Remote, cache: StagingCache, main: str, record: Record, *
     return copy if awaited or all(recorded is None or recorded[1] for recorded in record.stamps.values()) else None
 
 
-def _stamp_or_none(remote: Remote, name: str) -> Stamp | None:
+def _stamp_or_none(remote: Remote, name: str) -> RemoteStamp | None:
     try:
         return remote.stamp(name)
     except NotFoundError:
         return None
 
 
-def _recorded(stamp: Stamp | None) -> list[Any] | None:
+def _recorded(stamp: RemoteStamp | None) -> list[Any] | None:
     return None if stamp is None else [stamp.size, stamp.version]
 
 
-def _agrees(stamp: Stamp | None, recorded: list[Any] | None) -> bool:
+def _agrees(stamp: RemoteStamp | None, recorded: list[Any] | None) -> bool:
     if stamp is None or recorded is None:
         return stamp is None and recorded is None
     return stamp.size == recorded[0] and recorded[1] in (None, stamp.version)
 
 
-def _same_footer(remote: Remote, main: str, stamp: Stamp | None, copy: Copy) -> bool | None:
+def _same_footer(remote: Remote, main: str, stamp: RemoteStamp | None, copy: Copy) -> bool | None:
     """Compare a package by its footer, which holds its content id. Return None if that cannot be done."""
     if copy.footer is None or stamp is None or stamp.size != copy.path.stat().st_size:
         return None
@@ -145,7 +145,7 @@ def _same_footer(remote: Remote, main: str, stamp: Stamp | None, copy: Copy) -> 
         return theirs == os.pread(file.fileno(), len(copy.footer), copy.footer.start)
 
 
-def _already_here(remote: Remote, cache: StagingCache, main: str, stamp: Stamp) -> Copy | None:
+def _already_here(remote: Remote, cache: StagingCache, main: str, stamp: RemoteStamp) -> Copy | None:
     """Return a copy of the same file from before it was uploaded again, or from under another query."""
     if re.fullmatch(_CONTENT_HASH, stamp.version or ""):
         for record in cache.records().values():
@@ -181,7 +181,7 @@ class _Download:
         self.stamps: dict[str, list[Any] | None] = {}
         self.digests: dict[str, str] = {}
 
-    def verified(self, stamp: Stamp) -> tuple[str, range | None]:
+    def verified(self, stamp: RemoteStamp) -> tuple[str, range | None]:
         """Return the model's identity, and where its footer lies if it has one."""
         path, title = str(self.folder / self.main), self.remote.title(self.main)
         try:
@@ -219,7 +219,7 @@ class _Download:
             else:
                 self._copy(wanted, stamp)
 
-    def _copy(self, name: str, stamp: Stamp) -> None:
+    def _copy(self, name: str, stamp: RemoteStamp) -> None:
         self.stamps[name], digest, path = _recorded(stamp), xxhash.xxh3_128(), self.folder / name
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -26,7 +26,7 @@ _LOGGERS = ("fsspec", "fsspec.asyn", "fsspec.caching", "fsspec.http")  # which q
 _TIMES = ("mtime", "lastmodified", "last_modified", "updated", "modify", "modificationtime", "created")
 
 
-class Stamp(NamedTuple):
+class RemoteStamp(NamedTuple):
     """What a source says of a file, short of its bytes."""
 
     size: int | None
@@ -68,7 +68,7 @@ class Remote:
         """Set `folder`, and return the name of the main file, which a folder or a checkpoint's prefix only implies."""
         raise NotImplementedError
 
-    def _stamp(self, name: str) -> Stamp:
+    def _stamp(self, name: str) -> RemoteStamp:
         raise NotImplementedError
 
     def _open(self, name: str) -> IO[bytes]:
@@ -88,24 +88,24 @@ class Remote:
         """Say whether a file that the model names lies in or below its folder."""
         return self._folders.confines(name)
 
-    def stamp(self, name: str) -> Stamp:
+    def stamp(self, name: str) -> RemoteStamp:
         with self._failures(name):
             return self._stamp(name)
 
-    def settled_stamp(self, name: str) -> Stamp:
+    def settled_stamp(self, name: str) -> RemoteStamp:
         """Return a stamp that any later write will change, even if that takes a wait for the source's clock."""
         if not (first := self.stamp(name)).fresh:
             return first
         time.sleep(_TICK)
         stamp = self.stamp(name)
         # Some servers give the time of the request for the time of the file.
-        return Stamp(stamp.size, None) if stamp.fresh and stamp.version != first.version else stamp
+        return RemoteStamp(stamp.size, None) if stamp.fresh and stamp.version != first.version else stamp
 
-    def chunks(self, name: str, stamp: Stamp) -> Generator[bytes, None, None]:
+    def chunks(self, name: str, stamp: RemoteStamp) -> Generator[bytes, None, None]:
         with self._failures(name):
             yield from self._chunks(name, stamp)
 
-    def _chunks(self, name: str, stamp: Stamp) -> Iterator[bytes]:
+    def _chunks(self, name: str, stamp: RemoteStamp) -> Iterator[bytes]:
         with self._open(name) as file:
             while chunk := file.read(CHUNK):
                 yield chunk
@@ -145,12 +145,12 @@ class Mount(Remote):
     def confines(self, name: str, main: str) -> bool:
         return self._folders.confines(name, self.folder, self.path(main))
 
-    def _stamp(self, name: str) -> Stamp:
+    def _stamp(self, name: str) -> RemoteStamp:
         status = os.stat(self.path(name))
         if not stat.S_ISREG(status.st_mode):
             raise errors.InvalidArgumentError(f"{self.title(name)} is not a regular file")
         version = f"{status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
-        return Stamp(status.st_size, version, is_fresh(status.st_ctime))
+        return RemoteStamp(status.st_size, version, is_fresh(status.st_ctime))
 
     def _open(self, name: str) -> IO[bytes]:
         return open(self.path(name), "rb")
@@ -209,12 +209,12 @@ class Store(Remote):
     def title(self, name: str) -> str:
         return self.shown if name == self._name else f"{self.place(name)} of {self.shown}"
 
-    def _stamp(self, name: str) -> Stamp:
+    def _stamp(self, name: str) -> RemoteStamp:
         self._fs.invalidate_cache()
         facts = {key.lower(): value for key, value in self._fs.info(self.path(name)).items()}
         tags, times = ([str(facts[key]) for key in keys if facts.get(key)] for keys in (_TAGS, _TIMES))
         fresh = not tags and any(is_fresh(facts.get(key)) for key in _TIMES)
-        return Stamp(facts.get("size"), " ".join(tags + times) or None, fresh)
+        return RemoteStamp(facts.get("size"), " ".join(tags + times) or None, fresh)
 
     def _open(self, name: str) -> IO[bytes]:
         return self._fs.open(self.path(name), "rb")  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote, urlsplit
 from mmrt import errors
 from mmrt.extras import library
 from mmrt.staging.failures import Changed, from_status
-from mmrt.staging.remotes import CHUNK, Folders, Remote, Stamp, is_fresh
+from mmrt.staging.remotes import CHUNK, Folders, Remote, RemoteStamp, is_fresh
 
 _PATIENCE = 30  # seconds of silence after which a server counts as unreachable
 _VALIDATORS = ("ETag", "Last-Modified")
@@ -66,7 +66,7 @@ class Web(Remote):
     def path(self, name: str) -> str:
         return f"{self.folder}/{self._main if name == self._name else quote(name)}{self._query}"
 
-    def _stamp(self, name: str) -> Stamp:
+    def _stamp(self, name: str) -> RemoteStamp:
         """Many servers refuse HEAD, as a URL signed for GET does, or answer it with no version or a length of 0."""
         size = validator = None
         with suppress(errors.Error, self._aiohttp.ServerDisconnectedError), self._request("HEAD", name) as response:
@@ -77,9 +77,9 @@ class Web(Remote):
         headers, self._validators[name] = response.headers, validator
         self._has_ranges = response.status == 206 or headers.get("Accept-Ranges") == "bytes"
         fresh = is_fresh(_seconds(headers.get("Last-Modified")), _seconds(headers.get("Date")))
-        return Stamp(size, validator and headers[validator], fresh)
+        return RemoteStamp(size, validator and headers[validator], fresh)
 
-    def _chunks(self, name: str, stamp: Stamp) -> Iterator[bytes]:
+    def _chunks(self, name: str, stamp: RemoteStamp) -> Iterator[bytes]:
         with self._request("GET", name) as response:
             version = response.headers.get(self._validators[name] or "")
             if stamp.version and version and version.removeprefix("W/") != stamp.version.removeprefix("W/"):

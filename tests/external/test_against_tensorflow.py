@@ -2,8 +2,6 @@
 
 import inspect
 import os
-from importlib import import_module
-from pkgutil import iter_modules
 
 import pytest
 
@@ -12,14 +10,12 @@ from mmrt import dtypes
 from mmrt.formats.tensorflow import schema
 from mmrt.formats.tensorflow.tensors import decode_attr
 from mmrt.ops.registry import NOTHING, builtin_ops, find, is_inert
-from tests.external import cases
-from tests.external.cases import CASES, TESTED_ELSEWHERE, Draw
-from tests.support import assert_matches
+from tests.support import assert_matches, cases
+from tests.support.cases import CASES, TESTED_ELSEWHERE, Draw
 
 SEEDS = int(os.environ.get("MMRT_TEST_SEEDS", "8"))
 
-for module in iter_modules(cases.__path__):
-    import_module(f"{cases.__name__}.{module.name}")
+cases.import_all()
 
 
 @pytest.mark.parametrize("op", sorted(CASES))

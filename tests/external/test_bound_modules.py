@@ -11,8 +11,8 @@ import torch
 
 import mmrt.torch
 from mmrt import errors
+from tests.core.test_views import copies_in
 from tests.support import mappings, python, require_lease, write_safetensors
-from tests.test_views import copies_in
 
 SIDE = 600
 X = torch.ones(SIDE)

@@ -9,8 +9,8 @@ from google.protobuf import text_format
 import mmrt
 from mmrt import errors
 from mmrt.formats.bundle import array_of
-from tests.saved_models import write_bundle
 from tests.support import assert_same, flip_bit
+from tests.support.saved_models import write_bundle
 
 DTYPES = "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 half bfloat16 float32 float64 complex64 complex128"
 WORDS = np.array([[b"", b"a\0"], [b"\xff" * 300, b"z"]], object)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import mmrt
-from tests.random_programs import Eager, first_state, program
 from tests.support import assert_close, assert_matches
+from tests.support.random_programs import Eager, first_state, program
 
 SEEDS = int(os.environ.get("MMRT_TEST_SEEDS", "6"))
 

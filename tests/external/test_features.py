@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import mmrt
-from tests.examples import message
 from tests.support import assert_close, assert_matches
+from tests.support.examples import message
 
 FEATURES = [
     {"tag": [b"a", b"b"], "w": [1.0, 2.0], "id": [3, 3, 1], "other": [2], "age": [33.0]},

@@ -59,7 +59,7 @@ def test_a_module_in_the_wrong_place_is_named(torch, path):
         mmrt.torch.bind(path, module)
 
 
-def test_field_report_10_a_write_from_torch_reaches_nobody_else(path):
+def test_a_write_from_torch_reaches_nobody_else(path):
     mmrt.save(path, {"w": np.ones(5000, np.float32)})
     code = """
         import mmrt.torch, sys, torch
@@ -88,7 +88,7 @@ def test_a_bound_module_keeps_its_weights_and_its_written_pages_under_a_cp(torch
     assert torch.allclose(bound(x), original(x), atol=1e-4) and torch.equal(exported, original.bias + 1)
 
 
-def test_field_report_11_an_upload_reads_from_the_read_only_mapping(torch, path, monkeypatch):
+def test_an_upload_reads_from_the_read_only_mapping(torch, path, monkeypatch):
     monkeypatch.setattr(mmrt.torch, "_STAGE", 1000)
     mmrt.torch.save(path, state := {"w": torch.rand(30, 30), "none": torch.ones(0), "odd": torch.arange(3).byte()})
     with mmrt.open(path) as package:
@@ -97,7 +97,7 @@ def test_field_report_11_an_upload_reads_from_the_read_only_mapping(torch, path,
         assert mmrt.torch.load(package, "meta")["w"].shape == (30, 30) and len(mappings(path)) == 1
 
 
-def test_field_report_12_dlpack_of_either_version_and_jax_share_the_mapping(torch, path):
+def test_dlpack_of_either_version_and_jax_share_the_mapping(torch, path):
     import jax.numpy as jnp
 
     mmrt.torch.save(path, {"w": torch.ones(100), "half": torch.ones(100, dtype=torch.bfloat16)})
@@ -110,7 +110,7 @@ def test_field_report_12_dlpack_of_either_version_and_jax_share_the_mapping(torc
 
 
 @pytest.mark.parametrize("mode", ["auto", "copy"])
-def test_field_report_29_tied_weights_are_stored_once_and_bound_as_one(torch, path, mode):
+def test_tied_weights_are_stored_once_and_bound_as_one(torch, path, mode):
     source, ids = tied_model(torch), torch.arange(5)
     for dropped in (None, "0.weight"):
         mmrt.torch.save(path, {name: value for name, value in source.state_dict().items() if name != dropped})

@@ -108,7 +108,7 @@ def run(way, tmp_path_factory):
     shutil.rmtree(home / "venv")
 
 
-def test_field_report_1_a_fresh_install_without_tensorflow_converts_and_runs(run):
+def test_a_fresh_install_without_tensorflow_converts_and_runs(run):
     assert "tensorflow" not in run("pip", "list")
     g = Builder()
     g.Neg(g.const(np.arange(5000.0)), name="y")
@@ -131,7 +131,7 @@ def test_an_install_passes_the_tests(run, way):
     if way in (OLDEST, NEWEST):
         run.test("-k", "not (test_project or extending or each_link)")  # these read the package's sources
     else:
-        run.test("tests/test_stored.py", "tests/test_convert.py", "tests/test_checkpoints.py")
+        run.test("tests/stored/test_stored.py", "tests/converter/test_convert.py", "tests/formats/test_checkpoints.py")
 
 
 @pytest.mark.parametrize("way", WAYS[:1], indirect=True, ids=["wheel"])

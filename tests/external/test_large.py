@@ -9,7 +9,7 @@ from tests.support import assert_close, python
 
 
 @pytest.mark.parametrize("suffix", [".mmrt", ".safetensors"])
-def test_field_report_9_a_tensor_past_4_gib_is_written_and_read(tmp_path, suffix):
+def test_a_tensor_past_4_gib_is_written_and_read(tmp_path, suffix):
     source, target, size = tmp_path / "sparse.npy", tmp_path / f"large{suffix}", 2**32 + 100
     try:
         np.lib.format.open_memmap(source, "w+", np.uint8, (size,))[-1] = 7

@@ -5,8 +5,8 @@ import struct
 
 import pytest
 
-from tests.capped import refusals
-from tests.test_limits import sparse
+from tests.formats.test_limits import sparse
+from tests.support.capped import refusals
 
 
 def save(item, path):

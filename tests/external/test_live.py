@@ -9,15 +9,15 @@ import pytest
 
 import mmrt
 from benchmarks.loopback import HOST
-from tests.live_support import arrays, publish, served
 from tests.support import flip_bit, python
+from tests.support.live import arrays, publish, served
 
 
 @pytest.mark.parametrize("lease", ["1", "0"])
 def test_a_bound_module_never_gives_a_wrong_answer_when_its_file_is_overwritten(tmp_path, lease):
     code = """
         import gc, sys, torch, mmrt.torch
-        from tests.live_support import *
+        from tests.support.live import *
         from tests.support import mappings
 
         def load(package):

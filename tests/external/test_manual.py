@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.manual import PAGES, blocks, follow, plain_blocks
+from tests.support.manual import PAGES, blocks, follow, plain_blocks
 
 EXTERNAL = {page for page in PAGES if blocks(page) != plain_blocks(page)}
 

@@ -33,7 +33,7 @@ del os.memfd_create, fcntl.F_SETLEASE, fcntl.F_SETSIG
 
 MAIN_JOB = """
 import resource, numpy as np, pytest, mmrt
-from tests.live_support import publish_graph, served
+from tests.support.live import publish_graph, served
 from tests.support import assert_close, dense_model
 
 assert mmrt.__file__.startswith(os.getcwd())

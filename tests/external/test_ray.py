@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from examples.service import models
-from tests.manual import blocks, follow
 from tests.support import ROOT, assert_close
+from tests.support.manual import blocks, follow
 
 WIDTH = 2048
 
@@ -28,7 +28,7 @@ def test_the_manuals_example_runs(isolated, tmp_path):
         assert y == pytest.approx(answer(seed)[0, 0], abs=2e-3) and each > 16 and together < 1.3 * each
 
 
-def test_field_report_27_ray_actors_map_one_copy_per_node_swap_and_refuse_a_stale_handle(isolated, tmp_path):
+def test_ray_actors_map_one_copy_per_node_swap_and_refuse_a_stale_handle(isolated, tmp_path):
     command = [*isolated, sys.executable, "-m", "tests.external.two_nodes", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=ROOT)
     assert done.returncode == 0, done.stderr

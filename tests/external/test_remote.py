@@ -21,9 +21,9 @@ import mmrt
 from mmrt import errors
 from mmrt.formats.staged import stage
 from mmrt.staging import fetching
+from tests.staging.test_staging import saved, staged_files, weights, write_served, write_shards
 from tests.support import ROOT, assert_same, flip_bit, is_mapped_from, python
-from tests.test_staging import saved, staged_files, weights, write_served, write_shards
-from tests.web import Server
+from tests.support.web import Server
 
 WORKER = """
 import sys

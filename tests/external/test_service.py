@@ -78,7 +78,7 @@ def reaches(workers, expected):
     [(UVICORN, 4), (GUNICORN, 2), (PRELOADED, 4)],
     ids=["uvicorn", "gunicorn", "gunicorn-preload"],
 )
-def test_field_report_18_swaps_reach_every_worker_and_all_share_one_copy(tmp_path, server, count):
+def test_swaps_reach_every_worker_and_all_share_one_copy(tmp_path, server, count):
     with service(tmp_path, *server, count) as running:
         workers = running.workers(count)
         assert reaches(workers, running.publish(1))
@@ -123,7 +123,7 @@ def test_without_a_lease_a_truncated_model_makes_the_service_unready_until_it_is
         assert reaches(workers, expected)
 
 
-def test_field_report_20_workers_that_an_old_master_forks_start_on_the_new_version(tmp_path):
+def test_workers_that_an_old_master_forks_start_on_the_new_version(tmp_path):
     with service(tmp_path, *PRELOADED, 2, WATCH="1000") as running:  # so the master stays where it is
         old = running.workers(2)
         expected = running.publish(1)

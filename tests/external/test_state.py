@@ -5,12 +5,12 @@ import pytest
 
 import mmrt
 from benchmarks.builder import Builder
-from tests.external.cases import INTEGERS, Draw
-from tests.external.cases.chance import bounds, logits, sizes
-from tests.external.cases.indexing import PLAIN, scattered, unsorted
-from tests.external.cases.tensors import REALS, indices, shape, strided, tensor
 from tests.external.test_against_tensorflow import SEEDS
 from tests.support import assert_matches
+from tests.support.cases import INTEGERS, Draw
+from tests.support.cases.chance import bounds, logits, sizes
+from tests.support.cases.indexing import PLAIN, scattered, unsorted
+from tests.support.cases.tensors import REALS, indices, shape, strided, tensor
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import mmrt
 from mmrt import errors
 from mmrt.graph.node import Node
 from mmrt.ops.registry import create_kernel, find
-from tests.external.cases import Draw, codecs
 from tests.support import assert_matches
+from tests.support.cases import Draw, codecs
 
 KEYS = {"string": np.array([b"a", b"", b"\xff\0", b"d"], object), "int64": np.int64([5, -1, 2**40, 0])}
 VALUES = {**KEYS, "float32": np.float32([0.1, np.nan, -2, 3])}

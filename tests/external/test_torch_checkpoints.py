@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import mmrt
-from fuzz._weights import zipped
 from mmrt import errors
 from tests.external.test_formats import as_numpy
 from tests.support import assert_same, python
+from tests.support.forged import zipped
 
 WAYS = [{}, {"_use_new_zipfile_serialization": False}, {"pickle_protocol": 5}]
 

@@ -5,7 +5,7 @@ import pytest
 
 import mmrt
 from mmrt.errors import DataLossError
-from tests.test_checks import damage
+from tests.storage.test_checks import damage
 
 
 @pytest.mark.parametrize("writer", ["torch", "mmrt"])

@@ -3,7 +3,7 @@ import pytest
 import mmrt
 from benchmarks.builder import Builder
 from mmrt import errors
-from tests.test_feeds import IDS, IMAGE, assert_clean_answers
+from tests.runtime.test_feeds import IDS, IMAGE, assert_clean_answers
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from ray.cluster_utils import Cluster
 from examples.cluster.actors import Scorer, handle_of, swap
 from examples.service import models
 from mmrt import errors
-from tests.web import Server
+from tests.support.web import Server
 
 WIDTH, X = 2048, np.ones((1, models.INPUTS), np.float32)
 NODES = ("a", "b")

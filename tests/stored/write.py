@@ -33,7 +33,7 @@ def weights(path, scratch):
 
 
 def graph(path, scratch):
-    """Its weights get each kind of layout: winograd, abreast, phases and panels, in that order."""
+    """Its weights get each kind of layout: winograd, pixel-packed, phases and panels, in that order."""
     import tensorflow as tf
 
     with tf.Graph().as_default() as built, tf.compat.v1.Session() as session:

@@ -1,4 +1,5 @@
 # Quick kernels for arithmetic on shapes, and for picking and placing elements.
+# Uses no other include.
 
 cdef enum:
     MOST_GATHERED = 1 << 18  # elements, past which the time is the work's, and NumPy lets other threads run

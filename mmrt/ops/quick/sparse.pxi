@@ -1,4 +1,5 @@
 # Quick kernels for sparse tensors, and for the embedding lookups that read them.
+# Uses no other include.
 
 cdef enum Combiner:
     SUM, MEAN, SQRT_N

@@ -1,0 +1,109 @@
+"""FileSnapshot: the state of a model's files, from which a change is noticed and a writer at work is told."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from mmrt import formats
+from mmrt._core import has_holes, has_writer
+from mmrt.errors import Error, FailedPreconditionError
+from mmrt.formats.folders import file_behind
+from mmrt.formats.opened import open_source
+
+
+class FileStatus(NamedTuple):
+    device: int
+    inode: int
+    size: int
+    modified: int
+    changed: int  # catches `cp -p`, but also moves on chmod
+
+
+Statuses = dict[str, FileStatus | None]
+
+
+class UnsettledError(FailedPreconditionError):
+    """Unlike other failures, this one may pass with no further change to the file."""
+
+
+class FileSnapshot:
+    """The files behind `path` are those that its reader asks for, so a log in the same folder is not one of them.
+
+    A URL has none, and is never known to be unchanged.
+    """
+
+    def __init__(self, path: str, options: dict[str, Any]) -> None:
+        self._path, self._taken = path, time.monotonic()
+        self._statuses: Statuses = {}
+        if not formats.is_url(path):
+            self._main = _main_file(path)
+            self._statuses[self._main] = _status_of(self._main)
+            with suppress(Error):  # the real opening reports it
+                opened = open_source(self._main, "auto", options.get("offset", 0), options.get("length"), False)
+                opened.on_sibling = partial(_note_sibling, self._statuses)
+                opened.verify = False
+                formats.read(opened).close()
+
+    def holds(self) -> bool:
+        """Say whether every file is still as it was."""
+        return bool(self._statuses) and not self.is_outdated()
+
+    def is_outdated(self) -> bool:
+        return bool(self._statuses) and (
+            _main_file(self._path) != self._main
+            or any(_status_of(path) != status for path, status in self._statuses.items())
+        )
+
+    def missing(self) -> list[str]:
+        """Return the files that the reader looked for in vain. A SavedModel opens without its checkpoint."""
+        return [path for path, status in self._statuses.items() if status is None]
+
+    def writes(self) -> object:
+        """Return what differs between two snapshots only if a file was written or replaced."""
+        return {path: status and status[:-1] for path, status in self._statuses.items()}
+
+    def await_quiet(self, seconds: float) -> None:
+        time.sleep(max(seconds - self._quiet_for(), 0))
+
+    def require_settled(self, quiet: float = 0) -> None:
+        if self._any(has_writer) or self.is_outdated() or self._quiet_for() < quiet:
+            raise UnsettledError(f"{self._path} is still being written")
+
+    def _quiet_for(self) -> float:
+        """Return the seconds since the last change: at least as long as this has seen none, whatever the clocks say."""
+        latest = max((status.changed for status in self._statuses.values() if status), default=0)
+        return max(time.time() - latest / 1e9, time.monotonic() - self._taken)
+
+    def has_holes(self) -> bool:
+        return self._any(has_holes)
+
+    def _any(self, test: Callable[[str], bool]) -> bool:
+        for path in self._statuses:
+            with suppress(Error):
+                if test(path):
+                    return True
+        return False
+
+
+def _main_file(path: str) -> str:
+    with suppress(Error):
+        return path if os.path.isfile(path) else file_behind(path) or path
+    return path
+
+
+def _note_sibling(statuses: Statuses, asker: str, name: str) -> None:
+    path = os.path.join(os.path.dirname(asker), name)
+    statuses.setdefault(path, _status_of(path))
+
+
+def _status_of(path: str) -> FileStatus | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return FileStatus(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
