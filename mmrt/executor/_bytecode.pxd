@@ -3,8 +3,7 @@
 #
 # Sizes and strides count elements. Changing a record or a number here calls for a new version of stored programs.
 
-from libc.stdint cimport int64_t, uint32_t
-from libc.string cimport memcpy
+from libc.stdint cimport int64_t
 
 ctypedef int64_t word
 ctypedef int64_t OperandId  # a position among the program's operands, from 1; or 0 for none
@@ -30,7 +29,7 @@ cdef enum:
     CONSTANT = 0, NUMBERS = 1, ARENA = 2, INPUT_BAND = 3, OUTPUT_BAND = 4, TEMPORARY = 5, FIRST_ARRAY = 6
 
 ctypedef struct Header:
-    word arena_lines, number_words, operands, steps
+    word arena_lines, number_words, operands
 
 # Rows whose elements lie `column` apart, from `offset` bytes. A row's number splits over `rank` axes, outermost first.
 ctypedef struct Operand:
@@ -50,11 +49,14 @@ ctypedef struct InstructionRecord:
 ctypedef struct ElementwiseRecord:
     word rows, columns, instructions
 
-# Follows each GEMM, window and Winograd record, and is followed by its instructions. The step's sums go through
-# out = clamp((sum + bias) * scale + shift + residual, low, high), and then through those.
+# Follows each GEMM, window and Winograd record, and is followed by its Bounds and instructions. The step's sums go
+# through out = clamp((sum + bias) * scale + shift + residual, low, high), and then through those.
 ctypedef struct PostOpsRecord:
     OperandId out, bias, scale, shift, residual
-    word clamps, low_bits, high_bits, instructions
+    word instructions
+
+ctypedef struct Bounds:
+    float low, high
 
 # For each of `batches`, C[m, n] = A[m, k] B[k, n]. It is followed by the `spans` that make up a row of `a`, as an
 # offset and a length each. `b` has a row for each batch, which is where its matrix starts.
@@ -92,18 +94,6 @@ ctypedef struct WinogradRecord:
 ctypedef struct ConvBlockRecord:
     word has_producer, has_consumer
     word by_columns, rounds  # tasks split the channels and not the rows; each thread gets this many
-
-
-cdef inline word bits_of(float number) noexcept:
-    cdef uint32_t bits
-    memcpy(&bits, &number, sizeof(float))
-    return bits
-
-
-cdef inline float float_of(uint32_t bits) noexcept:
-    cdef float number
-    memcpy(&number, &bits, sizeof(float))
-    return number
 
 
 cdef inline Py_ssize_t item_size(word dtype) noexcept nogil:

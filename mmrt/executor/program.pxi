@@ -51,10 +51,9 @@ cdef class Program:
         reader.kernels, reader.threads = runtime.kernels, runtime.threads
         cdef Header header
         reader.read(&header, sizeof(header))
-        require(header.arena_lines >= 0 and 0 <= header.number_words <= reader.end - reader.next, "a bad header")
+        require(header.arena_lines >= 0, "its arena has a negative size")
         self.arena_bytes = header.arena_lines * CACHE_LINE
-        self.numbers = (<char*>reader.next)[: header.number_words * sizeof(word)]
-        reader.next += header.number_words
+        self.numbers = reader.skip(header.number_words)[: header.number_words * sizeof(word)]
         filled = [prod(result) * sizeof(float) for result in self.results if type(result) is tuple]
         if (needed := self.arena_bytes + sum(filled)) > MEMORY:  # the system might grant it, and then kill the process
             raise ResourceExhaustedError(f"this run needs {needed} bytes, but the machine has {MEMORY}")
@@ -69,7 +68,10 @@ cdef class Program:
         self.operands = reader.operands
         cdef size_t step_bytes = (reader.end - reader.next) * STEP_BYTES_PER_WORD
         self.nbytes = derived_bytes + len(self.numbers) + len(self.operands) + step_bytes
-        self.steps = tuple([STEPS[reader.between(0, len(STEPS) - 1)](reader) for _ in range(header.steps)])
+        cdef list steps = []
+        while reader.next < reader.end:
+            steps.append(STEPS[reader.between(0, len(STEPS) - 1)](reader))
+        self.steps = tuple(steps)
         share_prefetching(self.steps)
         cdef Step step
         cdef double total = 0

@@ -62,9 +62,11 @@ cdef class Reader:
         require(low <= self.next[-1] <= high, "a number is out of range")
         return self.next[-1]
 
-    cdef inline ssize count(self) except -1:
-        """Read the number of some items that follow."""
-        return self.between(0, self.end - self.next - 1)
+    cdef const char* skip(self, ssize words) except NULL:
+        """Return the start of some words that hold floats, and pass over them."""
+        require(0 <= words <= self.end - self.next, "it ends early")
+        self.next += words
+        return <const char*>(self.next - words)
 
     cdef int read(self, void* record, size_t size) except -1:
         """Fill a record of `size` bytes. No word of it is larger than MAX_SIZE, of either sign."""

@@ -20,7 +20,7 @@ def fuse(Recorder recorder not None, ssize threads):
     cdef ssize arena_bytes = lay_out(stages)
     for stage in stages:
         (<Stage>stage).write(recorder.writer)
-    return recorder.writer.finish(arena_bytes, len(stages))
+    return recorder.writer.finish(arena_bytes)
 
 
 cdef list grouped(list work):

@@ -30,12 +30,11 @@ cdef class Group(Stage):
     cdef list instructions, terms
     cdef Rows out
     cdef ssize rows, columns
-    cdef bint clamps
-    cdef float low, high
+    cdef Bounds bounds
 
     def __cinit__(self, Work first not None):
         self.rows, self.columns, self.out = first.rows, first.columns, first.out
-        self.instructions, self.terms, self.low, self.high = [], [None] * LOW, -INFINITY, INFINITY
+        self.instructions, self.terms, self.bounds = [], [None] * LOW, Bounds(-INFINITY, INFINITY)
         self.reads, self.written = {}, {first.out.buffer: first.out}
         if type(first) is Instruction:
             self.add(<Instruction>first)
@@ -89,9 +88,9 @@ cdef class Group(Stage):
             if term < 0:
                 break
             if term == LOW:
-                self.clamps, self.low = True, other.buffer.number
+                self.bounds.low = other.buffer.number
             elif term == HIGH:
-                self.clamps, self.high = True, other.buffer.number
+                self.bounds.high = other.buffer.number
             elif not other.column and self.columns > 1:  # one number, where the epilogue reads one per column
                 self.terms[term] = one_row(recorder.keep(&other.buffer.number, 1, self.columns))
             else:
@@ -200,13 +199,13 @@ cdef class Group(Stage):
 
     cdef int write_anchor(self, Writer writer) except -1:
         cdef PostOpsRecord record = PostOpsRecord(
-            out=writer.operand(self.out),
+            out=writer.operand(self.out), instructions=len(self.instructions),
             bias=writer.operand(self.terms[BIAS]), scale=writer.operand(self.terms[SCALE]),
-            shift=writer.operand(self.terms[SHIFT]), residual=writer.operand(self.terms[RESIDUAL]), clamps=self.clamps,
-            low_bits=bits_of(self.low), high_bits=bits_of(self.high), instructions=len(self.instructions),
+            shift=writer.operand(self.terms[SHIFT]), residual=writer.operand(self.terms[RESIDUAL]),
         )
         writer.steps += self.anchor.record
         writer.add(&record, sizeof(record))
+        writer.add(&self.bounds, sizeof(Bounds))
         return self.write_instructions(writer)
 
     cdef int write_instructions(self, Writer writer) except -1:

@@ -116,9 +116,9 @@ cdef class Recorder:
         return value
 
     def lower(self, list lines, dict known, dict layouts, lowering_of, on_failure):
-        """Record the work of each line, and add its results to `known`. If one fails, `on_failure(node, error)` gives them.
+        """Record each line's work, and add its results to `known`. If it fails, `on_failure(node, error)` gives them.
 
-        A line is a list of a node, the positions of the inputs that it takes as values, and its lowering once that is known.
+        A line lists a node, the positions of the inputs that it takes as values, and its lowering once that is known.
         """
         cdef list line, arguments
         cdef tuple inputs
@@ -130,7 +130,7 @@ cdef class Recorder:
                 arguments = [known[ref] for ref in inputs]
                 for position in <tuple>symbolic:
                     if type(arguments[position]) is not Value:
-                        arguments[position] = self.constant(<cnp.ndarray?>arguments[position], layouts.get(inputs[position]))
+                        arguments[position] = self.constant(arguments[position], layouts.get(inputs[position]))
                 if lowering is None:
                     lowering = line[2] = lowering_of(node, bool(symbolic))
                 returned = lowering(*arguments)

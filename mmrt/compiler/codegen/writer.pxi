@@ -27,10 +27,10 @@ cdef class Writer:
     cdef inline int start_step(self, word kind) except -1:
         return self.add(&kind, sizeof(word))
 
-    cdef bytes finish(self, ssize arena_bytes, ssize steps):
+    cdef bytes finish(self, ssize arena_bytes):
         cdef Header header = Header(
             arena_lines=arena_bytes // CACHE_LINE, number_words=ceil_div(len(self.numbers), sizeof(word)),
-            operands=len(self.operands), steps=steps,
+            operands=len(self.operands),
         )
         cdef bytearray words = bytearray()
         append(words, &header, sizeof(header))

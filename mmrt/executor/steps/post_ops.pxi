@@ -35,8 +35,9 @@ cdef class PostOps:
             self.residual = reader.row_for_row(record.residual, rows, columns, row, False)
             require(self.residual.rank == 1, "a residual's rows are uneven")
             self.constants.residual_row = row_stride(self.residual)
-        self.constants.clamps = record.clamps != 0
-        self.constants.low, self.constants.high = float_of(record.low_bits), float_of(record.high_bits)
+        cdef Bounds bounds = (<const Bounds*>reader.skip(1))[0]
+        self.constants.low, self.constants.high = bounds.low, bounds.high
+        self.constants.clamps = bounds.low > -INFINITY or bounds.high < INFINITY
         self.length = record.instructions
         if self.length:
             self.fused = FusedElementwise(reader, self.length, rows, columns)
