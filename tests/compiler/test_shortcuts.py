@@ -157,6 +157,14 @@ def test_average_pooling_of_a_flat_image_is_flat(run):
     assert np.array_equal(run(g, y, x)[0], x)
 
 
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+@pytest.mark.parametrize(("op", "window"), [("AvgPool", [7, 41]), ("AvgPool3D", [7, 41, 3])])
+def test_average_pooling_of_a_mask_is_its_count_over_its_size(run, rng, op, window, padding):
+    g, x = Builder(), rng.integers(0, 2, (2, *(n + 3 for n in window), 3)).astype("f")
+    y = getattr(g, op)(g.input("x", x.shape), ksize=[1, *window, 1], strides=[1] * x.ndim, padding=padding)
+    assert np.array_equal(run(g, y, x)[0], by_definition(g, [y], {"x": x})[0].astype("f"))
+
+
 @pytest.mark.parametrize("divisor", [3, 41, 127.5, 255, 0.1, -8, 2.0**-120])
 def test_a_division_by_a_constant_gives_the_true_quotient(run, divisor):
     g, x = Builder(), np.arange(256, dtype="f").reshape(16, 16)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from mmrt.compiler._codegen import PANEL, Value, convolve, stored_filters, window, winograd
+from mmrt.compiler._codegen import PANEL, Value, apply, convolve, stored_filters, window, winograd
 from mmrt.ops.registry import Compute, Factory
 from mmrt.ops.windows import Pads, Sizes, Sliding, convolution_from
 
@@ -73,29 +73,32 @@ def convolution(sliding: Sliding, x: Value, w: Value, depthwise: bool, has_fille
     return out or _direct(x, w, strides, dilations, pads, outputs, has_filler)
 
 
-def _pool_images(x: Value, taps: Sizes, strides: Sizes, pads: Pads, outputs: Sizes, average: bool) -> Value:
+def _pool_images(kind: str, x: Value, taps: Sizes, strides: Sizes, pads: Pads, outputs: Sizes) -> Value:
     """Pool channels-last images. A volume is pooled plane by plane, and then across its planes."""
+    is_padded = any(map(any, pads))
+    if len(taps) == 3 and kind == "mean":  # a mean of means would be rounded twice
+        ones = x.recorder.scalar(1).broadcast_to((1, *x.shape[1:-1], 1))
+        counts = _pool_images("sum", ones, taps, strides, pads, outputs) if is_padded else float(prod(taps))
+        return apply("div", _pool_images("sum", x, taps, strides, pads, outputs), counts)
     if len(taps) == 3:
         batch, depth, *plane = x.shape
-        planes = _pool_images(x.reshape((batch * depth, *plane)), taps[1:], strides[1:], pads[1:], outputs[1:], average)
+        planes = _pool_images(kind, x.reshape((batch * depth, *plane)), taps[1:], strides[1:], pads[1:], outputs[1:])
         pixels = prod(outputs[1:])
         rows = planes.reshape((batch, depth, pixels, plane[-1]))
-        out = _pool_images(rows, (taps[0], 1), (strides[0], 1), (pads[0], (0, 0)), (outputs[0], pixels), average)
+        out = _pool_images(kind, rows, (taps[0], 1), (strides[0], 1), (pads[0], (0, 0)), (outputs[0], pixels))
         return out.reshape((batch, *outputs, plane[-1]))
-    is_padded = any(map(any, pads))
-    if average and taps == (1, 1) and not is_padded:
+    if kind != "max pool" and taps == (1, 1) and not is_padded:
         return x[:, :: strides[0], :: strides[1]]
-    source, pads = (x, pads) if average or is_padded else _zero_border(x, pads)
-    return window(
-        "mean" if average else "max pool", source, None, taps, strides, (1, 1), pads, outputs, source is not x
-    )
+    source, pads = _zero_border(x, pads) if kind == "max pool" and not is_padded else (x, pads)
+    return window(kind, source, None, taps, strides, (1, 1), pads, outputs, source is not x)
 
 
 def _pool(*, sliding: Sliding, window: Sizes, average: bool) -> Compute:
     def lower(given: Value) -> Value:
         x = sliding.to_channels_last(given)
         outputs, pads = sliding.fit(x.shape[1:-1], window)
-        out: Value = sliding.from_channels_last(_pool_images(x, window, sliding.strides, pads, outputs, average))
+        pooled = _pool_images("mean" if average else "max pool", x, window, sliding.strides, pads, outputs)
+        out: Value = sliding.from_channels_last(pooled)
         return out
 
     return lower
