@@ -11,7 +11,7 @@ from mmrt.dtypes import Array
 from mmrt.errors import NotFoundError, UnimplementedError
 from mmrt.graph.node import Shape
 from mmrt.ops._variable import AssignOp, Variable, discard
-from mmrt.ops.registry import NOTHING, Compute, op, require
+from mmrt.ops.registry import NOTHING, Compute, op, plain, plain_op, require
 
 Share = Callable[[object, Callable[[], Variable]], Variable]  # finds or creates state in the Session's OpSegment
 
@@ -46,35 +46,26 @@ def variable(
     return lambda: state
 
 
-@op("ReadVariableOp", pure=False)
-def read_variable() -> Compute:
-    return value_of
-
-
 @op("VariableShape", pure=False, returns="out_type")
 def variable_shape(*, out_type: Any = np.int32) -> Compute:
     return lambda handle: np.array(value_of(handle).shape, out_type)
 
 
-@op("IsVariableInitialized", "VarIsInitializedOp", pure=False, returns="bool")
-def is_initialized() -> Compute:
-    return lambda handle: np.array(not isinstance(handle, Variable) or handle.initialized)
+plain("ReadVariableOp", value_of, pure=False)
+plain("DisableCopyOnRead", lambda handle: (), NOTHING, pure=False)  # a read never copies
 
 
-@op("DisableCopyOnRead", pure=False, returns=NOTHING)
-def disable_copy_on_read() -> Compute:
-    return lambda handle: ()  # a read never copies
+@plain_op("IsVariableInitialized", "VarIsInitializedOp", pure=False, returns="bool")
+def is_initialized(handle: object) -> Array:
+    return np.array(not isinstance(handle, Variable) or handle.initialized)
 
 
-@op("DestroyResourceOp", pure=False, returns=NOTHING)
-def destroy_resource(*, ignore_lookup_error: bool = True) -> Compute:
-    def compute(handle: object) -> None:
-        if not isinstance(handle, Variable):
-            raise UnimplementedError("only a variable can be destroyed")
-        if not discard(handle) and not ignore_lookup_error:
-            raise NotFoundError("the variable has no value to destroy")
-
-    return compute
+@plain_op("DestroyResourceOp", pure=False, returns=NOTHING)
+def destroy_resource(handle: object, *, ignore_lookup_error: bool = True) -> None:
+    if not isinstance(handle, Variable):
+        raise UnimplementedError("only a variable can be destroyed")
+    if not discard(handle) and not ignore_lookup_error:
+        raise NotFoundError("the variable has no value to destroy")
 
 
 @op("Assign", pure=False, donated_input=1)
@@ -92,8 +83,8 @@ def _updating(name: str, update: Callable[[Variable, Array], None]) -> None:
         update(as_variable(handle), delta)
         return handle
 
-    op(name, pure=False)(lambda: compute)
-    op(f"{name}VariableOp", pure=False, returns=NOTHING)(lambda: compute)
+    plain(name, compute, pure=False)
+    plain(f"{name}VariableOp", compute, NOTHING, pure=False)
 
 
 _updating("AssignAdd", Variable.assign_add)

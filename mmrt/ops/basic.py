@@ -7,7 +7,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.graph.node import Shape
-from mmrt.ops.registry import NOTHING, Compute, op, plain, require
+from mmrt.ops.registry import NOTHING, Compute, op, plain, plain_op, require
 
 plain("Identity StopGradient Snapshot", lambda x: x)
 plain("IdentityN", lambda *xs: xs, "T")
@@ -43,21 +43,15 @@ def ensure_shape(*, shape: Shape | None) -> Compute:
     return compute
 
 
-@op("Assert", pure=False, returns=NOTHING)
-def assert_(*, summarize: int = 3) -> Compute:
-    def compute(condition: Array, *data: Array) -> tuple[()]:
-        if not condition.all():
-            shown = " ".join(str(item.reshape(-1)[: summarize if summarize >= 0 else None].tolist()) for item in data)
-            raise InvalidArgumentError(f"assertion failed: {shown}")
-        return ()
-
-    return compute
+@plain_op("Assert", pure=False, returns=NOTHING)
+def assert_(condition: Array, *data: Array, summarize: int = 3) -> tuple[()]:
+    if not condition.all():
+        shown = " ".join(str(item.reshape(-1)[: summarize if summarize >= 0 else None].tolist()) for item in data)
+        raise InvalidArgumentError(f"assertion failed: {shown}")
+    return ()
 
 
-@op("CheckNumerics", pure=False)
-def check_numerics(*, message: str) -> Compute:
-    def compute(x: Array) -> Array:
-        require(np.isfinite(x).all(), f"{message}: the tensor holds NaN or Inf")
-        return x
-
-    return compute
+@plain_op("CheckNumerics", pure=False)
+def check_numerics(x: Array, *, message: str) -> Array:
+    require(np.isfinite(x).all(), f"{message}: the tensor holds NaN or Inf")
+    return x

@@ -85,27 +85,26 @@ def _with_blanks(best: Array, boxes: Array, scores: Array, per_class: int, thres
     return np.concatenate((best[:higher], blanks, best[higher:]))[: len(best)]
 
 
-@op(
+@plain_op(
     "CombinedNonMaxSuppression",
     returns="nmsed_boxes:float32 nmsed_scores:float32 nmsed_classes:float32 valid_detections:int32",
 )
-def combined_non_max_suppression(*, pad_per_class: bool = False, clip_boxes: bool = True) -> Compute:
-    def compute(boxes: Array, scores: Array, *scalars: Array) -> tuple[Array, ...]:
-        per_class, total, threshold, least = (each.item() for each in scalars)
-        require(
-            scores.ndim == 3 and boxes.shape in ((*scores.shape, 4), (*scores.shape[:2], 1, 4)),
-            f"boxes of shape {list(boxes.shape)} do not match scores of shape {list(scores.shape)}",
-        )
-        require(per_class > 0 and total > 0, "max_output_size_per_class and max_total_size must be positive")
-        require(0 <= threshold <= 1, f"iou_threshold must be in [0, 1], but is {threshold}")
-        batch, _, classes = scores.shape
-        total = min(total, per_class * classes) if pad_per_class else total
-        boxes = np.broadcast_to(boxes, (*scores.shape, 4))
-        rows, counts = np.zeros((batch, total, 6), np.float32), np.zeros(batch, np.int32)
-        for n in range(batch):
-            best = _best_of_all_classes(boxes[n], scores[n], per_class, total, threshold, least)
-            best = _with_blanks(best, boxes[n], scores[n], per_class, threshold, least)
-            rows[n, : len(best)], counts[n] = best, len(best)
-        return rows[..., 2:].clip(0, 1) if clip_boxes else rows[..., 2:], rows[..., 0], rows[..., 1], counts
-
-    return compute
+def combined_non_max_suppression(
+    boxes: Array, scores: Array, *scalars: Array, pad_per_class: bool = False, clip_boxes: bool = True
+) -> tuple[Array, ...]:
+    per_class, total, threshold, least = (each.item() for each in scalars)
+    require(
+        scores.ndim == 3 and boxes.shape in ((*scores.shape, 4), (*scores.shape[:2], 1, 4)),
+        f"boxes of shape {list(boxes.shape)} do not match scores of shape {list(scores.shape)}",
+    )
+    require(per_class > 0 and total > 0, "max_output_size_per_class and max_total_size must be positive")
+    require(0 <= threshold <= 1, f"iou_threshold must be in [0, 1], but is {threshold}")
+    batch, _, classes = scores.shape
+    total = min(total, per_class * classes) if pad_per_class else total
+    boxes = np.broadcast_to(boxes, (*scores.shape, 4))
+    rows, counts = np.zeros((batch, total, 6), np.float32), np.zeros(batch, np.int32)
+    for n in range(batch):
+        best = _best_of_all_classes(boxes[n], scores[n], per_class, total, threshold, least)
+        best = _with_blanks(best, boxes[n], scores[n], per_class, threshold, least)
+        rows[n, : len(best)], counts[n] = best, len(best)
+    return rows[..., 2:].clip(0, 1) if clip_boxes else rows[..., 2:], rows[..., 0], rows[..., 1], counts

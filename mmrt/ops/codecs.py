@@ -16,7 +16,7 @@ from mmrt.ops._pixels import pillow
 from mmrt.ops._png_files import png_file
 from mmrt.ops._rows import as_bytes, tensor
 from mmrt.ops.common import integers
-from mmrt.ops.registry import Compute, check_choice, op, plain_op, require
+from mmrt.ops.registry import Compute, check_choice, op, plain, plain_op, require
 
 
 def _check_channels(channels: int) -> None:
@@ -88,14 +88,11 @@ def decode_image(*, channels: int = 0, dtype: Any = np.uint8, expand_animations:
     return compute
 
 
-@op("ExtractJpegShape", returns="output_type")
-def extract_jpeg_shape(*, output_type: Any = np.int32) -> Compute:
-    def compute(contents: Array) -> Array:
-        format_of(contents.item(), "Jpeg")
-        header = Header(contents.item())
-        return np.array([header.height, header.width, len(header.samples)], output_type)
-
-    return compute
+@plain_op("ExtractJpegShape", returns="output_type")
+def extract_jpeg_shape(contents: Array, *, output_type: Any = np.int32) -> Array:
+    format_of(contents.item(), "Jpeg")
+    header = Header(contents.item())
+    return np.array([header.height, header.width, len(header.samples)], output_type)
 
 
 @op("EncodePng", returns="string")
@@ -147,6 +144,4 @@ def encode_jpeg(
     return compute
 
 
-@op("EncodeJpegVariableQuality", returns="string")
-def encode_jpeg_variable_quality() -> Compute:
-    return lambda pixels, quality: encode_jpeg(quality=quality.item())(pixels)
+plain("EncodeJpegVariableQuality", lambda pixels, quality: encode_jpeg(quality=quality.item())(pixels), "string")

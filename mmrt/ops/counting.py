@@ -11,7 +11,7 @@ from mmrt.dtypes import Array
 from mmrt.ops._coordinates import Sparse, distinct, sizes_of
 from mmrt.ops._rows import places, row_lengths
 from mmrt.ops.common import count_of
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, plain, plain_op, require
 
 
 class Rows(NamedTuple):
@@ -93,14 +93,11 @@ _define("Ragged", _ragged)
 plain("Bincount", lambda values, size, weights: _bincount(_together(values), size, weights))
 
 
-@op("HistogramFixedWidth", returns="dtype")
-def histogram_fixed_width(*, dtype: Any = np.int32) -> Compute:
-    def compute(values: Array, value_range: Array, nbins: Array) -> Array:
-        (low, high), count = value_range.astype(float), nbins.item()
-        require(low < high and count > 0, f"cannot divide [{low}, {high}] into {count} bins")
-        require((values == values).all(), "the values hold NaN")
-        offsets = np.maximum(values.astype(float).reshape(-1), low) - low
-        bins = np.minimum(offsets / (high / count - low / count), count - 1).astype(np.intp)
-        return np.bincount(bins, minlength=count).astype(dtype)
-
-    return compute
+@plain_op("HistogramFixedWidth", returns="dtype")
+def histogram_fixed_width(values: Array, value_range: Array, nbins: Array, *, dtype: Any = np.int32) -> Array:
+    (low, high), count = value_range.astype(float), nbins.item()
+    require(low < high and count > 0, f"cannot divide [{low}, {high}] into {count} bins")
+    require((values == values).all(), "the values hold NaN")
+    offsets = np.maximum(values.astype(float).reshape(-1), low) - low
+    bins = np.minimum(offsets / (high / count - low / count), count - 1).astype(np.intp)
+    return np.bincount(bins, minlength=count).astype(dtype)

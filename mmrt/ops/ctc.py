@@ -12,7 +12,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops._rows import as_sparse
 from mmrt.ops.common import check_indices
-from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.registry import Compute, op, plain_op, require
 
 _NEVER = -math.inf
 _OUTPUTS = "decoded_indices:int64{0} decoded_values:int64{0} decoded_shape:int64{0} log_probability:T"
@@ -34,18 +34,17 @@ def _likeliest(steps: Array) -> tuple[Array, Array]:
     return labels, steps[np.arange(len(steps)), labels]
 
 
-@op("CTCGreedyDecoder", returns=_OUTPUTS.format(""))
-def ctc_greedy_decoder(*, merge_repeated: bool = False, blank_index: int = -1, T: Any = np.float32) -> Compute:
-    def compute(logits: Array, lengths: Array) -> tuple[Array, ...]:
-        sequences, classes = _sequences(logits, lengths), logits.shape[2]
-        require(-classes <= blank_index < classes, f"blank_index {blank_index} is not one of {classes} classes")
-        choices = [_likeliest(steps) for steps in sequences]
-        paths = [_merged(labels.tolist(), merge_repeated) for labels, _ in choices]
-        decoded = [[label for label in path if label != blank_index % classes] for path in paths]
-        costs = np.array([-scores.sum() for _, scores in choices], logits.dtype)
-        return *as_sparse(decoded, np.int64), costs[:, None]
-
-    return compute
+@plain_op("CTCGreedyDecoder", returns=_OUTPUTS.format(""))
+def ctc_greedy_decoder(
+    logits: Array, lengths: Array, *, merge_repeated: bool = False, blank_index: int = -1, T: Any = np.float32
+) -> tuple[Array, ...]:
+    sequences, classes = _sequences(logits, lengths), logits.shape[2]
+    require(-classes <= blank_index < classes, f"blank_index {blank_index} is not one of {classes} classes")
+    choices = [_likeliest(steps) for steps in sequences]
+    paths = [_merged(labels.tolist(), merge_repeated) for labels, _ in choices]
+    decoded = [[label for label in path if label != blank_index % classes] for path in paths]
+    costs = np.array([-scores.sum() for _, scores in choices], logits.dtype)
+    return *as_sparse(decoded, np.int64), costs[:, None]
 
 
 class _Prefix:

@@ -146,7 +146,7 @@ for _names, _compute in _SAME_DTYPE.items():
     plain(_names, _compute)
 for _names, _compute in _BOOLEAN.items():
     plain(_names, _compute, "bool")
-op("CheckNumericsV2", pure=False)(check_numerics)
+plain_op("CheckNumericsV2", pure=False)(check_numerics)
 
 
 @op("AccumulateNV2")
@@ -215,16 +215,13 @@ def cast(*, DstT: np.dtype[Any], SrcT: np.dtype[Any] | None = None, Truncate: bo
     return compute
 
 
-@op("Bitcast", returns="type")
-def bitcast(*, type: np.dtype[Any]) -> Compute:
-    def compute(x: Array) -> Array:
-        shape = x.shape
-        if x.itemsize > type.itemsize:
-            shape = (*shape, x.itemsize // type.itemsize)
-        elif x.itemsize < type.itemsize:
-            count = type.itemsize // x.itemsize
-            require(shape[-1:] == (count,), f"the last axis of {list(shape)} must have size {count}")
-            shape = shape[:-1]
-        return np.require(x.ravel().view(type), requirements="A").reshape(shape)
-
-    return compute
+@plain_op("Bitcast", returns="type")
+def bitcast(x: Array, *, type: np.dtype[Any]) -> Array:
+    shape = x.shape
+    if x.itemsize > type.itemsize:
+        shape = (*shape, x.itemsize // type.itemsize)
+    elif x.itemsize < type.itemsize:
+        count = type.itemsize // x.itemsize
+        require(shape[-1:] == (count,), f"the last axis of {list(shape)} must have size {count}")
+        shape = shape[:-1]
+    return np.require(x.ravel().view(type), requirements="A").reshape(shape)

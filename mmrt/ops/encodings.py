@@ -12,7 +12,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops._rows import mapping, rows_of, splits_of, tensor
 from mmrt.ops.common import items
-from mmrt.ops.registry import Compute, check_choice, op, plain, require
+from mmrt.ops.registry import Compute, check_choice, op, plain, plain_op, require
 
 _BASE64 = re.compile(rb"[\w-]*={0,2}")
 _ENCODINGS = {"UTF8": "utf-8", "UTF16BE": "utf-16-be", "UTF16LE": "utf-16-le", "UTF32BE": "utf-32-be"}
@@ -27,23 +27,17 @@ def _numbers(texts: list[bytes], size: int, shape: tuple[int, ...], out_type: An
     return (data if little_endian else data.byteswap()).reshape(*shape, size // dtype.itemsize)
 
 
-@op("DecodeRaw", returns="out_type")
-def decode_raw(*, out_type: Any, little_endian: bool = True) -> Compute:
-    def compute(x: Array) -> Array:
-        sizes = set(map(len, texts := items(x)))
-        require(len(sizes) <= 1, "its strings must all have one length")
-        return _numbers(texts, max(sizes, default=0), x.shape, out_type, little_endian)
-
-    return compute
+@plain_op("DecodeRaw", returns="out_type")
+def decode_raw(x: Array, *, out_type: Any, little_endian: bool = True) -> Array:
+    sizes = set(map(len, texts := items(x)))
+    require(len(sizes) <= 1, "its strings must all have one length")
+    return _numbers(texts, max(sizes, default=0), x.shape, out_type, little_endian)
 
 
-@op("DecodePaddedRaw", returns="out_type")
-def decode_padded_raw(*, out_type: Any, little_endian: bool = True) -> Compute:
-    def compute(x: Array, length: Array) -> Array:
-        require((size := length.item()) > 0, "fixed_length must be positive")
-        return _numbers([np.array(items(x), f"S{size}").tobytes()], size, x.shape, out_type, little_endian)
-
-    return compute
+@plain_op("DecodePaddedRaw", returns="out_type")
+def decode_padded_raw(x: Array, length: Array, *, out_type: Any, little_endian: bool = True) -> Array:
+    require((size := length.item()) > 0, "fixed_length must be positive")
+    return _numbers([np.array(items(x), f"S{size}").tobytes()], size, x.shape, out_type, little_endian)
 
 
 def _from_base64(text: bytes) -> bytes:

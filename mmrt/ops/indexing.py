@@ -84,18 +84,15 @@ def gather_nd(*, bad_indices_policy: str = "") -> Compute:
     return compute
 
 
-@op("OneHot")
-def one_hot(*, axis: int = -1) -> Compute:
-    def compute(indices: Array, depth: Array, on: Array, off: Array) -> Array:
-        at, count = axis_of(axis, indices.ndim + 1), count_of(depth, "depth")
-        before, after = indices.shape[:at], indices.shape[at:]
-        grid = indices.reshape(math.prod(before), math.prod(after))
-        result = filled((len(grid), count, grid.shape[1]), off, on.dtype)
-        outer, inner = ((grid >= 0) & (grid < count)).nonzero()
-        result[outer, grid[outer, inner], inner] = on
-        return result.reshape((*before, count, *after))
-
-    return compute
+@plain_op("OneHot")
+def one_hot(indices: Array, depth: Array, on: Array, off: Array, *, axis: int = -1) -> Array:
+    at, count = axis_of(axis, indices.ndim + 1), count_of(depth, "depth")
+    before, after = indices.shape[:at], indices.shape[at:]
+    grid = indices.reshape(math.prod(before), math.prod(after))
+    result = filled((len(grid), count, grid.shape[1]), off, on.dtype)
+    outer, inner = ((grid >= 0) & (grid < count)).nonzero()
+    result[outer, grid[outer, inner], inner] = on
+    return result.reshape((*before, count, *after))
 
 
 @plain_op("Select")
@@ -121,22 +118,19 @@ def _where(condition: Array) -> Array:
 plain("SelectV2", np.where)
 
 
-@op("ReverseSequence")
-def reverse_sequence(*, seq_dim: int, batch_dim: int = 0) -> Compute:
-    def compute(x: Array, lengths: Array) -> Array:
-        axes = axis_of(batch_dim, x.ndim), axis_of(seq_dim, x.ndim)
-        require(axes[0] != axes[1], "seq_dim and batch_dim are the same axis")
-        order = [*axes, *(axis for axis in range(x.ndim) if axis not in axes)]
-        sequences = x.transpose(order)
-        count, longest = sequences.shape[:2]
-        require(lengths.shape == (count,), f"it needs {count} lengths, not shape {list(lengths.shape)}")
-        check_indices(lengths, longest + 1)
-        steps = np.arange(longest)
-        mirrored = lengths[:, None] - 1 - steps
-        result: Array = sequences[np.arange(count)[:, None], np.where(mirrored < 0, steps, mirrored)]
-        return result.transpose([order.index(axis) for axis in range(x.ndim)])
-
-    return compute
+@plain_op("ReverseSequence")
+def reverse_sequence(x: Array, lengths: Array, *, seq_dim: int, batch_dim: int = 0) -> Array:
+    axes = axis_of(batch_dim, x.ndim), axis_of(seq_dim, x.ndim)
+    require(axes[0] != axes[1], "seq_dim and batch_dim are the same axis")
+    order = [*axes, *(axis for axis in range(x.ndim) if axis not in axes)]
+    sequences = x.transpose(order)
+    count, longest = sequences.shape[:2]
+    require(lengths.shape == (count,), f"it needs {count} lengths, not shape {list(lengths.shape)}")
+    check_indices(lengths, longest + 1)
+    steps = np.arange(longest)
+    mirrored = lengths[:, None] - 1 - steps
+    result: Array = sequences[np.arange(count)[:, None], np.where(mirrored < 0, steps, mirrored)]
+    return result.transpose([order.index(axis) for axis in range(x.ndim)])
 
 
 def rows_of(data: Array, ids: Array) -> Array:

@@ -37,9 +37,7 @@ def size(*, out_type: Any = np.int32) -> Compute:
     return lambda x: np.array(x.size, out_type)
 
 
-@op("Rank", returns="int32")
-def rank() -> Compute:
-    return lambda x: np.array(x.ndim, np.int32)
+plain("Rank", lambda x: np.array(x.ndim, np.int32), "int32")
 
 
 @plain_op("Reshape", view_inputs=FIRST)
@@ -86,22 +84,10 @@ def _transpose(x: Array, perm: Array) -> Array:
     return x.transpose(axes)
 
 
-@op("ConjugateTranspose", view_inputs=FIRST)
-def conjugate_transpose() -> Compute:
-    return lambda x, perm: conjugate(_transpose(x, perm))
-
-
-@op("DeepCopy", "GuaranteeConst", view_inputs=FIRST)
-def deep_copy() -> Compute:
-    return lambda x: x  # no kernel writes to its input
-
-
+plain("ConjugateTranspose", lambda x, perm: conjugate(_transpose(x, perm)), view_inputs=FIRST)
+plain("BroadcastTo", lambda x, shape: np.broadcast_to(x, integers(shape)), view_inputs=FIRST)
+plain("DeepCopy GuaranteeConst", lambda x: x, view_inputs=FIRST)  # no kernel writes to its input
 plain("XlaOptimizationBarrier", lambda *xs: xs, "T")
-
-
-@op("BroadcastTo", view_inputs=FIRST)
-def broadcast_to() -> Compute:
-    return lambda x, shape: np.broadcast_to(x, integers(shape))
 
 
 @plain_op("Tile", view_inputs=FIRST)
@@ -219,14 +205,8 @@ def _concatenate(parts: tuple[Array, ...], axis: Array) -> Array:
     return np.concatenate(parts, axis_of(axis, parts[0].ndim))
 
 
-@op("ConcatV2", view_inputs=slice(-1))
-def concat_v2() -> Compute:
-    return lambda *inputs: _concatenate(inputs[:-1], inputs[-1])
-
-
-@op("Concat", view_inputs=slice(1, None))
-def concat() -> Compute:
-    return lambda axis, *parts: _concatenate(parts, axis)
+plain("ConcatV2", lambda *inputs: _concatenate(inputs[:-1], inputs[-1]), view_inputs=slice(-1))
+plain("Concat", lambda axis, *parts: _concatenate(parts, axis), view_inputs=slice(1, None))
 
 
 @op("Pack", view_inputs=ALL)

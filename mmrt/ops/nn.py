@@ -67,17 +67,16 @@ def old_batch_norm(*, variance_epsilon: float, scale_after_normalization: bool) 
     return compute
 
 
-@op("LRN")
-def local_response_norm(*, depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5) -> Compute:
-    def compute(given: Array) -> Array:
-        x = widen(given)
-        squares, total = x * x, x * x
-        for shift in range(1, min(depth_radius + 1, x.shape[-1])):
-            total[..., shift:] += squares[..., :-shift]
-            total[..., :-shift] += squares[..., shift:]
-        return narrow(x / (bias + alpha * total) ** beta, given)
-
-    return compute
+@plain_op("LRN")
+def local_response_norm(
+    given: Array, *, depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5
+) -> Array:
+    x = widen(given)
+    squares, total = x * x, x * x
+    for shift in range(1, min(depth_radius + 1, x.shape[-1])):
+        total[..., shift:] += squares[..., :-shift]
+        total[..., :-shift] += squares[..., shift:]
+    return narrow(x / (bias + alpha * total) ** beta, given)
 
 
 def _shifted(logits: Array) -> Array:

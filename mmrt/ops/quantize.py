@@ -12,7 +12,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops.common import axis_of, limits, narrow, round_half_away
-from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.registry import Compute, op, plain_op, require
 
 _MODES = ("MIN_COMBINED", "MIN_FIRST", "SCALED")
 
@@ -180,10 +180,7 @@ def fake_quant_vars(*, num_bits: int = 8, narrow_range: bool = False) -> Compute
     return lambda x, low, high: for_range(low.item(), high.item())(x)
 
 
-@op("FakeQuantWithMinMaxVarsPerChannel", returns="float32")
-def fake_quant_per_channel(*, num_bits: int = 8, narrow_range: bool = False) -> Compute:
-    def compute(x: Array, low: Array, high: Array) -> Any:
-        require(x.ndim and low.shape == high.shape == x.shape[-1:], "it needs a min and a max for each channel")
-        return _fake_quant(low, high, num_bits, narrow_range)(x)
-
-    return compute
+@plain_op("FakeQuantWithMinMaxVarsPerChannel", returns="float32")
+def fake_quant_per_channel(x: Array, low: Array, high: Array, *, num_bits: int = 8, narrow_range: bool = False) -> Any:
+    require(x.ndim and low.shape == high.shape == x.shape[-1:], "it needs a min and a max for each channel")
+    return _fake_quant(low, high, num_bits, narrow_range)(x)

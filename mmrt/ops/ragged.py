@@ -12,7 +12,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops._rows import places, row_lengths, splits_of
 from mmrt.ops.common import check_indices, integers
-from mmrt.ops.registry import Compute, check_choice, op, require
+from mmrt.ops.registry import Compute, check_choice, op, plain_op, require
 from mmrt.ops.variants import boxed, unboxed
 
 
@@ -67,37 +67,31 @@ def ragged_tensor_to_tensor(*, row_partition_types: tuple[str, ...], num_row_par
     return compute
 
 
-@op("RaggedTensorToSparse", returns="sparse_indices:int64 sparse_values:T sparse_dense_shape:int64")
-def ragged_tensor_to_sparse(*, RAGGED_RANK: int) -> Compute:
-    def compute(*inputs: Array) -> tuple[Array, Array, Array]:
-        *splits, values = inputs
-        uniform = [np.full(math.prod(values.shape[:axis]), values.shape[axis]) for axis in range(1, values.ndim)]
-        axes, bounds = _coordinates(_levels(splits, values) + uniform)
-        return (
-            np.stack(axes, 1),
-            values.reshape(-1),
-            np.array([*bounds[: len(splits) + 1], *values.shape[1:]], np.int64),
-        )
-
-    return compute
+@plain_op("RaggedTensorToSparse", returns="sparse_indices:int64 sparse_values:T sparse_dense_shape:int64")
+def ragged_tensor_to_sparse(*inputs: Array, RAGGED_RANK: int) -> tuple[Array, Array, Array]:
+    *splits, values = inputs
+    uniform = [np.full(math.prod(values.shape[:axis]), values.shape[axis]) for axis in range(1, values.ndim)]
+    axes, bounds = _coordinates(_levels(splits, values) + uniform)
+    return (
+        np.stack(axes, 1),
+        values.reshape(-1),
+        np.array([*bounds[: len(splits) + 1], *values.shape[1:]], np.int64),
+    )
 
 
-@op("RaggedRange", returns="rt_nested_splits:Tsplits rt_dense_values:T")
-def ragged_range(*, Tsplits: Any = np.int64, T: Any = np.int32) -> Compute:
-    def compute(*inputs: Array) -> tuple[Array, Array]:
-        require(max(x.ndim for x in inputs) <= 1, "its inputs must be scalars or vectors")
-        starts, limits, deltas = np.broadcast_arrays(*map(np.atleast_1d, inputs))
-        require(deltas.all(), "its deltas must not be zero")
-        if starts.dtype.kind == "i":
-            counts = -((starts.astype(np.int64) - limits) // deltas)
-        else:
-            counts = np.ceil((limits - starts) / deltas)
-        require((counts <= np.iinfo(Tsplits).max).all(), "a range is too long")
-        counts = counts.clip(0).astype(np.int64)
-        rows, columns = places(counts)
-        return splits_of(counts, Tsplits), starts[rows] + columns.astype(starts.dtype) * deltas[rows]
-
-    return compute
+@plain_op("RaggedRange", returns="rt_nested_splits:Tsplits rt_dense_values:T")
+def ragged_range(*inputs: Array, Tsplits: Any = np.int64, T: Any = np.int32) -> tuple[Array, Array]:
+    require(max(x.ndim for x in inputs) <= 1, "its inputs must be scalars or vectors")
+    starts, limits, deltas = np.broadcast_arrays(*map(np.atleast_1d, inputs))
+    require(deltas.all(), "its deltas must not be zero")
+    if starts.dtype.kind == "i":
+        counts = -((starts.astype(np.int64) - limits) // deltas)
+    else:
+        counts = np.ceil((limits - starts) / deltas)
+    require((counts <= np.iinfo(Tsplits).max).all(), "a range is too long")
+    counts = counts.clip(0).astype(np.int64)
+    rows, columns = places(counts)
+    return splits_of(counts, Tsplits), starts[rows] + columns.astype(starts.dtype) * deltas[rows]
 
 
 def _uniform_splits(shape: tuple[int, ...], dtype: Any) -> list[Array]:
@@ -105,20 +99,19 @@ def _uniform_splits(shape: tuple[int, ...], dtype: Any) -> list[Array]:
     return [np.arange(math.prod(shape[:axis]) + 1, dtype=dtype) * shape[axis] for axis in range(1, len(shape))]
 
 
-@op("RaggedGather", returns="output_nested_splits:Tsplits*OUTPUT_RAGGED_RANK output_dense_values:Tvalues")
-def ragged_gather(*, PARAMS_RAGGED_RANK: int, OUTPUT_RAGGED_RANK: int, Tsplits: Any = np.int64) -> Compute:
-    def compute(*inputs: Array) -> list[Array]:
-        *splits, values, indices = inputs
-        levels = _levels(splits, values)
-        check_indices(indices, len(levels[0]))
-        chosen, gathered = indices.reshape(-1), _uniform_splits(indices.shape, Tsplits)
-        for starts, lengths in zip(splits, levels, strict=True):
-            gathered.append(splits_of(lengths[chosen], Tsplits))
-            rows, columns = places(lengths[chosen])
-            chosen = starts[chosen][rows] + columns
-        return [*gathered, values[chosen]]
-
-    return compute
+@plain_op("RaggedGather", returns="output_nested_splits:Tsplits*OUTPUT_RAGGED_RANK output_dense_values:Tvalues")
+def ragged_gather(
+    *inputs: Array, PARAMS_RAGGED_RANK: int, OUTPUT_RAGGED_RANK: int, Tsplits: Any = np.int64
+) -> list[Array]:
+    *splits, values, indices = inputs
+    levels = _levels(splits, values)
+    check_indices(indices, len(levels[0]))
+    chosen, gathered = indices.reshape(-1), _uniform_splits(indices.shape, Tsplits)
+    for starts, lengths in zip(splits, levels, strict=True):
+        gathered.append(splits_of(lengths[chosen], Tsplits))
+        rows, columns = places(lengths[chosen])
+        chosen = starts[chosen][rows] + columns
+    return [*gathered, values[chosen]]
 
 
 def _rows(splits: Sequence[Array], values: Array) -> list[tuple[Array, ...]]:
@@ -141,25 +134,24 @@ def ragged_tensor_to_variant(*, RAGGED_RANK: int, batched_input: bool) -> Comput
     return lambda *parts: boxed(_rows(parts[:-1], parts[-1])) if batched_input else boxed([parts]).reshape(())
 
 
-@op("RaggedTensorFromVariant", returns="output_nested_splits:Tsplits*output_ragged_rank output_dense_values:Tvalues")
+@plain_op(
+    "RaggedTensorFromVariant", returns="output_nested_splits:Tsplits*output_ragged_rank output_dense_values:Tvalues"
+)
 def ragged_tensor_from_variant(
-    *, input_ragged_rank: int, output_ragged_rank: int, Tvalues: Any, Tsplits: Any = np.int64
-) -> Compute:
-    def compute(encoded: Array) -> list[Array]:
-        rows, rank = unboxed(encoded), max(output_ragged_rank - encoded.ndim, 0)
-        require(
-            input_ragged_rank in (-1, rank) and all(len(row) == rank + 1 and row[-1].dtype == Tvalues for row in rows),
-            f"it needs rows of {Tvalues} that have {rank} ragged axes",
-        )
-        values = [row[-1] for row in rows]
-        if not encoded.ndim:
-            return [*(splits.astype(Tsplits) for splits in rows[0][:-1]), values[0]]
-        if not output_ragged_rank:
-            return [np.stack(values) if rows else np.zeros(0, Tvalues)]
-        levels = [[len(row[0]) - (rank > 0) for row in rows]]
-        levels += [[length for row in rows for length in np.diff(row[level])] for level in range(rank)]
-        splits = [*_uniform_splits(encoded.shape, Tsplits), *(splits_of(lengths, Tsplits) for lengths in levels)]
-        filled = [each for each in values if len(each)] or values[:1]  # an empty row need not know its inner sizes
-        return [*splits, np.concatenate(filled) if rows else np.zeros(0, Tvalues)]
-
-    return compute
+    encoded: Array, *, input_ragged_rank: int, output_ragged_rank: int, Tvalues: Any, Tsplits: Any = np.int64
+) -> list[Array]:
+    rows, rank = unboxed(encoded), max(output_ragged_rank - encoded.ndim, 0)
+    require(
+        input_ragged_rank in (-1, rank) and all(len(row) == rank + 1 and row[-1].dtype == Tvalues for row in rows),
+        f"it needs rows of {Tvalues} that have {rank} ragged axes",
+    )
+    values = [row[-1] for row in rows]
+    if not encoded.ndim:
+        return [*(splits.astype(Tsplits) for splits in rows[0][:-1]), values[0]]
+    if not output_ragged_rank:
+        return [np.stack(values) if rows else np.zeros(0, Tvalues)]
+    levels = [[len(row[0]) - (rank > 0) for row in rows]]
+    levels += [[length for row in rows for length in np.diff(row[level])] for level in range(rank)]
+    splits = [*_uniform_splits(encoded.shape, Tsplits), *(splits_of(lengths, Tsplits) for lengths in levels)]
+    filled = [each for each in values if len(each)] or values[:1]  # an empty row need not know its inner sizes
+    return [*splits, np.concatenate(filled) if rows else np.zeros(0, Tvalues)]

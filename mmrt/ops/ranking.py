@@ -134,34 +134,28 @@ def in_top_k(*, k: int) -> Compute:
     return lambda predictions, targets: _in_top_k(predictions, targets, k)
 
 
-@op("NthElement")
-def nth_element(*, reverse: bool = False) -> Compute:
-    def compute(x: Array, n: Array) -> Array:
-        rank = count_of(n, "n")
-        require(x.ndim and rank < x.shape[-1], f"n is {rank}, but its input has shape {list(x.shape)}")
-        column = x.shape[-1] - 1 - rank if reverse else rank
-        rows = widen(x).reshape(-1, x.shape[-1])
-        found = np.partition(rows, column)[:, column].copy()
-        for row in _rows_with_nan(rows):
-            found[row] = rows[row, quickselect(rows[row], column)]
-        return narrow(found.reshape(x.shape[:-1]), x)
-
-    return compute
+@plain_op("NthElement")
+def nth_element(x: Array, n: Array, *, reverse: bool = False) -> Array:
+    rank = count_of(n, "n")
+    require(x.ndim and rank < x.shape[-1], f"n is {rank}, but its input has shape {list(x.shape)}")
+    column = x.shape[-1] - 1 - rank if reverse else rank
+    rows = widen(x).reshape(-1, x.shape[-1])
+    found = np.partition(rows, column)[:, column].copy()
+    for row in _rows_with_nan(rows):
+        found[row] = rows[row, quickselect(rows[row], column)]
+    return narrow(found.reshape(x.shape[:-1]), x)
 
 
 def _bound(name: str, side: Literal["left", "right"]) -> None:
-    @op(name, returns="out_type")
-    def build(*, out_type: Any = np.int32) -> Compute:
-        def compute(sequences: Array, values: Array) -> Array:
-            require(sequences.ndim == values.ndim == 2 and len(sequences) == len(values), "its inputs' rows differ")
-            places = np.empty(values.shape, out_type)
-            for row, (sequence, wanted) in enumerate(zip(widen(sequences), widen(values), strict=True)):
-                places[row] = sequence.searchsorted(wanted, side)
-            if side == "left":  # nothing is less than NaN
-                places[values != values] = 0
-            return places
-
-        return compute
+    @plain_op(name, returns="out_type")
+    def compute(sequences: Array, values: Array, *, out_type: Any = np.int32) -> Array:
+        require(sequences.ndim == values.ndim == 2 and len(sequences) == len(values), "its inputs' rows differ")
+        places = np.empty(values.shape, out_type)
+        for row, (sequence, wanted) in enumerate(zip(widen(sequences), widen(values), strict=True)):
+            places[row] = sequence.searchsorted(wanted, side)
+        if side == "left":  # nothing is less than NaN
+            places[values != values] = 0
+        return places
 
 
 _bound("LowerBound", "left")

@@ -21,7 +21,7 @@ from mmrt.ops.common import (
     truncating_divide,
     widen,
 )
-from mmrt.ops.registry import Compute, op, plain
+from mmrt.ops.registry import Compute, op, plain, plain_op
 
 Axes = tuple[int, ...]
 
@@ -73,15 +73,12 @@ plain("L2Loss", lambda x: narrow(_sum(np.square(widen(x)), tuple(range(x.ndim)),
 
 
 def _position(name: str, find: Callable[..., Any], worst: float) -> None:
-    @op(name, returns="output_type")
-    def build(*, output_type: Any = np.int64) -> Compute:
-        def compute(given: Array, axis: Array) -> Any:
-            x = widen(given)
-            if x.dtype.kind == "f" and x.size and math.isnan(x.item(x.argmax())):  # NumPy picks NaN; TensorFlow never
-                x = np.where(x == x, x, worst)
-            return np.asarray(find(x, axis_of(axis, x.ndim))).astype(output_type, copy=False)
-
-        return compute
+    @plain_op(name, returns="output_type")
+    def compute(given: Array, axis: Array, *, output_type: Any = np.int64) -> Any:
+        x = widen(given)
+        if x.dtype.kind == "f" and x.size and math.isnan(x.item(x.argmax())):  # NumPy picks NaN; TensorFlow never
+            x = np.where(x == x, x, worst)
+        return np.asarray(find(x, axis_of(axis, x.ndim))).astype(output_type, copy=False)
 
 
 _position("ArgMax", np.ndarray.argmax, -np.inf)
@@ -89,18 +86,15 @@ _position("ArgMin", np.ndarray.argmin, np.inf)
 
 
 def _scan(name: str, combine: np.ufunc) -> None:
-    @op(name)
-    def build(*, exclusive: bool = False, reverse: bool = False) -> Compute:
-        def compute(x: Array, axis: Array) -> Array:
-            at = axis_of(axis, x.ndim)
-            direction = along(at, slice(None, None, -1 if reverse else 1))
-            terms = widen(x)[direction]
-            if exclusive:
-                given, terms = terms, filled(x.shape, combine.identity, terms.dtype)
-                terms[along(at, slice(1, None))] = given[along(at, slice(-1))]
-            return narrow(combine.accumulate(terms, at, terms.dtype)[direction], x)
-
-        return compute
+    @plain_op(name)
+    def compute(x: Array, axis: Array, *, exclusive: bool = False, reverse: bool = False) -> Array:
+        at = axis_of(axis, x.ndim)
+        direction = along(at, slice(None, None, -1 if reverse else 1))
+        terms = widen(x)[direction]
+        if exclusive:
+            given, terms = terms, filled(x.shape, combine.identity, terms.dtype)
+            terms[along(at, slice(1, None))] = given[along(at, slice(-1))]
+        return narrow(combine.accumulate(terms, at, terms.dtype)[direction], x)
 
 
 _scan("Cumsum", np.add)

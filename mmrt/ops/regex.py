@@ -10,7 +10,7 @@ from typing import Any
 from mmrt.errors import InvalidArgumentError
 from mmrt.extras import library
 from mmrt.ops._rows import as_bytes, mapping
-from mmrt.ops.registry import Compute, op, require
+from mmrt.ops.registry import Compute, op, plain, require
 
 # A run of printable ASCII characters and of sets of them, such as the punctuation that Keras strips. Only the
 # last may repeat, so that Python has nothing to backtrack over.
@@ -112,6 +112,4 @@ def static_regex_full_match(*, pattern: str) -> Compute:
     return _matching(as_bytes(pattern))
 
 
-@op("RegexFullMatch", returns="bool")
-def regex_full_match() -> Compute:
-    return lambda x, pattern: _matching(pattern.item())(x)
+plain("RegexFullMatch", lambda x, pattern: _matching(pattern.item())(x), "bool")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
-from inspect import signature
+from inspect import Signature, signature
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -91,19 +91,33 @@ def without_attributes(compute: Compute) -> Factory:
     return lambda: compute
 
 
+class _PlainFactory:
+    """The factory of an op whose kernel takes the attributes itself, as its keyword-only parameters."""
+
+    def __init__(self, compute: Compute) -> None:
+        self._compute = compute
+
+    @property
+    def __signature__(self) -> Signature:
+        return Signature([p for p in signature(self._compute).parameters.values() if p.kind is p.KEYWORD_ONLY])
+
+    def __call__(self, **attrs: Any) -> Compute:
+        return partial(self._compute, **attrs) if attrs else self._compute
+
+
 def plain_op(*names: str, **traits: Any) -> Callable[[F], F]:
-    """As `op`, for one that has no attributes: it decorates the kernel itself."""
+    """As `op`, for one that has nothing to prepare: it decorates a function of the inputs and then the attributes."""
 
     def register(compute: F) -> F:
-        op(*names, **traits)(without_attributes(compute))
+        op(*names, **traits)(_PlainFactory(compute))
         return compute
 
     return register
 
 
-def plain(names: str, compute: Compute, returns: str = "") -> None:
-    """As `plain_op`, for a kernel that exists already."""
-    plain_op(*names.split(), returns=returns)(compute)
+def plain(names: str, compute: Compute, returns: str = "", **traits: Any) -> None:
+    """As `plain_op`, for a kernel that exists already and takes no attributes."""
+    op(*names.split(), returns=returns, **traits)(without_attributes(compute))
 
 
 def register_kernel(name: str, *, pure: bool = False, outputs: Sequence[str] = ()) -> Callable[[F], F]:

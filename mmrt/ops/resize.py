@@ -11,7 +11,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops import _vision
 from mmrt.ops.common import integers, round_half_away
-from mmrt.ops.registry import Compute, check_choice, op, require
+from mmrt.ops.registry import Compute, check_choice, op, plain_op, require
 
 Taps = tuple[Array, Array]  # for each new pixel, the old ones that it sums and their weights; -1 is no pixel
 
@@ -48,17 +48,16 @@ def _nearest(old: int, new: int, align_corners: bool, half_pixel_centers: bool) 
     return (round_half_away(at) if align_corners else at).astype(np.intp)
 
 
-@op("ResizeNearestNeighbor")
-def resize_nearest(*, align_corners: bool = False, half_pixel_centers: bool = False) -> Compute:
-    def compute(images: Array, size: Array) -> Array:
-        height, width = new_size(images, size)
-        # Whole rows are cheap to copy, so the columns are picked while there are the fewest rows.
-        for axis, new in ((1, height), (2, width))[:: 1 if height < images.shape[1] else -1]:
-            at = _nearest(images.shape[axis], new, align_corners, half_pixel_centers)
-            images = images.take(at, axis, mode="clip")
-        return images
-
-    return compute
+@plain_op("ResizeNearestNeighbor")
+def resize_nearest(
+    images: Array, size: Array, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Array:
+    height, width = new_size(images, size)
+    # Whole rows are cheap to copy, so the columns are picked while there are the fewest rows.
+    for axis, new in ((1, height), (2, width))[:: 1 if height < images.shape[1] else -1]:
+        at = _nearest(images.shape[axis], new, align_corners, half_pixel_centers)
+        images = images.take(at, axis, mode="clip")
+    return images
 
 
 @_per_axis
@@ -66,19 +65,18 @@ def _linear(old: int, new: int, align_corners: bool, half_pixel_centers: bool) -
     return (_sources(old, new, align_corners, half_pixel_centers) - _HALF * half_pixel_centers).clip(0, old - 1)[None]
 
 
-@op("ResizeBilinear", returns="float32")
-def resize_bilinear(*, align_corners: bool = False, half_pixel_centers: bool = False) -> Compute:
-    def compute(images: Array, size: Array) -> Array:
-        height, width = new_size(images, size)
-        ys = _linear(images.shape[1], height, align_corners, half_pixel_centers)
-        xs = _linear(images.shape[2], width, align_corners, half_pixel_centers)
-        if images.shape[1:3] == (height, width):
-            return images.astype(np.float32, copy=False)
-        count = len(images)
-        which = np.arange(count, dtype=np.int32)
-        return _vision.sample(_pixels(images), which, ys.repeat(count, 0), xs.repeat(count, 0))
-
-    return compute
+@plain_op("ResizeBilinear", returns="float32")
+def resize_bilinear(
+    images: Array, size: Array, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Array:
+    height, width = new_size(images, size)
+    ys = _linear(images.shape[1], height, align_corners, half_pixel_centers)
+    xs = _linear(images.shape[2], width, align_corners, half_pixel_centers)
+    if images.shape[1:3] == (height, width):
+        return images.astype(np.float32, copy=False)
+    count = len(images)
+    which = np.arange(count, dtype=np.int32)
+    return _vision.sample(_pixels(images), which, ys.repeat(count, 0), xs.repeat(count, 0))
 
 
 def _crop_grid(start: Array, end: Array, old: int, new: int) -> Array:

@@ -53,15 +53,12 @@ def _parsed(data: bytes) -> Array:
 plain("SerializeTensor", lambda x: _message(x, string_val=items(x)) if x.dtype.hasobject else _serialised(x), "string")
 
 
-@op("ParseTensor", returns="out_type")
-def parse_tensor(*, out_type: Any) -> Compute:
-    def compute(data: Array) -> Array:
-        require(data.ndim == 0, "its input must be a scalar")
-        found = _parsed(data.item())
-        require(found.dtype == out_type, f"its input holds {found.dtype}, not {out_type}")
-        return found
-
-    return compute
+@plain_op("ParseTensor", returns="out_type")
+def parse_tensor(data: Array, *, out_type: Any) -> Array:
+    require(data.ndim == 0, "its input must be a scalar")
+    found = _parsed(data.item())
+    require(found.dtype == out_type, f"its input holds {found.dtype}, not {out_type}")
+    return found
 
 
 @plain_op("SerializeSparse", returns="out_type")

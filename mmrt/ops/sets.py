@@ -12,7 +12,7 @@ from mmrt.dtypes import Array
 from mmrt.ops._coordinates import Sparse, check_order, sizes_of
 from mmrt.ops._rows import as_sparse
 from mmrt.ops.common import axis_of, widen
-from mmrt.ops.registry import Compute, check_choice, op, require
+from mmrt.ops.registry import Compute, check_choice, op, plain_op, require
 
 Sets = tuple[dict[tuple[int, ...], set[Any]], list[int]]  # the sets by their index, and the shape that those index
 
@@ -33,45 +33,34 @@ def _first_equal(x: Array) -> Array:
     return np.fromiter(map(seen.setdefault, keys, range(len(x))), np.intp, len(x))
 
 
-@op("Unique", "UniqueV2", returns="y:T idx:out_idx")
-def unique(*, out_idx: Any = np.int32) -> Compute:
-    def compute(x: Array, axis: Array | None = None) -> tuple[Array, Array]:
-        if axis is None or not axis.size:
-            require(x.ndim == 1, "without an axis, its input must be a vector")
-            at = 0
-        else:
-            at = axis_of(axis, x.ndim)
-        keys = widen(x)
-        if keys is not x and x.ndim == 1:  # TensorFlow hashes the bits of 16-bit floats, which sets -0 apart from 0
-            keys = np.where(keys == keys, x.view(np.uint16), keys)
-        firsts = _first_equal(keys.swapaxes(0, at))
-        kept = (firsts == np.arange(len(firsts))).nonzero()[0]
-        numbers = np.empty(len(firsts), out_idx)
-        numbers[kept] = np.arange(len(kept))
-        return x.take(kept, at), numbers[firsts]
-
-    return compute
+@plain_op("Unique", "UniqueV2", returns="y:T idx:out_idx")
+def unique(x: Array, axis: Array | None = None, *, out_idx: Any = np.int32) -> tuple[Array, Array]:
+    if axis is None or not axis.size:
+        require(x.ndim == 1, "without an axis, its input must be a vector")
+        at = 0
+    else:
+        at = axis_of(axis, x.ndim)
+    keys = widen(x)
+    if keys is not x and x.ndim == 1:  # TensorFlow hashes the bits of 16-bit floats, which sets -0 apart from 0
+        keys = np.where(keys == keys, x.view(np.uint16), keys)
+    firsts = _first_equal(keys.swapaxes(0, at))
+    kept = (firsts == np.arange(len(firsts))).nonzero()[0]
+    numbers = np.empty(len(firsts), out_idx)
+    numbers[kept] = np.arange(len(kept))
+    return x.take(kept, at), numbers[firsts]
 
 
-@op("UniqueWithCounts", "UniqueWithCountsV2", returns="y:T idx:out_idx count:out_idx")
-def unique_with_counts(*, out_idx: Any = np.int32) -> Compute:
-    find = unique(out_idx=out_idx)
-
-    def compute(*inputs: Array) -> tuple[Array, Array, Array]:
-        values, numbers = find(*inputs)
-        return values, numbers, np.bincount(numbers).astype(out_idx)
-
-    return compute
+@plain_op("UniqueWithCounts", "UniqueWithCountsV2", returns="y:T idx:out_idx count:out_idx")
+def unique_with_counts(*inputs: Array, out_idx: Any = np.int32) -> tuple[Array, Array, Array]:
+    values, numbers = unique(*inputs, out_idx=out_idx)
+    return values, numbers, np.bincount(numbers).astype(out_idx)
 
 
-@op("ListDiff", returns="out:T idx:out_idx")
-def list_diff(*, out_idx: Any = np.int32) -> Compute:
-    def compute(x: Array, y: Array) -> tuple[Array, Array]:
-        require(x.ndim == y.ndim == 1, "its inputs must be vectors")
-        kept = (_first_equal(widen(np.concatenate((y, x))))[len(y) :] >= len(y)).nonzero()[0]
-        return x[kept], kept.astype(out_idx)
-
-    return compute
+@plain_op("ListDiff", returns="out:T idx:out_idx")
+def list_diff(x: Array, y: Array, *, out_idx: Any = np.int32) -> tuple[Array, Array]:
+    require(x.ndim == y.ndim == 1, "its inputs must be vectors")
+    kept = (_first_equal(widen(np.concatenate((y, x))))[len(y) :] >= len(y)).nonzero()[0]
+    return x[kept], kept.astype(out_idx)
 
 
 def _dense_sets(x: Array) -> Sets:
@@ -116,33 +105,25 @@ def dense_to_dense(*, set_operation: str, validate_indices: bool = True) -> Comp
     return lambda a, b: _combined(set_operation, _dense_sets(a), _dense_sets(b), a.dtype)
 
 
-@op("DenseToSparseSetOperation", returns=_RESULT)
-def dense_to_sparse(*, set_operation: str, validate_indices: bool = True) -> Compute:
-    def compute(a: Array, indices: Array, values: Array, shape: Array) -> Sparse:
-        return _combined(set_operation, _dense_sets(a), _sparse_sets(indices, values, shape, validate_indices), a.dtype)
-
-    return compute
-
-
-@op("SparseToSparseSetOperation", returns=_RESULT)
-def sparse_to_sparse(*, set_operation: str, validate_indices: bool = True) -> Compute:
-    def compute(*inputs: Array) -> Sparse:
-        a, b = (
-            _sparse_sets(indices, values, shape, validate_indices)
-            for indices, values, shape in (inputs[:3], inputs[3:])
-        )
-        return _combined(set_operation, a, b, inputs[1].dtype)
-
-    return compute
+@plain_op("DenseToSparseSetOperation", returns=_RESULT)
+def dense_to_sparse(
+    a: Array, indices: Array, values: Array, shape: Array, *, set_operation: str, validate_indices: bool = True
+) -> Sparse:
+    return _combined(set_operation, _dense_sets(a), _sparse_sets(indices, values, shape, validate_indices), a.dtype)
 
 
-@op("SetSize", returns="int32")
-def set_size(*, validate_indices: bool = True) -> Compute:
-    def compute(indices: Array, values: Array, shape: Array) -> Array:
-        sets, batch = _sparse_sets(indices, values, shape, validate_indices)
-        sizes = np.zeros(batch, np.int32)
-        for place, members in sets.items():
-            sizes[place] = len(members)
-        return sizes
+@plain_op("SparseToSparseSetOperation", returns=_RESULT)
+def sparse_to_sparse(*inputs: Array, set_operation: str, validate_indices: bool = True) -> Sparse:
+    a, b = (
+        _sparse_sets(indices, values, shape, validate_indices) for indices, values, shape in (inputs[:3], inputs[3:])
+    )
+    return _combined(set_operation, a, b, inputs[1].dtype)
 
-    return compute
+
+@plain_op("SetSize", returns="int32")
+def set_size(indices: Array, values: Array, shape: Array, *, validate_indices: bool = True) -> Array:
+    sets, batch = _sparse_sets(indices, values, shape, validate_indices)
+    sizes = np.zeros(batch, np.int32)
+    for place, members in sets.items():
+        sizes[place] = len(members)
+    return sizes

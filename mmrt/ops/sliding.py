@@ -14,7 +14,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import UnimplementedError
 from mmrt.ops.common import filled, integers, limits, narrow, padded, widen
-from mmrt.ops.registry import Compute, Rewrite, check_choice, op, require
+from mmrt.ops.registry import Compute, Rewrite, check_choice, op, plain_op, require
 from mmrt.ops.windows import Pads, Sizes, Sliding, convolution_from
 
 _FORMATS = ("NHWC", "NCHW", "NDHWC", "NCDHW")
@@ -105,33 +105,31 @@ def conv(
     return Rewrite("_Convolution", sliding=sliding, groups=groups, batch_dims=batch_dims)
 
 
-@op("_TransposedConvolution")
-def transposed_convolution(*, sliding: Sliding, depthwise: bool = False) -> Compute:
+@plain_op("_TransposedConvolution")
+def transposed_convolution(
+    input_sizes: Array, filters: Array, given: Array, *, sliding: Sliding, depthwise: bool = False
+) -> Array:
     """The transpose of the `_Convolution` with these attributes and filters, on an input of `input_sizes`."""
-
-    def compute(input_sizes: Array, filters: Array, given: Array) -> Array:
-        y, w = widen(sliding.to_channels_last(given)), widen(filters)
-        require(w.ndim == y.ndim and w.size, f"{list(w.shape)} is not the shape of a filter")
-        batch, *spatial, channels = sliding.image_shape(integers(input_sizes), len(y), w.shape[-2])
-        w = w.reshape(*w.shape[:-2], 1, -1) if depthwise else w
-        window, (depth, count) = w.shape[:-2], w.shape[-2:]
-        outputs, pads = sliding.fit(tuple(spatial), window)
-        groups = channels // depth
-        require(
-            y.shape == (batch, *outputs, count) and groups and channels % depth == 0 and count % groups == 0,
-            f"{list(given.shape)} is not a convolution of {integers(input_sizes)}",
-        )
-        result = np.zeros((batch, *(n + sum(pad) for n, pad in zip(spatial, pads, strict=True)), channels), y.dtype)
-        rows = y.reshape(-1, groups, count // groups).swapaxes(0, 1)
-        for tap, part in _taps(sliding, result, window, outputs):
-            if count == channels == groups:
-                part += y * w[tap]
-            else:
-                part += (rows @ w[tap].T.reshape(groups, -1, depth)).swapaxes(0, 1).reshape(part.shape)
-        inside = (slice(before, before + n) for n, (before, _) in zip(spatial, pads, strict=True))
-        return narrow(sliding.from_channels_last(result[(slice(None), *inside)]), given)
-
-    return compute
+    y, w = widen(sliding.to_channels_last(given)), widen(filters)
+    require(w.ndim == y.ndim and w.size, f"{list(w.shape)} is not the shape of a filter")
+    batch, *spatial, channels = sliding.image_shape(integers(input_sizes), len(y), w.shape[-2])
+    w = w.reshape(*w.shape[:-2], 1, -1) if depthwise else w
+    window, (depth, count) = w.shape[:-2], w.shape[-2:]
+    outputs, pads = sliding.fit(tuple(spatial), window)
+    groups = channels // depth
+    require(
+        y.shape == (batch, *outputs, count) and groups and channels % depth == 0 and count % groups == 0,
+        f"{list(given.shape)} is not a convolution of {integers(input_sizes)}",
+    )
+    result = np.zeros((batch, *(n + sum(pad) for n, pad in zip(spatial, pads, strict=True)), channels), y.dtype)
+    rows = y.reshape(-1, groups, count // groups).swapaxes(0, 1)
+    for tap, part in _taps(sliding, result, window, outputs):
+        if count == channels == groups:
+            part += y * w[tap]
+        else:
+            part += (rows @ w[tap].T.reshape(groups, -1, depth)).swapaxes(0, 1).reshape(part.shape)
+    inside = (slice(before, before + n) for n, (before, _) in zip(spatial, pads, strict=True))
+    return narrow(sliding.from_channels_last(result[(slice(None), *inside)]), given)
 
 
 def _convolution_variant(name: str, canonical: str, default_format: str, depthwise: bool = False) -> None:

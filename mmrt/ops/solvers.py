@@ -36,32 +36,26 @@ def matrix_inverse(*, adjoint: bool = False) -> Compute:
     return lambda x: narrow(_unless_singular(np.linalg.inv, _square(x, adjoint)), x)
 
 
-@op("MatrixSolve")
-def matrix_solve(*, adjoint: bool = False) -> Compute:
-    def compute(given: Array, sides: Array) -> Array:
-        _check_system(matrix := _square(given, adjoint), sides)
-        require(matrix.shape[:-2] == sides.shape[:-2], "the matrices and the right-hand sides differ in their batch")
-        return narrow(_unless_singular(np.linalg.solve, matrix, widen(sides)), given)
-
-    return compute
+@plain_op("MatrixSolve")
+def matrix_solve(given: Array, sides: Array, *, adjoint: bool = False) -> Array:
+    _check_system(matrix := _square(given, adjoint), sides)
+    require(matrix.shape[:-2] == sides.shape[:-2], "the matrices and the right-hand sides differ in their batch")
+    return narrow(_unless_singular(np.linalg.solve, matrix, widen(sides)), given)
 
 
-@op("MatrixTriangularSolve")
-def matrix_triangular_solve(*, lower: bool = True, adjoint: bool = False) -> Compute:
-    def compute(given: Array, sides: Array) -> Array:
-        """By substitution, which never reads the other triangle."""
-        _check_system(matrix := _square(given, adjoint), sides)
-        diagonal, size = matrix.diagonal(0, -2, -1), matrix.shape[-1]
-        require(diagonal.all(), "its matrix is not invertible")
-        batch = np.broadcast_shapes(matrix.shape[:-2], sides.shape[:-2])
-        solved, forward = filled((*batch, *sides.shape[-2:]), sides, matrix.dtype), lower != adjoint
-        for row in range(size) if forward else reversed(range(size)):
-            known, this = slice(row) if forward else slice(row + 1, size), slice(row, row + 1)
-            solved[..., this, :] -= matrix[..., this, known] @ solved[..., known, :]
-            solved[..., this, :] /= diagonal[..., this, None]
-        return narrow(solved, given)
-
-    return compute
+@plain_op("MatrixTriangularSolve")
+def matrix_triangular_solve(given: Array, sides: Array, *, lower: bool = True, adjoint: bool = False) -> Array:
+    """By substitution, which never reads the other triangle."""
+    _check_system(matrix := _square(given, adjoint), sides)
+    diagonal, size = matrix.diagonal(0, -2, -1), matrix.shape[-1]
+    require(diagonal.all(), "its matrix is not invertible")
+    batch = np.broadcast_shapes(matrix.shape[:-2], sides.shape[:-2])
+    solved, forward = filled((*batch, *sides.shape[-2:]), sides, matrix.dtype), lower != adjoint
+    for row in range(size) if forward else reversed(range(size)):
+        known, this = slice(row) if forward else slice(row + 1, size), slice(row, row + 1)
+        solved[..., this, :] -= matrix[..., this, known] @ solved[..., known, :]
+        solved[..., this, :] /= diagonal[..., this, None]
+    return narrow(solved, given)
 
 
 def _factor(matrices: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops._coordinates import PARTS, Sparse, by_part, row_major_order, sizes_of
 from mmrt.ops.common import axis_of, check_indices, integers
-from mmrt.ops.registry import Compute, op, plain, plain_op, require
+from mmrt.ops.registry import plain_op, require
 
 
 def _flat(indices: Array, shape: list[int]) -> Array:
@@ -22,17 +22,16 @@ def _flat(indices: Array, shape: list[int]) -> Array:
     return flat
 
 
-@op("SparseToDense")
-def sparse_to_dense(*, validate_indices: bool = True) -> Compute:
-    def compute(indices: Array, shape: Array, values: Array, default: Array) -> Array:
-        at = _flat(indices if indices.ndim > 1 else indices.reshape(-1, 1), integers(shape))
-        require(values.shape in ((), at.shape) and default.ndim == 0, "its values do not fit its indices")
-        require(not validate_indices or (at[1:] > at[:-1]).all(), "its indices are repeated or out of order")
-        dense = np.full(integers(shape), default, values.dtype)
-        dense.reshape(-1)[at] = values
-        return dense
-
-    return compute
+@plain_op("SparseToDense")
+def sparse_to_dense(
+    indices: Array, shape: Array, values: Array, default: Array, *, validate_indices: bool = True
+) -> Array:
+    at = _flat(indices if indices.ndim > 1 else indices.reshape(-1, 1), integers(shape))
+    require(values.shape in ((), at.shape) and default.ndim == 0, "its values do not fit its indices")
+    require(not validate_indices or (at[1:] > at[:-1]).all(), "its indices are repeated or out of order")
+    dense = np.full(integers(shape), default, values.dtype)
+    dense.reshape(-1)[at] = values
+    return dense
 
 
 @plain_op("SparseReshape", returns="output_indices:int64 output_shape:int64")
@@ -47,6 +46,10 @@ def _reshape(indices: Array, shape: Array, new_shape: Array) -> tuple[Array, Arr
     return moved, np.array(sizes, np.int64)
 
 
+_FILLED = "output_values:T empty_row_indicator:bool reverse_index_map:int64"
+
+
+@plain_op("SparseFillEmptyRows", returns=f"output_indices:int64 {_FILLED}")
 def _fill_empty_rows(indices: Array, values: Array, shape: Array, default: Array) -> tuple[Array, ...]:
     require(indices.shape == (values.size, shape.size) and shape.size, "its indices do not fit its values and shape")
     check_indices(indices[:, 0], shape.item(0))
@@ -58,23 +61,10 @@ def _fill_empty_rows(indices: Array, values: Array, shape: Array, default: Array
     return filled[order], np.append(values, default.repeat(len(added)))[order], empty, order.argsort()[: len(values)]
 
 
-plain(
-    "SparseFillEmptyRows",
-    _fill_empty_rows,
-    "output_indices:int64 output_values:T empty_row_indicator:bool reverse_index_map:int64",
-)
-
-
+@plain_op("RaggedFillEmptyRows", returns=f"output_value_rowids:int64 {_FILLED}")
 def _fill_empty_ragged_rows(rows: Array, values: Array, count: Array, default: Array) -> tuple[Array, ...]:
     indices, *others = _fill_empty_rows(rows.reshape(-1, 1), values, count.reshape(1), default)
     return indices[:, 0], *others
-
-
-plain(
-    "RaggedFillEmptyRows",
-    _fill_empty_ragged_rows,
-    "output_value_rowids:int64 output_values:T empty_row_indicator:bool reverse_index_map:int64",
-)
 
 
 @plain_op("SparseReorder", returns="output_indices:int64 output_values:T")
@@ -84,22 +74,18 @@ def _reorder(indices: Array, values: Array, shape: Array) -> tuple[Array, Array]
     return indices[order], values[order]
 
 
-@op("SparseConcat", returns=PARTS)
-def sparse_concat(*, concat_dim: int, N: int) -> Compute:
+@plain_op("SparseConcat", returns=PARTS)
+def sparse_concat(*inputs: Array, concat_dim: int, N: int) -> Sparse:
     """Its inputs are N indices, N values and N shapes."""
-
-    def compute(*inputs: Array) -> Sparse:
-        shapes = [sizes_of(*inputs[which::N]) for which in range(N)]
-        axis, total = axis_of(concat_dim, len(shapes[0])), 0
-        moved = [indices.copy() for indices in inputs[:N]]
-        for indices, sizes in zip(moved, shapes, strict=True):
-            indices[:, axis] += total
-            total, sizes[axis] = total + sizes[axis], 0
-        require(all(sizes == shapes[0] for sizes in shapes), f"its inputs may differ only along axis {axis}")
-        shape = np.array([*shapes[0][:axis], total, *shapes[0][axis + 1 :]], np.int64)
-        return *_reorder(np.concatenate(moved), np.concatenate(inputs[N : 2 * N]), shape), shape
-
-    return compute
+    shapes = [sizes_of(*inputs[which::N]) for which in range(N)]
+    axis, total = axis_of(concat_dim, len(shapes[0])), 0
+    moved = [indices.copy() for indices in inputs[:N]]
+    for indices, sizes in zip(moved, shapes, strict=True):
+        indices[:, axis] += total
+        total, sizes[axis] = total + sizes[axis], 0
+    require(all(sizes == shapes[0] for sizes in shapes), f"its inputs may differ only along axis {axis}")
+    shape = np.array([*shapes[0][:axis], total, *shapes[0][axis + 1 :]], np.int64)
+    return *_reorder(np.concatenate(moved), np.concatenate(inputs[N : 2 * N]), shape), shape
 
 
 @plain_op("SparseSlice", returns=PARTS)
@@ -112,16 +98,13 @@ def _slice(indices: Array, values: Array, shape: Array, start: Array, size: Arra
     return moved[kept], values[kept], np.minimum(size, np.maximum(shape - start, 0))
 
 
-@op("SparseSplit", returns=" ".join(f"{part}*num_split" for part in PARTS.split()))
-def sparse_split(*, num_split: int) -> Compute:
-    def compute(split_dim: Array, indices: Array, values: Array, shape: Array) -> list[Array]:
-        sizes = sizes_of(indices, values, shape)
-        axis, start, size, parts = axis_of(split_dim, len(sizes)), np.zeros_like(shape), shape.copy(), []
-        require(1 <= num_split <= sizes[axis], f"cannot split {sizes[axis]} into {num_split} parts")
-        for part in range(num_split):
-            size[axis] = sizes[axis] // num_split + (part < sizes[axis] % num_split)
-            parts.append(_slice(indices, values, shape, start, size))
-            start[axis] += size[axis]
-        return by_part(parts)
-
-    return compute
+@plain_op("SparseSplit", returns=" ".join(f"{part}*num_split" for part in PARTS.split()))
+def sparse_split(split_dim: Array, indices: Array, values: Array, shape: Array, *, num_split: int) -> list[Array]:
+    sizes = sizes_of(indices, values, shape)
+    axis, start, size, parts = axis_of(split_dim, len(sizes)), np.zeros_like(shape), shape.copy(), []
+    require(1 <= num_split <= sizes[axis], f"cannot split {sizes[axis]} into {num_split} parts")
+    for part in range(num_split):
+        size[axis] = sizes[axis] // num_split + (part < sizes[axis] % num_split)
+        parts.append(_slice(indices, values, shape, start, size))
+        start[axis] += size[axis]
+    return by_part(parts)

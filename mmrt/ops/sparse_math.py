@@ -7,7 +7,7 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.ops._coordinates import PARTS, Sparse, distinct, row_major_order, sizes_of
 from mmrt.ops.common import axis_of, conjugate, integers, is_integer, narrow, truncating_divide, widen
-from mmrt.ops.registry import Compute, op, plain, plain_op, require
+from mmrt.ops.registry import Compute, plain, plain_op, require
 from mmrt.ops.scatter import combine_rows
 
 _TERMS = 1 << 18  # elements of a product's terms that are held at once
@@ -84,28 +84,20 @@ def _by_group(combine: np.ufunc, values: Array, groups: Array) -> Array:
 
 
 def _reduction(name: str, combine: np.ufunc) -> None:
-    @op(f"{name}Sparse", returns=PARTS)
-    def to_sparse(*, keep_dims: bool = False) -> Compute:
-        def compute(indices: Array, values: Array, shape: Array, axes: Array) -> Sparse:
-            stays = np.ones(len(sizes_of(indices, values, shape)), bool)
-            stays[[axis_of(axis, len(stays)) for axis in integers(axes)]] = False
-            places, groups = distinct(indices * stays if keep_dims else indices[:, stays])
-            totals = narrow(_by_group(combine, widen(values), groups), values)
-            return places, totals, np.where(stays, shape, 1) if keep_dims else shape[stays]
+    @plain_op(f"{name}Sparse", returns=PARTS)
+    def to_sparse(indices: Array, values: Array, shape: Array, axes: Array, *, keep_dims: bool = False) -> Sparse:
+        stays = np.ones(len(sizes_of(indices, values, shape)), bool)
+        stays[[axis_of(axis, len(stays)) for axis in integers(axes)]] = False
+        places, groups = distinct(indices * stays if keep_dims else indices[:, stays])
+        totals = narrow(_by_group(combine, widen(values), groups), values)
+        return places, totals, np.where(stays, shape, 1) if keep_dims else shape[stays]
 
-        return compute
-
-    @op(name)
-    def to_dense(*, keep_dims: bool = False) -> Compute:
-        reduce = to_sparse(keep_dims=keep_dims)
-
-        def compute(*inputs: Array) -> Array:
-            indices, totals, shape = reduce(*inputs)
-            dense = np.zeros(shape, totals.dtype)
-            dense[None][(np.zeros(len(totals), np.intp), *indices.T)] = totals  # the added axis serves rank 0
-            return dense
-
-        return compute
+    @plain_op(name)
+    def to_dense(*inputs: Array, keep_dims: bool = False) -> Array:
+        indices, totals, shape = to_sparse(*inputs, keep_dims=keep_dims)
+        dense = np.zeros(shape, totals.dtype)
+        dense[None][(np.zeros(len(totals), np.intp), *indices.T)] = totals  # the added axis serves rank 0
+        return dense
 
 
 _reduction("SparseReduceSum", np.add)
@@ -122,21 +114,20 @@ def _softmax(indices: Array, values: Array, shape: Array) -> Array:
     return narrow(powers / _by_group(np.add, powers, rows)[rows], values)
 
 
-@op("SparseTensorDenseMatMul")
-def sparse_dense_mat_mul(*, adjoint_a: bool = False, adjoint_b: bool = False) -> Compute:
-    def compute(indices: Array, values: Array, shape: Array, dense: Array) -> Array:
-        sizes, factors, b = sizes_of(indices, values, shape), widen(values), widen(dense)
-        if adjoint_a:
-            sizes, indices, factors = sizes[::-1], indices[:, ::-1], conjugate(factors)
-        b = conjugate(b.T) if adjoint_b else b
-        require(
-            len(sizes) == b.ndim == 2 and sizes[1] == len(b),
-            f"cannot multiply matrices of shapes {sizes} and {list(b.shape)}",
-        )
-        product, step = np.zeros((sizes[0], b.shape[1]), b.dtype), _TERMS // (b.shape[1] + 1) + 1
-        for start in range(0, len(factors), step):
-            rows, columns = indices[start : start + step].T
-            combine_rows(product, rows, factors[start : start + step, None] * b[columns], np.add)
-        return narrow(product, values)
-
-    return compute
+@plain_op("SparseTensorDenseMatMul")
+def sparse_dense_mat_mul(
+    indices: Array, values: Array, shape: Array, dense: Array, *, adjoint_a: bool = False, adjoint_b: bool = False
+) -> Array:
+    sizes, factors, b = sizes_of(indices, values, shape), widen(values), widen(dense)
+    if adjoint_a:
+        sizes, indices, factors = sizes[::-1], indices[:, ::-1], conjugate(factors)
+    b = conjugate(b.T) if adjoint_b else b
+    require(
+        len(sizes) == b.ndim == 2 and sizes[1] == len(b),
+        f"cannot multiply matrices of shapes {sizes} and {list(b.shape)}",
+    )
+    product, step = np.zeros((sizes[0], b.shape[1]), b.dtype), _TERMS // (b.shape[1] + 1) + 1
+    for start in range(0, len(factors), step):
+        rows, columns = indices[start : start + step].T
+        combine_rows(product, rows, factors[start : start + step, None] * b[columns], np.add)
+    return narrow(product, values)

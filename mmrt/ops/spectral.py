@@ -9,21 +9,18 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops.common import axis_of, conjugate, integers
-from mmrt.ops.registry import Compute, op, plain, require
+from mmrt.ops.registry import Compute, op, plain, plain_op, require
 
 Transform = Callable[[Array, list[int], list[int]], Array]  # of an input, over axes, with a length for each
 
 plain("Conj", conjugate)
 
 
-@op("Complex", returns="Tout")
-def complex_(*, Tout: Any = np.complex64) -> Compute:
-    def compute(real: Array, imag: Array) -> Array:
-        result = np.empty(np.broadcast(real, imag).shape, Tout)
-        result.real, result.imag = real, imag
-        return result
-
-    return compute
+@plain_op("Complex", returns="Tout")
+def complex_(real: Array, imag: Array, *, Tout: Any = np.complex64) -> Array:
+    result = np.empty(np.broadcast(real, imag).shape, Tout)
+    result.real, result.imag = real, imag
+    return result
 
 
 def _real_valued(name: str, function: Callable[[Array], Any]) -> None:

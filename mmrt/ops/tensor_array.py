@@ -25,7 +25,7 @@ from mmrt.ops.elements import (
     stacked,
     zeros,
 )
-from mmrt.ops.registry import NOTHING, Compute, Factory, op, require
+from mmrt.ops.registry import NOTHING, Compute, op, plain_op, require
 
 _CLEARED = object()
 
@@ -87,8 +87,8 @@ def _out_of_range(index: int, items: list[Any]) -> InvalidArgumentError:
     return InvalidArgumentError(f"index {index} is out of range for a TensorArray of {len(items)} elements")
 
 
-def _array_op(verb: str, returns: str) -> Callable[[Factory], Factory]:
-    return op(f"TensorArray{verb}V2", f"TensorArray{verb}V3", pure=False, returns=returns)
+def _array_op(verb: str, returns: str) -> Callable[[Compute], Compute]:
+    return plain_op(f"TensorArray{verb}V2", f"TensorArray{verb}V3", pure=False, returns=returns)
 
 
 @op("TensorArrayV2", pure=False, returns="handle:resource")
@@ -112,69 +112,55 @@ def create(
 
 
 @_array_op("Write", "float32")
-def write() -> Compute:
-    def compute(array: TensorArray, index: Array, value: Array, flow: Array) -> Array:
-        array.write(index.item(), value)
-        return flow
-
-    return compute
+def write(array: TensorArray, index: Array, value: Array, flow: Array) -> Array:
+    array.write(index.item(), value)
+    return flow
 
 
 @_array_op("Scatter", "float32")
-def scatter() -> Compute:
-    def compute(array: TensorArray, indices: Array, value: Array, flow: Array) -> Array:
-        array.write_all(scattered(value, indices))
-        return flow
-
-    return compute
+def scatter(array: TensorArray, indices: Array, value: Array, flow: Array) -> Array:
+    array.write_all(scattered(value, indices))
+    return flow
 
 
 @_array_op("Split", "float32")
-def split() -> Compute:
-    def compute(array: TensorArray, value: Array, lengths: Array, flow: Array) -> Array:
-        parts, size = pieces(value, lengths), len(array.open_items())
-        require(len(parts) >= size, f"{len(parts)} pieces do not fill a TensorArray of {size} elements")
-        array.write_all(enumerate(parts))
-        return flow
-
-    return compute
+def split(array: TensorArray, value: Array, lengths: Array, flow: Array) -> Array:
+    parts, size = pieces(value, lengths), len(array.open_items())
+    require(len(parts) >= size, f"{len(parts)} pieces do not fill a TensorArray of {size} elements")
+    array.write_all(enumerate(parts))
+    return flow
 
 
-@_array_op("Read", "dtype")
+@op("TensorArrayReadV2", "TensorArrayReadV3", pure=False, returns="dtype")
 def read(*, dtype: np.dtype[Any]) -> Compute:
     return lambda array, index, flow: array.read(index.item(), dtype)
 
 
 @_array_op("Gather", "dtype")
-def gather(*, dtype: np.dtype[Any], element_shape: Shape | None = None) -> Compute:
-    def compute(array: TensorArray, indices: Array, flow: Array) -> Array:
-        require(indices.ndim == 1, f"the indices have shape {list(indices.shape)}, but must be a vector")
-        check_dtype(dtype, array.type.dtype)
-        array.narrow(element_shape)
-        return stacked([array.read(index, dtype) for index in indices.tolist()], array.type.shape, dtype)
-
-    return compute
+def gather(
+    array: TensorArray, indices: Array, flow: Array, *, dtype: np.dtype[Any], element_shape: Shape | None = None
+) -> Array:
+    require(indices.ndim == 1, f"the indices have shape {list(indices.shape)}, but must be a vector")
+    check_dtype(dtype, array.type.dtype)
+    array.narrow(element_shape)
+    return stacked([array.read(index, dtype) for index in indices.tolist()], array.type.shape, dtype)
 
 
 @_array_op("Concat", "value:dtype lengths:int64")
-def concat(*, dtype: np.dtype[Any], element_shape_except0: Shape | None = None) -> Compute:
-    def compute(array: TensorArray, flow: Array) -> tuple[Array, Array]:
-        check_dtype(dtype, array.type.dtype)
-        items = [array.read(index, dtype) for index in range(len(array.open_items()))]
-        return joined(items, row_shape(items, element_shape_except0), dtype)
-
-    return compute
+def concat(
+    array: TensorArray, flow: Array, *, dtype: np.dtype[Any], element_shape_except0: Shape | None = None
+) -> tuple[Array, Array]:
+    check_dtype(dtype, array.type.dtype)
+    items = [array.read(index, dtype) for index in range(len(array.open_items()))]
+    return joined(items, row_shape(items, element_shape_except0), dtype)
 
 
 @_array_op("Size", "int32")
-def size() -> Compute:
-    return lambda array, flow: np.array(len(array.open_items()), np.int32)
+def size(array: TensorArray, flow: Array) -> Array:
+    return np.array(len(array.open_items()), np.int32)
 
 
 @_array_op("Close", NOTHING)
-def close() -> Compute:
-    def compute(array: TensorArray) -> tuple[()]:
-        array.items = None
-        return ()
-
-    return compute
+def close(array: TensorArray) -> tuple[()]:
+    array.items = None
+    return ()

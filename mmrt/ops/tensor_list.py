@@ -157,26 +157,20 @@ def pop_back(*, element_dtype: np.dtype[Any]) -> Compute:
     return compute
 
 
-@op("TensorListStack", returns="element_dtype")
-def stack(*, element_dtype: np.dtype[Any], num_elements: int = -1) -> Compute:
-    def compute(source: TensorList, shape: Array) -> Array:
-        require(num_elements in (-1, source.size), f"the list has {source.size} elements, not {num_elements}")
-        sizes = _element_shape(source, element_dtype, shape)
-        if source.size and (tensor := source.as_tensor()) is not None:
-            merged(sizes, [tensor.shape[1:]])
-            return tensor
-        return _stack(source.items(), sizes, element_dtype)
-
-    return compute
+@plain_op("TensorListStack", returns="element_dtype")
+def stack(source: TensorList, shape: Array, *, element_dtype: np.dtype[Any], num_elements: int = -1) -> Array:
+    require(num_elements in (-1, source.size), f"the list has {source.size} elements, not {num_elements}")
+    sizes = _element_shape(source, element_dtype, shape)
+    if source.size and (tensor := source.as_tensor()) is not None:
+        merged(sizes, [tensor.shape[1:]])
+        return tensor
+    return _stack(source.items(), sizes, element_dtype)
 
 
-@op("TensorListGather", returns="element_dtype")
-def gather(*, element_dtype: np.dtype[Any]) -> Compute:
-    def compute(source: TensorList, indices: Array, shape: Array) -> Array:
-        sizes = _element_shape(source, element_dtype, shape)
-        return _stack([source.get(index) for index in common.items(indices)], sizes, element_dtype)
-
-    return compute
+@plain_op("TensorListGather", returns="element_dtype")
+def gather(source: TensorList, indices: Array, shape: Array, *, element_dtype: np.dtype[Any]) -> Array:
+    sizes = _element_shape(source, element_dtype, shape)
+    return _stack([source.get(index) for index in common.items(indices)], sizes, element_dtype)
 
 
 def _concat(source: TensorList, shape: Sizes, leading: Array) -> tuple[Array, Array]:
@@ -198,13 +192,12 @@ def _concat(source: TensorList, shape: Sizes, leading: Array) -> tuple[Array, Ar
     return joined([blank(index) if item is None else item for index, item in enumerate(items)], row, dtype)
 
 
-@op("TensorListConcat", returns="tensor:element_dtype lengths:int64")
-def concat(*, element_dtype: np.dtype[Any], element_shape: Shape | None = None) -> Compute:
-    def compute(source: TensorList) -> tuple[Array, Array]:
-        check_dtype(element_dtype, source.type.dtype)
-        return _concat(source, element_shape and (-1, *element_shape[1:]), _NO_LENGTHS)
-
-    return compute
+@plain_op("TensorListConcat", returns="tensor:element_dtype lengths:int64")
+def concat(
+    source: TensorList, *, element_dtype: np.dtype[Any], element_shape: Shape | None = None
+) -> tuple[Array, Array]:
+    check_dtype(element_dtype, source.type.dtype)
+    return _concat(source, element_shape and (-1, *element_shape[1:]), _NO_LENGTHS)
 
 
 @op("TensorListConcatV2", returns="tensor:element_dtype lengths:int64")
@@ -212,17 +205,12 @@ def concat_v2(*, element_dtype: np.dtype[Any]) -> Compute:
     return lambda source, shape, leading: _concat(source, _element_shape(source, element_dtype, shape), leading)
 
 
-@op("TensorListConcatLists", returns="variant")
-def concat_lists(*, element_dtype: np.dtype[Any]) -> Compute:
-    def compute(a: TensorList, b: TensorList) -> TensorList:
-        for source in (a, b):
-            check_dtype(element_dtype, source.type.dtype)
-        require(
-            a.type.shape == b.type.shape, f"the element shapes {show(a.type.shape)} and {show(b.type.shape)} differ"
-        )
-        return TensorList(a.type, a.items() + b.items())
-
-    return compute
+@plain_op("TensorListConcatLists", returns="variant")
+def concat_lists(a: TensorList, b: TensorList, *, element_dtype: np.dtype[Any]) -> TensorList:
+    for source in (a, b):
+        check_dtype(element_dtype, source.type.dtype)
+    require(a.type.shape == b.type.shape, f"the element shapes {show(a.type.shape)} and {show(b.type.shape)} differ")
+    return TensorList(a.type, a.items() + b.items())
 
 
 plain("OptionalFromValue", lambda *values: Optional(values), "variant")
@@ -230,14 +218,13 @@ plain("OptionalNone", lambda: Optional(None), "variant")
 plain("OptionalHasValue", lambda optional: np.array(optional.values is not None), "bool")
 
 
-@op("OptionalGetValue", returns="components:output_types")
-def optional_get_value(*, output_types: tuple[np.dtype[Any], ...], output_shapes: tuple[Shape | None, ...]) -> Compute:
-    def compute(optional: Optional) -> tuple[Array, ...]:
-        require(optional.values is not None, "the optional has no value")
-        values = optional.values or ()
-        require(len(values) == len(output_types), f"the optional has {len(values)} values, not {len(output_types)}")
-        for value, dtype, shape in zip(values, output_types, output_shapes, strict=True):
-            ElementType(dtype, shape).check(value.dtype, value.shape)
-        return values
-
-    return compute
+@plain_op("OptionalGetValue", returns="components:output_types")
+def optional_get_value(
+    optional: Optional, *, output_types: tuple[np.dtype[Any], ...], output_shapes: tuple[Shape | None, ...]
+) -> tuple[Array, ...]:
+    require(optional.values is not None, "the optional has no value")
+    values = optional.values or ()
+    require(len(values) == len(output_types), f"the optional has {len(values)} values, not {len(output_types)}")
+    for value, dtype, shape in zip(values, output_types, output_shapes, strict=True):
+        ElementType(dtype, shape).check(value.dtype, value.shape)
+    return values
