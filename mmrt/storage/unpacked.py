@@ -11,8 +11,9 @@ import xxhash
 import mmrt
 from mmrt import dtypes
 from mmrt._core import Allocation, Guard, Index, MMapAllocation, Tensor, find_index
-from mmrt.errors import Error
-from mmrt.storage.copies import find_file, shared_file
+from mmrt.errors import DataLossError, Error, UnimplementedError
+from mmrt.storage.copies import discard, find_file, shared_file
+from mmrt.storage.index_checks import IndexChecks
 from mmrt.storage.package import WORTH_SHARING, Entry
 
 
@@ -32,10 +33,11 @@ class UnpackedTensors:
 def unpacked_tensors(
     files: Sequence[Allocation], entries: Mapping[str, Entry], *, unchecked: bool
 ) -> UnpackedTensors | None:
-    """Map the host's copy of a model's tensors, which the first worker makes. `files` begins with its main file.
+    """Map the host's copy of a model's tensors, made by the first worker that finds it absent or damaged.
 
-    Return None if they are too few to be worth it, if the model is not in files, or if no home has room. Those that
-    are read `unchecked`, though their format has checksums, are a copy of their own, which no other reader gets.
+    `files` begins with the main file. Return None if they are too few to be worth it, if the model is not in files, or
+    if no home has room. Those that are read `unchecked`, though their format has checksums, are a copy of their own,
+    which no other reader gets.
     """
     mappings = [file.root for file in files if file.nbytes]
     if not all(isinstance(mapping, MMapAllocation) and mapping.version for mapping in mappings):
@@ -43,13 +45,31 @@ def unpacked_tensors(
     purpose = "unchecked" if unchecked else "tensors"
     with Guard(files):
         source, version, part = _identity(files)
-        if (copy := find_file(purpose, source, version, part=part)) is None:
-            wanted = _unmappable(entries)
-            if (nbytes := sum(entry.nbytes for entry in wanted.values())) >= WORTH_SHARING:
-                copy = shared_file(purpose, source, version, nbytes, partial(_write, files, wanted), part=part)
-    with suppress(Error):
-        if copy is not None and (index := find_index(copy, copy.name)) is not None:
+        if found := _if_intact(find_file(purpose, source, version, part=part)):
+            return found
+        wanted = _unmappable(entries)
+        if (nbytes := sum(entry.nbytes for entry in wanted.values())) < WORTH_SHARING:
+            return None
+        return _if_intact(shared_file(purpose, source, version, nbytes, partial(_write, files, wanted), part=part))
+
+
+def _if_intact(copy: MMapAllocation | None) -> UnpackedTensors | None:
+    """Check a copy unless it has passed on this host, and remove it if it fails."""
+    if copy is None:
+        return None
+    try:
+        watched = MMapAllocation(copy.fileno())  # as only a watched file has passes, and survives a truncation
+        with Guard((watched,)):
+            if (index := find_index(watched, copy.name)) is not None:
+                IndexChecks(watched, copy.name, index, False).require_all(unmap=True)
+                index = find_index(copy, copy.name)
+        if index is not None:
             return UnpackedTensors(copy, index)
+    except (DataLossError, UnimplementedError):  # the second is for damage to its format's version
+        pass
+    except Error:  # such as a lack of descriptors, which says nothing of the copy
+        return None
+    discard(copy)
     return None
 
 
