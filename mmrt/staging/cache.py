@@ -151,8 +151,6 @@ class StagingCache:
         partial, home = self._folder / "partial", self._folder / identity
         if existing := self.copy(identity):
             return existing
-        for path in (partial / "files" / name for name in digests):
-            path.chmod(path.stat().st_mode & 0o444)
         files = {name: (digest, _status(partial / "files" / name)) for name, digest in digests.items()}
         _write(partial / "manifest", {"main": main, "files": files, "footer": footer and (footer.start, footer.stop)})
         shutil.rmtree(home, ignore_errors=True)

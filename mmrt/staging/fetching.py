@@ -234,4 +234,5 @@ class _Download:
                 raise DataLossError(
                     f"{self.remote.title(name)} gave {file.position} bytes of the {stamp.size} that it promised"
                 )
+        path.chmod(path.stat().st_mode & 0o444)  # before the check, as it would void the pass
         self.digests[name] = digest.hexdigest()
