@@ -5,7 +5,6 @@
  * Lifetimes
  *   - An mmrt_tensor holds its own reference. Its pointers stay valid, and its bytes unchanged, until
  *     mmrt_release, even if the package was closed long before. The bytes are read-only.
- *     Without a lease on a mapped file (docs/guarantees.md), writing over it changes or removes them.
  *   - Any thread may read them, with or without the GIL.
  *   - Any thread may call these functions, with or without the GIL, while the interpreter is running. They take
  *     the GIL themselves. They do not support subinterpreters.
