@@ -10,6 +10,7 @@ FORMAT_VERSION: int
 MAGIC: bytes
 MAX_RANK: int
 FOOTER_SIZE: int
+ALL_PASSED: bytes
 
 _Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 

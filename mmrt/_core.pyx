@@ -18,8 +18,8 @@ from posix.fcntl cimport (
     F_GETFL, F_SETFL, O_ACCMODE, O_APPEND, O_CREAT, O_NONBLOCK, O_RDONLY, O_RDWR, fcntl, open as c_open,
 )
 from posix.mman cimport (
-    MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mlock, mmap, mprotect, munlock,
-    munmap,
+    MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, mlock, mmap, mprotect,
+    munlock, munmap,
 )
 from posix.stat cimport S_ISDIR, S_ISREG, fstat, struct_stat
 from posix.types cimport off_t

@@ -175,7 +175,8 @@ cdef extern from * nogil:
     static inline int mmrt_is_running(pthread_t thread) {
         clockid_t clock;
         struct timespec before, after;
-        if (pthread_getcpuclockid(thread, &clock) || clock_gettime(clock, &before) || clock_gettime(clock, &after)) return 1;
+        if (pthread_getcpuclockid(thread, &clock) || clock_gettime(clock, &before) || clock_gettime(clock, &after))
+            return 1;
         return before.tv_nsec != after.tv_nsec;
     }
     #else
@@ -239,7 +240,7 @@ cdef extern from * nogil:
     #define mmrt_allocate(fd, offset, size) (fallocate(fd, 0, offset, size) == 0)
     #define mmrt_replace_descriptor(from, to) dup3(from, to, O_CLOEXEC)
     #define mmrt_send_file sendfile
-    #define mmrt_move_mapping(from, size, to) (mremap(from, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, to) != MAP_FAILED)
+    #define mmrt_move_mapping(from, n, to) (mremap(from, n, n, MREMAP_MAYMOVE | MREMAP_FIXED, to) != MAP_FAILED)
 
     #define mmrt_holds_lease(fd) (fcntl(fd, F_GETLEASE) == F_RDLCK)
     #define mmrt_release_lease(fd) (fcntl(fd, F_SETLEASE, F_UNLCK) == 0)

@@ -8,18 +8,12 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
-from typing import NamedTuple
 
 ROOT = "/sys/fs/cgroup"
 MEMBERSHIP = "/proc/self/cgroup"
 
-
-class MemoryFiles(NamedTuple):
-    """Where a group states its limit and its use, and which fields of that use the kernel cannot evict."""
-
-    limit: str
-    use: str
-    fields: tuple[str, str]
+# Where a group states its limit and its use, and which fields of that use the kernel cannot evict.
+MemoryFiles = tuple[str, str, tuple[str, str]]
 
 
 def cpu_quotas(root: str = ROOT, membership: str = MEMBERSHIP) -> Iterator[int]:
@@ -34,15 +28,10 @@ def cpu_quotas(root: str = ROOT, membership: str = MEMBERSHIP) -> Iterator[int]:
 def memory_limits(root: str = ROOT, membership: str = MEMBERSHIP) -> Iterator[MemoryFiles]:
     """Yield the files of each group around this process that allows less memory than the machine has."""
     for folder, version in _folders("memory", root, membership):
-        if version == 2:
-            files = MemoryFiles(f"{folder}/memory.max", f"{folder}/memory.stat", ("anon", "shmem"))
-        else:
-            files = MemoryFiles(
-                f"{folder}/memory.limit_in_bytes", f"{folder}/memory.stat", ("total_rss", "total_shmem")
-            )
-        limit = _read(files.limit).strip()
+        path = f"{folder}/memory.max" if version == 2 else f"{folder}/memory.limit_in_bytes"
+        limit = _read(path).strip()
         if limit.isdigit() and int(limit) < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE"):
-            yield files
+            yield path, f"{folder}/memory.stat", ("anon", "shmem") if version == 2 else ("total_rss", "total_shmem")
 
 
 def _folders(controller: str, root: str, membership: str) -> Iterator[tuple[str, int]]:

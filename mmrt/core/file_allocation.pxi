@@ -86,7 +86,9 @@ cdef class MMapAllocation(Allocation):
     cdef object verifier
     cdef readonly bint is_vouched_for
 
-    def __cinit__(self, path_or_fd, offset=0, length=None, *, bint map_private=False, bint huge_pages=True, bint guarded=True):
+    def __cinit__(
+        self, path_or_fd, offset=0, length=None, *, bint map_private=False, bint huge_pages=True, bint guarded=True
+    ):
         self.file.number, self.huge_pages, self.own_twin = -1, huge_pages, {}
         cdef Py_ssize_t size
         name = self.name = describe_source(path_or_fd)
@@ -121,7 +123,7 @@ cdef class MMapAllocation(Allocation):
             self.start_watching(self.offset - slack, None if borrowed else PyUnicode_EncodeFSDefault(name))
 
     cdef start_watching(self, int64_t offset, bytes path):
-        cdef const char* named = NULL if path is None else <const char*>path
+        cdef const char* named = NULL if path is None else <char*>path
         cdef Watch wanted
         memset(&wanted, 0, sizeof(wanted))
         self.homes = list_homes()
@@ -201,7 +203,7 @@ cdef class MMapAllocation(Allocation):
 
     @property
     def version(self):
-        """A file name that stands for these very bytes on this host, until it boots again; None if they are unguarded."""
+        """A file name that stands for these very bytes on this host, until it boots again; None if unguarded."""
         cdef char version[VERSION_SIZE]
         if not self.watch:
             return None

@@ -1,5 +1,5 @@
 # The fork gate. A child has only the thread that forked, so a lock that another held stays held for ever, and OpenBLAS
-# hangs even the parent. Code that takes a lock or calls a kernel runs inside the gate, and a fork waits for it to empty.
+# hangs even the parent. Code that takes a lock or calls a kernel runs in the gate, and a fork waits for it to empty.
 # Uses lock.pxi: enter_by_operator.
 
 from cpython.pythread cimport PyThread_get_thread_ident

@@ -132,8 +132,8 @@ cdef class Index:
         if position >= self.footer.entries:
             raise self.damaged(position)
         memcpy(entry, self.body + position * sizeof(Entry), sizeof(Entry))
-        cdef uint64_t size = self.footer.body_size
-        if entry.rank > MAX_RANK or entry.record > size or <uint64_t>entry.name_size + 8 * entry.rank > size - entry.record:
+        cdef uint64_t size = self.footer.body_size, record_size = <uint64_t>entry.name_size + 8 * entry.rank
+        if entry.rank > MAX_RANK or entry.record > size or record_size > size - entry.record:
             raise self.damaged(position)
         return self.body + entry.record + 8 * entry.rank
 
@@ -207,7 +207,8 @@ cdef class Index:
     def names(self, bint sections=False):
         """Return the tensors' names in the order written, followed on request by the sections'."""
         cdef Entry entry
-        cdef uint64_t position, count = self.footer.entries if sections else self.footer.tensors, room = self.footer.body_size
+        cdef uint64_t position, room = self.footer.body_size
+        cdef uint64_t count = self.footer.entries if sections else self.footer.tensors
         return [self.read_name(position, &entry, &room) for position in range(count)]
 
     def arrays(self):

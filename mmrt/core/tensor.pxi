@@ -37,7 +37,9 @@ cdef class Tensor:
         self.data = allocation.data + <Py_ssize_t>offset
         cdef size_t alignment = element_type.alignment
         if self.nbytes and <uintptr_t>self.data % alignment:
-            raise InvalidArgumentError(f"{element_type} data is misaligned: it must start at a multiple of {alignment} bytes")
+            raise InvalidArgumentError(
+                f"{element_type} data is misaligned: it must start at a multiple of {alignment} bytes"
+            )
         self.allocation = allocation
         self.element_type = element_type
         self.quantization = quantization

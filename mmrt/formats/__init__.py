@@ -5,8 +5,6 @@ from __future__ import annotations
 import os
 from typing import Any
 
-import xxhash
-
 from mmrt._core import Guard, find_index
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError, NotFoundError
@@ -92,6 +90,8 @@ def identity_of(package: Package) -> str:
     """Return its content id, or else the size and modification time that its files had when they were opened."""
     if (content_id := package.content_id) is not None:
         return content_id
+    import xxhash
+
     versions = [b"%d:%d" % (file.nbytes, file.root.modified) for file in package.files]
     return xxhash.xxh3_128_hexdigest(b" ".join(versions))
 

@@ -55,7 +55,7 @@ class ListedPackage(Package):
         super().__init__(opened.file, opened.path, format)
         self.graph, self.serving, self._graph_section = graph, serving, graph_section
         self._entries, self._metadata, self._siblings = entries, metadata, siblings or {}
-        self.checks, self._has_checksums = checks, complete and bool(checks)
+        self._checks, self._has_checksums = checks, complete and bool(checks)
         self._copies: dict[str, Tensor] = {}
         self._copied_bytes, self._may_share = 0, opened.mode == "auto"
         self._unpacked: UnpackedTensors | None = None

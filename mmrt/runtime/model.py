@@ -156,7 +156,7 @@ class Model:
         with FORK_GATE, self._guard:
             from mmrt.runtime.planner import Planner
 
-            if isinstance(package, IndexedPackage) and (checks := package.index_checks).pending:
+            for checks in package.pending_checks if isinstance(package, IndexedPackage) else ():
                 checks.require(checks.parts(), threads=self._runtime.threads)  # a prepared graph may read any of them
             planner = self._planner = Planner(package, env, self.kernels)
         self._guard = planner.guard

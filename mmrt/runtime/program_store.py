@@ -100,14 +100,15 @@ def load(
         stored = single if batch == 1 else find(batch)
         if stored is not None and shapes == [at_batch(shape, batch) for shape in stored.declared]:
             sizes = [arrays[read].size for read in stored.reads]
-            checks = package.index_checks
-            spans: list[tuple[int, int]] | None = [] if checks.pending else None
+            pending = package.pending_checks
+            spans: list[tuple[int, int]] | None = [] if pending else None
             try:
                 program = Program(runtime, stored.bytecode, stored.reads, sizes, stored.results, package.file, 0, spans)
             except UnimplementedError:  # a later mmrt stored it, with an opcode that this one lacks
                 pass
             else:
-                checks.require_spans(spans or (), threads=runtime.threads)
+                for checks in pending:
+                    checks.require_spans(spans or (), threads=runtime.threads)
                 return program
         if not planned:
             planned.append(make_plan(wanted, given))

@@ -2,7 +2,7 @@
 
 A format lists its parts, each with one checksum, and says how to check one. A part is checked before it is first handed
 out. The host remembers a pass under the files' version, which changes with any write, and a label for what passed: all
-of them, or a set of parts. `_passes.pxi` holds the table.
+of them, or a set of parts. `passed_files.pxi` holds the table.
 """
 
 from __future__ import annotations
@@ -11,13 +11,12 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from mmrt._core import Allocation, Guard, Passes
+from mmrt._core import ALL_PASSED, Allocation, Guard, Passes
 from mmrt.errors import DataLossError, Error
 
 Part = tuple[int, int, int]  # a number that sorts it in the order of the file, its size in bytes, and its checksum
 Pieces = Callable[[Allocation], Iterable[Allocation]]  # cuts up the bytes to be hashed, and may stop the check
 
-_ALL = b"all"
 _DAMAGED = b"damaged"  # found so by `verify`, though the files' times may not show it. It voids the passes of parts
 _PIECE = 16 << 20  # bounds the wait for Ctrl-C
 _WORTH_REMEMBERING = 256 << 10  # bytes; fewer are checked about as soon as a pass is looked up and written
@@ -31,7 +30,7 @@ class Checks:
 
     def __init__(self, files: Sequence[Allocation], wanted: bool) -> None:
         self.files, self._wanted, self._passes = files, wanted, Passes(files)
-        if _ALL in self._passes:
+        if ALL_PASSED in self._passes:
             self._all_passed, self.pending = True, False
         else:
             self._start_over()
@@ -72,7 +71,7 @@ class Checks:
             self._check_all(set(), None, unmap)
         except DataLossError:
             self._start_over()
-            self._passes.discard(_ALL)
+            self._passes.discard(ALL_PASSED)
             self._passes.add(_DAMAGED)
             raise
 
@@ -106,7 +105,7 @@ class Checks:
             self.check_rest()
             _Run(self, unmap).check(sorted({*self.parts()} - skipped), threads)
         if will_last:
-            self._passes.add(_ALL)
+            self._passes.add(ALL_PASSED)
         self._all_passed, self.pending, self._passed = True, False, set()
 
     def _finish(self, threads: int | None, unmap: bool) -> None:
@@ -190,4 +189,4 @@ def remember_written(path: str, written: os.stat_result) -> None:
     with suppress(OSError, Error):
         passes, now = Passes.of_path(path), os.stat(path)
         if passes is not None and os.path.samestat(now, written) and now.st_mtime_ns == written.st_mtime_ns:
-            passes.add(_ALL)
+            passes.add(ALL_PASSED)

@@ -36,6 +36,7 @@ cdef extern from "<dirent.h>" nogil:
     int closedir(DIR*)
 
 cdef extern from "Python.h":
+    ctypedef unsigned long long Digest "__uint128_t"
     ctypedef int (*PendingCall)(void*) except -1
     int Py_AddPendingCall(PendingCall, void*) nogil
 
@@ -299,12 +300,19 @@ ctypedef struct Order:
     char folder[PATH_SIZE]
 
 
-cdef void name_entry(Order* order, const char* home) noexcept nogil:
-    cdef uint64_t hashed = 0xCBF29CE484222325u  # FNV-1a. Sources that collide only displace each other's copies
+cdef Digest digest_of(const char* text, size_t size) noexcept nogil:
+    """128-bit FNV-1a, which spares a file that has passed its checks the import of a hash library."""
+    cdef Digest state = <Digest>0x6C62272E07BB0142ULL << 64 | <Digest>0x62B821756295C58DULL
+    cdef Digest prime = <Digest>1 << 88 | 0x13B
     cdef size_t at
-    for at in range(strlen(order.source)):
-        hashed = (hashed ^ <uint8_t>order.source[at]) * 0x100000001B3u
-    hashed += order.part
+    for at in range(size):
+        state = (state ^ <uint8_t>text[at]) * prime
+    return state
+
+
+cdef void name_entry(Order* order, const char* home) noexcept nogil:
+    """Sources whose names collide only displace each other's copies."""
+    cdef uint64_t hashed = <uint64_t>digest_of(order.source, strlen(order.source)) + order.part
     snprintf(order.folder, sizeof(order.folder), "%s/mmrt-%s-%016llx", home, order.purpose, <unsigned long long>hashed)
 
 
@@ -313,6 +321,10 @@ cdef int open_version(Order* order) noexcept nogil:
     cdef char path[PATH_SIZE + 256]
     snprintf(path, sizeof(path), "%s/%s", order.folder, order.version)
     cdef int fd = c_open(path, O_RDONLY | O_NOFOLLOW | O_CLOEXEC) if is_private(order.folder) else -1
+    cdef struct_stat status
+    if fd >= 0 and not fstat(fd, &status) and not status.st_size:  # cut to nothing, so it is made again
+        close(fd)
+        return -1
     if fd >= 0:
         flock(fd, LOCK_SH | LOCK_NB)
         snprintf(path, sizeof(path), "%s/lock", order.folder)

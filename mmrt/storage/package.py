@@ -8,14 +8,25 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from mmrt._core import Allocation, Guard, Index, MMapAllocation, Tensor, find_index, protect_views, root_of
+from mmrt._core import (
+    ALL_PASSED,
+    Allocation,
+    Guard,
+    Index,
+    MMapAllocation,
+    Passes,
+    Tensor,
+    find_index,
+    protect_views,
+    root_of,
+)
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, FailedPreconditionError, NotFoundError
-from mmrt.storage.index_checks import IndexChecks
 
 if TYPE_CHECKING:
     from mmrt.memory import Memory
     from mmrt.storage.checks import Checks, Part
+    from mmrt.storage.index_checks import IndexChecks
 
 ALIGNMENT = 64
 INDEX_REGION = "mmrt.index"
@@ -67,7 +78,7 @@ class Package(Mapping[str, Tensor]):
     format: str
     path: str
     origin: Any = None  # what it pickles as, if it was opened by its path
-    checks: Sequence[Checks] = ()  # one for each set of its files that has checksums
+    _checks: Sequence[Checks] = ()
 
     def __init__(self, file: Allocation, path: str, format: str) -> None:
         self._file: Allocation | None = file
@@ -99,6 +110,16 @@ class Package(Mapping[str, Tensor]):
     def guard(self) -> Guard:
         """A context inside which a changed file raises DataLossError, and never kills the process."""
         return Guard(self.files)
+
+    @property
+    def checks(self) -> Sequence[Checks]:
+        """One for each set of its files that has checksums."""
+        return self._checks
+
+    @property
+    def pending_checks(self) -> list[Any]:
+        """Those of `checks` that may still have a part to check before its use."""
+        return [checks for checks in self._checks if checks.pending]
 
     @property
     def copied(self) -> str | None:
@@ -134,7 +155,7 @@ class Package(Mapping[str, Tensor]):
 
     def check_tensors(self, names: Iterable[str]) -> None:
         """Check together, and so on several threads, what reading these tensors would check one by one."""
-        if not any(checks.pending for checks in self.checks):
+        if not self.pending_checks:
             return
         awaited: dict[Checks, list[Part]] = {}
         for checks, parts in filter(None, (self.entry(name).awaits for name in names)):
@@ -184,7 +205,7 @@ class Package(Mapping[str, Tensor]):
 
     def close(self) -> None:
         """Let go of the file. It is unmapped when the last tensor or view of it is gone."""
-        self._file, self._guard, self.checks = None, Guard(), ()
+        self._file, self._guard, self._checks = None, Guard(), ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.origin is None:
@@ -223,31 +244,44 @@ class Package(Mapping[str, Tensor]):
 
 
 class IndexedPackage(Package):
-    """A `.mmrt` file. It is made inside a guard, and from `checks` if another package has the file open already."""
+    """A `.mmrt` file. It is made inside a guard, and with the `checks` of another that has the file open already.
 
-    checks: tuple[IndexChecks, ...]
+    A file that has passed on this host gets its IndexChecks only on request, so opening it imports none of their code.
+    """
+
+    _checks: list[IndexChecks]
 
     def __init__(
-        self, file: Allocation, path: str, index: Index, verify: bool = True, checks: IndexChecks | None = None
+        self, file: Allocation, path: str, index: Index, verify: bool = True, checks: list[IndexChecks] | None = None
     ) -> None:
         super().__init__(file, path, "mmrt")
         self._index: Index | None = index
+        self._verify, self._checks = verify, [] if checks is None else checks
         if checks is None:
             # Not the package or the file, which would make a cycle.
             check = partial(_verify_again, file.address - file.root.address, file.nbytes, path, index.content_id)
             for mapping in self._guard.files:
                 mapping.vouch_with(lambda: check)
-        self.checks = (checks or IndexChecks(file, path, index, verify),)
+            if verify and ALL_PASSED not in Passes((file,)):
+                self._make_checks()
+
+    @property
+    def checks(self) -> Sequence[Checks]:
+        return () if self.closed else (self.index_checks,)
 
     @property
     def index_checks(self) -> IndexChecks:
-        for checks in self.checks:
-            return checks
-        raise self._closed()
+        return self._checks[0] if self._checks else self._make_checks()
+
+    def _make_checks(self) -> IndexChecks:
+        from mmrt.storage.index_checks import IndexChecks
+
+        self._checks.append(checks := IndexChecks(self.file, self.path, self.index, self._verify))
+        return checks
 
     def duplicate(self) -> IndexedPackage:
         """Return the same package, which stays open when this one is closed."""
-        return IndexedPackage(self.file, self.path, self.index, checks=self.index_checks)
+        return IndexedPackage(self.file, self.path, self.index, self._verify, self._checks)
 
     @property
     def index(self) -> Index:
@@ -277,8 +311,8 @@ class IndexedPackage(Package):
 
     def _look_up(self, name: str) -> tuple[Tensor, Part | None]:
         """Return a tensor, and the part that must pass before it is handed out, if one must."""
-        checks, index = self.checks, self._index
-        if index is None or not checks:
+        checks, index = self._checks, self._index
+        if index is None:
             raise self._closed()
         with self._guard:
             position = index.find(name) if isinstance(name, str) else -1
@@ -286,7 +320,7 @@ class IndexedPackage(Package):
                 raise self._missing(name)
             is_quantized = index.find(QUANTIZATION + name, True) >= 0
             tensor = index.tensor(position, self._quantization(name) if is_quantized else None)
-            awaited = index.region(position) if checks[0].pending and tensor.nbytes else None
+            awaited = index.region(position) if checks and checks[0].pending and tensor.nbytes else None
         tensor.reference = self.origin, name
         return tensor, awaited
 
@@ -303,7 +337,7 @@ class IndexedPackage(Package):
 
     def arrays(self) -> dict[str, Array]:
         with self._guard:
-            if (checks := self.index_checks).pending:
+            for checks in self.pending_checks:
                 checks.require(self.index.regions())
             arrays = self.index.arrays()
         protect_views((self.file,))
@@ -319,8 +353,8 @@ class IndexedPackage(Package):
             if position < 0:
                 return None
             section = self.index.tensor(position)
-            if checked and section.nbytes:
-                self.index_checks.require([self.index.region(position)])
+            for checks in self.pending_checks if checked and section.nbytes else ():
+                checks.require([self.index.region(position)])
             return section
 
     def json_section(self, name: str, form: Any = dict) -> dict[str, Any] | None:
@@ -356,6 +390,8 @@ class IndexedPackage(Package):
 
 def _verify_again(offset: int, length: int, path: str, content_id: bytes, mapping: Allocation) -> None:
     """Raise unless a file that was touched still holds the same package."""
+    from mmrt.storage.index_checks import IndexChecks
+
     index = find_index(file := mapping.slice(offset, length), path)
     if index is None or index.content_id != content_id:
         raise DataLossError(f"{path} now holds another package")

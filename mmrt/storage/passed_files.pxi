@@ -1,14 +1,14 @@
 # The table in which a host remembers what has passed its checksums. `checks.py` says what goes in it.
 #
-# It is one file for each user, HOME/mmrt-passed-UID: rows of digests, each from its newest to its oldest. It is read and
-# written without a lock, as a race can only lose a pass, and it is believed only if nobody else can have written it.
-# Uses descriptor.pxi: PATH_SIZE, number_of; entries.pxi: VERSION_SIZE, list_homes, name_home, find_home; watch.pxi:
+# It is one file for each user, HOME/mmrt-passed-UID: rows of digests, each from its newest to its oldest. It is read
+# and written without a lock, as a race can only lose a pass, and is believed only if nobody else can have written it.
+# Uses descriptor.pxi: PATH_SIZE, number_of; entries.pxi: VERSION_SIZE, list_homes, name_home and more; watch.pxi:
 #   Stamp, Watch, read_stamp, outwait_tick; preserve.pxi: name_version; allocation.pxi: Allocation; file_allocation.pxi:
 #   describe_source, open_regular, MMapAllocation; residency.pxi: shared_mapping.
 
 from posix.unistd cimport pwrite
 
-from xxhash import xxh3_128_digest
+ALL_PASSED = b"all"  # the label that stands for every byte
 
 cdef enum:
     DIGEST_SIZE = 16
@@ -57,17 +57,17 @@ cdef int open_passes(bint create) except -2:
     return -1
 
 
-cdef inline off_t row_of(const char* digest) noexcept nogil:
-    return (<uint8_t>digest[0] << 8 | <uint8_t>digest[1]) % ROWS * ROW_SIZE
+cdef inline off_t row_of(Digest digest) noexcept nogil:
+    return <uint64_t>digest % ROWS * ROW_SIZE
 
 
-cdef char* find_pass(int table, const char* digest, char* row) noexcept nogil:
+cdef char* find_pass(int table, Digest digest, char* row) noexcept nogil:
     """Read the row that `digest` belongs in, and return where it is in that row, or NULL."""
     cdef int slot
     memset(row, 0, ROW_SIZE)
     if pread(table, row, ROW_SIZE, row_of(digest)) > 0:
         for slot in range(ROW_SIZE // DIGEST_SIZE):
-            if not memcmp(row + slot * DIGEST_SIZE, digest, DIGEST_SIZE):
+            if not memcmp(row + slot * DIGEST_SIZE, &digest, DIGEST_SIZE):
                 return row + slot * DIGEST_SIZE
     return NULL
 
@@ -76,7 +76,7 @@ cdef bint shows_changes(int fd, const Stamp* stamp) noexcept nogil:
     """Say whether any write from now on will move the file's time of change, which no user can put back."""
     if stamp.changed % 1_000_000_000 == 0 or lacks_change_times(file_system(fd)):  # it keeps whole seconds, or none
         return False
-    if stamp.changed == coarse_wall_ns():  # a later time than this is from a kernel that tells writes apart within a tick
+    if stamp.changed == coarse_wall_ns():  # a later time is from a kernel that tells writes apart within a tick
         outwait_tick(stamp.changed)
     return True
 
@@ -162,13 +162,12 @@ cdef class Passes:
         cdef bint found
         if self.version is None:
             return False
-        cdef bytes digest = xxh3_128_digest(self.version + label)
-        cdef const char* wanted = digest
+        cdef Digest digest = self.digest(label)
         cdef int table = open_passes(False)
         if table < 0:
             return False
         with nogil:
-            found = find_pass(table, wanted, row) != NULL
+            found = find_pass(table, digest, row) != NULL
             close(table)
         return found
 
@@ -179,23 +178,26 @@ cdef class Passes:
     def discard(self, bytes label not None):
         self.set(label, False)
 
+    cdef Digest digest(self, bytes label) except? 0:
+        cdef bytes text = self.version + label
+        return digest_of(text, len(text))
+
     cdef set(self, bytes label, bint is_present):
         cdef char rows[DIGEST_SIZE + ROW_SIZE]  # a row, and room for a newer digest before it
         cdef char* row = rows + DIGEST_SIZE
         cdef char* found
         if self.version is None:
             return
-        cdef bytes digest = xxh3_128_digest(self.version + label)
-        cdef const char* given = digest
+        cdef Digest digest = self.digest(label)
         cdef int table = open_passes(is_present)
         if table < 0:
             return
         with nogil:
-            found = find_pass(table, given, row)
+            found = find_pass(table, digest, row)
             if is_present and not found:
-                memcpy(rows, given, DIGEST_SIZE)
-                pwrite(table, rows, ROW_SIZE, row_of(given))
+                memcpy(rows, &digest, DIGEST_SIZE)
+                pwrite(table, rows, ROW_SIZE, row_of(digest))
             elif found and not is_present:
                 memset(found, 0, DIGEST_SIZE)
-                pwrite(table, row, ROW_SIZE, row_of(given))
+                pwrite(table, row, ROW_SIZE, row_of(digest))
             close(table)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import mmrt
-from mmrt import errors
+from mmrt import _core, errors
 from mmrt.cli import main
 from tests.staging.test_staging import write_served, write_shards
 from tests.support import ROOT, assert_same, flip_bit, is_mapped_from, python, require_lease, write_safetensors
@@ -219,6 +219,41 @@ def test_tensors_that_cannot_be_mapped_in_place_are_one_copy_per_host(tmp_path, 
     with pytest.raises(errors.FailedPreconditionError, match=reason):
         mmrt.load(path, mode="map")
     assert copies_in(home) == ["tensors"]
+
+
+DAMAGE = {
+    "a write": lambda file, size: os.pwrite(file, b"damage", size // 2),
+    "a hole": lambda file, size: os.pwrite(file, bytes(8192), 4096),
+    "a lost index": lambda file, size: os.pwrite(file, bytes(4096), size - 4096),
+    "a truncation": lambda file, size: os.ftruncate(file, size // 2),
+    "an emptying": lambda file, size: os.ftruncate(file, 0),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_copy_of_tensors_is_made_again(tmp_path, rng, home, damage):
+    UNMAPPABLE["misaligned"](path := tmp_path / "w", want := tensors(rng))
+    mmrt.load(path)
+    (copy,) = (file for file in home.glob("*/*") if file.name != "lock")
+    before = copy.stat()
+    copy.chmod(0o600)
+    with open(copy, "r+b") as file:
+        DAMAGE[damage](file.fileno(), before.st_size)
+    os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert_same(arrays := mmrt.load(path), want)
+    assert is_mapped_from(arrays["large"], copy) and copies_in(home) == ["tensors"]
+
+
+def test_a_leased_file_that_is_too_large_to_copy_in_time_is_copied_before_a_view_goes_out(tmp_path, home, monkeypatch):
+    mmrt.save(path := tmp_path / "w.mmrt", {"w": np.ones(65 << 20, np.uint8)}, fsync=False)
+    require_lease(path)
+    assert is_mapped_from(mmrt.load(path)["w"], path) and copies_in(home) == []
+    monkeypatch.setattr(_core, "SLOW_DISK", 1)
+    assert is_mapped_from(mmrt.load(path, mode="map")["w"], path) and copies_in(home) == []
+    view = mmrt.load(path)["w"]
+    assert not is_mapped_from(view, path) and copies_in(home) == ["snapshot"]
+    path.write_bytes(b"")
+    assert view.all()
 
 
 def test_a_damaged_member_costs_only_itself(tmp_path, rng):

@@ -157,9 +157,7 @@ def run_damaged(generate, folder):
         for changed in () if section is None else mutations(section.numpy(), np.random.default_rng(seed)):
             refused += 1
             content = mmrt.Tensor(mmrt.MemoryAllocation(changed), "int64", changed.shape)
-            damaged = SimpleNamespace(
-                file=package.file, index_checks=package.index_checks, section={names[0]: content}.get
-            )
+            damaged = SimpleNamespace(file=package.file, pending_checks=[], section={names[0]: content}.get)
             with suppress(Error, MemoryError, ZeroDivisionError):  # the last is a changed shape that asks for a plan
                 program_store.load(damaged, runtime, fetches, given, lambda *_: 1 / 0)[0](*feeds.values())
                 refused -= 1

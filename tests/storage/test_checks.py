@@ -20,7 +20,7 @@ from mmrt.formats.tensorflow.checkpoint import _BundleChecks
 from mmrt.graph.node import Shape
 from mmrt.storage import checks
 from mmrt.storage.index_checks import IndexChecks
-from tests.support import assert_close, assert_same, flip_bit, python
+from tests.support import assert_close, assert_same, flip_bit, python, write_safetensors
 from tests.support.saved_models import write_bundle
 
 LARGE = 1 << 17  # elements of a tensor whose pass is remembered on its own
@@ -340,3 +340,28 @@ def test_ctrl_c_stops_every_thread_of_a_check_and_passes_nothing(shared_work, mo
     monkeypatch.undo()
     with pytest.raises(DataLossError, match="w5"):
         package.arrays()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_staged_download_is_checked_once(tmp_path, checked, kind):
+    (folder := tmp_path / "source").mkdir()
+    path, _ = write(kind, folder, tensors := weights())
+    assert_same(mmrt.load(path, stage=tmp_path / "stage"), tensors)
+    assert 1 <= bytes_in(checked) / sum(array.nbytes for array in tensors.values()) < 1.01
+
+
+def test_the_hosts_copy_of_misaligned_tensors_is_checked_once(tmp_path, checked):
+    path = write_safetensors(tmp_path / "w", tensors := weights(), misalign=1)
+    for _ in range(2):
+        assert_same(mmrt.load(path), tensors)
+        assert len(checked) == len(tensors) + 1  # and the index
+
+
+def test_a_file_that_has_passed_is_opened_without_the_code_that_checks(tmp_path):
+    mmrt.save(path := tmp_path / "w.mmrt", weights())
+    code = """
+        import mmrt, sys
+        mmrt.open(sys.argv[1])["w0"].numpy(), mmrt.load(sys.argv[1])
+        print([name for name in sys.modules if "checks" in name and "mmrt" in name or "xxhash" in name])
+    """
+    assert python(code, path).stdout == "[]\n"

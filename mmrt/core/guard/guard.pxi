@@ -139,4 +139,6 @@ cdef int settle(MMapAllocation file) except -1:
         file.refused = seen
         file.refused.size = seen.size or -1
     how = "was cut short or could not be read" if verdict == LOST else "was overwritten or touched"
-    raise DataLossError(f"{file.name} {how} while it was mapped. Open it again, and replace a model by renaming over it.")
+    raise DataLossError(
+        f"{file.name} {how} while it was mapped. Open it again, and replace a model by renaming over it."
+    )

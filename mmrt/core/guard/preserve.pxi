@@ -1,5 +1,5 @@
-# Moving a mapping to the host's copy of its file, at the same address. The keeper thread does that while the kernel makes
-# a writer wait. It never takes the GIL, so the writer may be this very process.
+# Moving a mapping to the host's copy of its file, at the same address. The keeper thread does that while the kernel
+# makes a writer wait. It never takes the GIL, so the writer may be this very process.
 # All but `keep` and `copy_file` is called with the registry locked.
 # Uses descriptor.pxi: PATH_SIZE, number_of, close_opening and more; entries.pxi: VERSION_SIZE, FolderLock, try_lock and
 #   more; watch.pxi: CONFIRM_EVERY_NS, Stamp, Watch and more; faults.pxi: catch_faults.

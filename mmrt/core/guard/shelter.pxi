@@ -4,8 +4,9 @@
 #   preserve.pxi: Copying, lease_break_ns, plan_copying and more; allocation.pxi: Allocation, root_of;
 #   file_allocation.pxi: MMapAllocation; guard.pxi: Guard.
 
+SLOW_DISK = 100_000_000  # bytes a second, a little under a cloud's cheapest volume
+
 cdef enum:
-    SLOW_DISK = 100_000_000  # bytes a second, a little under a cloud's cheapest volume
     RELATIME_S = 24 * 3600  # how old Linux lets a time of access grow
     SMALL_FILE = 64 << 20  # no disk takes long over one, so the kernel is not asked how long it waits
 
@@ -37,19 +38,21 @@ cdef int64_t ASK_AGAIN_NS = 10_000_000_000  # how long the kernel's setting is t
 cdef int64_t lease_seconds = 0, lease_asked = 0
 
 
-cdef bint fits_in_lease(int64_t nbytes) noexcept:
-    """A lease is enough if the file can be read in the time that a writer waits. Asking that costs a third of an open."""
+cdef bint fits_in_lease(int64_t nbytes) except -1:
+    """A lease is enough if the file can be read in the time that a writer waits. Asking costs a third of an open."""
     global lease_seconds, lease_asked
     if not lease_seconds or coarse_ns() - lease_asked >= ASK_AGAIN_NS:
         lease_seconds, lease_asked = lease_break_ns() // 1_000_000_000, coarse_ns()
-    return nbytes <= lease_seconds * SLOW_DISK
+    return nbytes <= lease_seconds * <int64_t>SLOW_DISK
 
 
 cpdef bint is_at_risk(MMapAllocation file) except -1:
     """Say whether a writer could change the bytes under a view of this mapping."""
     cdef Watch* watch = file.watch
     cdef struct_stat status
-    if not watch or watch.state == PRESERVED or is_shielded(watch) and (watch.span <= SMALL_FILE or fits_in_lease(watch.span)):
+    if not watch or watch.state == PRESERVED:
+        return False
+    if is_shielded(watch) and (watch.span <= SMALL_FILE or fits_in_lease(watch.span)):
         return False
     cdef int fd = file.descriptor()
     if fd < 0 or fstat(fd, &status):
@@ -132,8 +135,8 @@ cdef int shelter(MMapAllocation file) except -1:
     if watch.state != PRESERVED:
         watch.exposed = False
         raise ResourceExhaustedError(
-            f"{file.name} could be overwritten under its views, and neither a disk nor memory has room for a copy of it. "
-            'Set MMRT_STAGE to a folder that has, or open it with mode="map" and never write over it.'
+            f"{file.name} could be overwritten under its views, and neither a disk nor memory has room for a copy "
+            'of it. Set MMRT_STAGE to a folder that has, or open it with mode="map" and never write over it.'
         )
     return 0
 

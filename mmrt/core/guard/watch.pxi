@@ -63,7 +63,8 @@ cdef bint read_stamp(int fd, Stamp* stamp) noexcept nogil:
 cdef void fill_stamp(Stamp* stamp, struct_stat* status) noexcept nogil:
     stamp.device, stamp.inode, stamp.size = status.st_dev, status.st_ino, status.st_size
     stamp.modified, stamp.changed = modified_ns(status), changed_ns(status)
-    stamp.labels = status.st_mode ^ <int64_t>status.st_nlink << 16 ^ <int64_t>status.st_uid << 24 ^ <int64_t>status.st_gid << 40
+    cdef int64_t links = status.st_nlink, user = status.st_uid, group = status.st_gid
+    stamp.labels = status.st_mode ^ links << 16 ^ user << 24 ^ group << 40
 
 
 cdef inline bint same_stamp(const Stamp* a, const Stamp* b) noexcept nogil:
@@ -94,7 +95,7 @@ cdef Watch* start_watch(const Watch* wanted, const char* path) noexcept nogil:
     cdef uint32_t kind = file_system(fresh.file.number)
     fresh.next, fresh.note, fresh.local, fresh.overlaid = watch.next, -1, is_local(kind), is_overlay(kind)
     watch[0] = fresh
-    if watch.may_lease and watch.local and path and reopen_at(watch.file, path, &status):  # local inodes tell files apart
+    if watch.may_lease and watch.local and path and reopen_at(watch.file, path, &status):  # local inodes are unique
         fill_stamp(&watch.stamp, &status)
     else:
         watch.may_lease = watch.may_lease and reopen(watch.file)
