@@ -11,7 +11,7 @@ from mmrt.dtypes import Array
 from mmrt.ops.common import axis_of, conjugate, integers
 from mmrt.ops.registry import Compute, op, plain, plain_op, require
 
-Transform = Callable[[Array, list[int], list[int]], Array]  # of an input, over axes, with a length for each
+Transform = Callable[[Array, list[int], list[int]], Array]  # of an input, with a length for each of some axes
 
 plain("Conj", conjugate)
 
@@ -35,26 +35,6 @@ _real_valued("Angle", np.angle)
 _real_valued("ComplexAbs", np.abs)
 
 
-def _each_axis(transform: Callable[..., Array]) -> Transform:
-    def run(x: Array, axes: list[int], lengths: list[int]) -> Array:
-        for axis, length in zip(axes, lengths, strict=True):
-            x = transform(x, length, axis)
-        return x
-
-    return run
-
-
-_forward, _inverse = _each_axis(np.fft.fft), _each_axis(np.fft.ifft)
-
-
-def _from_real(x: Array, axes: list[int], lengths: list[int]) -> Array:
-    return _forward(np.fft.rfft(x, lengths[-1], axes[-1]), axes[:-1], lengths[:-1])
-
-
-def _to_real(x: Array, axes: list[int], lengths: list[int]) -> Array:
-    return np.fft.irfft(_inverse(x, axes[:-1], lengths[:-1]), lengths[-1], axes[-1])
-
-
 def _fourier(transform: Transform, rank: int, dtype: Any) -> Compute:
     """The transform is over the last `rank` axes, unless the op takes its axes as an input."""
 
@@ -64,11 +44,11 @@ def _fourier(transform: Transform, rank: int, dtype: Any) -> Compute:
         require(len(lengths) == len(axes) > 0 and min(lengths) >= 0, "it needs a length for each of its axes")
         halved = [*lengths[:-1], lengths[-1] and lengths[-1] // 2 + 1]  # a real signal's spectrum is symmetric
         if not x.size or 0 in lengths:
-            sizes = dict(zip(axes, halved if transform is _from_real else lengths, strict=True))
+            sizes = dict(zip(axes, halved if transform is np.fft.rfftn else lengths, strict=True))
             return np.zeros([sizes.get(axis, size) for axis, size in enumerate(x.shape)], dtype)
-        needed = zip(axes, halved if transform is _to_real else lengths, strict=True)
+        needed = zip(axes, halved if transform is np.fft.irfftn else lengths, strict=True)
         require(given_axes is not None or all(x.shape[axis] >= n for axis, n in needed), "its input is too short")
-        return transform(x, axes, lengths).astype(dtype, copy=False)
+        return transform(x, lengths, axes).astype(dtype, copy=False)
 
     return compute
 
@@ -79,13 +59,13 @@ def _transforms(suffix: str, rank: int) -> None:
         def build(*, Tcomplex: Any = np.complex64) -> Compute:
             return _fourier(transform, rank, Tcomplex)
 
-    to_complex("FFT", _forward)
-    to_complex("IFFT", _inverse)
-    to_complex("RFFT", _from_real)
+    to_complex("FFT", np.fft.fftn)
+    to_complex("IFFT", np.fft.ifftn)
+    to_complex("RFFT", np.fft.rfftn)
 
     @op(f"IRFFT{suffix}", returns="Treal")
     def to_real(*, Treal: Any = np.float32) -> Compute:
-        return _fourier(_to_real, rank, Treal)
+        return _fourier(np.fft.irfftn, rank, Treal)
 
 
 for _suffix, _rank in {"": 1, "2D": 2, "3D": 3, "ND": 0}.items():
