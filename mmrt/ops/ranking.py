@@ -17,12 +17,8 @@ from mmrt.ops.registry import Compute, op, plain_op, require
 _QUICK_SORT = 400  # elements up to which sorting them all is quicker than selecting first
 
 
-def _row_numbers(rows: Array) -> Array:
-    return np.arange(len(rows))[:, None]
-
-
 def _pick(rows: Array, columns: Array) -> Array:
-    return rows.take(columns) if len(rows) == 1 else rows[_row_numbers(rows), columns]
+    return rows.take(columns) if len(rows) == 1 else rows[np.arange(len(rows))[:, None], columns]
 
 
 def _smallest(keys: Array, k: int) -> Array:

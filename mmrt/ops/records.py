@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from itertools import islice, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
@@ -12,9 +13,6 @@ from mmrt.ops._rows import as_bytes, tensor
 from mmrt.ops.common import items
 from mmrt.ops.printing import parse_number
 from mmrt.ops.registry import Compute, op, require
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 _QUOTE = b'"'
 _LINE_ENDS = re.compile(rb"[\r\n]*")

@@ -73,12 +73,15 @@ plain("L2Loss", lambda x: narrow(_sum(np.square(widen(x)), tuple(range(x.ndim)),
 
 
 def _position(name: str, find: Callable[..., Any], worst: float) -> None:
-    @plain_op(name, returns="output_type")
-    def compute(given: Array, axis: Array, *, output_type: Any = np.int64) -> Any:
-        x = widen(given)
-        if x.dtype.kind == "f" and x.size and math.isnan(x.item(x.argmax())):  # NumPy picks NaN; TensorFlow never
-            x = np.where(x == x, x, worst)
-        return np.asarray(find(x, axis_of(axis, x.ndim))).astype(output_type, copy=False)
+    @op(name, returns="output_type")
+    def build(*, output_type: Any = np.int64) -> Compute:
+        def compute(given: Array, axis: Array) -> Any:
+            x = widen(given)
+            if x.dtype.kind == "f" and x.size and math.isnan(x.item(x.argmax())):  # NumPy picks NaN; TensorFlow never
+                x = np.where(x == x, x, worst)
+            return np.asarray(find(x, axis_of(axis, x.ndim))).astype(output_type, copy=False)
+
+        return compute
 
 
 _position("ArgMax", np.ndarray.argmax, -np.inf)

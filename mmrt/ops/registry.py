@@ -180,21 +180,16 @@ def describe_missing(missing: Mapping[str, str]) -> str:
     return f"{count} that mmrt lacks: {listed}. Feed a later tensor, or add {them} with mmrt.register_kernel."
 
 
-_SIGNATURES: dict[Callable[..., Any], tuple[dict[str, Any], bool]] = {}
 _REQUIRED = object()
 
 
+@cache
 def _signature(function: Callable[..., Any]) -> tuple[dict[str, Any], bool]:
     """Return the defaults of the attributes that `function` names, and whether it takes all others too."""
-    if (known := _SIGNATURES.get(function)) is None:
-        parameters = signature(function).parameters.values()
-        named = {
-            p.name: _REQUIRED if p.default is p.empty else p.default
-            for p in parameters
-            if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)
-        }
-        known = _SIGNATURES[function] = named, any(p.kind is p.VAR_KEYWORD for p in parameters)
-    return known
+    parameters = signature(function).parameters.values()
+    named = [p for p in parameters if p.kind in (p.KEYWORD_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    defaults = {p.name: _REQUIRED if p.default is p.empty else p.default for p in named}
+    return defaults, any(p.kind is p.VAR_KEYWORD for p in parameters)
 
 
 def is_inert(key: str, value: Any) -> bool:
