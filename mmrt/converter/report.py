@@ -36,14 +36,12 @@ class Report:
                 for reason, (count, size) in self.inline.items()
             ),
         ]
-        if self.prepared_bytes:
-            lines.append(
-                f"  prepared  {size_of(self.prepared_bytes):>10}  the optimised graph and its derived constants"
-            )
-        if self.layout_bytes:
-            lines.append(f"  layouts   {size_of(self.layout_bytes):>10}  weights repacked for the kernels")
-        if self.program_bytes:
-            lines.append(f"  programs  {size_of(self.program_bytes):>10}  native steps for the declared input shapes")
+        added = (
+            ("prepared", self.prepared_bytes, "the optimised graph and its derived constants"),
+            ("layouts", self.layout_bytes, "weights repacked for the kernels"),
+            ("programs", self.program_bytes, "native steps for the declared input shapes"),
+        )
+        lines += [f"  {label:<10}{size_of(size):>10}  {meaning}" for label, size, meaning in added if size]
         if self.missing_ops:
             lines.append(f"The graph has {registry.describe_missing(self.missing_ops)}")
         return "\n".join(map(printable, lines))

@@ -212,8 +212,11 @@ def placed(
 
     def fill(target: Array) -> None:
         if strides is None:
-            for start, chunk in chunks(opened.file.slice(offset, nbytes), unmap=unmap):
-                target[start : start + len(chunk)] = chunk
+            for start in range(0, nbytes, _CHUNK):
+                chunk = opened.file.slice(offset + start, min(_CHUNK, nbytes - start))
+                target[start : start + chunk.nbytes] = np.frombuffer(memoryview(chunk), np.uint8)
+                if unmap:
+                    chunk.evict(from_cache=False)
         else:
             stored = np.ndarray(shape, f"V{dtype.itemsize}", memoryview(opened.file), offset, strides)
             target.view(stored.dtype).reshape(shape)[...] = stored
@@ -221,15 +224,6 @@ def placed(
             swap_bytes(target, dtype)
 
     return copied(opened, name, dtype, shape, reason, fill, quantization)
-
-
-def chunks(part: Allocation, *, unmap: bool) -> Iterator[tuple[int, Array]]:
-    """Yield the offset and the bytes of each piece of `part`. With `unmap`, its pages then leave this process."""
-    for start in range(0, part.nbytes, _CHUNK):
-        chunk = part.slice(start, min(_CHUNK, part.nbytes - start))
-        yield start, np.frombuffer(memoryview(chunk), np.uint8)
-        if unmap:
-            chunk.evict(from_cache=False)
 
 
 def swap_bytes(data: Array, dtype: DType) -> None:

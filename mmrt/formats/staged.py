@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import closing
 
 from mmrt import formats
 from mmrt.formats.folders import file_behind
@@ -18,7 +19,7 @@ def stage(source: str, directory: str | None, expected: str | None = None) -> St
     A copy whose identity is `expected` is returned without asking the source. If the source cannot be reached, the
     last copy is returned, and a warning is logged.
     """
-    with remote_at(source, _Folders()) as remote:
+    with closing(remote_at(source, _Folders())) as remote:
         return fetch(remote, _read, directory, expected)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,23 +35,16 @@ class _Data(NamedTuple):
 
 def read(opened: Opened) -> Package:
     model = _Model(opened)
-    names: dict[tuple[int, int], str] = {}  # of each constant, by the numbers of its subgraph and of itself in that
-    constants: dict[str, tuple[int, Any, _Data]] = {}
+    names: dict[int, dict[int, str]] = defaultdict(dict)  # of the constants, by subgraph and then by number
+    constants: dict[str, tuple[Any, _Data, Callable[[int], str | None]]] = {}
     for graph, number, tensor in model.tensors():
         if (data := model.data_of(tensor)) is not None:
             name = unused_name((tensor.Name() or b"").decode("utf-8", "backslashreplace"), constants)
-            names[graph, number], constants[name] = name, (graph, tensor, data)
-    entries = {
-        name: model.entry(name, tensor, data, partial(_name_of, names, graph))
-        for name, (graph, tensor, data) in constants.items()
-    }
+            names[graph][number], constants[name] = name, (tensor, data, names[graph].get)
+    entries = {name: model.entry(name, *constant) for name, constant in constants.items()}
     stored = sum(each.file.nbytes for each in (opened, *model.siblings.values()))
     check_expansion(sum(entry.nbytes for entry in entries.values()), stored, opened.path)
     return ListedPackage(opened, "TFLite", entries, siblings=model.siblings)
-
-
-def _name_of(names: dict[tuple[int, int], str], graph: int, number: int) -> str | None:
-    return names.get((graph, number))
 
 
 def _names_in(enumeration: type) -> dict[int, str]:

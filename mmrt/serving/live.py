@@ -265,12 +265,9 @@ class Live(Slot, Generic[Model]):
             with nullcontext() if current is None else Yielding():
                 yield self._candidate
         finally:
-            self._discard_candidate()
-
-    def _discard_candidate(self) -> None:
-        candidate, self._candidate = self._candidate, None
-        if candidate is not None:
-            candidate.discard()
+            candidate, self._candidate = self._candidate, None
+            if candidate is not None:
+                candidate.discard()
 
     def _publish(self, candidate: Loaded, *, rolled_back: bool) -> None:
         old, before = self._current, self._history

@@ -137,9 +137,6 @@ class StagingCache:
         if self._has_new_copy:
             copies.announce(str(self._folder))
 
-    def make_room(self, nbytes: int) -> None:
-        copies.make_room(str(self.home), nbytes)
-
     def start(self) -> Path:
         """Return an empty folder for the files of a new copy."""
         shutil.rmtree(self._folder / "partial", ignore_errors=True)

@@ -22,6 +22,7 @@ from mmrt.staging.cache import Copy, Record, StagingCache, caches_for
 from mmrt.staging.failures import Changed, CutShort, Silent, Unreachable
 from mmrt.staging.remotes import Folders, Mount, Remote, RemoteStamp, Store, renamed
 from mmrt.staging.urls import without_caches, without_secrets
+from mmrt.storage import copies
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.package import IndexedPackage, Package
 
@@ -225,7 +226,7 @@ class _Download:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:  # a reader would take it for damage
             raise from_os_error(error, f"create {path.parent}") from None
-        self.cache.make_room(stamp.size or 0)
+        copies.make_room(str(self.cache.home), stamp.size or 0)
         with AtomicFile(path) as file, closing(self.remote.chunks(name, stamp)) as chunks:
             for chunk in chunks:
                 file.write(chunk)

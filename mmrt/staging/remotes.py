@@ -58,11 +58,8 @@ class Remote:
         self.folder, self._folders = "", folders
         self.address = address_of(source)
 
-    def __enter__(self) -> Remote:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        pass
+    def close(self) -> None:
+        """End any connection."""
 
     def locate(self) -> str:
         """Set `folder`, and return the name of the main file, which a folder or a checkpoint's prefix only implies."""

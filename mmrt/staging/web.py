@@ -41,7 +41,7 @@ class Web(Remote):
         self._loop: asyncio.AbstractEventLoop | None = None
         self._session: Any = None
 
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         if self._loop is not None:
             try:
                 if self._session is not None:

@@ -145,10 +145,6 @@ class Bundle:
     def _place(self, stored: Message) -> tuple[Opened, int]:
         return (self._homes[stored.shard_id], stored.offset) if stored.size else (self._index, 0)
 
-    def _bytes(self, stored: Message) -> Allocation:
-        home, offset = self._place(stored)
-        return home.file.slice(offset, stored.size)
-
     def _listed(self, key: bytes, whole: Message, stored: dict[bytes, Message]) -> Entry:
         name = _name(key)
         entry, pieces = self._assembled(key, whole, stored) if whole.slices else (self._whole(name, whole), [whole])
@@ -186,16 +182,13 @@ class Bundle:
         if _in_a_row([piece for _, piece, _ in pieces], shape):
             home, offset = self._place(pieces[0][1])
             return placed(home, name, dtype, shape, offset, swapped=self._header.big_endian, unmap=True)
-        return self._joined(name, dtype, shape, pieces)
 
-    def _joined(
-        self, name: str, dtype: DType, shape: tuple[int, ...], pieces: list[tuple[slices.Box, Message, Entry]]
-    ) -> Entry:
         def fill(target: Array) -> None:
             elements = target.view(dtype.numpy).reshape(shape)
             for box, piece, entry in pieces:
                 elements[box] = entry.read().numpy()
-                self._bytes(piece).evict(from_cache=False)
+                home, offset = self._place(piece)
+                home.file.slice(offset, piece.size).evict(from_cache=False)
 
         return copied(self._index, name, dtype, shape, "it is stored in slices", fill)
 
