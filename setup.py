@@ -47,7 +47,7 @@ def extension(name):
         extra_compile_args=["-O2", "-g0", "-pthread", *(PIXEL_FLAGS if name in PIXEL_LOOPS else [])],
         extra_link_args=["-pthread"],
         libraries=["m"],
-        depends=glob("include/simd/*") if name == EXECUTOR else [],
+        depends=glob("include/simd/*") if name in (EXECUTOR, "mmrt.compiler._codegen") else [],
     )
 
 
