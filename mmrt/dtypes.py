@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from typing import Any
 
@@ -116,44 +115,6 @@ BY_NAME = {dtype.name: dtype for dtype in ALL}
 FLOAT32, UINT8, STRING = BY_NAME["float32"], BY_NAME["uint8"], BY_NAME["string"]
 
 
-class Packed:
-    """An element type narrower than a byte. Its elements follow each other in row-major order, low bits first.
-
-    A tensor of them has dtype uint8, and its `quantization` has their `type`, as its file spelled it, and their
-    `shape`. `name` is the spelling of ONNX and TFLite. torch's dtype holds one byte's elements of the last axis.
-    """
-
-    __slots__ = ("bits", "name", "safetensors", "torch")
-
-    def __init__(self, name: str, bits: int, safetensors: str = "", torch: str = "") -> None:
-        self.name, self.bits, self.safetensors, self.torch = name, bits, safetensors, torch
-
-    def nbytes(self, count: int) -> int:
-        return -(-count * self.bits // 8)
-
-
-_PACKED = (
-    Packed("FLOAT4E2M1", 4, "F4", "float4_e2m1fn_x2"),
-    Packed("FLOAT6E2M3", 6, "F6_E2M3"),
-    Packed("FLOAT6E3M2", 6, "F6_E3M2"),
-    Packed("INT4", 4),
-    Packed("UINT4", 4),
-    Packed("INT2", 2),
-    Packed("UINT2", 2),
-)
-PACKED = {spelling: each for each in _PACKED for spelling in (each.name, each.safetensors) if spelling}
-PACKED_BY_TORCH = {each.torch: each for each in _PACKED if each.torch}
-
-
-def packed_as(quantization: dict[str, Any] | None, nbytes: int) -> tuple[Packed, tuple[int, ...]] | None:
-    """Return the type and shape of the packed elements that a `quantization` describes, if they fill `nbytes`."""
-    match quantization:
-        case {"type": str(kind), "shape": [*shape]} if kind in PACKED:
-            if all(type(size) is int and size >= 0 for size in shape):
-                return (PACKED[kind], tuple(shape)) if math.prod(shape) * PACKED[kind].bits == 8 * nbytes else None
-    return None
-
-
 _BY_NUMPY: dict[np.dtype[Any], DType] = {}  # asking a NumPy dtype for its name takes microseconds
 
 
@@ -176,53 +137,3 @@ def lookup(dtype: Any) -> DType:
             raise InvalidArgumentError(f"mmrt has no dtype for {given}")
         _BY_NUMPY[given] = found
     return found
-
-
-def coerce(value: Any, dtype: np.dtype[Any] | None, what: str) -> Array:
-    """Return `value` as an array of `dtype`, which is `value` itself where it already is one.
-
-    Casts follow NumPy's `same_kind` rule, and integers go to any integer type that they fit.
-    """
-    try:
-        if dtype is not None and dtype.hasobject:
-            return _strings(value)
-        array = _from_torch(value) if hasattr(value, "resolve_neg") else np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InvalidArgumentError(f"{what} cannot be read as an array of {_label(dtype)}: {error}") from None
-    if dtype is None or array.dtype == dtype:
-        return array
-    if array.size == 0 and array.dtype.kind in "biuf":  # NumPy takes [] for float64
-        return array.astype(dtype)
-    if array.dtype.kind in "iu" and dtype.kind in "iu":
-        limits = np.iinfo(dtype)
-        for extreme in (int(array.min()), int(array.max())):
-            if not limits.min <= extreme <= limits.max:
-                raise InvalidArgumentError(f"{what} holds {extreme}, which does not fit its dtype, {dtype}")
-    elif not np.can_cast(array.dtype, dtype, "same_kind"):
-        raise InvalidArgumentError(f"{what} has dtype {array.dtype}, but needs {dtype}")
-    return array.astype(dtype)
-
-
-def _from_torch(tensor: Any) -> Array:
-    """NumPy's own conversion refuses a tensor that needs gradients, and the dtypes that come from ml_dtypes."""
-    import torch
-
-    dtype = BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
-    if dtype is not None and not dtype.format:
-        tensor = tensor.detach().resolve_neg().view(torch.int16 if dtype.itemsize == 2 else torch.int8)
-    array: Array = tensor.numpy(force=True)
-    return array if dtype is None else array.view(dtype.numpy)
-
-
-def _label(dtype: np.dtype[Any] | None) -> str:
-    return "numbers" if dtype is None else lookup(dtype).name
-
-
-def _strings(value: Any) -> Array:
-    items = np.array(value, dtype=object, order="C")
-    flat = items.reshape(-1)
-    for position, item in enumerate(flat):
-        if not isinstance(item, str | bytes):
-            raise TypeError(f"it holds an element of dtype {type(item).__name__}")
-        flat[position] = item.encode() if isinstance(item, str) else bytes(item)
-    return items

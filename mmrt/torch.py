@@ -14,6 +14,7 @@ from mmrt._core import Allocation, MemoryAllocation, Tensor
 from mmrt._torch_guard import guard_calls
 from mmrt._torch_modules import Binder, Binding, changing, empty_parameters
 from mmrt.errors import InvalidArgumentError, UnimplementedError
+from mmrt.formats import narrow
 from mmrt.formats.torch import dtype_of, raw_bytes
 from mmrt.storage.filesystem import Path
 from mmrt.storage.package import Package
@@ -87,21 +88,21 @@ def _as_tensor(value: Any) -> Tensor:
     if data.ctypes.data % value.element_size():  # as where torch has mapped a safetensors file with an odd header
         data = data.copy()
     dtype = _stored_dtype(value)
-    if not isinstance(dtype, dtypes.Packed):
+    if not isinstance(dtype, narrow.Packed):
         return Tensor(MemoryAllocation(data), dtype, value.shape)
     *outer, last = value.shape or (1,)
     quantization = {"type": dtype.name, "shape": [*outer, last * 8 // dtype.bits]}
     return Tensor(MemoryAllocation(data), dtypes.UINT8, value.shape, quantization=quantization)
 
 
-def _stored_dtype(value: Any) -> dtypes.DType | dtypes.Packed | None:
-    packed = dtypes.PACKED_BY_TORCH.get(str(value.dtype).removeprefix("torch."))
+def _stored_dtype(value: Any) -> dtypes.DType | narrow.Packed | None:
+    packed = narrow.PACKED_BY_TORCH.get(str(value.dtype).removeprefix("torch."))
     return dtype_of(torch, value) if packed is None else dtype_of(torch, value.view(torch.uint8)) and packed
 
 
 def _as_packed(loaded: Any, tensor: Tensor) -> Any:
     """Give bytes that hold narrower elements their dtype and shape, if torch has the one and can have the other."""
-    packed, shape = dtypes.packed_as(tensor.quantization, tensor.nbytes) or (None, ())
+    packed, shape = narrow.packed_as(tensor.quantization, tensor.nbytes) or (None, ())
     if (
         packed is None
         or tensor.element_type is not dtypes.UINT8

@@ -12,6 +12,7 @@ LAYERS = [
     "errors",
     "limits",
     "dtypes",
+    "coercion",
     "extras",
     "text",
     "memory",

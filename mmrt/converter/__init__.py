@@ -23,8 +23,9 @@ from mmrt.formats.tensorflow import graphdef
 from mmrt.runtime import needs
 from mmrt.runtime.source import Source
 from mmrt.storage.atomic import AtomicFile
+from mmrt.storage.entry import Entry
 from mmrt.storage.filesystem import Path
-from mmrt.storage.package import NEEDS, Entry, Package
+from mmrt.storage.package import NEEDS, Package
 from mmrt.storage.writer import Writer
 
 DEFAULT_MIN_BYTES = 10_000  # as in TensorFlow's converter

@@ -113,7 +113,9 @@ def read(opened: Opened) -> Package:
 
             return read_foreign(opened)
         if opened.file.address % 8:
-            return read(opened.aligned())
+            from mmrt.formats.aligned import aligned
+
+            return read(aligned(opened))
         return IndexedPackage(opened.file, opened.path, index, opened.verify)
 
 

@@ -13,7 +13,7 @@ from mmrt.formats.listed import reading
 from mmrt.formats.opened import Opened
 from mmrt.limits import MAX_GROWTH, MAX_HEADER, check_header
 from mmrt.storage.checks import Checks, Part, Pieces
-from mmrt.storage.package import Entry
+from mmrt.storage.entry import Entry
 
 _GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: MAX_GROWTH}
 _ENCRYPTED = 1  # among a member's flags

@@ -16,7 +16,8 @@ from mmrt.formats.listed import ListedPackage, as_metadata, placed, reading, unr
 from mmrt.formats.mistakes import mistake
 from mmrt.formats.opened import Opened
 from mmrt.limits import check_expansion
-from mmrt.storage.package import Entry, Package
+from mmrt.storage.entry import Entry
+from mmrt.storage.package import Package
 
 _PLAIN = {0: "F32", 1: "F16", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 30: "BF16"}  # as in safetensors
 _NUMBER, _PARTS, _TENSORS = _SPLIT_KEYS = "split.no", "split.count", "split.tensors.count"

@@ -19,7 +19,8 @@ from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, Error, ResourceExhaustedError, UnimplementedError
 from mmrt.formats.opened import Opened, check_copy_allowed
 from mmrt.storage.checks import Checks
-from mmrt.storage.package import GRAPH, WORTH_SHARING, Entry, Package
+from mmrt.storage.entry import Entry
+from mmrt.storage.package import GRAPH, WORTH_SHARING, Package
 
 if TYPE_CHECKING:
     from mmrt.storage.unpacked import UnpackedTensors

@@ -31,7 +31,8 @@ from mmrt.formats.listed import (
     unused_name,
 )
 from mmrt.formats.opened import Opened
-from mmrt.storage.package import ALIGNMENT, Entry, Package
+from mmrt.storage.entry import Entry
+from mmrt.storage.package import ALIGNMENT, Package
 
 _VERSION = 3
 _PIECE = 1 << 20

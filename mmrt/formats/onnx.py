@@ -17,11 +17,12 @@ from mmrt import dtypes
 from mmrt._proto import fields
 from mmrt.dtypes import Array
 from mmrt.extras import library
-from mmrt.formats import bundle
+from mmrt.formats import bundle, narrow
 from mmrt.formats.listed import ListedPackage, checked_shape, copied, from_array, placed, unreadable, unused_name
 from mmrt.formats.opened import Opened
 from mmrt.limits import check_expansion
-from mmrt.storage.package import Entry, Package
+from mmrt.storage.entry import Entry
+from mmrt.storage.package import Package
 
 # Field numbers in onnx.proto.
 _MODEL_GRAPH, _MODEL_METADATA, _MODEL_TRAINING, _MODEL_FUNCTION = 7, 14, 20, 25
@@ -179,7 +180,7 @@ class _Model:
             return name, self._strings(name, tensor.string_data, shape)
         dtype = dtypes.BY_NAME.get(np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)).name)
         values, quantization = partial(onnx.numpy_helper.to_array, tensor), None
-        if (packed := dtypes.PACKED.get(kind)) is not None:
+        if (packed := narrow.PACKED.get(kind)) is not None:
             values, quantization = partial(_packed_list, onnx, tensor), {"type": kind, "shape": list(shape)}
             dtype, shape = dtypes.UINT8, (packed.nbytes(math.prod(shape)),)
         if dtype is None or tensor.HasField("segment"):

@@ -8,9 +8,8 @@ import os
 from collections.abc import Callable
 from typing import Any, Literal
 
-from mmrt._core import Allocation, FileCopyAllocation, Guard, MemoryAllocation, MMapAllocation, aligned_copy
+from mmrt._core import Allocation, FileCopyAllocation, MemoryAllocation, MMapAllocation, aligned_copy
 from mmrt.errors import FailedPreconditionError, InvalidArgumentError, UnknownError, from_os_error
-from mmrt.storage.package import WORTH_SHARING
 
 Mode = Literal["auto", "map", "copy"]
 
@@ -31,15 +30,6 @@ class Opened:
         self.file, self.path, self.has_path, self.mode, self.huge_pages = file, path, has_path, mode, huge_pages
         self.on_sibling: Callable[[str, str], None] | None = None
         self.verify = True
-
-    def aligned(self) -> Opened:
-        """Return a copy of the whole file that starts at an aligned address."""
-        reason = "it starts at a misaligned offset"
-        check_copy_allowed(self.mode, self.path, reason)
-        file = _hosts_copy(self.file, reason) or _frozen_copy(self.file, reason)
-        copy = Opened(file, self.path, self.has_path, self.mode, self.huge_pages)
-        copy.verify = self.verify
-        return copy
 
     def has_sibling(self, name: str) -> bool:
         return exists(self._beside(name))
@@ -92,23 +82,7 @@ def leads_below(path: str, folder: str, asker: str) -> bool:
     return beside_target or os.path.commonpath([target, folder]) == folder
 
 
-def _hosts_copy(file: Allocation, reason: str) -> Allocation | None:
-    from mmrt.storage.copies import shared_file
-
-    def write(path: str) -> None:
-        with open(path, "wb") as copy, Guard((file,)):
-            copy.write(file)
-
-    if not (isinstance(file, MMapAllocation) and file.version and file.nbytes >= WORTH_SHARING):
-        return None
-    if copy := shared_file(
-        "aligned", file.path, f"{file.version}-{file.offset:x}", file.nbytes, write, part=file.offset
-    ):
-        copy.copied = reason
-    return copy
-
-
-def _frozen_copy(source: Allocation, reason: str) -> Allocation:
+def frozen_copy(source: Allocation, reason: str) -> Allocation:
     copy = aligned_copy(source)
     copy.copied = reason
     copy.freeze()
@@ -135,7 +109,7 @@ def open_source(source: Any, mode: Mode, offset: int, length: int | None, huge_p
         file = _from_file(descriptor, path, mode, offset, length, huge_pages)
     else:
         path, file = "the model in memory", _in_memory(source).slice(offset, length)
-        file = _frozen_copy(file, _ON_REQUEST) if mode == "copy" else file
+        file = frozen_copy(file, _ON_REQUEST) if mode == "copy" else file
     if not file.nbytes:
         raise InvalidArgumentError(f"{path} is empty (0 bytes)")
     return Opened(file, path, has_path, mode, huge_pages)

@@ -11,17 +11,19 @@ from mmrt import dtypes
 from mmrt._core import protect_views
 from mmrt.dtypes import BY_SAFETENSORS, Array
 from mmrt.errors import InvalidArgumentError
+from mmrt.formats import narrow
 from mmrt.formats._safetensors import Header
 from mmrt.formats.listed import ListedPackage, Quantization, placed, require_readable, unreadable
 from mmrt.formats.opened import Opened
 from mmrt.limits import check_header, check_nesting
-from mmrt.storage.package import ALIGNMENT, Entry, Package
+from mmrt.storage.entry import Entry
+from mmrt.storage.package import ALIGNMENT, Package
 
 if TYPE_CHECKING:
     from mmrt.storage.atomic import AtomicFile
 
 _BITS = {name: 8 * dtype.itemsize for name, dtype in BY_SAFETENSORS.items()}
-_BITS |= {each.safetensors: each.bits for each in dtypes.PACKED.values() if each.safetensors}
+_BITS |= {each.safetensors: each.bits for each in narrow.PACKED.values() if each.safetensors}
 _METADATA = "__metadata__"
 _QUANTIZATION = "mmrt.quantization/"  # with a tensor's name, a key of the metadata
 
@@ -83,7 +85,7 @@ def read(opened: Opened) -> Package:
 
 def _as_stored(entry: Entry) -> tuple[str, tuple[int, ...], Quantization]:
     """Return a tensor's dtype and shape for the header, and its quantization if those do not say all of it."""
-    packed, shape = dtypes.packed_as(entry.quantization, entry.nbytes) or (None, ())
+    packed, shape = narrow.packed_as(entry.quantization, entry.nbytes) or (None, ())
     if packed is None or not packed.safetensors:
         return entry.dtype.safetensors, entry.shape, entry.quantization
     says_all = entry.quantization == {"type": packed.safetensors, "shape": list(shape)}

@@ -13,11 +13,12 @@ import numpy as np
 from mmrt import dtypes
 from mmrt.errors import UnimplementedError
 from mmrt.extras import library
-from mmrt.formats import tflite_sparse
+from mmrt.formats import narrow, tflite_sparse
 from mmrt.formats.listed import ListedPackage, checked_shape, copied, placed, unreadable, unused_name
 from mmrt.formats.opened import Opened
 from mmrt.limits import check_expansion, check_items
-from mmrt.storage.package import Entry, Package
+from mmrt.storage.entry import Entry
+from mmrt.storage.package import Package
 
 _VERSION = 3
 _PLAIN_PACKINGS = None, b"", b"unpacked"
@@ -114,7 +115,7 @@ class _Model:
         shape = checked_shape(self._opened, name, map(tensor.Shape, range(tensor.ShapeLength())))
         refused = partial(unreadable, self._opened, name, shape)
         kind = self._kinds.get(tensor.Type(), f"TFLite's type {tensor.Type()}")
-        dtype, packed = dtypes.BY_NAME.get(kind.lower()), dtypes.PACKED.get(kind)
+        dtype, packed = dtypes.BY_NAME.get(kind.lower()), narrow.PACKED.get(kind)
         if data.packing not in _PLAIN_PACKINGS:
             return refused(f"in the packing {data.packing!r:.40}")
         if (quantization := self._quantization(tensor.Quantization(), name_of)) is None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from mmrt._core import MAX_RANK
 from mmrt.dtypes import Array
-from mmrt.storage.package import Entry
+from mmrt.storage.entry import Entry
 
 
 def expand(schema: Any, sparsity: Any, values: Entry, shape: tuple[int, ...], target: Array) -> None:

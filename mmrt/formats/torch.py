@@ -19,14 +19,15 @@ from mmrt import dtypes
 from mmrt._core import Allocation
 from mmrt.dtypes import Array
 from mmrt.errors import UnimplementedError
-from mmrt.formats import pickles
+from mmrt.formats import narrow, pickles
 from mmrt.formats.archive import ArchiveChecks, Stream, data_offset, open_archive
 from mmrt.formats.listed import ListedPackage, checked_shape, copied, from_array, placed, swap_bytes, unreadable
 from mmrt.formats.opened import Opened
 from mmrt.formats.torch_names import Names
 from mmrt.formats.torch_tensors import Found, Unsupported, View, storage_of
 from mmrt.limits import check_header
-from mmrt.storage.package import Entry, Package
+from mmrt.storage.entry import Entry
+from mmrt.storage.package import Package
 
 _LEGACY_VERSION = 1001
 _DESCRIPTIONS = "data.pkl", "constants.pkl", "byteorder"
@@ -138,7 +139,7 @@ def _entry(opened: Opened, name: str, found: Found, records: dict[str, _Record])
 
 def _view_entry(opened: Opened, name: str, view: View, record: _Record) -> Entry:
     shape, dtype, quantization = view.shape, dtypes.BY_NAME.get(view.dtype), None
-    if (packed := dtypes.PACKED_BY_TORCH.get(view.dtype)) is not None:
+    if (packed := narrow.PACKED_BY_TORCH.get(view.dtype)) is not None:
         *outer, last = shape or (1,)
         dtype, quantization = dtypes.UINT8, {"type": packed.name, "shape": [*outer, last * 8 // packed.bits]}
     if dtype is None or not dtype.itemsize:

@@ -19,6 +19,7 @@ from functools import cache
 import numpy as np
 
 from mmrt import dtypes
+from mmrt.coercion import coerce
 from mmrt.errors import FailedPreconditionError, InvalidArgumentError
 from mmrt.threads import default_threads
 
@@ -81,7 +82,7 @@ cdef class Variable:
         if value is None:
             return
         if dtype is None:
-            value = dtypes.coerce(value.numpy() if isinstance(value, Tensor) else value, None, "the initial value")
+            value = coerce(value.numpy() if isinstance(value, Tensor) else value, None, "the initial value")
             self.dtype = dtypes.lookup(value.dtype).numpy
         cdef cnp.ndarray array = self.accept(value)
         if shape is not None:
@@ -170,7 +171,7 @@ cdef class Variable:
     cdef cnp.ndarray accept(self, value):
         if cnp.PyArray_CheckExact(value) and (<cnp.ndarray>value).descr is self.dtype and self.dtype.type_num != cnp.NPY_OBJECT:
             return value
-        return dtypes.coerce(value.numpy() if isinstance(value, Tensor) else value, self.dtype, "the value")
+        return coerce(value.numpy() if isinstance(value, Tensor) else value, self.dtype, "the value")
 
     cdef check_shape(self, cnp.ndarray value, str verb):
         if self.storage is not None:

@@ -195,9 +195,10 @@ def _feed(name: str, declared: tuple[dtypes.DType | None, tuple[int, ...] | None
     dtype = kind.numpy if kind and (kind.itemsize or kind is dtypes.STRING) else None
 
     def convert(value: Any) -> dtypes.Array:
+        from mmrt.coercion import coerce
         from mmrt.graph.node import Shape
 
-        array = dtypes.coerce(value, dtype, f"the feed {name!r}")
+        array = coerce(value, dtype, f"the feed {name!r}")
         if sizes is not None and not (shape := Shape(sizes)).admits(array.shape):
             hint = ". Add a batch axis with x[None]." if shape.admits((1, *array.shape)) else ""
             raise InvalidArgumentError(f"the feed {name!r} has shape {list(array.shape)}, but needs {shape}{hint}")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,12 +19,13 @@ from mmrt._core import (
     protect_views,
     root_of,
 )
-from mmrt.dtypes import Array, DType
+from mmrt.dtypes import Array
 from mmrt.errors import DataLossError, FailedPreconditionError, NotFoundError
 
 if TYPE_CHECKING:
     from mmrt.memory import Memory
     from mmrt.storage.checks import Checks, Part
+    from mmrt.storage.entry import Entry
     from mmrt.storage.index_checks import IndexChecks
 
 ALIGNMENT = 64
@@ -35,41 +35,6 @@ SERVING = "serving"  # the section that holds a SavedModel's signatures, and how
 NEEDS = "needs"  # the section that lists the ops, other than native ones, that a model with programs needs
 QUANTIZATION = "quantization/"  # with a tensor's name, the section that holds its quantization
 WORTH_SHARING = 1 << 20  # bytes that cannot be mapped in place, below which each process copies them for itself
-
-
-class Entry:
-    """What is known of a tensor before it is read. `read()` returns it; if that takes a copy, a new one each time.
-
-    `copied` says why it takes one. `awaits` is the checks and the parts that must pass before `read` returns, if any.
-    """
-
-    __slots__ = ("awaits", "copied", "dtype", "quantization", "read", "shape")
-
-    def __init__(
-        self,
-        dtype: DType,
-        shape: tuple[int, ...],
-        read: Callable[[], Tensor],
-        quantization: dict[str, Any] | None = None,
-        copied: str | None = None,
-    ) -> None:
-        self.dtype, self.shape, self.read, self.quantization, self.copied = dtype, shape, read, quantization, copied
-        self.awaits: tuple[Checks, Sequence[Part]] | None = None
-
-    def checked(self, checks: Checks, parts: Sequence[Part]) -> Entry:
-        """Return this entry, which from now on is read only once `parts` have passed."""
-        if checks.pending and parts:
-            self.read, self.awaits = partial(_read_checked, checks, parts, self.read), (checks, parts)
-        return self
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-def _read_checked(checks: Checks, parts: Sequence[Part], read: Callable[[], Tensor]) -> Tensor:
-    checks.require(parts)
-    return read()
 
 
 class Package(Mapping[str, Tensor]):
@@ -141,8 +106,7 @@ class Package(Mapping[str, Tensor]):
 
     def entry(self, name: str) -> Entry:
         """Describe a tensor without touching its bytes."""
-        tensor = self[name]
-        return Entry(tensor.element_type, tensor.shape, lambda: tensor, tensor.quantization)
+        return _entry_of(self[name])
 
     def one_of_all(self, name: str) -> Tensor:
         """Return a tensor to a caller who takes them all. It is shared with the host if it can be, and else is new."""
@@ -306,8 +270,7 @@ class IndexedPackage(Package):
 
     def entry(self, name: str) -> Entry:
         tensor, awaited = self._look_up(name)
-        entry = Entry(tensor.element_type, tensor.shape, lambda: tensor, tensor.quantization)
-        return entry if awaited is None else entry.checked(self.index_checks, [awaited])
+        return _entry_of(tensor) if awaited is None else _entry_of(tensor).checked(self.index_checks, [awaited])
 
     def _look_up(self, name: str) -> tuple[Tensor, Part | None]:
         """Return a tensor, and the part that must pass before it is handed out, if one must."""
@@ -386,6 +349,12 @@ class IndexedPackage(Package):
 
     def _damaged(self, cause: str) -> DataLossError:
         return DataLossError(f"{self.path} is damaged: {cause}")
+
+
+def _entry_of(tensor: Tensor) -> Entry:
+    from mmrt.storage.entry import Entry
+
+    return Entry(tensor.element_type, tensor.shape, lambda: tensor, tensor.quantization)
 
 
 def _verify_again(offset: int, length: int, path: str, content_id: bytes, mapping: Allocation) -> None:

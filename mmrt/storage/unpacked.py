@@ -13,8 +13,9 @@ from mmrt import dtypes
 from mmrt._core import Allocation, Guard, Index, MMapAllocation, Tensor, find_index
 from mmrt.errors import DataLossError, Error, UnimplementedError
 from mmrt.storage.copies import discard, find_file, shared_file
+from mmrt.storage.entry import Entry
 from mmrt.storage.index_checks import IndexChecks
-from mmrt.storage.package import WORTH_SHARING, Entry
+from mmrt.storage.package import WORTH_SHARING
 
 
 class UnpackedTensors:

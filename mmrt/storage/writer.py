@@ -14,6 +14,7 @@ import xxhash
 
 from mmrt import dtypes
 from mmrt._core import FOOTER_SIZE, MAX_RANK, Allocation, Guard, IndexBuilder, MemoryAllocation, Tensor
+from mmrt.coercion import coerce
 from mmrt.dtypes import Array, DType
 from mmrt.errors import DataLossError, InvalidArgumentError
 from mmrt.storage import directory
@@ -176,7 +177,7 @@ def _as_stored(name: str, value: Any) -> tuple[DType, Array]:
     if isinstance(value, Tensor):  # as opaque elements, so that bfloat16 needs no NumPy dtype
         dtype = value.element_type
         return dtype, np.ndarray(value.shape, f"V{dtype.itemsize}", memoryview(value.raw()))
-    array = value if type(value) is np.ndarray else dtypes.coerce(value, None, f"tensor {name!r}")
+    array = value if type(value) is np.ndarray else coerce(value, None, f"tensor {name!r}")
     try:
         dtype = dtypes.lookup(array.dtype)
     except InvalidArgumentError:

@@ -24,7 +24,8 @@ from mmrt.formats.opened import Opened
 from mmrt.formats.tensorflow import slices, table
 from mmrt.limits import MAX_HEADER
 from mmrt.storage.checks import Checks, Part, Pieces
-from mmrt.storage.package import Entry, Package
+from mmrt.storage.entry import Entry
+from mmrt.storage.package import Package
 
 FORMAT = "TensorFlow checkpoint"
 

@@ -15,6 +15,7 @@ from mmrt._core import Allocation
 from mmrt._proto import Message
 from mmrt.dtypes import DType
 from mmrt.errors import DataLossError, InvalidArgumentError, NotFoundError, ResourceExhaustedError
+from mmrt.formats import narrow
 from mmrt.formats.listed import ListedPackage, copied, from_array, reading, require_readable, unreadable
 from mmrt.formats.mistakes import TEXT_REACH, TEXT_START
 from mmrt.formats.opened import Opened
@@ -23,7 +24,8 @@ from mmrt.formats.tensorflow.schema import NARROW, REFERENCE, GraphDef
 from mmrt.formats.tensorflow.tensors import check_size, decode_dtype, decode_narrow, decode_tensor
 from mmrt.storage import forms
 from mmrt.storage.atomic import AtomicFile
-from mmrt.storage.package import GRAPH, SERVING, Entry, IndexedPackage, Package
+from mmrt.storage.entry import Entry
+from mmrt.storage.package import GRAPH, SERVING, IndexedPackage, Package
 
 _RENAMED = {"Const": [("tensor", "output")], "ImmutableConst": [("output", "tensor")]}
 _NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_.\-/>]*")
@@ -83,7 +85,7 @@ def constants(opened: Opened, graph: Message) -> dict[str, Entry]:
             stored = node.attr["value"].tensor
             shape = tuple(dim.size for dim in stored.tensor_shape.dim)
             if (kind := NARROW.get(stored.dtype % REFERENCE)) is not None:
-                nbytes, fill = dtypes.PACKED[kind].nbytes(math.prod(shape)), from_array(partial(decode_narrow, stored))
+                nbytes, fill = narrow.PACKED[kind].nbytes(math.prod(shape)), from_array(partial(decode_narrow, stored))
                 described = {"type": kind, "shape": list(shape)}
                 entries[name] = copied(opened, name, dtypes.UINT8, (nbytes,), reason, fill, described)
             elif not isinstance(dtype := decode_dtype(stored.dtype), DType):

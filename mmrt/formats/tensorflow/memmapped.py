@@ -14,8 +14,9 @@ from mmrt.formats.opened import Opened
 from mmrt.formats.tensorflow import graphdef
 from mmrt.formats.tensorflow.tensors import decode_attr
 from mmrt.graph.node import Shape
+from mmrt.storage.entry import Entry
 from mmrt.storage.filesystem import DEFAULT_GRAPH, PREFIX, FileSystem, MemmappedFileSystem
-from mmrt.storage.package import Entry, Package
+from mmrt.storage.package import Package
 
 FORMAT = "TensorFlow memmapped package"
 

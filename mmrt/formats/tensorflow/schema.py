@@ -7,7 +7,7 @@ from mmrt import dtypes
 from mmrt._proto import message_classes
 
 REFERENCE = 100  # added to a DataType to mean a reference to a variable of that type
-NARROW = {29: "INT4", 30: "UINT4", 31: "INT2", 32: "UINT2", 33: "FLOAT4E2M1"}  # by number, the keys of dtypes.PACKED
+NARROW = {29: "INT4", 30: "UINT4", 31: "INT2", 32: "UINT2", 33: "FLOAT4E2M1"}  # by number, the keys of narrow.PACKED
 
 _DATA_TYPES = {dtype.proto_name: dtype.code for dtype in dtypes.ALL if dtype.proto_name}
 _DATA_TYPES |= {"DT_INT4": 29, "DT_UINT4": 30, "DT_INT2": 31, "DT_UINT2": 32, "DT_FLOAT4_E2M1FN": 33}

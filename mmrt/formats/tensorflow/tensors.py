@@ -13,7 +13,7 @@ from mmrt._core import MAX_RANK
 from mmrt._proto import Message
 from mmrt.dtypes import Array, DType
 from mmrt.errors import InvalidArgumentError
-from mmrt.formats import bundle
+from mmrt.formats import bundle, narrow
 from mmrt.formats.tensorflow.schema import NARROW, REFERENCE
 from mmrt.graph.node import FunctionName, Opaque, Shape
 from mmrt.limits import MAX_CONSTANT_BYTES, MAX_CONSTANTS_BYTES, MAX_NODES, within
@@ -91,7 +91,7 @@ def decode_tensor(tensor: Message) -> Array | Opaque:
 
 def decode_narrow(tensor: Message) -> Array:
     """Return the packed bytes of a tensor whose dtype is among NARROW. TensorFlow gives each element a byte."""
-    bits = dtypes.PACKED[NARROW[tensor.dtype % REFERENCE]].bits
+    bits = narrow.PACKED[NARROW[tensor.dtype % REFERENCE]].bits
     elements = _decode_as(tensor, dtypes.UINT8).reshape(-1, 1)
     return np.packbits(np.unpackbits(elements, axis=1, count=bits, bitorder="little"), bitorder="little")
 
