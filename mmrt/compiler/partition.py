@@ -11,7 +11,7 @@ import numpy as np
 from mmrt._ceiling import Ceiling
 from mmrt._core import as_results
 from mmrt.compiler._codegen import Recorder, UnsupportedError, Value, bytes_behind, expect, fuse
-from mmrt.compiler.lowering import LOWERINGS
+from mmrt.compiler.lowering import LOWERINGS, lowering_of
 from mmrt.compiler.repeats import keeping_repeats
 from mmrt.compiler.scheduling import SHAPE_OPS, Run
 from mmrt.dtypes import Array
@@ -104,7 +104,7 @@ class Partition:
         """No native op has state, so nodes with the same attributes share one function."""
         if (lower := self._by_attrs.get(key := (node.op, id(node.attrs), on_values))) is None:
             if on_values and node.op in LOWERINGS:
-                factory = LOWERINGS[node.op][0]
+                factory = lowering_of(node.op)
                 lower = factory(**registry.bind(factory, node.attrs, {}))
             else:
                 lower = self.kernel_of(node) if on_values else keeping_repeats(node.op, self.kernel_of(node))

@@ -10,8 +10,9 @@ from typing import Any, Protocol
 from mmrt._core import Allocation
 from mmrt.dtypes import Array
 from mmrt.errors import FailedPreconditionError
+from mmrt.graph.function import Function
 from mmrt.graph.names import Names
-from mmrt.graph.node import Function, Node, Ref
+from mmrt.graph.node import Node, Ref
 from mmrt.passes.folding import Keep
 from mmrt.storage.env import Env
 from mmrt.storage.filesystem import FileSystem

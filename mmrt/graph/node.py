@@ -1,9 +1,9 @@
-"""Nodes, functions of them, and their order."""
+"""Nodes, and their order."""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from mmrt.errors import InvalidArgumentError
 
@@ -63,17 +63,6 @@ class Node:
         if WRITTEN_AS in self.attrs:
             return f"node {self.name.partition('#')[0]!r} ({self.attrs[WRITTEN_AS]})"
         return f"node {self.name!r} ({self.op})"
-
-
-class Function(NamedTuple):
-    """Inside a function, a tensor is an argument, as `(name, 0)`, or a node's output, as `("node:output", index)`."""
-
-    arguments: tuple[str, ...]
-    nodes: dict[str, Node]
-    results: tuple[Ref, ...]
-    ports: dict[str, int]  # the number of each result, by its name
-    result_types: tuple[object, ...]
-    effects: tuple[str, ...]  # nodes that must run even if no result needs them
 
 
 def tensor_name(ref: Ref) -> str:

@@ -12,7 +12,8 @@ import numpy as np
 
 from mmrt import dtypes
 from mmrt.errors import InvalidArgumentError, UnimplementedError
-from mmrt.graph.node import Function, FunctionName, Node, Ref
+from mmrt.graph.function import Function
+from mmrt.graph.node import FunctionName, Node, Ref
 from mmrt.limits import MAX_DEPTH, MAX_NAME_BYTES, MAX_NODES, within
 from mmrt.ops import registry
 

@@ -22,7 +22,6 @@ from mmrt.graph.names import Names
 from mmrt.graph.node import TARGET, Node, Opaque, Ref, Shape
 from mmrt.limits import MAX_TENSORS
 from mmrt.ops import registry
-from mmrt.ops.windows import Sliding
 from mmrt.runtime.program_store import PREPARED, SMALL_CONSTANTS
 from mmrt.storage.forms import SIGNATURES, conforms
 from mmrt.storage.package import IndexedPackage, Package
@@ -95,6 +94,8 @@ def _attr(stored: Any, file: Allocation) -> Any:
     if kind == "dtype":
         return dtypes.BY_CODE[value]
     if kind == "sliding":
+        from mmrt.ops.windows import Sliding
+
         return Sliding(*_attr(value, file))
     if kind == "array":
         return _array(value, file)

@@ -5,10 +5,22 @@ function records work instead of doing it. It declines a case through `expect`, 
 whatever it raises, the definition runs. Any other exception, on inputs that the definition takes, is logged as a bug.
 """
 
-from mmrt.compiler.lowering import conv, conv_transpose, elementwise, matmul
+from importlib import import_module
 
-WEIGHTED = matmul.LOWERINGS | conv.LOWERINGS
+from mmrt.compiler.lowering import elementwise, matmul
+from mmrt.ops.registry import Factory
+
+# A lowering that only models of images need is given by its module and name, and imported when first used.
+WEIGHTED = matmul.LOWERINGS | {"_Convolution": "conv.convolution_op", "_Pool": "conv.pool"}
 
 # Per op, its lowering and which of its inputs are values. The others are known arrays, such as axes.
 LOWERINGS = elementwise.LOWERINGS | {op: (lower, slice(None)) for op, lower in WEIGHTED.items()}
-LOWERINGS["_TransposedConvolution"] = conv_transpose.transposed, slice(1, None)
+LOWERINGS["_TransposedConvolution"] = "conv_transpose.transposed", slice(1, None)
+
+
+def lowering_of(op: str) -> Factory:
+    if not isinstance(found := LOWERINGS[op][0], str):
+        return found
+    module, name = found.split(".")
+    factory: Factory = getattr(import_module(f"{__name__}.{module}"), name)
+    return factory

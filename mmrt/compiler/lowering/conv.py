@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from mmrt.compiler._codegen import PANEL, Value, apply, convolve, stored_filters, window, winograd
-from mmrt.ops.registry import Compute, Factory
+from mmrt.ops.registry import Compute
 from mmrt.ops.windows import Pads, Sizes, Sliding, convolution_from
 
 # Pads a filter. The GEMM skips it where the input is not finite. Adding 0 to the true weights makes their zeros +0.
@@ -93,7 +93,7 @@ def _pool_images(kind: str, x: Value, taps: Sizes, strides: Sizes, pads: Pads, o
     return window(kind, source, None, taps, strides, (1, 1), pads, outputs, source is not x)
 
 
-def _pool(*, sliding: Sliding, window: Sizes, average: bool) -> Compute:
+def pool(*, sliding: Sliding, window: Sizes, average: bool) -> Compute:
     def lower(given: Value) -> Value:
         x = sliding.to_channels_last(given)
         outputs, pads = sliding.fit(x.shape[1:-1], window)
@@ -104,4 +104,4 @@ def _pool(*, sliding: Sliding, window: Sizes, average: bool) -> Compute:
     return lower
 
 
-LOWERINGS: dict[str, Factory] = {"_Convolution": convolution_from(convolution), "_Pool": _pool}
+convolution_op = convolution_from(convolution)

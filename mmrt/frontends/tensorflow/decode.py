@@ -10,8 +10,9 @@ from mmrt._proto import Message
 from mmrt.dtypes import DType
 from mmrt.errors import Error, InvalidArgumentError, blame
 from mmrt.formats.tensorflow.tensors import decode_attr, decode_dtype
+from mmrt.graph.function import Function
 from mmrt.graph.names import node_name, parse_tensor_name
-from mmrt.graph.node import Function, Node
+from mmrt.graph.node import Node
 
 _FIRST_WITH_SCALAR_PLACEHOLDERS = 22  # before this GraphDef version, a shape of [] meant "unknown"
 
