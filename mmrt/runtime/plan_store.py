@@ -34,17 +34,17 @@ def read(package: Package) -> Graph | None:
     package.section(SMALL_CONSTANTS)  # checked too, as shapes and axes are among them
     file = package.file
     with relying_on(package.path):
-        table = json.loads(bytes(section.raw()))
-        kinds = [(op, {key: _attr(value, file) for key, value in attrs.items()}) for op, attrs in table["kinds"]]
-        refs: list[Ref] = [(name, port) for name, port in table["tensors"]]
+        table = json.loads(str(section.raw(), "utf-8"))  # its long lists are popped, to free them early
+        kinds = [(op, {key: _attr(value, file) for key, value in attrs.items()}) for op, attrs in table.pop("kinds")]
+        refs: list[Ref] = [(name, port) for name, port in table.pop("tensors")]
         types = [(dtypes.BY_CODE.get(code), None if shape is None else Shape(shape)) for code, shape in table["types"]]
         nodes = {
             name: Node(name, kinds[kind][0], tuple([refs[i] for i in inputs]), kinds[kind][1], tuple(controls))
-            for name, kind, inputs, controls in table["nodes"]
+            for name, kind, inputs, controls in table.pop("nodes")
         }
         graph = Graph(
             nodes,
-            {refs[i]: _array(stored, file) for i, stored in table["constants"]},
+            {refs[i]: _array(stored, file) for i, stored in table.pop("constants")},
             {refs[i]: refs[to] for i, to in table["aliases"]},
             {refs[i]: {key: _array(one, file) for key, one in stored.items()} for i, stored in table["layouts"]},
             [refs[i] for i in table["outputs"]],
