@@ -65,7 +65,7 @@ def seeds(folder: Path) -> Iterator[bytes]:
         "png": codecs.png,
         "gif": codecs.gif,
         "bmp": lambda d: codecs.bmp(d)["contents"],
-        "wav": lambda d: encode_wav()(d.array(d.size(9), d.size(2)), np.array(8000)),
+        "wav": lambda d: encode_wav(d.array(d.size(9), d.size(2)), np.array(8000)),
         "csv": lambda d: d.pick(b'1.5,"a,""b",7', b",x,\n3"),
         "tensor": lambda d: _serialised(d.array(*d.shape())),
         "text": lambda d: ("İß é😀" * d.size(17)).encode(),

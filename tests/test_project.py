@@ -62,6 +62,12 @@ def test_every_lock_and_compiled_context_manager_is_one_that_ctrl_c_cannot_leak(
             assert path.suffix == ".py" or "def __enter__" not in path.read_text(), path
 
 
+def test_no_cython_assigns_inside_a_comprehension():
+    """Cython 3.1.0, the oldest that builds mmrt, compiles that into a loop whose variable is never set."""
+    for path in (ROOT / "mmrt").rglob("*.p[yx][xid]"):
+        assert path.suffix == ".pyi" or not re.search(r"\S.* for .*:=|:=.* for ", path.read_text()), path
+
+
 def test_each_include_names_the_others_that_it_uses():
     for path, needs in needs_of_includes():
         stated = re.search(r"^# Uses .*\n(#   .*\n)*", path.read_text(), re.MULTILINE)

@@ -202,7 +202,7 @@ cdef class Index:
     def regions(self, bint sections=False):
         """Return the `region` of each tensor that has bytes, and on request of each such section."""
         cdef uint64_t position, count = self.footer.entries if sections else self.footer.tensors
-        return [region for position in range(count) if (region := self.region(position))[1]]
+        return [region for region in [self.region(position) for position in range(count)] if region[1]]
 
     def names(self, bint sections=False):
         """Return the tensors' names in the order written, followed on request by the sections'."""

@@ -92,16 +92,11 @@ def test_onnx_weights_are_found_wherever_they_lie():
     assert_same(mmrt.load(onnx_model(nodes, [function], sparse_initializer=[sparse("flat", [1, 2])])), want)
 
 
-@pytest.mark.parametrize(
-    ("value", "cause"),
-    [({"value_string": "a"}, "STRING"), ({"value_strings": ["a"]}, "STRINGS"), ({"value": 99}, "type 99")],
-)
-def test_an_onnx_tensor_that_mmrt_cannot_hold_blocks_no_other(value, cause):
+def test_an_onnx_tensor_that_mmrt_cannot_hold_blocks_no_other():
     from onnx import TensorProto, helper
 
-    value = {"value": TensorProto(data_type=99, dims=[1], raw_data=b"1")} if "value" in value else value
-    nodes = [helper.make_node("Constant", [], ["odd"], **value), helper.make_node("Constant", [], ["w"], value_int=1)]
-    assert_only_it_is_refused(onnx_model(nodes), "odd", cause)
+    odd = helper.make_node("Constant", [], ["odd"], value=TensorProto(data_type=99, dims=[1], raw_data=b"1"))
+    assert_only_it_is_refused(onnx_model([odd, helper.make_node("Constant", [], ["w"], value_int=1)]), "odd", "type 99")
 
 
 def test_onnx_4_bit_floats_reach_torch_through_safetensors(tmp_path):

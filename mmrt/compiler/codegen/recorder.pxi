@@ -286,7 +286,7 @@ cdef class Recorder:
 
 def bytes_behind(arrays, shared):
     """Return the bytes that NumPy allocated for the arrays among `arrays`, apart from those of the `shared` ones."""
-    cdef dict owners = {id(owner): owner for item in arrays if (owner := owner_of(item)) is not None}
+    cdef dict owners = {id(owner): owner for owner in map(owner_of, arrays) if owner is not None}
     if owners:
         for item in shared:
             owners.pop(id(owner_of(item)), None)
