@@ -81,17 +81,6 @@ def find_file(purpose: str, source: str, version: str, *, part: int = 0) -> MMap
     return CopyRequest(purpose, source, version, 0, part).find()
 
 
-def discard(copy: MMapAllocation) -> None:
-    """Remove a copy that is damaged, unless another worker has made it again since."""
-    lock = EntryLock(os.path.dirname(copy.name))
-    try:
-        with suppress(OSError):
-            if lock.acquire() and os.path.samestat(os.fstat(copy.fileno()), os.stat(copy.name)):
-                os.unlink(copy.name)
-    finally:
-        lock.release()
-
-
 def folders_for(name: str) -> Iterator[str]:
     """Yield where a private entry that its maker lays out lies, or could be made, best first."""
     for home in homes(True):

@@ -277,6 +277,18 @@ cdef class EntryLock:
     def __dealloc__(self):
         unlock(&self.lock)
 
+
+def discard_copy(str path, int fd):
+    """Remove the damaged copy that `fd` is open on, unless another worker has made it again since."""
+    lock = EntryLock(os.path.dirname(path))
+    try:
+        if lock.acquire() and os.path.samestat(os.fstat(fd), os.stat(path)):
+            os.unlink(path)
+    except OSError:
+        pass
+    finally:
+        lock.release()
+
 # Entries that are one file.
 
 cdef enum Outcome:
@@ -472,8 +484,11 @@ cdef class CopyRequest:
         finally:
             close(fd)
         copy.is_hosts_copy = True
-        copy.name = f"{os.fsdecode(self.order.folder)}/{self.order.version.decode()}"
+        copy.name = self.path()
         return copy
+
+    cdef str path(self):
+        return f"{os.fsdecode(self.order.folder)}/{self.order.version.decode()}"
 
 
 cdef Outcome fill_in_python(Order* order, const char* path) noexcept nogil:

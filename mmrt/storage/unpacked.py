@@ -10,9 +10,9 @@ import xxhash
 
 import mmrt
 from mmrt import dtypes
-from mmrt._core import Allocation, Guard, Index, MMapAllocation, Tensor, find_index
+from mmrt._core import Allocation, Guard, Index, MMapAllocation, Tensor, discard_copy, find_index
 from mmrt.errors import DataLossError, Error, UnimplementedError
-from mmrt.storage.copies import discard, find_file, shared_file
+from mmrt.storage.copies import find_file, shared_file
 from mmrt.storage.entry import Entry
 from mmrt.storage.index_checks import IndexChecks
 from mmrt.storage.package import WORTH_SHARING
@@ -70,7 +70,7 @@ def _if_intact(copy: MMapAllocation | None) -> UnpackedTensors | None:
         pass
     except Error:  # such as a lack of descriptors, which says nothing of the copy
         return None
-    discard(copy)
+    discard_copy(copy.name, copy.fileno())
     return None
 
 

@@ -231,8 +231,9 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_copy_of_tensors_is_made_again(tmp_path, rng, home, damage):
-    UNMAPPABLE["misaligned"](path := tmp_path / "w", want := tensors(rng))
+@pytest.mark.parametrize(("purpose", "save"), [("tensors", UNMAPPABLE["misaligned"]), ("snapshot", mmrt.save)])
+def test_a_damaged_copy_is_made_again(tmp_path, rng, home, no_leases, purpose, save, damage):
+    save(path := tmp_path / "w", want := tensors(rng))
     mmrt.load(path)
     (copy,) = (file for file in home.glob("*/*") if file.name != "lock")
     before = copy.stat()
@@ -241,7 +242,7 @@ def test_a_damaged_copy_of_tensors_is_made_again(tmp_path, rng, home, damage):
         DAMAGE[damage](file.fileno(), before.st_size)
     os.utime(copy, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert_same(arrays := mmrt.load(path), want)
-    assert is_mapped_from(arrays["large"], copy) and copies_in(home) == ["tensors"]
+    assert is_mapped_from(arrays["large"], copy) and copies_in(home) == [purpose]
 
 
 def test_a_leased_file_that_is_too_large_to_copy_in_time_is_copied_before_a_view_goes_out(tmp_path, home, monkeypatch):

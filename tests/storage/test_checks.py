@@ -365,3 +365,15 @@ def test_a_file_that_has_passed_is_opened_without_the_code_that_checks(tmp_path)
         print([name for name in sys.modules if "checks" in name and "mmrt" in name or "xxhash" in name])
     """
     assert python(code, path).stdout == "[]\n"
+
+
+def test_an_overwrite_is_refused_by_a_process_that_can_no_longer_import_the_checks(tmp_path):
+    mmrt.save(path := tmp_path / "w.mmrt", weights())
+    code = """
+        import mmrt, sys
+        package = mmrt.open(sys.argv[1])
+        sys.modules["xxhash"] = None
+        open(sys.argv[1], "r+b", 0).write(bytes(1000))
+        print(package.guard.state)
+    """
+    assert python(code, path, MMRT_LEASE="0").stdout == "changed\n"

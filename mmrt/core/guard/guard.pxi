@@ -126,7 +126,7 @@ cdef int settle(MMapAllocation file) except -1:
         try:
             if verify is not None:
                 verify(file)
-        except Error:
+        except (Error, ImportError):  # a daemon may no longer reach the code that checks
             break
         finally:
             own_checks -= 1

@@ -1,13 +1,14 @@
 # Raw views. Nothing can guard what is done with a NumPy view, a buffer or a DLPack export, so before the first one goes
 # out, a mapping that could change under it moves to the host's copy of its file.
-# Uses descriptor.pxi: number_of; entries.pxi: Outcome, Order, CopyRequest; watch.pxi: Stamp, Watch, has_stamp and more;
-#   preserve.pxi: Copying, lease_break_ns, plan_copying and more; allocation.pxi: Allocation, root_of;
-#   file_allocation.pxi: MMapAllocation; guard.pxi: Guard.
+# Uses descriptor.pxi: number_of; entries.pxi: discard_copy, Outcome, Order, CopyRequest; watch.pxi: Stamp, Watch,
+#   has_stamp and more; preserve.pxi: Copying, lease_break_ns, plan_copying and more; allocation.pxi: Allocation,
+#   root_of; file_allocation.pxi: MMapAllocation; guard.pxi: Guard; passed_files.pxi: Passes.
 
 SLOW_DISK = 100_000_000  # bytes a second, a little under a cloud's cheapest volume
 
 cdef enum:
     RELATIME_S = 24 * 3600  # how old Linux lets a time of access grow
+    COMPARE_STEP = 64 << 10  # bytes, which stay in the CPU's cache
     SMALL_FILE = 64 << 20  # no disk takes long over one, so the kernel is not asked how long it waits
 
 
@@ -93,6 +94,22 @@ cdef bint lies_in_lower_layer(int fd) noexcept nogil:
 cdef class Snapshot(CopyRequest):
     cdef Copying copying
 
+    cdef bint is_intact(self, int copy) except -1:
+        """Compare a copy with its file, unless it is new or the host remembers that it has not changed since."""
+        cdef int64_t at = self.copying.start, size
+        passes = Passes.of_path(copy)
+        if passes is not None and b"copied" in passes:
+            return True
+        while at < self.copying.end and not self.order.made:
+            size = min(self.copying.end - at, <int64_t>COMPARE_STEP)
+            if os.pread(copy, size, at) != os.pread(self.copying.fd, size, at):
+                return False
+            at += size
+            PyErr_CheckSignals()
+        if passes is not None:
+            passes.add(b"copied")
+        return True
+
 
 cdef Outcome fill_snapshot(Order* order, const char* path) noexcept nogil:
     cdef Copying* copying
@@ -117,6 +134,10 @@ cdef int shelter(MMapAllocation file) except -1:
                 snapshot.copying = plan_copying(watch, original, &watch.stamp, 0)
                 snapshot.order.fill = fill_snapshot
                 copy = snapshot.run()
+                if copy >= 0 and not snapshot.is_intact(copy):
+                    Guard((file,)).check()  # in case it is the file that has changed
+                    discard_copy(snapshot.path(), copy)
+                    continue
                 with nogil:
                     pthread_mutex_lock(&registry)
                     unchanged = has_stamp(original, &snapshot.copying.stamp)
