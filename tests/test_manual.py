@@ -3,11 +3,11 @@
 import inspect
 import re
 from contextlib import suppress
-from operator import attrgetter
+from pkgutil import resolve_name
 
 import pytest
 
-import mmrt.torch
+import mmrt
 from docs import op_table
 from tests.support import ROOT
 from tests.support.manual import PAGES, follow, plain_blocks
@@ -32,12 +32,13 @@ def test_the_table_of_ops_is_the_registrys():
     assert f"\n\n{op_table.table()}\n" in op_table.PAGE.read_text(), "run `python -m docs.op_table`"
 
 
-def test_the_api_gives_each_public_signature_as_it_is():
+@pytest.mark.parametrize("of_torch", [False, pytest.param(True, marks=pytest.mark.external)])
+def test_the_api_gives_each_public_signature_as_it_is(of_torch):
     table = (ROOT / "docs/api.md").read_text().split("## Signatures")[1].split("## ")[0]
     documented = dict(re.findall(r"`([\w.]+)(\(.*?\))`", table))
     assert {name.split(".")[0] for name in documented} == {*mmrt.__all__, "torch"} - {"errors"}
-    for name, text in documented.items():
+    for name in [name for name in documented if name.startswith("torch.") == of_torch]:
         with suppress(ValueError):  # a compiled callable has no signature to compare with
-            found = inspect.signature(attrgetter(name)(mmrt))
+            found = inspect.signature(resolve_name(f"mmrt.{name}"))
             shown = [each.replace(annotation=each.empty) for each in found.parameters.values() if each.name != "self"]
-            assert str(inspect.Signature(shown)).replace(repr(mmrt.Session), "Session") == text, name
+            assert str(inspect.Signature(shown)).replace(repr(mmrt.Session), "Session") == documented[name], name

@@ -7,7 +7,8 @@ import textwrap
 
 import numpy as np
 import pytest
-import torch
+
+torch = pytest.importorskip("torch")
 
 import mmrt.torch
 from mmrt import errors
