@@ -227,7 +227,7 @@ class IndexedPackage(Package):
             for mapping in self._guard.files:
                 mapping.vouch_with(lambda: check)
             if verify and ALL_PASSED not in Passes((file,)):
-                self._make_checks()
+                self._checks_made()
 
     @property
     def checks(self) -> Sequence[Checks]:
@@ -235,13 +235,15 @@ class IndexedPackage(Package):
 
     @property
     def index_checks(self) -> IndexChecks:
-        return self._checks[0] if self._checks else self._make_checks()
+        return self._checks_made()
 
-    def _make_checks(self) -> IndexChecks:
-        from mmrt.storage.index_checks import IndexChecks
+    def _checks_made(self) -> IndexChecks:
+        if not (made := self._checks):  # read once, as another thread may close the package
+            from mmrt.storage.index_checks import IndexChecks
 
-        self._checks.append(checks := IndexChecks(self.file, self.path, self.index, self._verify))
-        return checks
+            checks = IndexChecks(self.file, self.path, self.index, self._verify)
+            made.append(checks)
+        return made[0]
 
     def duplicate(self) -> IndexedPackage:
         """Return the same package, which stays open when this one is closed."""
@@ -312,11 +314,11 @@ class IndexedPackage(Package):
     def section(self, name: str, *, checked: bool = True) -> Tensor | None:
         """Return a section, such as the graph, once it has passed its checksum; None if the package has none."""
         with self._guard:
-            position = self.index.find(name, True)
+            pending, position = self.pending_checks, self.index.find(name, True)
             if position < 0:
                 return None
             section = self.index.tensor(position)
-            for checks in self.pending_checks if checked and section.nbytes else ():
+            for checks in pending if checked and section.nbytes else ():
                 checks.require([self.index.region(position)])
             return section
 
@@ -327,8 +329,8 @@ class IndexedPackage(Package):
             return None if section is None else self._object(section.raw(), form, f"section {name!r}")
 
     def close(self) -> None:
+        self._index = None  # first, so that no other thread finds the index without its checks
         super().close()
-        self._index = None
 
     def _quantization(self, name: str) -> dict[str, Any] | None:
         from mmrt.limits import check_nesting

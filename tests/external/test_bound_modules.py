@@ -8,12 +8,13 @@ import textwrap
 import numpy as np
 import pytest
 
-torch = pytest.importorskip("torch")
-
-import mmrt.torch
+import mmrt
 from mmrt import errors
 from tests.core.test_views import copies_in
 from tests.support import mappings, python, require_lease, write_safetensors
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("mmrt.torch")
 
 SIDE = 600
 X = torch.ones(SIDE)
