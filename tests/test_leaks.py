@@ -9,7 +9,7 @@ from tests.support import python
 
 @pytest.mark.parametrize(
     ("job", "repeats"),
-    [("opens", 5000), ("runs", 4000), ("mistakes", 4000), ("assigns", 9000), ("sessions", 300), ("swaps", 30)],
+    [("opens", 5000), ("runs", 4000), ("mistakes", 4000), ("assigns", 9000), ("sessions", 1100), ("swaps", 30)],
 )
 def test_repeating_a_job_leaks_no_descriptor_thread_mapping_or_memory(tmp_path, job, repeats):
     grown = json.loads(
