@@ -17,6 +17,7 @@ cdef enum:
 
 cdef dict known_tables = {}  # as formatting the paths would take a third of a look-up
 cdef bytes known_boot = None
+cdef bytes last_found = None  # the homes, a version and a label, so that opening a file again reads no table
 
 
 cdef list table_paths(unsigned user):
@@ -158,10 +159,14 @@ cdef class Passes:
         return True
 
     def __contains__(self, bytes label not None):
+        global last_found
         cdef char row[ROW_SIZE]
         cdef bint found
         if self.version is None:
             return False
+        cdef bytes wanted = list_homes() + self.version + label
+        if wanted == last_found:
+            return True
         cdef Digest digest = self.digest(label)
         cdef int table = open_passes(False)
         if table < 0:
@@ -169,6 +174,8 @@ cdef class Passes:
         with nogil:
             found = find_pass(table, digest, row) != NULL
             close(table)
+        if found:
+            last_found = wanted
         return found
 
     def add(self, bytes label not None):
@@ -176,6 +183,8 @@ cdef class Passes:
         self.set(label, True)
 
     def discard(self, bytes label not None):
+        global last_found
+        last_found = None
         self.set(label, False)
 
     cdef Digest digest(self, bytes label) except? 0:

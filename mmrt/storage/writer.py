@@ -119,7 +119,8 @@ class Writer:
             raise
 
     def _store(self, name: str, value: Any, section: bool) -> int | None:
-        self.file.require_open()
+        if self.file.closed:  # the descriptor itself is looked at when a block is written, as that takes system calls
+            self.file.require_open()
         if not isinstance(name, str):
             raise InvalidArgumentError(f"a tensor's name must be a str, not {name!r}")
         if self._index.has(name, section):
