@@ -18,6 +18,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from mmrt.dtypes import Array
 from mmrt.graph.node import Node, Ref
 from mmrt.ops import registry
@@ -43,6 +45,13 @@ class GraphBuilder:
 
     def resolve(self, ref: Ref) -> Ref:
         return self.aliases.get(ref, ref)
+
+    def integers(self, value: Any) -> Ref:
+        """Return a constant of a few integers, such as axes or sizes, which is named after its value."""
+        array = np.array(value, np.int64)
+        array.flags.writeable = False
+        self.constants.setdefault(ref := (f"#{array.tolist()}", 0), array)
+        return ref
 
     def deps_of(self, ref: Ref) -> Deps:
         return self.deps[ref] if ref in self.deps else self.deps.get(ref[0], NO_DEPS)

@@ -18,8 +18,10 @@ from mmrt.passes.control_flow import ControlFlow
 from mmrt.passes.folding import Folding, Keep, constant_ref
 from mmrt.passes.inference import Dtypes, infer_types
 from mmrt.passes.masks import Masks
+from mmrt.passes.shapes import Shapes
 from mmrt.passes.splitting import split
 from mmrt.passes.subsampling import subsample
+from mmrt.passes.transposes import sink_transposes
 from mmrt.passes.variables import VARIABLES, Key, Variables
 from mmrt.storage.filesystem import FileSystem
 
@@ -194,15 +196,21 @@ class Passes:
         builder = self.builder
         results = {ref: self.fetched(ref) for ref in fetches}
         placeholders = [name for name, node in builder.nodes.items() if node.op in PLACEHOLDERS]
-        roots = [*placeholders, *(name for name, _ in results.values())]
-        nodes = {node.name: node for node in ordered(builder.nodes, roots)}
-        nodes = subsample(canonicalise(nodes, builder.constants), builder.constants, results.values())
+
+        def pruned(nodes: Mapping[str, Node]) -> dict[str, Node]:
+            roots = [*placeholders, *(name for name, _ in results.values())]
+            return {node.name: node for node in ordered(nodes, roots)}
+
+        nodes = canonicalise(pruned(builder.nodes), builder.constants)
+        nodes, moved = sink_transposes(nodes, results.values(), Shapes(nodes, builder.constants), self.folding)
+        results = {ref: moved[to] for ref, to in results.items()}
+        nodes = subsample(pruned(nodes), builder.constants, results.values())
         used = {*results.values(), *(ref for node in nodes.values() for ref in node.inputs)}
         constants = {ref: array for ref, array in builder.constants.items() if ref in used}
         aliases = {
             ref: to
             for ref, to in builder.aliases.items()
-            if to[0] in nodes and builder.deps_of(ref) == builder.deps[to[0]]
+            if to[0] in nodes and builder.deps_of(ref) == builder.deps.get(to[0])
         }
         aliases |= {ref: to for ref, to in results.items() if ref != to}
         layouts = {ref: stored for ref, stored in self.earlier.layouts.items() if ref in constants}

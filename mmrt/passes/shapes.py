@@ -1,6 +1,6 @@
 """The rules that give each op's result a rank and sizes, from what is known of its inputs.
 
-An unknown size is NaN here, which arithmetic carries along. The elements of short integer tensors are followed in the
+An unknown size is a NaN here, as `sizes.py` says. The elements of short integer tensors are followed in the
 same way, since graphs compute the sizes for a Reshape or a resize from those of other tensors.
 
 A rule takes the attributes and an `Operand` for each input. It checks nothing: if it raises, the rank is unknown.
@@ -24,12 +24,10 @@ from mmrt.ops import registry
 from mmrt.ops.common import axis_of, einsum_labels
 from mmrt.ops.movement import slicing
 from mmrt.ops.windows import Sliding
+from mmrt.passes.sizes import OPEN, Numbers, Symbol, is_known
 
 Attrs = Mapping[str, Any]
-Numbers = Sequence[Any]  # integers, with OPEN for each that is unknown
 Rule = Callable[..., Numbers]
-
-OPEN = math.nan
 
 _LARGEST = 1 << 62  # past which a size counts as unknown, or one that doubles at each node would grow without end
 _MOST_ELEMENTS = 2 * MAX_RANK  # of a tensor that is followed: enough for the paddings of every axis
@@ -71,10 +69,11 @@ class Shapes:
     def __init__(self, nodes: Mapping[str, Node], constants: Mapping[Ref, Array]) -> None:
         self._nodes, self._constants = nodes, constants
         self._results: dict[str, Operand] = {}
+        self._parts: dict[Ref, Operand] = {}
         for name, node in nodes.items():
             with suppress(*_FAILURES):
                 inputs = [*map(self._operand, live_sides(node, nodes) if node.op == "Merge" else node.inputs)]
-                shape = _bounded(_shape_rule(node.op)(node.attrs, *inputs), 0, MAX_RANK)
+                shape = _named(_bounded(_shape_rule(node.op)(node.attrs, *inputs), 0, MAX_RANK))
                 self._results[name] = Operand(shape)
                 if node.op in _ELEMENT_RULES and len(shape) <= 1 and math.prod(shape) <= _MOST_ELEMENTS:
                     elements = _ELEMENT_RULES[node.op](node.attrs, *inputs)
@@ -83,15 +82,31 @@ class Shapes:
     def of(self, ref: Ref) -> tuple[int, ...] | None:
         """Return a tensor's sizes, with -1 for each that is unknown, or None if its rank is."""
         sizes = self._operand(ref).sizes
-        return None if sizes is None else tuple([-1 if size is OPEN else size for size in sizes])
+        return None if sizes is None else tuple([size if is_known(size) else -1 for size in sizes])
+
+    def sizes(self, ref: Ref) -> Numbers | None:
+        """As `of`, with a Symbol for each size that is unknown."""
+        return self._operand(ref).sizes
 
     def _operand(self, ref: Ref) -> Operand:
         if (array := self._constants.get(ref)) is not None:
             is_followed = array.dtype.kind in "iu" and array.size <= _MOST_ELEMENTS
             return Operand(array.shape, array.reshape(-1).tolist() if is_followed else None)
         name, port = ref
-        is_known = name in self._results and (port == 0 or self._nodes[name].op in _OUTPUTS_ALIKE)
-        return self._results[name] if is_known else Operand()
+        has_rule = name in self._results and (port == 0 or self._nodes[name].op in _OUTPUTS_ALIKE)
+        if has_rule and self._nodes[name].op == "SplitV":
+            return self._part(ref)
+        return self._results[name] if has_rule else Operand()
+
+    def _part(self, ref: Ref) -> Operand:
+        """Return what is known of one result of a SplitV, whose sizes differ along one axis."""
+        if ref not in self._parts:
+            shape, (_, sizes, axis) = self._results[ref[0]].shape, self._nodes[ref[0]].inputs
+            given = self._constants.get(sizes)
+            size = given.item(ref[1]) if given is not None and 0 <= ref[1] < given.size else OPEN
+            shape[self._operand(axis).axis_in(len(shape))] = size if is_known(size) and size >= 0 else Symbol()
+            self._parts[ref] = Operand(shape)
+        return self._parts[ref]
 
 
 def live_sides(merge: Node, nodes: Mapping[str, Node]) -> list[Ref]:
@@ -102,12 +117,21 @@ def live_sides(merge: Node, nodes: Mapping[str, Node]) -> list[Ref]:
 def _bounded(numbers: Numbers, least: int, most: int) -> Numbers:
     if len(numbers) > most:
         raise ValueError("there are too many")
-    return [number if type(number) is int and least <= number < _LARGEST else OPEN for number in numbers]
+    return [n if type(n) is Symbol or (is_known(n) and least <= n < _LARGEST) else OPEN for n in numbers]
+
+
+def _named(sizes: Numbers) -> Numbers:
+    return [Symbol() if size is OPEN else size for size in sizes]
+
+
+def is_elementwise(op: str) -> bool:
+    """Say whether each element of an op's result comes from the elements in the same place of its broadcast inputs."""
+    family = getattr(registry.find(op), "family", None)
+    return op == "SelectV2" or (family in ("elementwise", "special") and op != "Bitcast")
 
 
 def _shape_rule(op: str) -> Rule:
-    family = getattr(registry.find(op), "family", None)
-    return _broadcast if family in ("elementwise", "special") and op not in _SHAPE_RULES else _SHAPE_RULES[op]
+    return _broadcast if op not in _SHAPE_RULES and is_elementwise(op) else _SHAPE_RULES[op]
 
 
 def _rule(ops: str, rules: dict[str, Rule] = _SHAPE_RULES) -> Callable[[Rule], Rule]:
@@ -122,15 +146,15 @@ def _broadcast_shapes(*shapes: Numbers) -> Numbers:
     """A known size other than 1 is the result's. Failing that, an unknown one may be anything."""
     result = []
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
-        known = [size for size in sizes if size is not OPEN and size != 1]
-        result.append(known[0] if known else math.prod(sizes))
+        others = {size for size in sizes if size != 1}
+        known = [size for size in sizes if is_known(size) and size != 1]
+        result.append(known[0] if known else math.prod(others))
     return result[::-1]
 
 
 # Ops that keep or broadcast their inputs' shapes.
 
 
-@_rule("SelectV2")
 def _broadcast(attrs: Attrs, *inputs: Operand) -> Numbers:
     if not attrs.get("incompatible_shape_error", True):
         raise LookupError("shapes that do not match give a scalar")
@@ -145,7 +169,6 @@ _rule(
     QuantizeAndDequantizeV3 QuantizeAndDequantizeV4 _Pass Exit"""
 )(lambda attrs, x, *others: x.shape)
 _rule("Select")(lambda attrs, condition, a, b: a.shape)
-_rule("Bitcast")(lambda attrs, x: Operand().shape)  # it may add or drop an axis
 
 
 @_rule("Placeholder PlaceholderV2 PlaceholderWithDefault")
@@ -236,8 +259,12 @@ _rule("Size Rank")(lambda attrs, x: [])
 _rule("Range")(lambda attrs, start, limit, delta: [OPEN])
 _rule("Fill")(lambda attrs, sizes, value: sizes.elements)
 _rule("BroadcastTo")(lambda attrs, x, sizes: sizes.elements)
-_rule("Transpose ConjugateTranspose")(lambda attrs, x, order: [x.shape[axis] for axis in order.elements])
 _rule("Tile")(lambda attrs, x, counts: [size * count for size, count in zip(x.shape, counts.elements, strict=True)])
+
+
+@_rule("Transpose ConjugateTranspose")
+def _transpose(attrs: Attrs, x: Operand, order: Operand) -> Numbers:
+    return [OPEN if x.sizes is None else x.sizes[axis] for axis in order.elements]
 
 
 def _with_axis(shape: list[Any], axis: int, size: Any) -> Numbers:
@@ -301,6 +328,7 @@ def _slice(attrs: Attrs, x: Operand, begin: Operand, size: Operand) -> Numbers:
     return [extent - start if count == -1 else count for extent, start, count in along_axes]
 
 
+_WHOLE = slice(None, None, 1)
 _make_slicer = slicing(lambda slicer: slicer)
 
 
@@ -322,7 +350,7 @@ def _strided_slice(attrs: Attrs, x: Operand, *bounds: Operand) -> Numbers:
         else:
             size = remaining.pop(0)
             if isinstance(item, slice):
-                shape.append(OPEN if size is OPEN else len(range(size)[item]))
+                shape.append(len(range(size)[item]) if is_known(size) else size if item == _WHOLE else OPEN)
     return shape
 
 

@@ -12,13 +12,15 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from mmrt.dtypes import Array
-from mmrt.graph.node import Node, Ref
-from mmrt.ops.windows import Sizes, Sliding
+from mmrt.graph.node import WRITTEN_AS, Node, Ref
+from mmrt.ops.windows import Pads, Sizes, Sliding
 from mmrt.passes.inference import Dtypes
 
 _EVERY_PIXEL = (1, 1)
 _NO_PADS = ((0, 0), (0, 0))
-_ELEMENTWISE = frozenset("Add AddV2 BiasAdd Sub Mul Maximum Minimum Relu Relu6 LeakyRelu Elu Sigmoid Tanh".split())  # noqa: SIM905
+_ELEMENTWISE = frozenset(
+    "Add AddV2 BiasAdd Sub Mul Maximum Minimum ClipByValue Relu Relu6 LeakyRelu Elu Sigmoid Tanh".split()  # noqa: SIM905
+)
 
 
 def subsample(nodes: dict[str, Node], constants: Mapping[Ref, Array], results: Iterable[Ref]) -> dict[str, Node]:
@@ -68,8 +70,14 @@ def _window(node: Node, constants: Mapping[Ref, Array], dtypes: Dtypes) -> Sizes
     if filters is None or filters.ndim != 4 or not _is_plain(node, dtypes) or node.attrs.get("batch_dims", 1) != 1:
         return None
     sliding = node.attrs["sliding"]
-    is_usual = sliding.dilations == _EVERY_PIXEL and sliding.pads in (None, _NO_PADS) and not sliding.channels_first
+    has_usual_pads = sliding.pads in (None, _NO_PADS, _same_pads(filters.shape[:2]))
+    is_usual = sliding.dilations == _EVERY_PIXEL and has_usual_pads and not sliding.channels_first
     return filters.shape[:2] if is_usual else None
+
+
+def _same_pads(window: Sizes) -> Pads:
+    """Return the padding that keeps an image's size at a stride of 1."""
+    return tuple(((taps - 1) // 2, taps // 2) for taps in window)
 
 
 def _reads(node: Node, window: Sizes | None, thinned: Sizes | None) -> Sizes | None:
@@ -92,7 +100,7 @@ def _checks(
         elif window or ref[0] in images:
             made.append(Node(f"{node.name}#shape{position}", "Shape", (ref,), {}))
             shapes.append((made[-1].name, 0))
-    shrinks = window not in (None, (1, 1)) and node.attrs["sliding"].pads is not None
+    shrinks = window not in (None, (1, 1)) and node.attrs["sliding"].pads == _NO_PADS
     if len(shapes) == 1 and not shrinks:
         full_shapes[node.name] = shapes[0]
         return ()
@@ -107,11 +115,11 @@ def _rewritten(
     strides = thinned.get(node.name)
     if strides is None and not (window and node.inputs[0][0] in thinned):
         return [node]
-    attrs = dict(node.attrs)
+    attrs = {WRITTEN_AS: node.op, **node.attrs}
     if window:
         pads = attrs["sliding"].pads
         if pads is None:  # with a stride, padding to the same size would start at another pixel
-            pads = tuple(((taps - 1) // 2, taps // 2) for taps in window)
+            pads = _same_pads(window)
         own_strides = _EVERY_PIXEL if node.inputs[0][0] in thinned else strides
         attrs["sliding"] = attrs["sliding"]._replace(strides=own_strides, pads=pads)
     samplers, inputs = [], list(node.inputs)
@@ -119,7 +127,12 @@ def _rewritten(
         if ref[0] in thinned:
             inputs[position] = f"{ref[0]}#thinned", 0
         elif strides and not window and ref[0] in images:
-            pool = {"sliding": Sliding(strides, _EVERY_PIXEL, _NO_PADS), "window": (1, 1), "average": True}
+            pool = {
+                WRITTEN_AS: node.op,
+                "sliding": Sliding(strides, _EVERY_PIXEL, _NO_PADS),
+                "window": (1, 1),
+                "average": True,
+            }
             samplers.append(Node(f"{node.name}#sampled{position}", "_Pool", (ref,), pool))  # a maximum would drop NaN
             inputs[position] = samplers[-1].name, 0
     name = f"{node.name}#thinned" if strides else node.name

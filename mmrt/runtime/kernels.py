@@ -10,7 +10,7 @@ from weakref import finalize
 from mmrt.dtypes import Array
 from mmrt.errors import FailedPreconditionError, NotFoundError, blame
 from mmrt.executor._executor import Runtime
-from mmrt.graph.node import Node
+from mmrt.graph.node import WRITTEN_AS, Node
 from mmrt.ops import registry
 from mmrt.ops._quick import quickened
 from mmrt.ops.registry import Compute
@@ -39,7 +39,9 @@ class SessionKernels:
             except Exception as error:
                 raise blame(error, str(node)) from error
 
-        if "sliding" in node.attrs:  # subsampling may give a node other strides for other fetches
+        if WRITTEN_AS in node.attrs and registry.can_fold(
+            node.op
+        ):  # the passes may make it otherwise for other fetches
             return create()
         return self.share((node.name, node.op), create)  # type: ignore[no-any-return]
 

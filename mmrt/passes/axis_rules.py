@@ -1,0 +1,303 @@
+"""What each op does with its inputs' axes, which is all that it takes for a transpose to sink through it.
+
+A rule gets a `Rewrite`: a node whose data inputs have been replaced by tensors with their axes in another order. It
+adapts the other inputs and the attributes, and returns the order of the results. If it raises, the node is left.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from mmrt.dtypes import Array
+from mmrt.graph.node import Node, Ref
+from mmrt.ops.common import axis_of, integers
+from mmrt.passes.shapes import is_elementwise
+from mmrt.passes.sizes import Numbers, product
+
+Order = tuple[int, ...]  # for each axis of a tensor as it is held, the axis that it is in the source graph
+
+NO_ATTRS: Mapping[str, Any] = {}
+# The ops whose kernels want their input channels-last, and leave their result so.
+IMAGE_OPS = frozenset(
+    """_Convolution _TransposedConvolution _Pool ResizeBilinear ResizeNearestNeighbor ResizeBicubic
+    ResizeArea""".split()  # noqa: SIM905
+)
+
+
+def plain_order(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+class Rewrite(ABC):
+    """The `op`, `inputs` and `attrs` that will replace those of `node`, whose data is now in `order`."""
+
+    def __init__(self, node: Node, order: Order, near_images: bool) -> None:
+        self.node, self.order, self.near_images = node, order, near_images
+        self.op, self.inputs, self.attrs = node.op, list(node.inputs), dict(node.attrs)
+
+    @abstractmethod
+    def sizes(self, ref: Ref) -> Numbers:
+        """Return the sizes of a tensor of the old graph."""
+
+    @abstractmethod
+    def value(self, position: int) -> Array:
+        """Return an input of the old node, which must be a constant."""
+
+    @abstractmethod
+    def constant(self, value: Any) -> Ref:
+        """Return a new constant of integers."""
+
+    @abstractmethod
+    def derived(self, op: str, source: Ref, *others: Ref, attrs: Mapping[str, Any] = NO_ATTRS) -> Ref:
+        """Return the result of another new node."""
+
+    def renumber(self, position: int) -> list[int]:
+        """Adapt an input that names one or more axes. Return those that it named."""
+        given = self.value(position)
+        axes = [axis_of(axis, len(self.order)) for axis in integers(given)]
+        renumbered = [self.order.index(axis) for axis in axes]
+        self.inputs[position] = self.constant(renumbered if given.ndim else renumbered[0])
+        return axes
+
+    def reorder(self, position: int, order: Order) -> None:
+        """Adapt an input that has an entry for each axis."""
+        _expect(self.sizes(self.inputs[position])[0] == len(order))
+        self.inputs[position] = self.picked(self.inputs[position], order)
+
+    def picked(self, entries: Ref, positions: Sequence[int]) -> Ref:
+        return self.derived("GatherV2", entries, self.constant(positions), self.constant(0))
+
+
+class Rule(NamedTuple):
+    """`data` are the inputs that take the new order. If the op `broadcasts`, they may differ in rank.
+
+    An op `is_free` if sinking a transpose through it never costs a copy, even if nothing cancels it further on.
+    """
+
+    apply: Callable[[Rewrite], Order]
+    data: slice = slice(1)
+    is_free: bool = False
+    broadcasts: bool = False
+
+
+def _expect(condition: object) -> None:
+    if not condition:
+        raise LookupError("the rule does not apply")
+
+
+def _without(order: Order, dropped: Container[int]) -> Order:
+    kept = [axis for axis in order if axis not in dropped]
+    return tuple(map(sorted(kept).index, kept))
+
+
+def _replaced(order: Order, axis: int, count: int) -> Order:
+    """Return the order once `count` neighbouring axes have taken the place of one."""
+    runs = [range(axis, axis + count) if old == axis else [old + (count - 1) * (old > axis)] for old in order]
+    return tuple(new for run in runs for new in run)
+
+
+def _unchanged(new: Rewrite) -> Order:
+    return new.order
+
+
+def _elementwise(new: Rewrite) -> Order:
+    _expect(len(new.sizes((new.node.name, 0))) == len(new.order))
+    return new.order
+
+
+def _along_last(new: Rewrite) -> Order:
+    _expect(new.order[-1] == len(new.order) - 1)
+    return new.order
+
+
+def _bias_add(new: Rewrite) -> Order:
+    if not new.attrs.pop("data_format", "NHWC").startswith("NC"):
+        return _along_last(new)
+    _expect(new.order[-1] == 1)
+    return new.order
+
+
+def _sliding(new: Rewrite) -> Order:
+    _expect(new.attrs.get("batch_dims", 1) == 1)
+    new.attrs["sliding"] = new.attrs["sliding"]._replace(channels_first=False)
+    return new.order
+
+
+def _transposed_convolution(new: Rewrite) -> Order:
+    if new.sizes(new.inputs[0])[0] != len(new.order) - 2:  # it may give only the spatial sizes
+        new.reorder(0, new.order)
+    return _sliding(new)
+
+
+def _blocks(new: Rewrite) -> Order:
+    _expect(new.attrs.pop("data_format") == "NCHW" and new.order == (0, 2, 3, 1))
+    return new.order
+
+
+def _naming_axes(position: int) -> Callable[[Rewrite], Order]:
+    def apply(new: Rewrite) -> Order:
+        new.renumber(position)
+        return new.order
+
+    return apply
+
+
+def _with_entry_per_axis(*positions: int) -> Callable[[Rewrite], Order]:
+    def apply(new: Rewrite) -> Order:
+        for position in positions:
+            new.reorder(position, new.order)
+        return new.order
+
+    return apply
+
+
+def _reduction(new: Rewrite) -> Order:
+    axes = new.renumber(1)
+    return new.order if new.attrs.get("keep_dims") else _without(new.order, axes)
+
+
+def _gather(new: Rewrite) -> Order:
+    _expect(not new.attrs.get("batch_dims"))
+    (axis,) = new.renumber(2)
+    return _replaced(new.order, axis, len(new.sizes(new.inputs[1])))
+
+
+def _unpack(new: Rewrite) -> Order:
+    axis = axis_of(new.attrs.get("axis", 0), len(new.order))
+    new.attrs["axis"] = new.order.index(axis)
+    return _without(new.order, [axis])
+
+
+def _squeeze(new: Rewrite) -> Order:
+    sizes = new.sizes(new.node.inputs[0])
+    named = new.attrs.get("squeeze_dims") or [axis for axis, size in enumerate(sizes) if int(size) == 1]
+    axes = [axis_of(axis, len(sizes)) for axis in named]
+    new.attrs["squeeze_dims"] = tuple(map(new.order.index, axes))
+    return _without(new.order, axes)
+
+
+def _new_axis(order: Order, given: int) -> tuple[int, Order]:
+    """Return where to hold a new axis, and the order with it. The axis that is held last stays so."""
+    axis = axis_of(given, len(order) + 1)
+    held = [old + (old >= axis) for old in order]
+    at = order.index(axis) if axis < len(order) else min(order.index(axis - 1) + 1, len(order) - 1)
+    at = len(order) if axis == len(order) == order[-1] + 1 else at
+    return at, (*held[:at], axis, *held[at:])
+
+
+def _expand_dims(new: Rewrite) -> Order:
+    at, order = _new_axis(new.order, *integers(new.value(1)))
+    new.inputs[1] = new.constant(at)
+    return order
+
+
+def _pack(new: Rewrite) -> Order:
+    new.attrs["axis"], order = _new_axis(new.order, new.attrs.get("axis", 0))
+    return order
+
+
+def _strided_slice(new: Rewrite) -> Order:
+    """Give it an entry for every axis, in the new order."""
+    rank, (count,) = len(new.order), new.sizes(new.inputs[1])
+    _expect(0 < count <= rank and not new.attrs.get("new_axis_mask"))
+    entries: list[int | None] = list(range(count))
+    ellipsis = new.attrs.pop("ellipsis_mask", 0)
+    _expect(ellipsis.bit_count() <= 1 and ellipsis < 1 << count)
+    at = ellipsis.bit_length() - 1 if ellipsis else count
+    entries[at : at + 1] = [None] * (rank - count + bool(ellipsis))
+    held = [entries[axis] for axis in new.order]
+
+    def is_set(mask: str, entry: int | None) -> bool:
+        return mask != "shrink_axis_mask" if entry is None else bool(new.node.attrs.get(mask, 0) >> entry & 1)
+
+    for mask in ("begin_mask", "end_mask", "shrink_axis_mask"):
+        new.attrs[mask] = sum(is_set(mask, entry) << axis for axis, entry in enumerate(held))
+    for position in (1, 2):
+        _expect(list(new.sizes(new.inputs[position])) == [count])
+        new.inputs[position] = new.picked(new.inputs[position], [entry or 0 for entry in held])
+    strides = integers(new.value(3))
+    _expect(len(strides) == count)
+    new.inputs[3] = new.constant([1 if entry is None else strides[entry] for entry in held])
+    return _without(new.order, [axis for axis, entry in enumerate(entries) if is_set("shrink_axis_mask", entry)])
+
+
+def _shape(new: Rewrite) -> Order:
+    held_shape = new.derived("Shape", new.inputs[0], attrs=new.node.attrs)
+    axes = [new.order.index(axis) for axis in range(len(new.order))]
+    new.op, new.inputs, new.attrs = "GatherV2", [held_shape, new.constant(axes), new.constant(0)], {}
+    return (0,)
+
+
+def _regrouped(before: Numbers, after: Numbers) -> list[tuple[list[int], list[int]]]:
+    """Return the smallest runs of axes that a reshape turns into each other. No axis of size 1 is in any."""
+    old, new = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (before, after))
+    old_sizes, new_sizes = [before[axis] for axis in old], [after[axis] for axis in new]
+    heads = {product(new_sizes[:j]): j for j in range(1, len(new))}
+    tails = {product(new_sizes[j:]): j for j in range(1, len(new))}
+    cuts = [(0, 0)]
+    for i in range(1, len(old)):
+        j = heads.get(product(old_sizes[:i])) or tails.get(product(old_sizes[i:]))
+        if j and j > cuts[-1][1]:
+            cuts.append((i, j))
+    return [(old[i:k], new[j:m]) for (i, j), (k, m) in pairwise([*cuts, (len(old), len(new))])]
+
+
+def _reshape(new: Rewrite) -> Order:
+    """Reshape each run of axes where it is held. A run that is held apart, as in a channel shuffle, is gathered."""
+    before, after = new.sizes(new.node.inputs[0]), new.sizes((new.node.name, 0))
+    runs = _regrouped(before, after)
+    _expect(0 not in (*before, *after) and all(old and made for old, made in runs))
+    runs.sort(key=lambda run: min(map(new.order.index, run[0])))
+    wanted = [new.order.index(axis) for old, _ in runs for axis in old]
+    if wanted != sorted(wanted):
+        _expect(new.near_images)
+        units = [at for at in range(len(before)) if at not in wanted]
+        new.inputs[0] = new.derived("Transpose", new.inputs[0], new.constant(units + wanted))
+    order = [axis for _, made in runs for axis in made]
+    was_plain = order == sorted(order)
+    for axis in reversed(range(len(after))):  # each axis of size 1 goes before the one that follows it
+        if axis not in order:
+            follower = order.index(axis + 1) if axis + 1 in order else len(order) - (not was_plain)
+            order.insert(0 if axis == 0 else follower, axis)
+    new.reorder(1, tuple(order))
+    return tuple(order)
+
+
+_ALL = slice(None)
+_ELEMENTWISE = Rule(_elementwise, _ALL, is_free=True, broadcasts=True)
+_TABLE = {
+    "_Convolution _Pool": Rule(_sliding),
+    "_TransposedConvolution": Rule(_transposed_convolution, slice(2, 3)),
+    "AddN AccumulateNV2": Rule(_unchanged, _ALL, is_free=True),
+    """ZerosLike OnesLike FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars DeepCopy
+    GuaranteeConst""": Rule(_unchanged, is_free=True),
+    "Softmax LogSoftmax LRN FakeQuantWithMinMaxVarsPerChannel": Rule(_along_last, is_free=True),
+    "BiasAdd BiasAddV1": Rule(_bias_add, is_free=True),
+    "DepthToSpace SpaceToDepth": Rule(_blocks),
+    "Sum Mean Max Min Prod All Any EuclideanNorm ArgMax ArgMin": Rule(_reduction),
+    "ConcatV2": Rule(_naming_axes(-1), slice(-1)),
+    "Concat": Rule(_naming_axes(0), slice(1, None)),
+    "Split": Rule(_naming_axes(0), slice(1, None), is_free=True),
+    "SplitV": Rule(_naming_axes(2), is_free=True),
+    "Roll": Rule(_naming_axes(2)),
+    "Cumsum Cumprod ReverseV2": Rule(_naming_axes(1)),
+    "Pad PadV2 MirrorPad Tile BroadcastTo": Rule(_with_entry_per_axis(1)),
+    "Slice": Rule(_with_entry_per_axis(1, 2), is_free=True),
+    "StridedSlice": Rule(_strided_slice, is_free=True),
+    "GatherV2": Rule(_gather),
+    "Pack": Rule(_pack, _ALL),
+    "Unpack": Rule(_unpack, is_free=True),
+    "Squeeze": Rule(_squeeze, is_free=True),
+    "ExpandDims": Rule(_expand_dims, is_free=True),
+    "Reshape": Rule(_reshape, is_free=True),
+    "Shape": Rule(_shape, is_free=True),
+    "Size Rank": Rule(lambda new: (), is_free=True),
+}
+_RULES = {op: rule for ops, rule in _TABLE.items() for op in ops.split()}
+
+
+def rule_of(op: str) -> Rule | None:
+    return _RULES.get(op) or (_ELEMENTWISE if is_elementwise(op) else None)
