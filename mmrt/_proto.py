@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -54,6 +55,23 @@ def fields(view: memoryview, span: slice) -> Iterator[tuple[int, slice, slice]]:
             raise ValueError(f"the field at offset {at} passes the end of its message")
         yield key >> 3, slice(at, end), slice(start, end)
         at = end
+
+
+def spliced(view: memoryview, span: slice, values: Mapping[int, bytes]) -> bytes:
+    """Return the message at `span`, with new `values` for the nested messages that start at those offsets."""
+    starts = sorted(values)
+
+    def rebuilt(message: slice) -> bytes:
+        parts: list[bytes | memoryview] = []
+        for number, whole, value in fields(view, message):
+            if bisect_left(starts, value.start) == bisect_left(starts, max(value.stop, value.start + 1)):
+                parts.append(view[whole])
+            else:
+                body = values[value.start] if value.start in values else rebuilt(value)
+                parts += as_varint(number << 3 | _DELIMITED), as_varint(len(body)), body
+        return b"".join(parts)
+
+    return rebuilt(span)
 
 
 def message_classes(

@@ -7,14 +7,15 @@ The `onnx` library reads the rest of that tensor.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mmrt import dtypes
-from mmrt._proto import fields
+from mmrt._proto import fields, spliced
 from mmrt.dtypes import Array
 from mmrt.extras import library
 from mmrt.formats import bundle, narrow
@@ -22,7 +23,7 @@ from mmrt.formats.listed import ListedPackage, checked_shape, copied, from_array
 from mmrt.formats.opened import Opened
 from mmrt.limits import check_expansion
 from mmrt.storage.entry import Entry
-from mmrt.storage.package import Package
+from mmrt.storage.package import ONNX_GRAPH, Package
 
 # Field numbers in onnx.proto.
 _MODEL_GRAPH, _MODEL_METADATA, _MODEL_TRAINING, _MODEL_FUNCTION = 7, 14, 20, 25
@@ -31,7 +32,8 @@ _GRAPH_NODE, _GRAPH_INITIALIZER, _GRAPH_SPARSE_INITIALIZER = 1, 5, 15
 _FUNCTION_NAME, _FUNCTION_NODE, _FUNCTION_DEFAULT = 1, 7, 11
 _NODE_OUTPUT, _NODE_OP, _NODE_ATTRIBUTE, _NODE_DOMAIN = 2, 4, 5, 7
 _ATTRIBUTE_NAME, _ATTRIBUTE_GRAPHS, _ATTRIBUTE_TENSORS, _ATTRIBUTE_SPARSE_TENSORS = 1, (6, 11), (5, 10), (22, 23)
-_TENSOR_RAW_DATA = 9
+_TENSOR_RAW_DATA, _TENSOR_EXTERNAL_DATA = 9, 13
+_TENSOR_DATA = (4, 5, 6, 7, _TENSOR_RAW_DATA, 10, 11, _TENSOR_EXTERNAL_DATA)  # every field that may hold the elements
 _SPARSE_VALUES, _SPARSE_INDICES = 1, 2
 
 _LISTED = "it is stored as a list of numbers"
@@ -45,17 +47,34 @@ class _Attribute(NamedTuple):
     domain: str = ""
 
 
+class _Found(NamedTuple):
+    name: str
+    entry: Entry
+    span: slice | None = None  # of its TensorProto or SparseTensorProto, if it has one
+    is_sparse: bool = False
+
+
 def read(opened: Opened) -> Package | None:
     whole = slice(0, opened.file.nbytes)
     if not _within(memoryview(opened.file), whole, _MODEL_GRAPH):
         return None
     model = _Model(opened)
     entries: dict[str, Entry] = {}
-    for name, entry in model.tensors(whole):
-        entries[unused_name(name, entries)] = entry
+    weights: list[tuple[str, slice, bool]] = []
+    for name, entry, span, is_sparse in model.tensors(whole):
+        entries[name := unused_name(name, entries)] = entry
+        weights += [(name, span, is_sparse)] if span else []
     stored = sum(each.file.nbytes for each in (opened, *model.siblings.values()))
     check_expansion(sum(entry.nbytes for entry in entries.values()), stored, opened.path)
-    return ListedPackage(opened, "ONNX", entries, metadata=model.metadata(whole).copy, siblings=model.siblings)
+    return ListedPackage(
+        opened,
+        "ONNX",
+        entries,
+        metadata=model.metadata(whole).copy,
+        graph=partial(model.less_weights, whole, weights),
+        graph_section=ONNX_GRAPH,
+        siblings=model.siblings,
+    )
 
 
 def _within(view: memoryview, span: slice, *numbers: int) -> list[slice]:
@@ -80,7 +99,22 @@ class _Model:
         pairs = [parse(self._view[span]) for span in self._within(model, _MODEL_METADATA)]
         return {_text(pair.key): _text(pair.value) for pair in pairs}
 
-    def tensors(self, model: slice) -> Iterator[tuple[str, Entry]]:
+    def less_weights(self, model: slice, weights: list[tuple[str, slice, bool]]) -> bytes:
+        """Return the model with each weight as external data, whose location is its name among the entries."""
+        onnx, stand_ins = self._onnx, {}
+        for name, span, is_sparse in weights:
+            tensor = self._described(self._within(span, _SPARSE_VALUES)[-1] if is_sparse else span, _TENSOR_DATA)
+            tensor.data_location = onnx.TensorProto.EXTERNAL
+            tensor.external_data.add(key="location", value=name)
+            stand_ins[span.start] = (onnx.SparseTensorProto(values=tensor) if is_sparse else tensor).SerializeToString()
+        return spliced(self._view, model, stand_ins)
+
+    def _described(self, span: slice, left_out: Container[int]) -> Any:
+        """Parse a TensorProto but for some of its fields."""
+        kept = [self._view[whole] for number, whole, _ in fields(self._view, span) if number not in left_out]
+        return self._onnx.TensorProto.FromString(b"".join(kept))
+
+    def tensors(self, model: slice) -> Iterator[_Found]:
         """Initialisers come first, so that they keep their names where one repeats."""
         graphs = [(span, "") for span in self._within(model, _MODEL_GRAPH)]
         for training in self._within(model, _MODEL_TRAINING):
@@ -102,7 +136,7 @@ class _Model:
                     note(self._attributes(span, scope))
                 elif number in (_GRAPH_INITIALIZER, _GRAPH_SPARSE_INITIALIZER):
                     name, entry = (self._dense if number == _GRAPH_INITIALIZER else self._sparse)(span, None)
-                    yield scope + name, entry
+                    yield _Found(scope + name, entry, span, number == _GRAPH_SPARSE_INITIALIZER)
         for attribute in attributes:
             yield from self._held_by(attribute)
 
@@ -118,19 +152,23 @@ class _Model:
         owner, op, domain = (self._string(node, number) for number in (_NODE_OUTPUT, _NODE_OP, _NODE_DOMAIN))
         return [_Attribute(span, scope, owner, op, "" if domain == "ai.onnx" else domain) for span in spans]
 
-    def _held_by(self, attribute: _Attribute) -> Iterator[tuple[str, Entry]]:
+    def _held_by(self, attribute: _Attribute) -> Iterator[_Found]:
         """A Constant's value has the name of its output. Any other is "output.attribute"."""
         span, scope, owner, op, domain = attribute
-        if (op, domain) == ("ConstantOfShape", ""):  # its one number is a setting, and no weight
-            return
+        tensors = self._within(span, *_ATTRIBUTE_TENSORS)
+        if (op, domain) == ("ConstantOfShape", ""):  # its one number is no weight, but may lie in another file
+            tensors = [each for each in tensors if self._within(each, _TENSOR_EXTERNAL_DATA)]
         is_constant = (op, domain) == ("Constant", "")
         key = self._string(span, _ATTRIBUTE_NAME)
         name = scope + (owner if is_constant else f"{owner:.200}.{key}" if owner else key)
-        held = [self._dense(each, name) for each in self._within(span, *_ATTRIBUTE_TENSORS)]
-        held += [self._sparse(each, name) for each in self._within(span, *_ATTRIBUTE_SPARSE_TENSORS)]
+        held = [_Found(*self._dense(each, name), each) for each in tensors]
+        held += [
+            _Found(*self._sparse(each, name), each, True) for each in self._within(span, *_ATTRIBUTE_SPARSE_TENSORS)
+        ]
         yield from held
         if not held and (is_constant or domain == "ai.onnx.ml"):  # whose coefficients and trees are plain lists
-            yield from self._plain(self._onnx.AttributeProto.FromString(self._view[span]), name, is_constant)
+            plain = self._plain(self._onnx.AttributeProto.FromString(self._view[span]), name, is_constant)
+            yield from starmap(_Found, plain)
 
     def _plain(self, attribute: Any, name: str, is_constant: bool) -> Iterator[tuple[str, Entry]]:
         """Yield the list of numbers in an attribute, or for a Constant any value."""
@@ -164,12 +202,9 @@ class _Model:
 
     def _dense(self, span: slice, name: str | None) -> tuple[str, Entry]:
         """List a TensorProto, under `name` or else its own."""
-        opened, view, onnx = self._opened, self._view, self._onnx
-        own = list(fields(view, span))
-        raw = next((value for number, _, value in reversed(own) if number == _TENSOR_RAW_DATA), None)
-        tensor = onnx.TensorProto.FromString(
-            b"".join(view[all_] for number, all_, _ in own if number != _TENSOR_RAW_DATA)
-        )
+        opened, onnx = self._opened, self._onnx
+        raw = next(reversed(self._within(span, _TENSOR_RAW_DATA)), None)
+        tensor = self._described(span, (_TENSOR_RAW_DATA,))
         name = _text(tensor.name) if name is None else name
         shape = checked_shape(opened, name, tensor.dims)
         if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():

@@ -12,14 +12,15 @@ from mmrt.dtypes import Array
 from mmrt.errors import FailedPreconditionError
 from mmrt.graph.function import Function
 from mmrt.graph.names import Names
-from mmrt.graph.node import Node, Ref
+from mmrt.graph.node import Node, Ref, Shape
 from mmrt.passes.folding import Keep
 from mmrt.storage.env import Env
 from mmrt.storage.filesystem import FileSystem
-from mmrt.storage.package import GRAPH, Package
+from mmrt.storage.package import GRAPH, ONNX_GRAPH, Package
 from mmrt.storage.writer import Writer
 
-FRONTENDS = {GRAPH: "mmrt.frontends.tensorflow"}  # by the section in which a package keeps such a graph
+# By the section in which a package keeps such a graph.
+FRONTENDS = {GRAPH: "mmrt.frontends.tensorflow", ONNX_GRAPH: "mmrt.frontends.onnx"}
 
 Offsets = Iterable[tuple[Array, int]]  # arrays of the nodes, each with where a new package holds it
 
@@ -46,6 +47,10 @@ class SourceGraph:
     names: Names
     store: Callable[[Package, SourceGraph, list[Ref] | None, Writer, Tally], Offsets]
     outputs: Callable[[], list[Ref]] | None = None  # if the model declares none, they are all that nothing reads
+    inputs: list[Ref] = field(
+        default_factory=list
+    )  # those that the model declares, in order, whether or not it reads them
+    assumed_shape: Callable[[Ref], Shape | None] = lambda ref: None  # of a tensor, by its nodes, so a feed must have it
     signatures: dict[str, Any] = field(default_factory=dict)  # in the form `storage.forms.SIGNATURES`
     functions: Mapping[str, Function] = field(default_factory=dict)
     assets: dict[str, Array] = field(default_factory=dict)  # the files that ops may read, by name

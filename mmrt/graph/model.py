@@ -53,7 +53,13 @@ class Graph:
         return {fed.get(name, (name, 0)): each for name, each in found.items()}
 
     def results(self) -> list[Ref]:
-        """Return the outputs that have a value. Constants and unread inputs count only if there is no other."""
+        """Return the outputs that have a value.
+
+        Unless the model has a table of names, and so declares them, constants and unread inputs count only if there
+        is no other.
+        """
+        if self.names.table is not None:
+            return self.outputs
         found = [ref for ref in self.outputs if ref[1] != TARGET and ref not in self.startup]
         return [ref for ref in found if self._is_computed(ref)] or found
 

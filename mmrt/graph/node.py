@@ -9,7 +9,7 @@ from mmrt.errors import InvalidArgumentError
 
 Ref = tuple[str, int]  # a node's name and one of its outputs
 TARGET = -1  # the "output" of a node that is run only for its effect
-WRITTEN_AS = "#op"  # an attribute of a node that a pass made in place of the author's: the op that the author wrote
+WRITTEN_AS = "#op"  # an attribute of a node that mmrt made in place of the author's: the op that the author wrote
 
 PASS_THROUGH = frozenset(
     ("Identity", "IdentityN", "RefIdentity", "StopGradient", "Snapshot", "PreventGradient", "_Each")
@@ -61,7 +61,8 @@ class Node:
 
     def __repr__(self) -> str:
         if WRITTEN_AS in self.attrs:
-            return f"node {self.name.partition('#')[0]!r} ({self.attrs[WRITTEN_AS]})"
+            written = "|".join(part.partition("#")[0] for part in self.name.split("|"))
+            return f"node {written!r} ({self.attrs[WRITTEN_AS]})"
         return f"node {self.name!r} ({self.op})"
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.errors import InvalidArgumentError
+from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.graph.node import Shape
 from mmrt.ops.registry import NOTHING, Compute, op, plain, plain_op, require
 
@@ -41,6 +43,20 @@ def ensure_shape(*, shape: Shape | None) -> Compute:
         return x
 
     return compute
+
+
+@plain_op("onnx.EnsureDtype", returns="dtype")
+def ensure_dtype(x: Array, *, dtype: np.dtype[Any]) -> Array:
+    x = np.asarray(x)
+    require(x.dtype == dtype, f"its kernel gave {x.dtype}, not {dtype}. Declare the type in the model's value_info.")
+    return x
+
+
+@plain_op("onnx.UnlessTraining")
+def unless_training(x: Array, dropout_rate: Array, is_training: Array) -> Array:
+    if is_training.any() and dropout_rate.any():
+        raise UnimplementedError("it is in training mode, which is not handled")
+    return x
 
 
 @plain_op("Assert", pure=False, returns=NOTHING)

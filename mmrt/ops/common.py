@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,17 +46,20 @@ def count_of(tensor: Array, name: str) -> int:
     return count
 
 
-def check_indices(indices: Array, size: int) -> None:
-    """Refuse the negative indices that NumPy would wrap, and those past the end."""
+def extremes(indices: Array) -> tuple[int, int]:
+    """Return the smallest and the largest of some integers, of which there must be one."""
     if indices.size > FEW:
         flat = indices.ravel()
-        low, high = flat.item(flat.argmin()), flat.item(flat.argmax())
-    elif indices.size > 1:
-        low, *_, high = sorted(items(indices))
-    elif indices.size:
-        low = high = indices.item()
-    else:
+        return flat.item(flat.argmin()), flat.item(flat.argmax())
+    ordered = sorted(items(indices))
+    return ordered[0], ordered[-1]
+
+
+def check_indices(indices: Array, size: int) -> None:
+    """Refuse the negative indices that NumPy would wrap, and those past the end."""
+    if not indices.size:
         return
+    low, high = extremes(indices)
     if low < 0 or high >= size:
         raise InvalidArgumentError(f"index {low if low < 0 else high} is not in [0, {size})")
 
@@ -133,6 +136,22 @@ def reduction_axes(axis: Array, rank: int) -> tuple[int, ...]:
     if len(set(axes)) < len(axes):
         raise InvalidArgumentError(f"an axis is repeated in {integers(axis)}")
     return tuple(axes)
+
+
+def taking_vectors(multiply: Callable[..., Any], is_transposed: bool) -> Callable[..., Any]:
+    """Extend a product of matrices to a vector on the left, which is a row, or on the right, which is a column.
+
+    `is_transposed` says that `multiply` transposes its left side, which must not change a vector.
+    """
+
+    def compute(a: Any, b: Any) -> Any:
+        if a.ndim != 1 and b.ndim != 1:
+            return multiply(a, b)
+        row = (a.size, 1) if is_transposed else (1, a.size)
+        y = multiply(a.reshape(row) if a.ndim == 1 else a, b.reshape((b.size, 1)) if b.ndim == 1 else b)
+        return y.reshape(y.shape[:-2] + y.shape[-2:-1] * (a.ndim > 1) + y.shape[-1:] * (b.ndim > 1))
+
+    return compute
 
 
 def einsum_labels(equation: str, ranks: Sequence[int]) -> list[str]:

@@ -34,6 +34,13 @@ def _range(start: Array, limit: Array, delta: Array) -> Array:
     return narrow(widen(start) + steps * widen(delta), start)
 
 
+@plain_op("onnx.Range")
+def _range_or_nothing(start: Array, limit: Array, delta: Array) -> Array:
+    """Steps that lead away from the limit give no elements."""
+    is_empty = (limit.item() - start.item()) * delta.item() < 0
+    return np.empty(0, start.dtype) if is_empty else _range(*(x.reshape(()) for x in (start, limit, delta)))
+
+
 @plain_op("LinSpace")
 def _linspace(start: Array, stop: Array, num: Array) -> Array:
     require(num > 0, "num must be positive")

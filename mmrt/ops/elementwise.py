@@ -146,7 +146,15 @@ for _names, _compute in _SAME_DTYPE.items():
     plain(_names, _compute)
 for _names, _compute in _BOOLEAN.items():
     plain(_names, _compute, "bool")
+plain("onnx.ShiftLeft", np.left_shift)  # which shift every bit out, where TensorFlow's stop at the last
+plain("onnx.ShiftRight", np.right_shift)
 plain_op("CheckNumericsV2", pure=False)(check_numerics)
+
+
+@plain_op("onnx.IntegerPow")
+def _integer_power(a: Array, b: Array) -> Any:
+    """A negative power is rounded towards zero."""
+    return np.where((b < 0) & (abs(a) != 1), 0, np.power(a, abs(b).astype(a.dtype))).astype(a.dtype, copy=False)
 
 
 @op("AccumulateNV2")

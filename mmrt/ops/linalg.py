@@ -9,7 +9,7 @@ import numpy as np
 from mmrt import dtypes
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError, UnimplementedError
-from mmrt.ops.common import conjugate, narrow, widen
+from mmrt.ops.common import conjugate, narrow, taking_vectors, widen
 from mmrt.ops.registry import Compute, Rewrite, op, plain_op, require
 
 _SMALL_EINSUM = 1 << 14  # products up to which the search for a BLAS call costs more than it saves
@@ -17,9 +17,18 @@ _SMALL_EINSUM = 1 << 14  # products up to which the search for a BLAS call costs
 
 @op("_MatMul")
 def product(
-    *, transpose_a: bool, transpose_b: bool, adjoint: bool = False, batched: bool = False, dtype: Any = None
+    *,
+    transpose_a: bool,
+    transpose_b: bool,
+    adjoint: bool = False,
+    batched: bool = False,
+    vectors: bool = False,
+    dtype: Any = None,
 ) -> Compute:
-    """With `adjoint`, a transposition also conjugates. Given a `dtype`, both inputs are first cast to it."""
+    """With `adjoint`, a transposition also conjugates. Given a `dtype`, both inputs are first cast to it.
+
+    With `vectors`, either input may have rank 1, as in NumPy.
+    """
 
     def operand(x: Array, transpose: bool) -> Array:
         x = x if dtype is None else x.astype(dtype, copy=False)
@@ -35,7 +44,7 @@ def product(
             raise InvalidArgumentError(f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
         return narrow(widen(a) @ widen(b), a)
 
-    return compute
+    return taking_vectors(compute, transpose_a) if vectors else compute
 
 
 @op("MatMul")

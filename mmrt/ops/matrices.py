@@ -119,3 +119,11 @@ def _band_part(x: Array, num_lower: Array, num_upper: Array) -> Array:
     rows, columns = np.arange(height)[:, None], np.arange(width)
     kept = (columns >= rows - (height if lower < 0 else lower)) & (columns <= rows + (width if upper < 0 else upper))
     return np.where(kept, x, zeros((), x.dtype))
+
+
+@plain_op("onnx.Trilu")
+def _triangle(x: Array, k: Array, *, upper: bool) -> Array:
+    """Keep the diagonal `k`, and all that lies above it or else below."""
+    require(x.ndim >= 2, f"it needs matrices, not shape {list(x.shape)}")
+    diagonals = np.arange(x.shape[-1]) - np.arange(x.shape[-2])[:, None]
+    return np.where(diagonals >= k.item() if upper else diagonals <= k.item(), x, zeros((), x.dtype))

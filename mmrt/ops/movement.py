@@ -42,7 +42,11 @@ plain("Rank", lambda x: np.array(x.ndim, np.int32), "int32")
 
 @plain_op("Reshape", view_inputs=FIRST)
 def reshape(x: Array, shape: Array) -> Array:
-    sizes = integers(shape)
+    return reshaped(x, integers(shape))
+
+
+def reshaped(x: Array, shape: list[int]) -> Array:
+    sizes = shape.copy()
     if -1 in sizes:  # with a zero among the other sizes, what remains of both shapes decides
         sizes[sizes.index(-1)] = (
             math.prod(filter(None, x.shape)) // -math.prod(filter(None, sizes))
@@ -50,7 +54,7 @@ def reshape(x: Array, shape: Array) -> Array:
             else x.size // -math.prod(sizes)
         )
     if math.prod(sizes) != x.size or (sizes and min(sizes) < 0):
-        raise InvalidArgumentError(f"cannot reshape {list(x.shape)} to {integers(shape)}")
+        raise InvalidArgumentError(f"cannot reshape {list(x.shape)} to {shape}")
     return x.reshape(sizes)
 
 
@@ -62,17 +66,19 @@ def _expand(x: Array, axis: Array | int) -> Array:
 
 @op("Squeeze", view_inputs=FIRST)
 def squeeze(*, squeeze_dims: tuple[int, ...] = ()) -> Compute:
-    def compute(x: Array) -> Array:
-        if not squeeze_dims:
-            return x.reshape([size for size in x.shape if size != 1])
-        sizes = list(x.shape)
-        for axis in squeeze_dims:
-            if x.shape[axis_of(axis, x.ndim)] != 1:
-                raise InvalidArgumentError(f"cannot squeeze axis {axis} of {list(x.shape)}")
-            sizes[axis] = -1
-        return x.reshape([size for size in sizes if size >= 0])
+    return lambda x: squeezed(x, squeeze_dims)
 
-    return compute
+
+def squeezed(x: Array, axes: Sequence[int]) -> Array:
+    """No `axes` mean all that have size 1."""
+    if not axes:
+        return x.reshape([size for size in x.shape if size != 1])
+    sizes = list(x.shape)
+    for axis in axes:
+        if x.shape[axis_of(axis, x.ndim)] != 1:
+            raise InvalidArgumentError(f"cannot squeeze axis {axis} of {list(x.shape)}")
+        sizes[axis] = -1
+    return x.reshape([size for size in sizes if size >= 0])
 
 
 @plain_op("Transpose", view_inputs=FIRST)
@@ -230,7 +236,7 @@ def unpack(*, num: int, axis: int = 0) -> Compute:
     return compute
 
 
-def _split(x: Array, sizes: list[int], axis: int) -> tuple[Array, ...]:
+def split_into(x: Array, sizes: list[int], axis: int) -> tuple[Array, ...]:
     if min(sizes) < 0 or sum(sizes) != x.shape[axis]:
         raise InvalidArgumentError(f"cannot split {x.shape[axis]} into {sizes}")
     return tuple([x[along(axis, slice(end - n, end))] for n, end in zip(sizes, accumulate(sizes), strict=True)])
@@ -242,7 +248,7 @@ def split(*, num_split: int) -> Compute:
 
     def compute(axis: Array, x: Array) -> tuple[Array, ...]:
         at = axis_of(axis, x.ndim)
-        return _split(x, [x.shape[at] // num_split] * num_split, at)
+        return split_into(x, [x.shape[at] // num_split] * num_split, at)
 
     return compute
 
@@ -254,7 +260,7 @@ def split_v(*, num_split: int) -> Compute:
         require(len(sizes) == num_split, f"{len(sizes)} sizes were given for {num_split} parts")
         if -1 in sizes:
             sizes[sizes.index(-1)] = x.shape[at] - sum(sizes) - 1
-        return _split(x, sizes, at)
+        return split_into(x, sizes, at)
 
     return compute
 
@@ -278,12 +284,17 @@ def mirror_pad(*, mode: str) -> Compute:
     def compute(x: Array, paddings: Array) -> Array:
         for axis, (before, after) in enumerate(_paddings(x, paddings)):
             if before or after:
-                n = x.shape[axis]
-                require(max(before, after) <= n - edge, f"cannot mirror {max(before, after)} of {n} elements")
-                mirror = x[along(axis, slice(None, None, -1))]
-                head = [mirror[along(axis, slice(n - edge - before, n - edge))]] if before else []
-                tail = [mirror[along(axis, slice(edge, edge + after))]] if after else []
-                x = np.concatenate([*head, x, *tail], axis)
+                x = mirrored(x, axis, before, after, edge)
         return x
 
     return compute
+
+
+def mirrored(x: Array, axis: int, before: int, after: int, edge: int) -> Array:
+    """Return `x` between reflections of its ends, which leave out the `edge` outermost elements."""
+    n = x.shape[axis]
+    require(max(before, after) <= n - edge, f"cannot mirror {max(before, after)} of {n} elements")
+    mirror = x[along(axis, slice(None, None, -1))]
+    head = [mirror[along(axis, slice(n - edge - before, n - edge))]] if before else []
+    tail = [mirror[along(axis, slice(edge, edge + after))]] if after else []
+    return np.concatenate([*head, x, *tail], axis)

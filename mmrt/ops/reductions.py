@@ -72,6 +72,9 @@ _reduction("Any", _folding(np.logical_or), "bool")
 plain("L2Loss", lambda x: narrow(_sum(np.square(widen(x)), tuple(range(x.ndim)), False) / 2, x))
 
 
+plain("onnx.AxesOrAll", lambda axes, rank: axes if axes.size else np.arange(rank.item(), dtype=axes.dtype))
+
+
 def _position(name: str, find: Callable[..., Any], worst: float) -> None:
     @op(name, returns="output_type")
     def build(*, output_type: Any = np.int64) -> Compute:

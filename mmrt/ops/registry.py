@@ -38,6 +38,8 @@ OWN_OPS = CANONICAL_OPS | {"_Branch", "_Carried", "_Each", "_FullShape", "_Loop"
 _RESULT_TYPES = ("dtype", "Tparams", "T")
 MAX_OUTPUTS = 1 << 20  # in one list of outputs
 READ_BY_NAME = "#outputs"  # on a user's op in a function, the `name:index` of each output that is read
+ABSENT = "#absent"  # on a user's op in an ONNX model, the positions of the inputs that are left out
+ONNX = "onnx."  # starts the name of an op that TensorFlow lacks, and that ONNX's are translated into
 TOKEN = np.broadcast_to(True, ())  # a value for what passes on only the fact that it ran
 NOTHING = "nothing"  # what an op returns if it is run only for its effect
 
@@ -157,8 +159,9 @@ def find(name: str) -> OpDef | None:
 
 
 def builtin_ops() -> list[str]:
+    """Return the ops of TensorFlow's that are built in."""
     find("")
-    return sorted(name for name, definition in _OPS.items() if definition.family and name not in OWN_OPS)
+    return sorted(name for name, op in _OPS.items() if op.family and name not in OWN_OPS and not name.startswith(ONNX))
 
 
 def unrunnable(nodes: list[Node]) -> dict[str, str]:
@@ -205,7 +208,10 @@ def create_kernel(node: Node, **context: Any) -> Compute:
         raise UnimplementedError(f"it needs {describe_missing({node.op: node.name})}")
     attrs = dict(node.attrs)
     read = [name.partition(":") for name in attrs.pop(READ_BY_NAME, ())]
+    absent = attrs.pop(ABSENT, ())
     kernel = definition.factory(**bind(definition.factory, attrs, context))
+    if absent:
+        return partial(_with_nones, kernel, absent)
     if type(kernel) is np.ufunc and len(node.inputs) > kernel.nin:  # it would write its result into the next one
         raise InvalidArgumentError(f"it has {len(node.inputs)} inputs, but takes {kernel.nin}")
     if not read:
@@ -221,6 +227,13 @@ def create_kernel(node: Node, **context: Any) -> Compute:
         return [results[port] for port in ports]
 
     return reordered
+
+
+def _with_nones(kernel: Compute, positions: Sequence[int], *given: Any) -> Any:
+    inputs = list(given)
+    for position in positions:
+        inputs.insert(position, None)
+    return kernel(*inputs)
 
 
 class Rewrite:

@@ -56,6 +56,17 @@ def unique_with_counts(*inputs: Array, out_idx: Any = np.int32) -> tuple[Array, 
     return values, numbers, np.bincount(numbers).astype(out_idx)
 
 
+@plain_op("onnx.Unique", returns="y:T firsts:int64 numbers:int64 counts:int64")
+def unique_with_firsts(x: Array, *, axis: int, in_order: bool) -> tuple[Array, ...]:
+    values, numbers, counts = unique_with_counts(x, np.array(axis), out_idx=np.int64)
+    firsts = np.unique(numbers, return_index=True)[1]
+    if not (in_order and x.size):
+        return values, firsts, numbers, counts
+    rows = np.moveaxis(widen(values), axis, 0).reshape(len(firsts), -1)
+    order = np.array(sorted(range(len(rows)), key=rows.tolist().__getitem__))
+    return values.take(order, axis), firsts[order], order.argsort()[numbers], counts[order]
+
+
 @plain_op("ListDiff", returns="out:T idx:out_idx")
 def list_diff(x: Array, y: Array, *, out_idx: Any = np.int32) -> tuple[Array, Array]:
     require(x.ndim == y.ndim == 1, "its inputs must be vectors")

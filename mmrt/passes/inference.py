@@ -17,7 +17,8 @@ from mmrt.graph.types import TensorType
 from mmrt.ops import registry
 from mmrt.passes import shapes
 
-# An op of these families that does not say what it gives has the dtype of its first input, unless it is listed below.
+# An op of these families, or of ONNX's, that does not say what it gives has the dtype of its first input,
+# unless it is listed below.
 _LIKE_FIRST_INPUT = frozenset(
     """assign basic blocks colour control creation elementwise fused indexing linalg matrices movement nn patches
     ranking reductions resize scatter segments sliding solvers special updates warp""".split()  # noqa: SIM905
@@ -50,6 +51,9 @@ class Dtypes:
         self._known.update(dict.fromkeys(alike, dtype))
         return dtype
 
+    def declare(self, ref: Ref, dtype: DType) -> None:
+        self._known[ref] = dtype
+
     def is_float32(self, node: Node) -> bool:
         """Say whether a node works on float32, whatever it gives. It need not be in the graph yet."""
         position = _LIKE_OTHER_INPUT.get(node.op, 0)
@@ -70,15 +74,16 @@ class Dtypes:
             if node.op == "Merge":
                 return shapes.live_sides(node, self._nodes)[0]
             definition = registry.find(node.op)
-            if definition and definition.family in _LIKE_FIRST_INPUT and _gives_type_t(definition):
+            follows_input = definition and (definition.family in _LIKE_FIRST_INPUT or node.op.startswith(registry.ONNX))
+            if definition and follows_input and _gives_type_t(definition, node):
                 return node.inputs[_LIKE_OTHER_INPUT.get(node.op, 0)]
         return None
 
 
-def _gives_type_t(definition: registry.OpDef) -> bool:
+def _gives_type_t(definition: registry.OpDef, node: Node) -> bool:
     """Say whether the attributes that would have named an op's results' dtypes are those that follow its inputs."""
     kinds = {output.rpartition(":")[2].partition("*")[0] for output in definition.returns.split()}
-    return kinds - dtypes.BY_NAME.keys() <= {"T", "U", "Tidx"}
+    return kinds - dtypes.BY_NAME.keys() - node.attrs.keys() <= {"T", "U", "Tidx"}
 
 
 def infer_types(

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from mmrt.errors import Error, InvalidArgumentError, NotFoundError, blame
 from mmrt.graph.model import PLACEHOLDERS, Graph, fed_name
-from mmrt.graph.node import PASS_THROUGH, TARGET, Node, Ref, is_back_edge, ordered, tensor_name
+from mmrt.graph.node import PASS_THROUGH, TARGET, WRITTEN_AS, Node, Ref, Shape, is_back_edge, ordered, tensor_name
 from mmrt.limits import MAX_BRANCH_DEPTH, MAX_TENSORS, within
 from mmrt.ops import registry
 from mmrt.passes.builder import NEVER, NO_DEPS, Deps, GraphBuilder
@@ -72,18 +72,25 @@ class Passes:
         self.variables = Variables(self.builder, written)
 
     def prepare(
-        self, fetches: list[Ref], feeds: Collection[Ref] = (), feedable: Iterable[Ref] = (), optional: bool = False
+        self,
+        fetches: list[Ref],
+        feeds: Mapping[Ref, Shape | None] | None = None,
+        feedable: Iterable[Ref] = (),
+        inputs: Iterable[Ref] = (),
+        optional: bool = False,
     ) -> Graph:
-        """Return what `fetches` need when `feeds` are given, and when `feedable` may be.
+        """Return what `fetches` need when `feeds`, of these shapes, are given, and when `feedable` may be.
 
-        With `optional`, a fetch that lies inside a branch or a loop is left out.
+        The placeholders `inputs` come first, and stay even if nothing reads them. With `optional`, a fetch that lies
+        inside a branch or a loop is left out.
         """
-        for ref in feeds:
-            self.add_feed(ref, ())
+        feeds = feeds or {}
+        for ref, shape in feeds.items():
+            self.add_feed(ref, (), shape)
         feedable_of: dict[str, list[Ref]] = {}
         for ref in sorted(set(feedable)):
             feedable_of.setdefault(ref[0], []).append(ref)
-        needed = ordered(self.source, [ref[0] for ref in fetches if ref not in feeds], feeds)
+        needed = ordered(self.source, [ref[0] for ref in (*inputs, *fetches) if ref not in feeds], feeds)
         _output_counts(needed)
         with np.errstate(all="ignore"):
             for node in needed:
@@ -102,9 +109,9 @@ class Passes:
     def predicates_of(self, ref: Ref) -> Deps:
         return self.builder.deps_of(ref) & self.builder.predicates
 
-    def add_feed(self, ref: Ref, default: tuple[Ref, ...]) -> None:
+    def add_feed(self, ref: Ref, default: tuple[Ref, ...], shape: Shape | None = None) -> None:
         node = self.source[ref[0]]
-        shape = node.attrs.get("shape") if node.op in PLACEHOLDERS else None
+        shape = node.attrs.get("shape") if node.op in PLACEHOLDERS else shape
         attrs = {"dtype": self.source_dtypes.of(ref), "shape": shape}
         op = "PlaceholderWithDefault" if default else "Placeholder"
         self.builder.aliases[ref] = self.builder.add(fed_name(ref), op, default, attrs, NO_DEPS)
@@ -112,7 +119,8 @@ class Passes:
 
     def visit(self, node: Node) -> None:
         builder = self.builder
-        if node.op in registry.OWN_OPS and node.op != "_Each":
+        is_translated = node.op in registry.CANONICAL_OPS and WRITTEN_AS in node.attrs
+        if node.op in registry.OWN_OPS and node.op != "_Each" and not is_translated:
             raise InvalidArgumentError("its op is one that only mmrt's passes make")
         for name, port in node.inputs:
             check_port(producer := self.source[name], port)

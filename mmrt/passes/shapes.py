@@ -23,6 +23,7 @@ from mmrt.graph.node import Node, Ref, Shape
 from mmrt.ops import registry
 from mmrt.ops.common import axis_of, einsum_labels
 from mmrt.ops.movement import slicing
+from mmrt.ops.onnx_movement import slices_by_axis, widths_by_axis
 from mmrt.ops.windows import Sliding
 from mmrt.passes.sizes import OPEN, Numbers, Symbol, is_known
 
@@ -31,7 +32,8 @@ Rule = Callable[..., Numbers]
 
 _LARGEST = 1 << 62  # past which a size counts as unknown, or one that doubles at each node would grow without end
 _MOST_ELEMENTS = 2 * MAX_RANK  # of a tensor that is followed: enough for the paddings of every axis
-_OUTPUTS_ALIKE = frozenset(("Split", "SplitV", "Unpack"))  # other rules speak only of the first output
+# Other rules speak only of the first output.
+_OUTPUTS_ALIKE = frozenset(("Split", "SplitV", "Unpack", "onnx.Split", "TopKV2"))
 _FAILURES = (Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 _SHAPE_RULES: dict[str, Rule] = {}
@@ -70,14 +72,22 @@ class Shapes:
         self._nodes, self._constants = nodes, constants
         self._results: dict[str, Operand] = {}
         self._parts: dict[Ref, Operand] = {}
-        for name, node in nodes.items():
-            with suppress(*_FAILURES):
-                inputs = [*map(self._operand, live_sides(node, nodes) if node.op == "Merge" else node.inputs)]
-                shape = _named(_bounded(_shape_rule(node.op)(node.attrs, *inputs), 0, MAX_RANK))
-                self._results[name] = Operand(shape)
-                if node.op in _ELEMENT_RULES and len(shape) <= 1 and math.prod(shape) <= _MOST_ELEMENTS:
-                    elements = _ELEMENT_RULES[node.op](node.attrs, *inputs)
-                    self._results[name] = Operand(shape, _bounded(elements, -_LARGEST, _MOST_ELEMENTS))
+        for node in nodes.values():
+            self.add(node)
+
+    def add(self, node: Node) -> None:
+        """Take in a node that has been added to the graph since."""
+        with suppress(*_FAILURES):
+            inputs = [*map(self._operand, live_sides(node, self._nodes) if node.op == "Merge" else node.inputs)]
+            shape = _named(_bounded(_shape_rule(node.op)(node.attrs, *inputs), 0, MAX_RANK))
+            self._results[node.name] = Operand(shape)
+            if node.op in _ELEMENT_RULES and len(shape) <= 1 and math.prod(shape) <= _MOST_ELEMENTS:
+                elements = _ELEMENT_RULES[node.op](node.attrs, *inputs)
+                self._results[node.name] = Operand(shape, _bounded(elements, -_LARGEST, _MOST_ELEMENTS))
+
+    def declare(self, name: str, shape: Shape | None) -> None:
+        """Let a node's first output have this shape, whatever its rule says."""
+        self._results[name] = Operand(None if shape is None else _named(_bounded(shape, 0, MAX_RANK)))
 
     def of(self, ref: Ref) -> tuple[int, ...] | None:
         """Return a tensor's sizes, with -1 for each that is unknown, or None if its rank is."""
@@ -166,7 +176,8 @@ _rule(
     LogSoftmax Cumsum Cumprod ZerosLike OnesLike DeepCopy GuaranteeConst Reverse ReverseV2 Roll CheckNumerics
     EnsureShape AdjustContrastv2 AdjustHue AdjustSaturation HSVToRGB RGBToHSV Dequantize QuantizeV2
     FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel QuantizeAndDequantizeV2
-    QuantizeAndDequantizeV3 QuantizeAndDequantizeV4 _Pass Exit"""
+    QuantizeAndDequantizeV3 QuantizeAndDequantizeV4 _Pass Exit Identity ReverseSequence onnx.Trilu
+    onnx.EnsureDtype onnx.UnlessTraining onnx.ScatterElements onnx.ScatterND onnx.TensorScatter"""
 )(lambda attrs, x, *others: x.shape)
 _rule("Select")(lambda attrs, condition, a, b: a.shape)
 
@@ -224,6 +235,8 @@ def _pool(attrs: Attrs, x: Operand) -> Numbers:
 @_rule("_MatMul")
 def _product(attrs: Attrs, a: Operand, b: Operand) -> Numbers:
     left, right = ([OPEN, OPEN] if x.sizes is None and not attrs.get("batched") else x.shape for x in (a, b))
+    if attrs.get("vectors") and 1 in (len(left), len(right)):
+        return left[:-1] if len(right) == 1 else [*right[:-2], right[-2 if attrs["transpose_b"] else -1]]
     rows, columns = left[-1 if attrs["transpose_a"] else -2], right[-2 if attrs["transpose_b"] else -1]
     return [*_broadcast_shapes(left[:-2], right[:-2]), rows, columns]
 
@@ -256,7 +269,7 @@ def _reduction(attrs: Attrs, x: Operand, axes: Operand) -> Numbers:
 
 _rule("Shape")(lambda attrs, x: [OPEN if x.sizes is None else len(x.sizes)])
 _rule("Size Rank")(lambda attrs, x: [])
-_rule("Range")(lambda attrs, start, limit, delta: [OPEN])
+_rule("Range onnx.Range")(lambda attrs, start, limit, delta: [OPEN])
 _rule("Fill")(lambda attrs, sizes, value: sizes.elements)
 _rule("BroadcastTo")(lambda attrs, x, sizes: sizes.elements)
 _rule("Tile")(lambda attrs, x, counts: [size * count for size, count in zip(x.shape, counts.elements, strict=True)])
@@ -277,6 +290,15 @@ _rule("Pack")(lambda attrs, *parts: _with_axis(parts[0].shape, attrs.get("axis",
 _rule("OneHot")(lambda attrs, x, depth, on, off: _with_axis(x.shape, attrs.get("axis", -1), *depth.elements))
 
 
+@_rule("onnx.Reshape")
+def _reshape_copying(attrs: Attrs, x: Operand, sizes: Operand) -> Numbers:
+    """An unknown size might be a 0, so it is the result's only where it is the input's own anyway."""
+    own = [*(x.sizes or ()), *[OPEN] * len(sizes.elements)]
+    pairs = zip(sizes.elements, own, strict=False)
+    resolved = [(size or kept) if is_known(size) else kept if size == kept else OPEN for size, kept in pairs]
+    return _reshape(attrs, x, Operand(sizes.sizes, resolved))
+
+
 @_rule("Reshape")
 def _reshape(attrs: Attrs, x: Operand, sizes: Operand) -> Numbers:
     shape = sizes.elements
@@ -292,6 +314,19 @@ def _squeeze(attrs: Attrs, x: Operand) -> Numbers:
         return [size for size in x.shape if int(size) != 1]  # an unknown size, which might be 1, is no `int`
     dropped = {axis_of(axis, len(x.shape)) for axis in attrs["squeeze_dims"]}
     return [size for axis, size in enumerate(x.shape) if axis not in dropped]
+
+
+_rule("onnx.Squeeze")(lambda attrs, x, axes: _squeeze({"squeeze_dims": [*map(int, axes.elements)]}, x))
+_rule("onnx.Flatten")(lambda attrs, x: [math.prod(x.shape[: attrs["axis"]]), math.prod(x.shape[attrs["axis"] :])])
+_rule("onnx.Expand")(lambda attrs, x, sizes: _broadcast_shapes(x.shape, sizes.elements))
+
+
+@_rule("onnx.Unsqueeze")
+def _unsqueeze(attrs: Attrs, x: Operand, axes: Operand) -> Numbers:
+    shape, rank = x.shape, len(x.shape) + len(axes.elements)
+    for axis in sorted(axis_of(int(axis), rank) for axis in axes.elements):
+        shape.insert(axis, 1)
+    return shape
 
 
 @_rule("Unpack")
@@ -315,6 +350,24 @@ _rule("Concat")(lambda attrs, axis, *parts: _concatenation(axis, parts))
 _rule("ConcatV2")(lambda attrs, *inputs: _concatenation(inputs[-1], inputs[:-1]))
 _rule("Split")(lambda attrs, axis, x: _resized(x, axis, lambda at: x.shape[at] // attrs["num_split"]))
 _rule("SplitV")(lambda attrs, x, sizes, axis: _resized(x, axis, lambda at: OPEN))
+_rule("onnx.Split")(lambda attrs, x: _resized(x, Operand((), [attrs["axis"]]), lambda at: OPEN))
+
+
+@_rule("onnx.Pad")
+def _pad_axes(attrs: Attrs, x: Operand, pads: Operand, axes: Operand, *fill: Operand) -> Numbers:
+    widths = widths_by_axis(len(x.shape), pads.elements, [*map(int, axes.elements)])
+    return [size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)]
+
+
+@_rule("onnx.Slice")
+def _slice_axes(attrs: Attrs, x: Operand, starts: Operand, ends: Operand, axes: Operand, steps: Operand) -> Numbers:
+    shape = x.shape
+    key = slices_by_axis(len(shape), starts.elements, ends.elements, [*map(int, axes.elements)], steps.elements)
+    for axis, part in enumerate(key):
+        if part != slice(None):
+            bounds = shape[axis], part.start, part.stop or 0, part.step
+            shape[axis] = len(range(shape[axis])[part]) if all(map(is_known, bounds)) and part.step > 0 else OPEN
+    return shape
 
 
 @_rule("Pad PadV2 MirrorPad")
@@ -360,6 +413,13 @@ def _gather(attrs: Attrs, params: Operand, indices: Operand, axis: Operand) -> N
     return [*params.shape[:at], *indices.shape[attrs.get("batch_dims", 0) :], *params.shape[at + 1 :]]
 
 
+_rule("onnx.Gather")(lambda attrs, x, indices: _gather(attrs, x, indices, Operand((), [attrs["axis"]])))
+_rule("onnx.GatherElements")(lambda attrs, x, indices: indices.shape)
+_rule("onnx.GatherND")(lambda attrs, x, at: [*at.shape[:-1], *x.shape[attrs["batch_dims"] + at.shape[-1] :]])
+_rule("TopKV2")(lambda attrs, x, k: [*x.shape[:-1], *k.elements])
+_rule("Where")(lambda attrs, x: [OPEN, OPEN if x.sizes is None else len(x.sizes)])
+
+
 def _blocks(attrs: Attrs, x: Operand, side: Callable[[Any], Any], depth: Callable[[Any], Any]) -> Numbers:
     changes = {"N": lambda size: size, "H": side, "W": side, "C": depth}
     return [changes[axis](size) for axis, size in zip(attrs.get("data_format", "NHWC"), x.shape, strict=True)]
@@ -400,6 +460,12 @@ def _batch_to_space(attrs: Attrs, x: Operand, blocks: Operand, crops: Operand) -
 _rule("Shape", _ELEMENT_RULES)(lambda attrs, x: x.shape)
 _rule("Pack", _ELEMENT_RULES)(lambda attrs, *parts: [part.elements[0] for part in parts])
 _rule("ConcatV2", _ELEMENT_RULES)(lambda attrs, *inputs: [each for part in inputs[:-1] for each in part.elements])
+
+
+_rule("Identity Reshape onnx.Reshape Squeeze onnx.Squeeze onnx.Unsqueeze", _ELEMENT_RULES)(
+    lambda attrs, x, *others: x.elements
+)
+_rule("onnx.Gather", _ELEMENT_RULES)(lambda attrs, x, indices: [x.elements[index] for index in indices.elements])
 
 
 @_rule("StridedSlice", _ELEMENT_RULES)

@@ -110,6 +110,7 @@ class Session:
 
         In a TensorFlow graph, a name without `:N` means output 0. A node with no outputs gives None.
         """
+        fetches = self.outputs if fetches is None else fetches
         feeds = {} if feed_dict is None else feed_dict
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise InvalidArgumentError(

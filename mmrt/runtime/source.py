@@ -80,7 +80,9 @@ class Source:
 
     def prepare(self, fetches: list[Ref], feeds: Collection[Ref], earlier: Graph | None, written: set[Key]) -> Graph:
         """Return what `fetches` need when `feeds` are given. Variables that it may write are added to `written`."""
-        return self._prepare(earlier, written, fetches=fetches, feeds=feeds)
+        return self._prepare(
+            earlier, written, fetches=fetches, feeds={ref: self.graph.assumed_shape(ref) for ref in feeds}
+        )
 
     def prepare_whole(
         self, outputs: list[Ref] | None = None, earlier: Graph | None = None, written: set[Key] | None = None
@@ -92,7 +94,8 @@ class Source:
                 outputs = source.outputs() if source.outputs else sinks(source.nodes, among=source.top_level)
             feedable = source.names.behind(x for sides in source.signatures.values() for x in sides["inputs"].values())
         fetches, written = [*outputs, *source.startup], set() if written is None else written
-        graph = self._prepare(earlier, written, fetches=fetches, feedable=feedable, optional=not chosen)
+        inputs = [] if chosen else source.inputs
+        graph = self._prepare(earlier, written, fetches=fetches, feedable=feedable, inputs=inputs, optional=not chosen)
         graph.names, graph.signatures = source.names, source.signatures
         graph.assets, graph.startup = source.assets, source.startup
         return graph

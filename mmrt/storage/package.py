@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 ALIGNMENT = 64
 INDEX_REGION = "mmrt.index"
 GRAPH = "graph"  # the section that is TensorFlow's default graph
+ONNX_GRAPH = "onnx"  # the section that is an ONNX model, less its weights
 SERVING = "serving"  # the section that holds a SavedModel's signatures, and how it starts
 NEEDS = "needs"  # the section that lists the ops, other than native ones, that a model with programs needs
 QUANTIZATION = "quantization/"  # with a tensor's name, the section that holds its quantization

@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from mmrt.compiler._codegen import Value, expect, matmul
-from mmrt.ops.common import einsum_labels
+from mmrt.ops.common import einsum_labels, taking_vectors
 from mmrt.ops.registry import Compute, Factory
 
 
@@ -13,12 +13,14 @@ def _swap(x: Value) -> Value:
     return x.transpose((*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
-def _mat_mul(*, transpose_a: bool, transpose_b: bool, adjoint: bool = False, batched: bool = False) -> Compute:
+def _mat_mul(
+    *, transpose_a: bool, transpose_b: bool, adjoint: bool = False, batched: bool = False, vectors: bool = False
+) -> Compute:
     def lower(a: Value, b: Value) -> Value:
         expect(batched or a.ndim == b.ndim == 2)
         return matmul(_swap(a) if transpose_a else a, _swap(b) if transpose_b else b)
 
-    return lower
+    return taking_vectors(lower, transpose_a) if vectors else lower
 
 
 def _einsum(*, equation: str) -> Compute:

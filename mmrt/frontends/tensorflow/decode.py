@@ -35,7 +35,7 @@ def decode_nodes(graph: Message) -> dict[str, Node]:
 def _decode_node(message: Message, legacy: bool) -> Node:
     try:
         # Names that start with an underscore are hints to TensorFlow's placer and optimiser.
-        attrs = {key: decode_attr(message.attr[key]) for key in sorted(message.attr) if not key.startswith("_")}
+        attrs = {key: decode_attr(message.attr[key]) for key in sorted(message.attr) if not key.startswith(("_", "#"))}
     except Error as error:
         raise blame(error, f"node {message.name!r} ({message.op})") from None
     value, dtype = attrs.get("value") if message.op == "Const" else None, attrs.get("dtype")

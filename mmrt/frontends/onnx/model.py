@@ -1,0 +1,87 @@
+"""Model: an ONNX model's message, and the weights that a package holds for it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mmrt import dtypes
+from mmrt._proto import Message
+from mmrt.dtypes import Array, DType
+from mmrt.errors import DataLossError, UnimplementedError
+from mmrt.extras import library
+from mmrt.formats.bundle import array_of
+from mmrt.formats.listed import ListedPackage, reading
+from mmrt.passes.folding import Keep
+from mmrt.storage.package import ONNX_GRAPH, IndexedPackage, Package
+
+onnx = library("onnx", "onnx", "translating an ONNX graph")
+
+
+def dtype_of(element_type: int) -> DType:
+    """Return the dtype for one of the numbers of `TensorProto.DataType`."""
+    if element_type not in onnx.helper.get_all_tensor_dtypes():
+        raise UnimplementedError(f"ONNX's element type {element_type} is unknown to the installed onnx library")
+    numpy = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
+    if not numpy.hasobject and numpy.name not in dtypes.BY_NAME:
+        raise UnimplementedError(f"the element type {numpy.name} is not handled")
+    return dtypes.lookup(numpy)
+
+
+def element_type_of(dtype: DType) -> int:
+    return int(onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy))
+
+
+class Model:
+    """In `message`, each weight is external data whose location is its name in the package.
+
+    Weights that must be copied, as misaligned ones are, are handed to `keep`. `arrays` has those read so far.
+    """
+
+    def __init__(self, package: Package, keep: Keep | None) -> None:
+        self._package, self._keep = package, keep
+        self.arrays: dict[str, Array] = {}
+        with package.guard, reading(package.path, "ONNX"):
+            self.message: Message = onnx.ModelProto.FromString(_graph_bytes(package))
+
+    def required_inputs(self) -> list[Message]:
+        """Return the graph's inputs, less those that an initialiser gives a default."""
+        graph = self.message.graph
+        defaults = {name for name, _ in initialisers(graph)}
+        return [declared for declared in graph.input if declared.name not in defaults]
+
+    def array(self, tensor: Message) -> Array:
+        """Return a TensorProto's elements. Those narrower than a byte come packed, if the package holds them."""
+        if (name := weight_name(tensor)) is None:
+            with reading(self._package.path, "ONNX"):
+                array: Array = onnx.numpy_helper.to_array(tensor)
+            array.flags.writeable = False
+            return array
+        if name not in self.arrays:
+            package, keep = self._package, self._keep
+            if name not in package:
+                raise DataLossError(f"its graph reads the weight {name!r}, which it does not hold")
+            self.arrays[name] = keep(array_of(package.entry(name).read())) if keep else array_of(package[name])
+        return self.arrays[name]
+
+
+def _graph_bytes(package: Package) -> Any:
+    if isinstance(package, ListedPackage):
+        return package.graph()
+    section = package.section(ONNX_GRAPH) if isinstance(package, IndexedPackage) else None
+    assert section is not None
+    return bytes(section.raw())
+
+
+def weight_name(tensor: Message) -> str | None:
+    """Return the name under which the package holds a TensorProto's elements, or None if the message does."""
+    if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        return None
+    return next((str(pair.value) for pair in tensor.external_data if pair.key == "location"), "")
+
+
+def initialisers(graph: Message) -> list[tuple[str, Message]]:
+    """Return each with its name. The package holds a sparse one as the dense tensor that it stands for."""
+    tensors = [*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)]
+    return [(tensor.name, tensor) for tensor in tensors]
