@@ -69,13 +69,22 @@ def old_batch_norm(*, variance_epsilon: float, scale_after_normalization: bool) 
 
 @plain_op("LRN")
 def local_response_norm(
-    given: Array, *, depth_radius: int = 5, bias: float = 1.0, alpha: float = 1.0, beta: float = 0.5
+    given: Array,
+    *,
+    depth_radius: int = 5,
+    bias: float = 1.0,
+    alpha: float = 1.0,
+    beta: float = 0.5,
+    is_even: bool = False,
 ) -> Array:
+    """A window that `is_even` takes one channel more after its centre."""
     x = widen(given)
     squares, total = x * x, x * x
     for shift in range(1, min(depth_radius + 1, x.shape[-1])):
         total[..., shift:] += squares[..., :-shift]
         total[..., :-shift] += squares[..., shift:]
+    if is_even:
+        total[..., : -depth_radius - 1] += squares[..., depth_radius + 1 :]
     return narrow(x / (bias + alpha * total) ** beta, given)
 
 

@@ -14,8 +14,8 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.errors import UnimplementedError
 from mmrt.ops.common import filled, integers, limits, narrow, padded, widen
-from mmrt.ops.registry import Compute, Rewrite, check_choice, op, plain_op, require
-from mmrt.ops.windows import Pads, Sizes, Sliding, convolution_from
+from mmrt.ops.registry import Compute, Rewrite, check_choice, op, require
+from mmrt.ops.windows import Pads, Sizes, Sliding, convolution_from, transposed_convolution_from
 
 _FORMATS = ("NHWC", "NCHW", "NDHWC", "NCDHW")
 
@@ -105,31 +105,33 @@ def conv(
     return Rewrite("_Convolution", sliding=sliding, groups=groups, batch_dims=batch_dims)
 
 
-@plain_op("_TransposedConvolution")
-def transposed_convolution(
-    input_sizes: Array, filters: Array, given: Array, *, sliding: Sliding, depthwise: bool = False
-) -> Array:
-    """The transpose of the `_Convolution` with these attributes and filters, on an input of `input_sizes`."""
-    y, w = widen(sliding.to_channels_last(given)), widen(filters)
-    require(w.ndim == y.ndim and w.size, f"{list(w.shape)} is not the shape of a filter")
-    batch, *spatial, channels = sliding.image_shape(integers(input_sizes), len(y), w.shape[-2])
-    w = w.reshape(*w.shape[:-2], 1, -1) if depthwise else w
-    window, (depth, count) = w.shape[:-2], w.shape[-2:]
-    outputs, pads = sliding.fit(tuple(spatial), window)
-    groups = channels // depth
-    require(
-        y.shape == (batch, *outputs, count) and groups and channels % depth == 0 and count % groups == 0,
-        f"{list(given.shape)} is not a convolution of {integers(input_sizes)}",
+def overlap_add(sliding: Sliding, window: Sizes, inputs: Sizes, cuts: Sizes, result: Array, part_at: Compute) -> Array:
+    """Add the images `part_at(tap)`, of the sizes `inputs`, each to the pixels of `result` that its tap meets."""
+    along_axes = zip(inputs, window, sliding.strides, sliding.dilations, cuts, result.shape[1:-1], strict=True)
+    pads = tuple(
+        [(cut, max((n - 1) * s + (taps - 1) * d + 1 - cut - size, 0)) for n, taps, s, d, cut, size in along_axes]
     )
-    result = np.zeros((batch, *(n + sum(pad) for n, pad in zip(spatial, pads, strict=True)), channels), y.dtype)
+    whole = _pad(result, pads)
+    for tap, part in _taps(sliding, whole, window, inputs):
+        part += part_at(tap)
+    return whole[(slice(None), *(slice(cut, cut + size) for cut, size in zip(cuts, result.shape[1:-1], strict=True)))]
+
+
+def _spread(sliding: Sliding, given: Array, filters: Array, shape: Sizes, cuts: Sizes) -> Array:
+    y, w, channels = widen(given), widen(filters), shape[-1]
+    depth, count = w.shape[-2:]
+    groups = channels // depth
     rows = y.reshape(-1, groups, count // groups).swapaxes(0, 1)
-    for tap, part in _taps(sliding, result, window, outputs):
+
+    def part_at(tap: Sizes) -> Any:
         if count == channels == groups:
-            part += y * w[tap]
-        else:
-            part += (rows @ w[tap].T.reshape(groups, -1, depth)).swapaxes(0, 1).reshape(part.shape)
-    inside = (slice(before, before + n) for n, (before, _) in zip(spatial, pads, strict=True))
-    return narrow(sliding.from_channels_last(result[(slice(None), *inside)]), given)
+            return y * w[tap]
+        return (rows @ w[tap].T.reshape(groups, -1, depth)).swapaxes(0, 1).reshape(*y.shape[:-1], channels)
+
+    return narrow(overlap_add(sliding, w.shape[:-2], y.shape[1:-1], cuts, np.zeros(shape, y.dtype), part_at), given)
+
+
+op("_TransposedConvolution")(transposed_convolution_from(_spread))
 
 
 def _convolution_variant(name: str, canonical: str, default_format: str, depthwise: bool = False) -> None:
@@ -169,24 +171,52 @@ def dilation_2d(*, strides: Sizes, rates: Sizes, padding: str) -> Compute:
     return compute
 
 
+def _fold(sliding: Sliding, x: Array, window: Sizes, combine: np.ufunc, neutral: Any) -> Array:
+    outputs, pads = sliding.fit(x.shape[1:-1], window)
+    result = filled((len(x), *outputs, x.shape[-1]), neutral, x.dtype)
+    for _, part in _taps(sliding, _pad(x, pads, neutral), window, outputs):
+        combine(result, part, out=result)
+    return result
+
+
 @op("_Pool")
-def pool(*, sliding: Sliding, window: Sizes, average: bool) -> Compute:
-    def fold(x: Array, combine: np.ufunc, neutral: Any) -> Array:
-        outputs, pads = sliding.fit(x.shape[1:-1], window)
-        result = filled((len(x), *outputs, x.shape[-1]), neutral, x.dtype)
-        for _, part in _taps(sliding, _pad(x, pads, neutral), window, outputs):
-            combine(result, part, out=result)
-        return result
+def pool(*, sliding: Sliding, window: Sizes, average: bool, divisor: str = "inside") -> Compute:
+    """An average divides by the count of a window's pixels "inside" the image, or the "padded" one, or by "one"."""
+    check_choice("divisor", divisor, ("inside", "padded", "one"))
 
     def compute(given: Array) -> Array:
         x = widen(sliding.to_channels_last(given))
-        if average:  # padding does not count towards the mean
-            result = fold(x, np.add, 0) / fold(np.ones((1, *x.shape[1:-1], 1), x.dtype), np.add, 0)
-        else:  # as in TensorFlow, NaN is passed over, and no result is below the lowest finite value
-            result = fold(x, np.fmax, limits(given.dtype).min)
+        if not average:  # as in TensorFlow, NaN is passed over, and no result is below the lowest finite value
+            result = _fold(sliding, x, window, np.fmax, limits(given.dtype).min)
+        else:
+            result = _fold(sliding, x, window, np.add, 0)
+            if divisor != "one":
+                result = result / _counts(sliding, x.shape[1:-1], window, divisor == "padded").astype(x.dtype)
         return narrow(sliding.from_channels_last(result), given)
 
     return compute
+
+
+def _counts(sliding: Sliding, sizes: Sizes, window: Sizes, counts_padding: bool) -> Array:
+    """Return how many pixels each window covers. One that covers none has a mean of 0."""
+    outputs, pads = sliding.fit(sizes, window)
+    counts, counted = np.ones((), np.int64), sliding.counted_pads(pads) if counts_padding else ((0, 0),) * len(pads)
+    for axis, (before, after) in enumerate(counted):
+        starts = np.arange(outputs[axis]) * sliding.strides[axis] - pads[axis][0]
+        first, end = (-((starts - edge) // sliding.dilations[axis]) for edge in (-before, sizes[axis] + after))
+        counts = counts[..., None] * (end.clip(0, window[axis]) - first.clip(0, window[axis]))
+    return counts.clip(1)[..., None]
+
+
+def max_with_pixels(sliding: Sliding, x: Array, window: Sizes, dtype: Any = np.int64) -> tuple[Array, Array]:
+    """Max-pool channels-last images. Also return the number of the pixel at which each maximum is first met."""
+    outputs, pads = sliding.fit(x.shape[1:-1], window)
+    best = np.zeros((len(x), *outputs, x.shape[-1]), x.dtype)
+    pixels = filled(best.shape, -1, np.dtype(dtype))
+    for _, part, inside in _taps_inside(sliding, x, window, outputs, pads):
+        better = (inside >= 0) & ((part > best) | (pixels < 0))
+        best, pixels = np.where(better, part, best), np.where(better, inside, pixels)
+    return best, pixels
 
 
 def _pooling(average: bool, ksize: Sizes, strides: Sizes, padding: str, data_format: str, pads: Sizes = ()) -> Compute:
@@ -233,12 +263,7 @@ def max_pool_with_argmax(
 
     def compute(x: Array) -> tuple[Array, Array]:
         batch, height, width, channels = sliding.to_channels_last(x).shape
-        outputs, pads = sliding.fit((height, width), window)
-        best = np.zeros((batch, *outputs, channels), x.dtype)
-        pixels = filled(best.shape, -1, np.dtype(Targmax))
-        for _, part, inside in _taps_inside(sliding, x, window, outputs, pads):
-            better = (inside >= 0) & ((part > best) | (pixels < 0))
-            best, pixels = np.where(better, part, best), np.where(better, inside, pixels)
+        best, pixels = max_with_pixels(sliding, x, window, Targmax)
         if include_batch_in_index:
             pixels += np.arange(batch).reshape(-1, 1, 1, 1) * (height * width)
         return best, (pixels * channels + np.arange(channels)).astype(Targmax, copy=False)

@@ -220,12 +220,16 @@ def _convolution(attrs: Attrs, x: Operand, filters: Operand) -> Numbers:
 @_rule("_TransposedConvolution")
 def _transposed_convolution(attrs: Attrs, sizes: Operand, filters: Operand, x: Operand) -> Numbers:
     sliding = attrs["sliding"]
+    if extra := attrs.get("output_padding"):
+        (batch, spatial, _), (*window, depth, _) = _image(sliding, x), filters.shape
+        spatial, _ = sliding.spread(spatial, window, extra, tuple(sizes.elements))
+        return _laid_out(sliding, batch, spatial, depth * attrs.get("groups", 1))
     if len(sizes.elements) > sliding.rank:
         return sizes.elements
     return _laid_out(sliding, _image(sliding, x)[0], sizes.elements, filters.shape[-2])
 
 
-@_rule("_Pool")
+@_rule("_Pool onnx.MaxPoolIndices")
 def _pool(attrs: Attrs, x: Operand) -> Numbers:
     sliding = attrs["sliding"]
     batch, spatial, channels = _image(sliding, x)

@@ -72,6 +72,7 @@ def _window(node: Node, constants: Mapping[Ref, Array], dtypes: Dtypes) -> Sizes
     sliding = node.attrs["sliding"]
     has_usual_pads = sliding.pads in (None, _NO_PADS, _same_pads(filters.shape[:2]))
     is_usual = sliding.dilations == _EVERY_PIXEL and has_usual_pads and not sliding.channels_first
+    is_usual = is_usual and not sliding.extra_pad_first
     return filters.shape[:2] if is_usual else None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
-from mmrt.compiler._codegen import PANEL, Value, apply, convolve, stored_filters, window, winograd
+from mmrt.compiler._codegen import PANEL, Value, apply, convolve, expect, stored_filters, window, winograd
 from mmrt.ops.registry import Compute
 from mmrt.ops.windows import Pads, Sizes, Sliding, convolution_from
 
@@ -93,7 +93,9 @@ def _pool_images(kind: str, x: Value, taps: Sizes, strides: Sizes, pads: Pads, o
     return window(kind, source, None, taps, strides, (1, 1), pads, outputs, source is not x)
 
 
-def pool(*, sliding: Sliding, window: Sizes, average: bool) -> Compute:
+def pool(*, sliding: Sliding, window: Sizes, average: bool, divisor: str = "inside") -> Compute:
+    expect(sliding.rank in (2, 3) and max(sliding.dilations) == 1 and divisor == "inside")
+
     def lower(given: Value) -> Value:
         x = sliding.to_channels_last(given)
         outputs, pads = sliding.fit(x.shape[1:-1], window)

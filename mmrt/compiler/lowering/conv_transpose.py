@@ -7,10 +7,8 @@ from typing import Any
 
 from mmrt.compiler._codegen import Value, apply, expect, stored_filters
 from mmrt.compiler.lowering.conv import FILLER, convolution
-from mmrt.dtypes import Array
-from mmrt.ops.common import integers, padded
-from mmrt.ops.registry import Compute
-from mmrt.ops.windows import Sizes, Sliding
+from mmrt.ops.common import padded
+from mmrt.ops.windows import Sizes, Sliding, transposed_convolution_from
 
 
 def phases_key(strides: Sizes) -> str:
@@ -33,26 +31,21 @@ def by_phase(filters: Any, strides: Sizes) -> Any:
     return flipped.transpose((*taps, depth, *phases, count)).reshape(shape)
 
 
-def transposed(*, sliding: Sliding, depthwise: bool = False) -> Compute:
-    rank, strides = sliding.rank, sliding.strides
-    expect(set(sliding.dilations) == {1} and not depthwise)
+def _spread(sliding: Sliding, x: Value, w: Value, shape: Sizes, cuts: Sizes) -> Value:
+    rank, strides, (batch, *spatial, count) = sliding.rank, sliding.strides, shape
+    expect(set(sliding.dilations) == {1} and count == w.shape[-2])
+    has_filler = any(taps % stride for taps, stride in zip(w.shape, strides, strict=False))
+    filters = stored_filters(w, phases_key(strides), phases_shape(w.shape, strides))
+    filters = filters or by_phase(apply("add", w, 0.0) if has_filler else w, strides)
+    border = tuple((taps - 1, taps - 1) for taps in filters.shape[:-2])
+    y = convolution(Sliding((1,) * rank, (1,) * rank, border), x, filters, False, has_filler)
+    interleaved = 0, *(axis for i in range(1, rank + 1) for axis in (i, rank + i)), 2 * rank + 1
+    reach = [n * stride for n, stride in zip(y.shape[1:], strides, strict=False)]
+    y = y.reshape((*y.shape[:-1], *strides, count)).transpose(interleaved).reshape((batch, *reach, count))
+    kept = [slice(cut, cut + size) for cut, size in zip(cuts, spatial, strict=True)]
+    short = [max(part.stop - n, 0) for part, n in zip(kept, reach, strict=True)]
+    y = y.padded([(0, n) for n in (0, *short, 0)]) if any(short) else y
+    return y[(slice(None), *kept)]
 
-    def lower(sizes: Array, w: Value, given: Value) -> Value:
-        x = sliding.to_channels_last(given)
-        batch, *spatial, count = sliding.image_shape(integers(sizes), x.shape[0], w.shape[-2])
-        inputs, pads = sliding.fit(tuple(spatial), w.shape[:-2])
-        expect(x.shape == (batch, *inputs, w.shape[-1]) and count == w.shape[-2])
-        has_filler = any(taps % stride for taps, stride in zip(w.shape, strides, strict=False))
-        filters = stored_filters(w, phases_key(strides), phases_shape(w.shape, strides))
-        filters = filters or by_phase(apply("add", w, 0.0) if has_filler else w, strides)
-        border = tuple((taps - 1, taps - 1) for taps in filters.shape[:-2])
-        y = convolution(Sliding((1,) * rank, (1,) * rank, border), x, filters, False, has_filler)
-        interleaved = 0, *(axis for i in range(1, rank + 1) for axis in (i, rank + i)), 2 * rank + 1
-        reach = [n * stride for n, stride in zip(y.shape[1:], strides, strict=False)]
-        y = y.reshape((*y.shape[:-1], *strides, count)).transpose(interleaved).reshape((batch, *reach, count))
-        kept = [slice(before, before + size) for (before, _), size in zip(pads, spatial, strict=True)]
-        short = [max(part.stop - n, 0) for part, n in zip(kept, reach, strict=True)]
-        y = y.padded([(0, n) for n in (0, *short, 0)]) if any(short) else y
-        return sliding.from_channels_last(y[(slice(None), *kept)])  # type: ignore[no-any-return]
 
-    return lower
+transposed = transposed_convolution_from(_spread)
