@@ -98,9 +98,18 @@ cdef object hand_over(PyObject* held):
     cdef bint alone = references(held) == 1
     result = <object>held
     if not cnp.PyArray_CheckExact(result):
+        if hasattr(result, "fetched"):
+            return hand_over_contents(result.fetched())
         if not hasattr(result, "__array__"):
             raise InvalidArgumentError(f"a {type(result).__name__} cannot be fetched, as it is not an array")
         result, alone = np.asarray(result), False
     if (<cnp.ndarray>result).ndim == 0:
         return result[()]
     return result if alone and is_unshared(result) else result.copy()
+
+
+cdef object hand_over_contents(contents):
+    """Hand over what a sequence or an optional holds. Its container still refers to each array, so that is copied."""
+    if type(contents) is list:
+        return [hand_over_contents(item) for item in contents]
+    return None if contents is None else hand_over(<PyObject*>contents)

@@ -6,7 +6,10 @@ from mmrt.graph.node import Node, Ref
 
 
 class Function(NamedTuple):
-    """Inside a function, a tensor is an argument, as `(name, 0)`, or a node's output, as `("node:output", index)`."""
+    """Inside a function, a tensor is an argument, as `(name, 0)`, or a node's output.
+
+    That is `(node, port)` as anywhere else, or as TensorFlow names it, `("node:output", index)`.
+    """
 
     arguments: tuple[str, ...]
     nodes: dict[str, Node]

@@ -22,11 +22,27 @@ class Variant:
     dtype = np.dtype(object)
 
 
+class Fed(Variant):
+    """What a user fed for a sequence or an optional, until the graph has checked it."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def fetched(self) -> Any:
+        return self.value
+
+
 class Optional(Variant):
     __slots__ = ("values",)
 
     def __init__(self, values: tuple[Array, ...] | None) -> None:
         self.values = values
+
+    def fetched(self) -> Any:
+        """Return what a user gets for it, but for copies: None, its one value, or a list of several."""
+        return None if self.values is None else self.values[0] if len(self.values) == 1 else list(self.values)
 
 
 class Box(Variant):
@@ -97,6 +113,9 @@ class TensorList(Variant):
         elif isinstance(self._items, np.ndarray):
             self._items = rows_of(self._items)
         return self._items
+
+    def fetched(self) -> list[Any]:
+        return self.items()
 
     def _rebuild(self) -> list[Array | None]:
         version, replaced = self, dict[int, Array | None]()

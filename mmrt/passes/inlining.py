@@ -133,6 +133,8 @@ class _Inliner:
         asked: dict[str, dict[str, int]] = {}  # of ops that are not built in, the outputs that are read
 
         def resolve(ref: Ref) -> Ref:
+            if ref[0] in function.nodes:
+                return prefix + ref[0], ref[1]
             owner, _, output = ref[0].partition(":")
             if owner in arguments:
                 return entry.name, arguments[owner]

@@ -192,6 +192,10 @@ def _with_nones(arrange: Arrange, silent: list[bool], results: Iterator[Any]) ->
 
 def _feed(name: str, declared: tuple[dtypes.DType | None, tuple[int, ...] | None]) -> Feed:
     kind, sizes = declared
+    if kind is dtypes.BY_NAME["variant"]:
+        from mmrt.ops.variants import Fed
+
+        return Feed(None, None, Fed)
     dtype = kind.numpy if kind and (kind.itemsize or kind is dtypes.STRING) else None
 
     def convert(value: Any) -> dtypes.Array:

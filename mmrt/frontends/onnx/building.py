@@ -50,6 +50,15 @@ class Value:
         """The sizes of a weight or of an input. Of any other tensor, they are all -1, which is unknown."""
         return builder().shape_of(self.ref)
 
+    @property
+    def node_dtype(self) -> DType:
+        """The dtype that nodes see, to which a container is a variant."""
+        return dtypes.BY_NAME["variant"] if self.containers else self.dtype
+
+    @property
+    def type_name(self) -> str:
+        return " of ".join((*self.containers, self.dtype.name))
+
     def like(self, other: Value | float) -> Value:
         return other if isinstance(other, Value) else constant(other, self.dtype)
 
@@ -101,6 +110,15 @@ class Builder:
         finally:
             self._author, self._written_as = before
 
+    @contextmanager
+    def in_new_body(self) -> Iterator[dict[str, Node]]:
+        """Gather the nodes that are added meanwhile apart, for a branch or a loop."""
+        outer, self.body = self.body, {}
+        try:
+            yield self.body
+        finally:
+            self.body = outer
+
     def add(self, op: str, inputs: tuple[Ref, ...], attrs: dict[str, Any], is_built_in: bool = True) -> Node:
         within(len(self.nodes) + 1, MAX_NODES, "its nodes and functions expand", "nodes")
         name = f"{self._author}#{len(self.nodes)}" if is_built_in or self._author in self.nodes else self._author
@@ -124,7 +142,7 @@ class Builder:
 
     def declare(self, value: Value) -> Value:
         """Record the dtype of a tensor whose op does not tell it, for the sake of the nodes that read it."""
-        self._dtypes.declare(value.ref, dtypes.BY_NAME["variant"] if value.containers else value.dtype)
+        self._dtypes.declare(value.ref, value.node_dtype)
         return value
 
     def may_be_any(self, ref: Ref, shape: Shape | None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,9 +35,12 @@ def translate_model(model: Model) -> Values:
     message, values = model.message, dict[str, Value]()
     functions = {(_domain(each), each.name, each.overload): each for each in message.functions}
     scope = Scope(_Whole(model, functions), values, _opsets(message))
+    placeholders = {}
     for given in model.required_inputs():
         with _working_on(f"its input {given.name!r}"), builder().on_behalf_of(given.name, "Input"):
-            scope.define(given.name, _placeholder(declared_by(given.type)))
+            declared = declared_by(given.type)
+            fed = placeholders[given.name] = _placeholder(declared)
+            scope.define(given.name, _container_from(fed, declared) if declared.containers else fed)
     if message.ir_version >= _OVERRIDES_FROM:
         defaults = dict(initialisers(message.graph))
         for given in message.graph.input:
@@ -47,13 +50,21 @@ def translate_model(model: Model) -> Values:
                         given.name, _with_default(declared_by(given.type), scope.constant(defaults[given.name]))
                     )
     scope.translate_graph(message.graph)
-    return values
+    return values | placeholders
 
 
 def _placeholder(declared: Declared) -> Value:
+    """An optional input that is not fed is absent."""
     dtype, shape = (dtypes.BY_NAME["variant"], None) if declared.containers else (declared.dtype, declared.shape)
-    node = builder().add("Placeholder", (), {"dtype": dtype, "shape": shape}, is_built_in=False)
+    default = (emit("OptionalNone").ref,) if declared.containers[:1] == ("optional",) else ()
+    op = "PlaceholderWithDefault" if default else "Placeholder"
+    node = builder().add(op, default, {"dtype": dtype, "shape": shape}, is_built_in=False)
     return Value((node.name, 0), declared.dtype, declared.containers)
+
+
+def _container_from(fed: Value, declared: Declared) -> Value:
+    made = emit("onnx.FromPython", fed, containers=declared.containers, element_dtype=declared.dtype)
+    return replace(fed, ref=made.ref)
 
 
 def _with_default(declared: Declared, default: Value) -> Value:
@@ -111,6 +122,18 @@ class Subgraph:
             raise InvalidArgumentError(f"its graph takes {len(names)} inputs, but is given {len(inputs)}")
         values = ChainMap(dict(zip(names, inputs, strict=True)), self.scope.values)
         return self.scope.deeper(values=values).translate_graph(self.message)
+
+    def declared_inputs(self) -> list[Declared | None]:
+        return [*map(_if_declared, self.message.input)]
+
+    def declared_outputs(self) -> list[Declared | None]:
+        return [*map(_if_declared, self.message.output)]
+
+
+def _if_declared(described: Message) -> Declared | None:
+    with suppress(InvalidArgumentError):
+        return declared_by(described.type)
+    return None
 
 
 @dataclass
