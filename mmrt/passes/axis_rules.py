@@ -6,20 +6,23 @@ adapts the other inputs and the attributes, and returns the order of the results
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from mmrt import dtypes
 from mmrt.dtypes import Array
 from mmrt.graph.node import Node, Ref
-from mmrt.ops.common import axis_of, integers
+from mmrt.ops.common import axis_of, integers, reduction_axes
 from mmrt.passes.shapes import is_elementwise
-from mmrt.passes.sizes import Numbers, product
+from mmrt.passes.sizes import Numbers, is_known, reshape_target
 
 Order = tuple[int, ...]  # for each axis of a tensor as it is held, the axis that it is in the source graph
 
 NO_ATTRS: Mapping[str, Any] = {}
+_AS_INT64 = {"out_type": dtypes.BY_NAME["int64"]}
 # The ops whose kernels want their input channels-last, and leave their result so.
 IMAGE_OPS = frozenset(
     """_Convolution _TransposedConvolution _Pool ResizeBilinear ResizeNearestNeighbor ResizeBicubic
@@ -61,6 +64,12 @@ class Rewrite(ABC):
         renumbered = [self.order.index(axis) for axis in axes]
         self.inputs[position] = self.constant(renumbered if given.ndim else renumbered[0])
         return axes
+
+    def renumber_attribute(self, key: str) -> int:
+        """As `renumber`, for an attribute that names one axis, by default the first."""
+        axis = axis_of(self.attrs.get(key, 0), len(self.order))
+        self.attrs[key] = self.order.index(axis)
+        return axis
 
     def reorder(self, position: int, order: Order) -> None:
         """Adapt an input that has an entry for each axis."""
@@ -165,17 +174,35 @@ def _gather(new: Rewrite) -> Order:
     return _replaced(new.order, axis, len(new.sizes(new.inputs[1])))
 
 
+def _onnx_gather(new: Rewrite) -> Order:
+    return _replaced(new.order, new.renumber_attribute("axis"), len(new.sizes(new.inputs[1])))
+
+
+def _onnx_split(new: Rewrite) -> Order:
+    new.renumber_attribute("axis")
+    return new.order
+
+
+def _listing_axes(position: int, counted: Callable[[Rewrite], int]) -> Callable[[Rewrite], Order]:
+    """For an op to which no axes mean the first few."""
+
+    def apply(new: Rewrite) -> Order:
+        if not new.renumber(position):
+            new.inputs[position] = new.constant([new.order.index(axis) for axis in range(counted(new))])
+        return new.order
+
+    return apply
+
+
 def _unpack(new: Rewrite) -> Order:
-    axis = axis_of(new.attrs.get("axis", 0), len(new.order))
-    new.attrs["axis"] = new.order.index(axis)
-    return _without(new.order, [axis])
+    return _without(new.order, [new.renumber_attribute("axis")])
 
 
 def _squeeze(new: Rewrite) -> Order:
     sizes = new.sizes(new.node.inputs[0])
-    named = new.attrs.get("squeeze_dims") or [axis for axis, size in enumerate(sizes) if int(size) == 1]
-    axes = [axis_of(axis, len(sizes)) for axis in named]
-    new.attrs["squeeze_dims"] = tuple(map(new.order.index, axes))
+    named = new.attrs.get("squeeze_dims") if new.op == "Squeeze" else integers(new.value(1))
+    axes = [axis_of(axis, len(sizes)) for axis in named or ()] or [at for at, n in enumerate(sizes) if int(n) == 1]
+    new.op, new.inputs, new.attrs = "Squeeze", new.inputs[:1], {"squeeze_dims": tuple(map(new.order.index, axes))}
     return _without(new.order, axes)
 
 
@@ -191,6 +218,15 @@ def _new_axis(order: Order, given: int) -> tuple[int, Order]:
 def _expand_dims(new: Rewrite) -> Order:
     at, order = _new_axis(new.order, *integers(new.value(1)))
     new.inputs[1] = new.constant(at)
+    return order
+
+
+def _unsqueeze(new: Rewrite) -> Order:
+    order, given = new.order, new.value(1)
+    axes = reduction_axes(given, len(order) + given.size)
+    for axis in axes:
+        _, order = _new_axis(order, axis)
+    new.inputs[1] = new.constant([order.index(axis) for axis in axes])
     return order
 
 
@@ -235,19 +271,17 @@ def _regrouped(before: Numbers, after: Numbers) -> list[tuple[list[int], list[in
     """Return the smallest runs of axes that a reshape turns into each other. No axis of size 1 is in any."""
     old, new = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (before, after))
     old_sizes, new_sizes = [before[axis] for axis in old], [after[axis] for axis in new]
-    heads = {product(new_sizes[:j]): j for j in range(1, len(new))}
-    tails = {product(new_sizes[j:]): j for j in range(1, len(new))}
     cuts = [(0, 0)]
     for i in range(1, len(old)):
-        j = heads.get(product(old_sizes[:i])) or tails.get(product(old_sizes[i:]))
-        if j and j > cuts[-1][1]:
-            cuts.append((i, j))
+        head, tail = math.prod(old_sizes[:i]), math.prod(old_sizes[i:])
+        later = range(cuts[-1][1] + 1, len(new))
+        cuts += [(i, j) for j in later if head == math.prod(new_sizes[:j]) or tail == math.prod(new_sizes[j:])][:1]
     return [(old[i:k], new[j:m]) for (i, j), (k, m) in pairwise([*cuts, (len(old), len(new))])]
 
 
 def _reshape(new: Rewrite) -> Order:
     """Reshape each run of axes where it is held. A run that is held apart, as in a channel shuffle, is gathered."""
-    before, after = new.sizes(new.node.inputs[0]), new.sizes((new.node.name, 0))
+    before, after, data = new.sizes(new.node.inputs[0]), new.sizes((new.node.name, 0)), new.inputs[0]
     runs = _regrouped(before, after)
     _expect(0 not in (*before, *after) and all(old and made for old, made in runs))
     runs.sort(key=lambda run: min(map(new.order.index, run[0])))
@@ -262,8 +296,27 @@ def _reshape(new: Rewrite) -> Order:
         if axis not in order:
             follower = order.index(axis + 1) if axis + 1 in order else len(order) - (not was_plain)
             order.insert(0 if axis == 0 else follower, axis)
-    new.reorder(1, tuple(order))
+    _ask_for(new, data, after, tuple(order))
     return tuple(order)
+
+
+def _ask_for(new: Rewrite, data: Ref, sizes: Numbers, order: Order) -> None:
+    """Make a reshape give `sizes` in `order`. Those that are unknown are read from the input, or from the old node."""
+    given, target = new.sizes(new.node.inputs[0]), [sizes[axis] for axis in order]
+    if math.prod(given) == math.prod(sizes) and (constant := reshape_target((), target)) is not None:
+        wanted = new.constant(constant)
+    elif new.op == "Reshape":
+        _expect(new.sizes(new.inputs[1])[0] == len(order))
+        wanted = new.picked(new.inputs[1], order)
+    else:
+        lacking = [size for size in target if not is_known(size) and size not in given]
+        _expect(not lacking or (len(lacking) == 1 and math.prod(given) == math.prod(sizes)))
+        held = [given[axis] for axis in new.order]
+        numbers = new.constant([size if is_known(size) else -1 for size in target])
+        shape = new.derived("Shape", data, attrs=_AS_INT64)
+        places = [held.index(size) if size in held else len(held) + at for at, size in enumerate(target)]
+        wanted = new.picked(new.derived("ConcatV2", shape, numbers, new.constant(0)), places)
+    new.op, new.inputs, new.attrs = "Reshape", [new.inputs[0], wanted], {}
 
 
 _ALL = slice(None)
@@ -284,15 +337,20 @@ _TABLE = {
     "SplitV": Rule(_naming_axes(2), is_free=True),
     "Roll": Rule(_naming_axes(2)),
     "Cumsum Cumprod ReverseV2": Rule(_naming_axes(1)),
-    "Pad PadV2 MirrorPad Tile BroadcastTo": Rule(_with_entry_per_axis(1)),
+    "Pad PadV2 MirrorPad Tile BroadcastTo onnx.Expand": Rule(_with_entry_per_axis(1)),
     "Slice": Rule(_with_entry_per_axis(1, 2), is_free=True),
     "StridedSlice": Rule(_strided_slice, is_free=True),
     "GatherV2": Rule(_gather),
     "Pack": Rule(_pack, _ALL),
     "Unpack": Rule(_unpack, is_free=True),
-    "Squeeze": Rule(_squeeze, is_free=True),
+    "onnx.Gather": Rule(_onnx_gather),
+    "onnx.Split": Rule(_onnx_split, is_free=True),
+    "onnx.Slice": Rule(_listing_axes(3, lambda new: new.sizes(new.inputs[1])[0]), is_free=True),
+    "onnx.Pad": Rule(_listing_axes(2, lambda new: len(new.order))),
+    "onnx.Unsqueeze": Rule(_unsqueeze, is_free=True),
+    "Squeeze onnx.Squeeze": Rule(_squeeze, is_free=True),
     "ExpandDims": Rule(_expand_dims, is_free=True),
-    "Reshape": Rule(_reshape, is_free=True),
+    "Reshape onnx.Reshape onnx.Flatten": Rule(_reshape, is_free=True),
     "Shape": Rule(_shape, is_free=True),
     "Size Rank": Rule(lambda new: (), is_free=True),
 }

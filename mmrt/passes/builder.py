@@ -23,7 +23,9 @@ import numpy as np
 from mmrt.dtypes import Array
 from mmrt.graph.node import Node, Ref
 from mmrt.ops import registry
+from mmrt.passes.canonicalise import canonical
 from mmrt.passes.inference import Dtypes
+from mmrt.passes.shapes import Shapes
 
 Deps = frozenset[str]
 
@@ -41,7 +43,7 @@ class GraphBuilder:
         self.aliases: dict[Ref, Ref] = {}  # from a tensor of the source graph to the one that took its place
         self.deps: dict[Ref | str, Deps] = {}  # by tensor where a node's outputs differ, and else by node
         self.predicates = {NEVER}
-        self.dtypes = Dtypes(self.nodes, self.constants)
+        self.dtypes, self.shapes = Dtypes(self.nodes, self.constants), Shapes(self.nodes, self.constants)
 
     def resolve(self, ref: Ref) -> Ref:
         return self.aliases.get(ref, ref)
@@ -66,10 +68,16 @@ class GraphBuilder:
         """Add a node, and return its first output. From now on it stands for the effects among `deps`."""
         inputs, predicates = tuple(inputs), deps & self.predicates
         controls = sorted(predicates | (deps - {producer for producer, _ in inputs}))
-        self.nodes[name] = Node(name, op, inputs, attrs, tuple(controls))
+        self.nodes[name] = canonical(Node(name, op, inputs, attrs, tuple(controls)), self.constants)
+        self.shapes.add(self.nodes[name])
         is_effect = effect or len(predicates) < len(deps)
         self.deps[name] = predicates | {name} if is_effect else predicates
         return name, 0
+
+    def rewrite(self, name: str, op: str, inputs: Iterable[Ref], attrs: Mapping[str, Any]) -> None:
+        """Let a node give the same results in another way. It must not follow an effect."""
+        self.nodes[name] = Node(name, op, tuple(inputs), attrs, self.nodes[name].controls)
+        self.shapes.add(self.nodes[name])
 
     def forward(self, name: str, refs: Iterable[Ref], deps: Deps) -> None:
         """Let `refs` stand for the outputs of the node `name`, which is dropped."""

@@ -22,12 +22,10 @@ VARIANTS = frozenset(
 )
 
 
-def canonicalise(nodes: Mapping[str, Node], constants: Mapping[Ref, Array]) -> dict[str, Node]:
-    """Return `nodes` with a canonical node, of the same name, in place of each variant."""
-    return {name: _canonical(node, constants) if node.op in VARIANTS else node for name, node in nodes.items()}
-
-
-def _canonical(node: Node, constants: Mapping[Ref, Array]) -> Node:
+def canonical(node: Node, constants: Mapping[Ref, Array]) -> Node:
+    """Return the canonical node, of the same name, if `node` is a variant."""
+    if node.op not in VARIANTS:
+        return node
     with suppress(Error, TypeError, ValueError, LookupError):
         kernel, inputs = registry.create_kernel(node), node.inputs
         if node.op == "MaxPoolV2" and all(ref in constants for ref in inputs[1:]):

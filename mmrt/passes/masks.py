@@ -24,7 +24,7 @@ class Masks:
         self.made: dict[tuple[Ref, Deps], Ref] = {}
 
     def add_select(self, node: Node, deps: Deps) -> bool:
-        """Add `node` to the builder, if it is a Select of float32."""
+        """Put a node that reads a mask in the place of `node`, if that is a Select of float32."""
         if node.op not in ("Select", "SelectV2") or not node.inputs or not self.builder.dtypes.is_float32(node):
             return False
         condition, *sides = node.inputs
@@ -50,6 +50,8 @@ class Masks:
             if not node.attrs.get("incompatible_shape_error", True):
                 return False
             op, attrs = "_Mask", {**_FLOAT, "test": node.op}
+        elif node.op == "IsNan" and self.builder.dtypes.is_float32(node):
+            op, attrs, inputs = "_Mask", {**_FLOAT, "test": "NotEqual"}, inputs * 2
         elif node.op in _LOGIC:
             op, attrs, inputs = _LOGIC[node.op], dict(_FLOAT), [self.mask(ref, deps, depth) for ref in inputs]
         elif inputs and registry.view_inputs(node.op) == slice(1) and node.op not in _NOT_MIRRORED:

@@ -13,12 +13,11 @@ from mmrt.graph.node import PASS_THROUGH, TARGET, WRITTEN_AS, Node, Ref, Shape, 
 from mmrt.limits import MAX_BRANCH_DEPTH, MAX_TENSORS, within
 from mmrt.ops import registry
 from mmrt.passes.builder import NEVER, NO_DEPS, Deps, GraphBuilder
-from mmrt.passes.canonicalise import canonicalise
 from mmrt.passes.control_flow import ControlFlow
 from mmrt.passes.folding import Folding, Keep, constant_ref
 from mmrt.passes.inference import Dtypes, infer_types
 from mmrt.passes.masks import Masks
-from mmrt.passes.shapes import Shapes
+from mmrt.passes.simplifying import Simplifier
 from mmrt.passes.splitting import split
 from mmrt.passes.subsampling import subsample
 from mmrt.passes.transposes import sink_transposes
@@ -69,6 +68,7 @@ class Passes:
         self.folding = Folding(self.builder, keep, self.earlier.constants)
         self.flow = ControlFlow(self.builder, source, self.folding.enabled)
         self.masks = Masks(self.builder, self.folding)
+        self.simplifier = Simplifier(self.builder, self.folding)
         self.variables = Variables(self.builder, written)
 
     def prepare(
@@ -163,14 +163,15 @@ class Passes:
         self.flow.merge(node, inputs, deps)
 
     def visit_op(self, node: Node, deps: Deps) -> None:
-        if (node.op not in PLACEHOLDERS and self.folding.fold(node, deps)) or self.masks.add_select(node, deps):
+        if node.op not in PLACEHOLDERS and self.folding.fold(node, deps):
             return
+        node = self.simplifier.sharing_constants(node)
         definition = registry.find(node.op)
         effect = (definition is None or not definition.pure) and node.op not in VARIABLES
         self.builder.add(node.name, node.op, node.inputs, node.attrs, deps, effect)
         if node.op in PLACEHOLDERS:  # once it is fed, nothing before it runs
             self.builder.deps[node.name] &= self.builder.predicates
-        else:
+        elif not (self.simplifier.simplify(node.name, deps) or self.masks.add_select(node, deps)):
             split(self.builder, node, deps)
 
     def take_constant(self, node: Node, deps: Deps) -> bool:
@@ -209,8 +210,7 @@ class Passes:
             roots = [*placeholders, *(name for name, _ in results.values())]
             return {node.name: node for node in ordered(nodes, roots)}
 
-        nodes = canonicalise(pruned(builder.nodes), builder.constants)
-        nodes, moved = sink_transposes(nodes, results.values(), Shapes(nodes, builder.constants), self.folding)
+        nodes, moved = sink_transposes(pruned(builder.nodes), results.values(), builder.shapes, self.folding)
         results = {ref: moved[to] for ref, to in results.items()}
         nodes = subsample(pruned(nodes), builder.constants, results.values())
         used = {*results.values(), *(ref for node in nodes.values() for ref in node.inputs)}

@@ -9,6 +9,7 @@ A rule takes the attributes and an `Operand` for each input. It checks nothing: 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import zip_longest
@@ -25,12 +26,13 @@ from mmrt.ops.common import axis_of, einsum_labels
 from mmrt.ops.movement import slicing
 from mmrt.ops.onnx_movement import slices_by_axis, widths_by_axis
 from mmrt.ops.windows import Sliding
-from mmrt.passes.sizes import OPEN, Numbers, Symbol, is_known
+from mmrt.passes.sizes import LARGEST, OPEN, Numbers, Symbol, is_known
 
 Attrs = Mapping[str, Any]
 Rule = Callable[..., Numbers]
 
-_LARGEST = 1 << 62  # past which a size counts as unknown, or one that doubles at each node would grow without end
+FOLLOWED_DTYPES = ("bool", "int32", "int64")
+
 _MOST_ELEMENTS = 2 * MAX_RANK  # of a tensor that is followed: enough for the paddings of every axis
 # Other rules speak only of the first output.
 _OUTPUTS_ALIKE = frozenset(("Split", "SplitV", "Unpack", "onnx.Split", "TopKV2"))
@@ -44,7 +46,7 @@ class Operand:
     """What is known of a tensor. Asking for what is not raises LookupError."""
 
     def __init__(self, sizes: Numbers | None = None, elements: Numbers | None = None) -> None:
-        self.sizes, self._elements = sizes, elements
+        self.sizes, self.followed = sizes, elements
 
     @property
     def shape(self) -> list[Any]:
@@ -54,8 +56,8 @@ class Operand:
 
     @property
     def elements(self) -> list[Any]:
-        if self._elements is not None:
-            return list(self._elements)
+        if self.followed is not None:
+            return list(self.followed)
         if not math.prod(self.shape) <= _MOST_ELEMENTS:
             raise LookupError("its length is unknown, or too great to follow")
         return [OPEN] * math.prod(self.shape)
@@ -77,13 +79,15 @@ class Shapes:
 
     def add(self, node: Node) -> None:
         """Take in a node that has been added to the graph since."""
+        self._results.pop(node.name, None)
         with suppress(*_FAILURES):
             inputs = [*map(self._operand, live_sides(node, self._nodes) if node.op == "Merge" else node.inputs)]
             shape = _named(_bounded(_shape_rule(node.op)(node.attrs, *inputs), 0, MAX_RANK))
             self._results[node.name] = Operand(shape)
             if node.op in _ELEMENT_RULES and len(shape) <= 1 and math.prod(shape) <= _MOST_ELEMENTS:
                 elements = _ELEMENT_RULES[node.op](node.attrs, *inputs)
-                self._results[node.name] = Operand(shape, _bounded(elements, -_LARGEST, _MOST_ELEMENTS))
+                if len(elements) == math.prod(shape):
+                    self._results[node.name] = Operand(shape, _bounded(elements, -LARGEST, _MOST_ELEMENTS))
 
     def declare(self, name: str, shape: Shape | None) -> None:
         """Let a node's first output have this shape, whatever its rule says."""
@@ -98,10 +102,14 @@ class Shapes:
         """As `of`, with a Symbol for each size that is unknown."""
         return self._operand(ref).sizes
 
+    def elements(self, ref: Ref) -> Numbers | None:
+        """Return the elements of a short tensor of integers or bools, if anything is known of them."""
+        return self._operand(ref).followed
+
     def _operand(self, ref: Ref) -> Operand:
         if (array := self._constants.get(ref)) is not None:
-            is_followed = array.dtype.kind in "iu" and array.size <= _MOST_ELEMENTS
-            return Operand(array.shape, array.reshape(-1).tolist() if is_followed else None)
+            is_followed = array.dtype.name in FOLLOWED_DTYPES and array.size <= _MOST_ELEMENTS
+            return Operand(array.shape, [*map(int, array.reshape(-1).tolist())] if is_followed else None)
         name, port = ref
         has_rule = name in self._results and (port == 0 or self._nodes[name].op in _OUTPUTS_ALIKE)
         if has_rule and self._nodes[name].op == "SplitV":
@@ -127,7 +135,7 @@ def live_sides(merge: Node, nodes: Mapping[str, Node]) -> list[Ref]:
 def _bounded(numbers: Numbers, least: int, most: int) -> Numbers:
     if len(numbers) > most:
         raise ValueError("there are too many")
-    return [n if type(n) is Symbol or (is_known(n) and least <= n < _LARGEST) else OPEN for n in numbers]
+    return [n if type(n) is Symbol or (is_known(n) and least <= n < LARGEST) else OPEN for n in numbers]
 
 
 def _named(sizes: Numbers) -> Numbers:
@@ -158,7 +166,7 @@ def _broadcast_shapes(*shapes: Numbers) -> Numbers:
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
         others = {size for size in sizes if size != 1}
         known = [size for size in sizes if is_known(size) and size != 1]
-        result.append(known[0] if known else math.prod(others))
+        result.append(known[0] if known else math.prod(others) if len(others) <= 1 else OPEN)
     return result[::-1]
 
 
@@ -184,7 +192,8 @@ _rule("Select")(lambda attrs, condition, a, b: a.shape)
 
 @_rule("Placeholder PlaceholderV2 PlaceholderWithDefault")
 def _declared(attrs: Attrs, *default: Operand) -> Numbers:
-    return Operand(attrs["shape"] if isinstance(attrs["shape"], Shape) else None).shape
+    """Only a feed is checked against the shape, so a default may have another."""
+    return _merge(attrs, Operand(attrs["shape"] if isinstance(attrs["shape"], Shape) else None), *default)
 
 
 @_rule("Merge")
@@ -273,10 +282,14 @@ def _reduction(attrs: Attrs, x: Operand, axes: Operand) -> Numbers:
 
 _rule("Shape")(lambda attrs, x: [OPEN if x.sizes is None else len(x.sizes)])
 _rule("Size Rank")(lambda attrs, x: [])
-_rule("Range onnx.Range")(lambda attrs, start, limit, delta: [OPEN])
+_rule("Range onnx.Range")(lambda attrs, x, limit, step: limit.elements if _counts_up(x, limit, step) else [OPEN])
 _rule("Fill")(lambda attrs, sizes, value: sizes.elements)
 _rule("BroadcastTo")(lambda attrs, x, sizes: sizes.elements)
 _rule("Tile")(lambda attrs, x, counts: [size * count for size, count in zip(x.shape, counts.elements, strict=True)])
+
+
+def _counts_up(start: Operand, limit: Operand, step: Operand) -> bool:
+    return start.followed == [0] and step.followed == [1] and limit.followed is not None
 
 
 @_rule("Transpose ConjugateTranspose")
@@ -296,18 +309,23 @@ _rule("OneHot")(lambda attrs, x, depth, on, off: _with_axis(x.shape, attrs.get("
 
 @_rule("onnx.Reshape")
 def _reshape_copying(attrs: Attrs, x: Operand, sizes: Operand) -> Numbers:
-    """An unknown size might be a 0, so it is the result's only where it is the input's own anyway."""
+    """An unknown size might be a 0, so it is the result's only if it is the input's own, or divides its count."""
     own = [*(x.sizes or ()), *[OPEN] * len(sizes.elements)]
     pairs = zip(sizes.elements, own, strict=False)
-    resolved = [(size or kept) if is_known(size) else kept if size == kept else OPEN for size, kept in pairs]
+    total = OPEN if x.sizes is None else math.prod(x.sizes)
+    resolved = [(size or kept) if is_known(size) or _divides(size, total) else OPEN for size, kept in pairs]
     return _reshape(attrs, x, Operand(sizes.sizes, resolved))
+
+
+def _divides(size: Any, total: Any) -> bool:
+    return type(total) is Symbol and total // size is not OPEN
 
 
 @_rule("Reshape")
 def _reshape(attrs: Attrs, x: Operand, sizes: Operand) -> Numbers:
     shape = sizes.elements
     if -1 in shape:
-        others = -math.prod(shape)
+        others = math.prod(size for size in shape if size != -1)
         shape[shape.index(-1)] = math.prod(x.sizes) // others if x.sizes is not None and others else OPEN
     return shape
 
@@ -323,6 +341,13 @@ def _squeeze(attrs: Attrs, x: Operand) -> Numbers:
 _rule("onnx.Squeeze")(lambda attrs, x, axes: _squeeze({"squeeze_dims": [*map(int, axes.elements)]}, x))
 _rule("onnx.Flatten")(lambda attrs, x: [math.prod(x.shape[: attrs["axis"]]), math.prod(x.shape[attrs["axis"] :])])
 _rule("onnx.Expand")(lambda attrs, x, sizes: _broadcast_shapes(x.shape, sizes.elements))
+
+
+@_rule("onnx.SwapAxes")
+def _swap_axes(attrs: Attrs, x: Operand) -> Numbers:
+    shape, first, second = x.shape, attrs["first"], attrs["second"]
+    shape[first], shape[second] = shape[second], shape[first]
+    return shape
 
 
 @_rule("onnx.Unsqueeze")
@@ -459,17 +484,28 @@ def _batch_to_space(attrs: Attrs, x: Operand, blocks: Operand, crops: Operand) -
     return shape
 
 
-# The elements of results of rank 0 or 1. Only integers are ever known, so any other dtype's are all OPEN.
+# The elements of results of rank 0 or 1. Only integers and bools are ever known, so any other dtype's are all OPEN.
 
 _rule("Shape", _ELEMENT_RULES)(lambda attrs, x: x.shape)
+_rule("Size", _ELEMENT_RULES)(lambda attrs, x: [math.prod(x.shape)])
+_rule("Rank", _ELEMENT_RULES)(lambda attrs, x: [len(x.shape)])
+_rule("Prod", _ELEMENT_RULES)(lambda attrs, x, axes: [math.prod(_vector(x))] if axes.elements else x.elements)
 _rule("Pack", _ELEMENT_RULES)(lambda attrs, *parts: [part.elements[0] for part in parts])
 _rule("ConcatV2", _ELEMENT_RULES)(lambda attrs, *inputs: [each for part in inputs[:-1] for each in part.elements])
-
-
-_rule("Identity Reshape onnx.Reshape Squeeze onnx.Squeeze onnx.Unsqueeze", _ELEMENT_RULES)(
+_rule("Identity Reshape Squeeze ExpandDims onnx.Reshape onnx.Squeeze onnx.Unsqueeze", _ELEMENT_RULES)(
     lambda attrs, x, *others: x.elements
 )
-_rule("onnx.Gather", _ELEMENT_RULES)(lambda attrs, x, indices: [x.elements[index] for index in indices.elements])
+_rule("Cast", _ELEMENT_RULES)(lambda attrs, x: _vector(x if attrs["DstT"].name in ("int32", "int64") else Operand()))
+_rule("onnx.Gather", _ELEMENT_RULES)(lambda attrs, x, indices: [_vector(x)[index] for index in indices.elements])
+_rule("GatherV2", _ELEMENT_RULES)(
+    lambda attrs, x, indices, axis: [dict(enumerate(_vector(x)))[index] for index in indices.elements]
+)
+
+
+def _vector(x: Operand) -> list[Any]:
+    if len(x.shape) > 1:
+        raise LookupError("only the elements of a scalar or a vector are followed")
+    return x.elements
 
 
 @_rule("StridedSlice", _ELEMENT_RULES)
@@ -478,6 +514,31 @@ def _sliced_elements(attrs: Attrs, x: Operand, *bounds: Operand) -> Numbers:
     return list(elements[tuple(_index(attrs, *bounds))].flat)
 
 
-@_rule("Mul", _ELEMENT_RULES)
-def _multiplied_elements(attrs: Attrs, a: Operand, b: Operand) -> Numbers:
-    return list(np.array(a.elements, object) * np.array(b.elements, object))
+@_rule("onnx.Slice", _ELEMENT_RULES)
+def _elements_between(attrs: Attrs, x: Operand, *bounds: Operand) -> Numbers:
+    (part,) = slices_by_axis(1, *([*map(int, bound.elements)] for bound in bounds))
+    return x.elements[part] if part.step > 0 else Operand().elements
+
+
+def _of_each(function: Callable[..., Any]) -> Rule:
+    def rule(attrs: Attrs, *inputs: Operand) -> Numbers:
+        columns = [x.elements for x in inputs]
+        (length,) = {*map(len, columns)} - {1} or {1}
+        return [function(*(column[at % len(column)] for column in columns)) for at in range(length)]
+
+    return rule
+
+
+def _equal(a: Any, b: Any) -> Any:
+    """A Symbol is a size, so it is never negative."""
+    if a == b or (is_known(a) and is_known(b)):
+        return int(a == b)
+    return 0 if Symbol in (type(a), type(b)) and (a < 0 or b < 0) else OPEN
+
+
+_rule("Mul", _ELEMENT_RULES)(_of_each(operator.mul))
+_rule("Add AddV2", _ELEMENT_RULES)(_of_each(operator.add))
+_rule("Sub", _ELEMENT_RULES)(_of_each(operator.sub))
+_rule("Div FloorDiv", _ELEMENT_RULES)(_of_each(lambda a, b: a // b if b > 0 and not a < 0 else OPEN))
+_rule("Equal", _ELEMENT_RULES)(_of_each(_equal))
+_rule("SelectV2", _ELEMENT_RULES)(_of_each(lambda test, a, b: (a if test else b) if is_known(test) else OPEN))

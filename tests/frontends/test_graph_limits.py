@@ -68,9 +68,9 @@ def nested_loops(g, x, depth):
 
 
 def nested_branches(g, x, depth):
-    test = g.Less(x, 9.0)
-    for _ in range(depth):
-        x = g.Switch(x, g.LogicalAnd(test, test)) + ":1"
+    given = x
+    for level in range(depth):
+        x = g.Switch(x, g.Less(given, 9.0 + level)) + ":1"
     return x
 
 

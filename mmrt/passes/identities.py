@@ -1,0 +1,182 @@
+"""Rules that say what a node comes to: one of the tensors before it, or a simpler node.
+
+A rule changes no value, and drops a check only if the shapes prove that it passes. If it raises, the node is left.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mmrt import dtypes
+from mmrt.graph.node import Node, Ref
+from mmrt.ops.common import axis_of
+from mmrt.passes.builder import GraphBuilder
+from mmrt.passes.sizes import Numbers, reshape_target
+
+Simpler = Ref | Node | None
+Rule = Callable[[GraphBuilder, Node], Simpler]
+
+_RESHAPES = "Reshape Squeeze ExpandDims onnx.Reshape onnx.Flatten onnx.Squeeze onnx.Unsqueeze"
+
+_RULES: dict[str, Rule] = {}
+
+
+def simpler(builder: GraphBuilder, node: Node) -> Simpler:
+    """`node` is in the builder. Of a node that is returned, only the op, the inputs and the attributes count."""
+    return _RULES[node.op](builder, node) if node.op in _RULES else None
+
+
+def _rule(ops: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(ops.split(), rule))
+        return rule
+
+    return register
+
+
+def _sizes(builder: GraphBuilder, ref: Ref) -> Numbers:
+    if (sizes := builder.shapes.sizes(ref)) is None:
+        raise LookupError("its rank is unknown")
+    return list(sizes)
+
+
+def _if_same_shape(builder: GraphBuilder, node: Node, x: Ref) -> Ref | None:
+    return x if _sizes(builder, x) == _sizes(builder, (node.name, 0)) else None
+
+
+def _instead(node: Node, op: str, *inputs: Ref, **attrs: Any) -> Node:
+    return Node(node.name, op, inputs, attrs)
+
+
+@_rule(_RESHAPES)
+def _reshape(builder: GraphBuilder, node: Node) -> Simpler:
+    """Go back past an earlier reshape, and give the new shape as a constant, so that nothing has to compute it."""
+    x, sizes = node.inputs[0], _sizes(builder, (node.name, 0))
+    before = builder.nodes.get(x[0])
+    keeps_count = math.prod(_sizes(builder, x)) == math.prod(sizes)
+    if keeps_count and before and before.op in _RESHAPES.split():
+        earlier = builder.shapes.sizes(before.inputs[0])
+        if (
+            earlier is not None
+            and math.prod(earlier) == math.prod(sizes)
+            and reshape_target(earlier, sizes) is not None
+        ):
+            x = before.inputs[0]
+    if _if_same_shape(builder, node, x):
+        return x
+    if x == node.inputs[0] and all(ref in builder.constants for ref in node.inputs[1:]):
+        return None
+    asked = builder.shapes.elements(node.inputs[1]) if node.op.endswith("Reshape") else None
+    has_remainder = asked is not None and list(asked).count(-1) == 1
+    if not (keeps_count or has_remainder):
+        return None
+    target = reshape_target(_sizes(builder, x), sizes if keeps_count or asked is None else asked)
+    return None if target is None else _instead(node, "onnx.Reshape", x, builder.integers(target))
+
+
+def _fits_into(small: Numbers, sizes: Numbers) -> bool:
+    """Say whether broadcasting with a tensor of the sizes `small` cannot fail, or change `sizes`."""
+    return len(small) <= len(sizes) and all(n in (1, m) for n, m in zip(small[::-1], sizes[::-1], strict=False))
+
+
+_rule("BroadcastTo Tile")(lambda builder, node: _if_same_shape(builder, node, node.inputs[0]))
+
+
+@_rule("onnx.Expand")
+def _expand(builder: GraphBuilder, node: Node) -> Simpler:
+    x, wanted = node.inputs[0], builder.shapes.elements(node.inputs[1])
+    return x if wanted is not None and _fits_into(wanted, _sizes(builder, x)) else None
+
+
+@_rule("Pad PadV2 MirrorPad onnx.Pad")
+def _pad(builder: GraphBuilder, node: Node) -> Simpler:
+    return None if builder.constants[node.inputs[1]].any() else _if_same_shape(builder, node, node.inputs[0])
+
+
+@_rule("onnx.Slice")
+def _slice(builder: GraphBuilder, node: Node) -> Simpler:
+    is_forward = (builder.constants[node.inputs[4]] > 0).all()
+    return _if_same_shape(builder, node, node.inputs[0]) if is_forward else None
+
+
+@_rule("GatherV2 onnx.Gather")
+def _gather(builder: GraphBuilder, node: Node) -> Simpler:
+    """Floats at constant indices that are evenly spaced are a slice, which is only a view."""
+    x, indices = node.inputs[0], builder.constants[node.inputs[1]]
+    if builder.dtypes.of(x) is not dtypes.FLOAT32 or indices.ndim > 1 or node.attrs.get("batch_dims"):
+        return None
+    sizes = _sizes(builder, x)
+    axis = axis_of(node.attrs["axis"] if node.op == "onnx.Gather" else builder.constants[node.inputs[2]], len(sizes))
+    flat = indices.reshape(-1).astype(np.int64, casting="safe")
+    first, last, step = int(flat[0]), int(flat[-1]), int(flat[1] - flat[0]) if flat.size > 1 else 1
+    if indices.ndim:  # a slice would take indices past the end without a word
+        is_slice = first >= 0 and last < sizes[axis] and step > 0 and (np.diff(flat) == step).all()
+    else:
+        is_slice = (first >= 0 or node.op == "onnx.Gather") and not (first >= sizes[axis] or first < -sizes[axis])
+    if not is_slice:
+        return None
+    bounds = ([0] * axis + [first], [0] * axis + [last + 1], [1] * axis + [step])
+    whole = (1 << axis) - 1
+    masks = {"begin_mask": whole, "end_mask": whole, "shrink_axis_mask": (not indices.ndim) << axis}
+    return _instead(node, "StridedSlice", x, *map(builder.integers, bounds), **masks)
+
+
+@_rule("onnx.Split")
+def _split(builder: GraphBuilder, node: Node) -> Simpler:
+    """Parts that are known to be equal have a known shape."""
+    (x,), axis, count = node.inputs, node.attrs["axis"], node.attrs["num_split"]
+    if _sizes(builder, x)[axis] % count != 0:
+        return None
+    return _instead(node, "Split", builder.integers(axis), x, num_split=count)
+
+
+@_rule("Cast")
+def _cast(builder: GraphBuilder, node: Node) -> Simpler:
+    """A cast to a tensor's own dtype does nothing, and nor does one back from a dtype that holds all its values."""
+    (x,), target = node.inputs, node.attrs["DstT"]
+    if builder.dtypes.of(x) is target:
+        return x
+    before, middle = builder.nodes[x[0]], builder.dtypes.of(x)
+    if before.op != "Cast" or builder.dtypes.of(before.inputs[0]) is not target or middle is None:
+        return None
+    is_exact = (
+        middle.numpy.kind == target.numpy.kind and middle.numpy.kind in "iuf" and middle.itemsize > target.itemsize
+    )
+    return before.inputs[0] if is_exact or target.name == "bool" else None
+
+
+def _with_neutral(number: int, either_side: bool, on_floats: bool = True) -> Rule:
+    def rule(builder: GraphBuilder, node: Node) -> Simpler:
+        a, b = node.inputs
+        for x, other in ((a, b), (b, a))[: 1 + either_side]:
+            operand, dtype = builder.constants.get(other), builder.dtypes.of(x)
+            if operand is None or operand.size != 1 or dtype is None or dtype.numpy != operand.dtype:
+                continue
+            if operand.dtype.kind in "iubf"[: 3 + on_floats] and operand.item() == number:
+                return _if_same_shape(builder, node, x) if operand.ndim else x
+        return None
+
+    return rule
+
+
+_rule("Mul LogicalAnd")(_with_neutral(1, either_side=True))
+_rule("Div RealDiv Pow")(_with_neutral(1, either_side=False))
+_rule("Add AddV2 LogicalOr")(_with_neutral(0, either_side=True, on_floats=False))  # -0 + 0 is not -0
+_rule("Sub")(_with_neutral(0, either_side=False, on_floats=False))
+
+
+@_rule("SelectV2")
+def _select(builder: GraphBuilder, node: Node) -> Simpler:
+    condition, a, b = builder.constants[node.inputs[0]], *node.inputs[1:]
+    chosen, other = (a, b) if condition.all() else (b, a)
+    fits = all(_fits_into(own, _sizes(builder, chosen)) for own in (condition.shape, _sizes(builder, other)))
+    return chosen if fits and condition.all() == condition.any() else None
+
+
+@_rule("onnx.UnlessTraining")
+def _inference(builder: GraphBuilder, node: Node) -> Simpler:
+    return None if builder.constants[node.inputs[2]].any() else node.inputs[0]
