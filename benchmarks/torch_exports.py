@@ -90,7 +90,9 @@ class Decoder(Encoder):
         return [f"{kind}.{layer}.{part}" for layer in range(self.config.num_hidden_layers) for part in ("key", "value")]
 
     def axes(self) -> dict[str, Axes]:
-        return {"input_ids": TOKENS, "attention_mask": {0: "batch", 1: "total"}} | dict.fromkeys(self.names("past"), PAST)
+        return {"input_ids": TOKENS, "attention_mask": {0: "batch", 1: "total"}} | dict.fromkeys(
+            self.names("past"), PAST
+        )
 
     def states(self, kind: str, batch: int, length: int) -> Feeds:
         heads = self.config.num_attention_heads
@@ -122,7 +124,9 @@ class SpeechDecoder(Decoder):
         cache = transformers.EncoderDecoderCache(past, heard)
         cache.is_updated = dict.fromkeys(range(len(past.layers)), True)
         unread = torch.zeros(ids.shape[0], self.config.max_source_positions, self.config.hidden_size)
-        return self.model(decoder_input_ids=ids, encoder_outputs=(unread,), past_key_values=cache).logits, *_states(past)
+        return self.model(decoder_input_ids=ids, encoder_outputs=(unread,), past_key_values=cache).logits, *_states(
+            past
+        )
 
 
 def _cache(states: tuple[Any, ...]) -> Any:
@@ -170,7 +174,9 @@ def export(task: Encoder, path: Path, exporter: str = "dynamo") -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         inputs = tuple(map(torch.from_numpy, feeds.values()))
-        torch.onnx.export(task.eval(), inputs, path, input_names=[*feeds], output_names=outputs, verbose=False, **options)
+        torch.onnx.export(
+            task.eval(), inputs, path, input_names=[*feeds], output_names=outputs, verbose=False, **options
+        )
 
 
 def distance(task: Encoder, path: Path) -> float:

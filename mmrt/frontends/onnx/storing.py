@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from mmrt._proto import Message
 from mmrt.frontends import Offsets, SourceGraph, Tally
 from mmrt.frontends.onnx.model import Model, onnx, weight_name
-from mmrt.frontends.onnx.ordering import in_order, names_read
+from mmrt.frontends.onnx.structure import in_order, names_read
 from mmrt.graph.node import Ref
 from mmrt.storage.package import ONNX_GRAPH, Package
 from mmrt.storage.writer import Writer

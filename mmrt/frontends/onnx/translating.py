@@ -16,12 +16,10 @@ from mmrt.frontends.onnx import rules, schemas
 from mmrt.frontends.onnx.building import FLOAT32, Value, builder, emit
 from mmrt.frontends.onnx.declarations import Declared, declared_by
 from mmrt.frontends.onnx.model import Model, dtype_of, initialisers, onnx, weight_name
-from mmrt.frontends.onnx.ordering import in_order
+from mmrt.frontends.onnx.structure import STANDARD, FunctionKey, called_by, check_expansion, domain_of, in_order
 from mmrt.graph.node import Opaque, Shape
-from mmrt.limits import MAX_DEPTH, MAX_NODES, within
+from mmrt.limits import MAX_DEPTH, within
 from mmrt.ops import registry
-
-STANDARD = "ai.onnx"  # the domain that a model may also leave unnamed
 
 Values = MutableMapping[str, Value]
 
@@ -33,7 +31,8 @@ _NUMBERS = (_KINDS.FLOAT, _KINDS.INT, _KINDS.FLOATS, _KINDS.INTS)
 def translate_model(model: Model) -> Values:
     """Emit the model's nodes, and return each tensor of its main graph by name."""
     message, values = model.message, dict[str, Value]()
-    functions = {(_domain(each), each.name, each.overload): each for each in message.functions}
+    functions = {(domain_of(each), each.name, each.overload): each for each in message.functions}
+    check_expansion(message.graph.node, functions)
     scope = Scope(_Whole(model, functions), values, _opsets(message))
     placeholders = {}
     for given in model.required_inputs():
@@ -74,12 +73,8 @@ def _with_default(declared: Declared, default: Value) -> Value:
     return Value((node.name, 0), default.dtype)
 
 
-def _domain(message: Message) -> str:
-    return "" if message.domain == STANDARD else str(message.domain)
-
-
 def _opsets(owner: Message) -> dict[str, int]:
-    opsets = {_domain(each): each.version for each in owner.opset_import}
+    opsets = {domain_of(each): each.version for each in owner.opset_import}
     if opsets.get("", 0) > schemas.NEWEST_OPSET:
         raise UnimplementedError(
             f"it has opset {opsets['']}, and the installed onnx library ends at {schemas.NEWEST_OPSET}. Upgrade that."
@@ -101,9 +96,8 @@ class _Whole:
     """What all the scopes of a model share."""
 
     model: Model
-    functions: dict[tuple[str, str, str], Message]
+    functions: dict[FunctionKey, Message]
     guessed: str = ""  # the last tensor whose dtype had to be guessed
-    visited: int = 0  # nodes, of which a call that emits none would otherwise never count
 
 
 @dataclass
@@ -190,8 +184,6 @@ class Scope:
         )
 
     def translate_nodes(self, nodes: Sequence[Message]) -> None:
-        self.whole.visited += len(nodes) + 1
-        within(self.whole.visited, MAX_NODES, "its nodes and functions expand", "nodes")
         for node in in_order(nodes):
             name = node.name or next(iter(node.output), "")
             with (
@@ -215,10 +207,10 @@ class Scope:
             self.define(name, value)
 
     def _results(self, node: Message, inputs: list[Value | None]) -> Sequence[Value | None]:
-        domain, attributes = _domain(node), self._attributes_of(node)
+        domain, attributes = domain_of(node), self._attributes_of(node)
         op, opset = f"{domain or STANDARD}::{node.op_type}", self.opsets.get(domain, 1)
         rule, schema = rules.find(op), schemas.schema_of(domain, node.op_type, opset)
-        if schema is None and (local := self.whole.functions.get((domain, node.op_type, node.overload))):
+        if schema is None and (local := self.whole.functions.get(called_by(node))):
             return self._call(local, inputs, attributes, is_standard=False)
         types: Mapping[str, Message] = {}
         if schema is not None:
@@ -316,7 +308,7 @@ class Scope:
 def _resolved(node: Message, inputs: list[Value | None], attributes: Mapping[str, tuple[Message, Scope]]) -> Message:
     """Return a node as the onnx library should see it, with nothing left that depends on its function's caller."""
     names = [name if value else "" for name, value in zip(node.input, inputs, strict=True)]
-    resolved = onnx.NodeProto(op_type=node.op_type, domain=_domain(node), input=names, output=node.output)
+    resolved = onnx.NodeProto(op_type=node.op_type, domain=domain_of(node), input=names, output=node.output)
     for name, (attribute, _) in attributes.items():
         resolved.attribute.append(attribute)
         resolved.attribute[-1].name = name
