@@ -225,7 +225,7 @@ def example(dtype: Any, shape: Any, seed: int = 0) -> np.ndarray:
     )
 
 
-def use(source: Path, inner: Sequence[str] = (), may_loop: bool = False) -> None:
+def use(source: Any, inner: Sequence[str] = (), may_loop: bool = False) -> None:
     """Open a model, and ask for its outputs, its signatures and the tensors `inner`, which are also fed."""
     with mmrt.Session(source, 1) as session:
         feeds = {name: example(*declared) for name, declared in session.inputs.items()}

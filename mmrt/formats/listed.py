@@ -224,7 +224,10 @@ def placed(
         if swapped:
             swap_bytes(target, dtype)
 
-    return copied(opened, name, dtype, shape, reason, fill, quantization)
+    entry = copied(opened, name, dtype, shape, reason, fill, quantization)
+    if strides is None and not swapped:
+        entry.unaligned = lambda: Tensor(opened.file, dtypes.UINT8, (nbytes,), offset).numpy().view(dtype).reshape(shape)
+    return entry
 
 
 def swap_bytes(data: Array, dtype: DType) -> None:

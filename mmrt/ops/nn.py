@@ -102,8 +102,10 @@ def _softmax(logits: Array) -> Array:
 
 @plain_op("LogSoftmax")
 def _log_softmax(logits: Array) -> Array:
+    """The largest logit's own 1 is kept out of the sum, where it would round the others away."""
     x = _shifted(logits)
-    return narrow(x - np.log(np.exp(x).sum(-1, keepdims=True)), logits)
+    ties = np.count_nonzero(x == 0, -1, keepdims=True) - 1
+    return narrow(x - np.log1p(np.exp(x).sum(-1, keepdims=True, where=x != 0) + narrow(ties, x)), logits)
 
 
 @plain_op("SoftmaxCrossEntropyWithLogits", returns="loss:T backprop:T")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mmrt._core import Tensor
-    from mmrt.dtypes import DType
+    from mmrt.dtypes import Array, DType
     from mmrt.storage.checks import Checks, Part
 
 
@@ -17,9 +17,10 @@ class Entry:
     """What is known of a tensor before it is read. `read()` returns it; if that takes a copy, a new one each time.
 
     `copied` says why it takes one. `awaits` is the checks and the parts that must pass before `read` returns, if any.
+    Where only misalignment calls for a copy, `unaligned()` gives an array in place, which NumPy can read and no step.
     """
 
-    __slots__ = ("awaits", "copied", "dtype", "quantization", "read", "shape")
+    __slots__ = ("awaits", "copied", "dtype", "quantization", "read", "shape", "unaligned")
 
     def __init__(
         self,
@@ -31,6 +32,7 @@ class Entry:
     ) -> None:
         self.dtype, self.shape, self.read, self.quantization, self.copied = dtype, shape, read, quantization, copied
         self.awaits: tuple[Checks, Sequence[Part]] | None = None
+        self.unaligned: Callable[[], Array] | None = None
 
     def checked(self, checks: Checks, parts: Sequence[Part]) -> Entry:
         """Return this entry, which from now on is read only once `parts` have passed."""

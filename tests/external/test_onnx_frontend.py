@@ -240,23 +240,22 @@ def test_functions_that_expand_past_a_limit_are_refused_quickly(onnx, path, leve
 def test_a_model_past_2_gb_converts_in_bounded_memory_and_its_workers_share_every_weight(onnx, path):
     g, side, layers = Graph(), 4096, 34
     y = g.input(np.ones((1, side), "f"), name="x")
+    g.input(np.array(0), name="row")
     with path.with_name("weights").open("wb") as data:
         data.write(b"odd")  # which misaligns them all
         for layer in range(layers):
             tensor = onnx.TensorProto(name=f"w{layer}", data_type=1, dims=[side, side], data_location=1)
             for key, value in {"location": "weights", "offset": data.tell(), "length": 4 * side * side}.items():
                 tensor.external_data.add(key=key, value=str(value))
-            for _ in range(side):  # a diagonal, and holes in the file for the rest
-                data.write(np.float32((1 + layer % 2) / 1.5).tobytes())
-                data.seek(4 * side, 1)
-            data.seek(-4 * side, 1)
+            data.seek(4 * side * side - 4, 1)  # a hole, and then the last element
+            data.write(np.float32(1 + layer % 2).tobytes())
             g.initialisers.append(tensor)
-            y = g.Gemm(y, tensor.name, transB=layer % 2)
+            y = g.Gemm(y, tensor.name, transB=layer % 2) if layer < 4 else g.Add(y, g.Gather(tensor.name, "row"))
     convert = "import sys, mmrt; mmrt.convert(*sys.argv[1:]); print(open('/proc/self/status').read())"
     serve = """
         import sys, mmrt, numpy as np
-        (y,) = mmrt.Session(sys.argv[1]).run(None, {"x": np.ones((1, 4096), "f")})
-        assert np.allclose(y, (8 / 9) ** 17, rtol=1e-4)
+        (y,) = mmrt.Session(sys.argv[1]).run(None, {"x": np.ones((1, 4096), "f"), "row": 4095})
+        assert y[0, -2:].tolist() == [0, 4 + 45]
         print(open('/proc/self/status').read())
     """
 

@@ -39,7 +39,10 @@ def _softmax(x: Value) -> Value:
 
 def _log_softmax(x: Value) -> Value:
     shifted = _below_maximum(x)
-    return apply("sub", shifted, apply("log", apply("row_sum", apply("exp", shifted))))
+    is_largest = apply("equal", shifted, 0.0)
+    below = apply("row_sum", apply("unless", apply("exp", shifted), is_largest))
+    others = apply("add", below, apply("add", apply("row_sum", is_largest), -1.0))
+    return apply("sub", shifted, apply("softplus", apply("log", others)))  # which is log1p
 
 
 def _choose(mask: Value, a: Value, b: Value) -> Value:

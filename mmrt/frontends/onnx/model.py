@@ -13,7 +13,7 @@ from mmrt.errors import DataLossError, UnimplementedError
 from mmrt.extras import library
 from mmrt.formats.bundle import array_of
 from mmrt.formats.listed import ListedPackage, reading
-from mmrt.passes.folding import Keep
+from mmrt.passes.folding import SMALL_CONSTANT, Keep
 from mmrt.storage.package import ONNX_GRAPH, IndexedPackage, Package
 
 onnx = library("onnx", "onnx", "translating an ONNX graph")
@@ -36,7 +36,8 @@ def element_type_of(dtype: DType) -> int:
 class Model:
     """In `message`, each weight is external data whose location is its name in the package.
 
-    Weights that must be copied, as misaligned ones are, are handed to `keep`. `arrays` has those read so far.
+    A conversion gives `keep`, which is handed the weights that must be copied. As it runs no step, it reads large
+    misaligned ones where they lie. `arrays` has the weights that have been read so far.
     """
 
     def __init__(self, package: Package, keep: Keep | None) -> None:
@@ -59,11 +60,18 @@ class Model:
             array.flags.writeable = False
             return array
         if name not in self.arrays:
-            package, keep = self._package, self._keep
-            if name not in package:
-                raise DataLossError(f"its graph reads the weight {name!r}, which it does not hold")
-            self.arrays[name] = keep(array_of(package.entry(name).read())) if keep else array_of(package[name])
+            self.arrays[name] = self._read(name)
         return self.arrays[name]
+
+    def _read(self, name: str) -> Array:
+        if name not in self._package:
+            raise DataLossError(f"its graph reads the weight {name!r}, which it does not hold")
+        if self._keep is None:
+            return array_of(self._package[name])
+        entry = self._package.entry(name)
+        if entry.unaligned and entry.nbytes > SMALL_CONSTANT:
+            return entry.unaligned()
+        return self._keep(array_of(entry.read()))
 
 
 def _graph_bytes(package: Package) -> Any:
