@@ -31,7 +31,11 @@ class OnnxEditor(Editor):
             graphs += [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
         for _ in range(self.choice((1, 1, 1, 2, 3))):
             graph = self.choice(graphs)
-            edits = [(self.rewire_node, graph.node), (self.edit_input, graph.input), (self.edit_array, graph.initializer)]
+            edits = [
+                (self.rewire_node, graph.node),
+                (self.edit_input, graph.input),
+                (self.edit_array, graph.initializer),
+            ]
             edits += [(self.edit_attribute, node.attribute) for node in graph.node[:3]]
             edit, items = self.choice(edits)
             if self.random() < 0.05:

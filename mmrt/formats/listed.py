@@ -226,7 +226,9 @@ def placed(
 
     entry = copied(opened, name, dtype, shape, reason, fill, quantization)
     if strides is None and not swapped:
-        entry.unaligned = lambda: Tensor(opened.file, dtypes.UINT8, (nbytes,), offset).numpy().view(dtype).reshape(shape)
+        entry.unaligned = lambda: (
+            Tensor(opened.file, dtypes.UINT8, (nbytes,), offset).numpy().view(dtype).reshape(shape)
+        )
     return entry
 
 

@@ -81,7 +81,7 @@ def _within(view: memoryview, span: slice, *numbers: int) -> list[slice]:
     return [value for number, _, value in fields(view, span) if number in numbers]
 
 
-def _text(stored: str | bytes | memoryview) -> str:
+def text(stored: str | bytes | memoryview) -> str:
     """Protobuf gives bytes for a string that is not UTF-8."""
     return stored if isinstance(stored, str) else str(stored, "utf-8", "backslashreplace")
 
@@ -97,7 +97,7 @@ class _Model:
     def metadata(self, model: slice) -> dict[str, str]:
         parse = self._onnx.StringStringEntryProto.FromString
         pairs = [parse(self._view[span]) for span in self._within(model, _MODEL_METADATA)]
-        return {_text(pair.key): _text(pair.value) for pair in pairs}
+        return {text(pair.key): text(pair.value) for pair in pairs}
 
     def less_weights(self, model: slice, weights: list[tuple[str, slice, bool]]) -> bytes:
         """Return the model with each weight as external data, whose location is its name among the entries."""
@@ -144,7 +144,7 @@ class _Model:
         return _within(self._view, span, *numbers)
 
     def _string(self, span: slice, number: int) -> str:
-        return next((_text(self._view[value]) for value in self._within(span, number)), "")
+        return next((text(self._view[value]) for value in self._within(span, number)), "")
 
     def _attributes(self, node: slice, scope: str) -> list[_Attribute]:
         if not (spans := self._within(node, _NODE_ATTRIBUTE)):
@@ -205,7 +205,7 @@ class _Model:
         opened, onnx = self._opened, self._onnx
         raw = next(reversed(self._within(span, _TENSOR_RAW_DATA)), None)
         tensor = self._described(span, (_TENSOR_RAW_DATA,))
-        name = _text(tensor.name) if name is None else name
+        name = text(tensor.name) if name is None else name
         shape = checked_shape(opened, name, tensor.dims)
         if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
             kind = f"of ONNX's type {tensor.data_type}, unknown to the installed onnx library"

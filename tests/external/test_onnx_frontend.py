@@ -133,6 +133,13 @@ def test_wrong_declarations_and_nodes_out_of_order_are_taken_as_onnx_runtime_tak
     assert_close(our_answers(path, g.feeds)[0], Y)
 
 
+def test_names_that_are_not_utf_8_are_escaped(path):
+    g = Graph(prefix="name")
+    g.save(dense(g)[1], path)
+    path.write_bytes(path.read_bytes().replace(b"name", b"\xc3\xfbme"))
+    assert_close(converted(path).run("\\xc3\\xfbme3", {"x": X}), Y)
+
+
 def test_pruning_keeps_only_the_weights_and_inputs_that_are_needed(path):
     g = Graph()
     product, y = dense(g)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from mmrt.formats.onnx import text
 from mmrt.frontends import SourceGraph
 from mmrt.frontends.onnx.building import Builder
 from mmrt.frontends.onnx.model import Model
@@ -19,15 +20,15 @@ from mmrt.storage.package import Package
 def load(package: Package, env: Env | None, keep: Keep | None) -> SourceGraph:
     model = Model(package, keep)
     with Builder() as builder:
-        table = {name: value.ref for name, value in translate_model(model).items()}
-    outputs = [table[output.name] for output in model.message.graph.output]
+        table = {text(name): value.ref for name, value in translate_model(model).items()}
+    outputs = [table[text(output.name)] for output in model.message.graph.output]
     return SourceGraph(
         inline(builder.body, builder.functions),
         builder.body,
         Names(table),
         partial(store, model),
         outputs=outputs.copy,
-        inputs=[table[declared.name] for declared in model.required_inputs()],
+        inputs=[table[text(declared.name)] for declared in model.required_inputs()],
         functions=builder.functions,
         assumed_shape=builder.shape_of,
     )

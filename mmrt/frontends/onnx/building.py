@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from mmrt import dtypes
+from mmrt._core import MAX_RANK
 from mmrt.dtypes import Array, DType
+from mmrt.formats.onnx import text
 from mmrt.graph.function import Function
 from mmrt.graph.model import declared
 from mmrt.graph.names import node_name
@@ -104,7 +106,7 @@ class Builder:
     def on_behalf_of(self, name: str, op: str) -> Iterator[None]:
         """Let the nodes that are added meanwhile give this name and op in their errors."""
         before = self._author, self._written_as
-        self._author, self._written_as = node_name(name[:_LONGEST_NAME]) or op, op
+        self._author, self._written_as = node_name(text(name)[:_LONGEST_NAME]) or text(op), text(op)
         try:
             yield
         finally:
@@ -169,7 +171,7 @@ def builder() -> Builder:
 def emit_all(op: str, *inputs: Value | None, **attrs: Any) -> list[Value]:
     """Add a node, and return all its outputs. Inputs that are None, which must come last, are left out."""
     given = [value for value in inputs if value is not None]
-    assert all(inputs[: len(given)]), f"{op} lacks an input before its last"
+    registry.require((given and all(inputs[: len(given)])) or not inputs, "it lacks an input that it needs")
     return builder().values_of(builder().add(op, tuple([value.ref for value in given]), attrs))
 
 
@@ -206,6 +208,7 @@ def size_along(x: Value, axis: int) -> Value:
 
 def axes_from(x: Value, first: int) -> Value:
     """Return the axes of `x` from `first` to the last."""
+    registry.require(abs(first) <= MAX_RANK, f"axis {first} is out of range")
     if first < 0 or x.rank is not None:
         return constant(range(first, 0 if first < 0 else x.rank or 0))
     return emit("onnx.Range", constant(first), cast(emit("Rank", x), INT64), constant(1))
