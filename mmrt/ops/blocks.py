@@ -22,10 +22,15 @@ def _in_nhwc(data_format: str, compute: Compute) -> Compute:
 
 
 @op("DepthToSpace", view_inputs=FIRST)
-def depth_to_space(*, block_size: int, data_format: str = "NHWC") -> Compute:
+def depth_to_space(*, block_size: int, data_format: str = "NHWC", by_channel: bool = False) -> Compute:
+    """The depth holds a block pixel by pixel, or else `by_channel`."""
+
     def compute(x: Array) -> Array:
         (n, h, w, c), b = x.shape, block_size
-        blocks = x.reshape((n, h, w, b, b, c // b**2))
+        if by_channel:
+            blocks = x.reshape((n, h, w, c // b**2, b, b)).transpose((0, 1, 2, 4, 5, 3))
+        else:
+            blocks = x.reshape((n, h, w, b, b, c // b**2))
         return blocks.transpose((0, 1, 3, 2, 4, 5)).reshape((n, h * b, w * b, c // b**2))
 
     require(block_size > 1, f"block_size {block_size} is not above 1")
@@ -33,11 +38,13 @@ def depth_to_space(*, block_size: int, data_format: str = "NHWC") -> Compute:
 
 
 @op("SpaceToDepth", view_inputs=FIRST)
-def space_to_depth(*, block_size: int, data_format: str = "NHWC") -> Compute:
+def space_to_depth(*, block_size: int, data_format: str = "NHWC", by_channel: bool = False) -> Compute:
+    order = (0, 1, 3, 5, 2, 4) if by_channel else (0, 1, 3, 2, 4, 5)
+
     def compute(x: Array) -> Array:
         (n, h, w, c), b = x.shape, block_size
         blocks = x.reshape((n, h // b, b, w // b, b, c))
-        return blocks.transpose((0, 1, 3, 2, 4, 5)).reshape((n, h // b, w // b, c * b**2))
+        return blocks.transpose(order).reshape((n, h // b, w // b, c * b**2))
 
     require(block_size > 1, f"block_size {block_size} is not above 1")
     return _in_nhwc(data_format, compute)

@@ -108,3 +108,24 @@ def combined_non_max_suppression(
         best = _with_blanks(best, boxes[n], scores[n], per_class, threshold, least)
         rows[n, : len(best)], counts[n] = best, len(best)
     return rows[..., 2:].clip(0, 1) if clip_boxes else rows[..., 2:], rows[..., 0], rows[..., 1], counts
+
+
+@plain_op("onnx.NonMaxSuppression", returns="int64")
+def non_max_suppression_by_class(
+    boxes: Array, scores: Array, limit: Array, threshold: Array, least: Array, *, is_centred: bool
+) -> Array:
+    """Return a row for each box that is chosen: its image, its class and its index."""
+    require(
+        scores.ndim == 3 and boxes.shape == (len(scores), scores.shape[2], 4),
+        f"boxes of shape {list(boxes.shape)} do not match scores of shape {list(scores.shape)}",
+    )
+    if is_centred:
+        centres, halves = boxes[..., :2], boxes[..., 2:] / 2
+        boxes = np.concatenate((centres - halves, centres + halves), -1)
+    pairs, settings = (
+        np.argwhere((scores > least.item()).any(2)),
+        (max(limit.item(), 0), threshold.item(), least.item()),
+    )
+    chosen = [suppress(boxes[n], scores[n, label], *settings)[0] for n, label in pairs.tolist()]
+    indices = np.concatenate([np.empty(0, np.int64), *chosen])
+    return np.column_stack((pairs.repeat([*map(len, chosen)], 0), indices))

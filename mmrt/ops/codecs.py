@@ -12,11 +12,13 @@ from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.ops._gif_files import read_gif
 from mmrt.ops._images import SIGNATURES, as_dtype, format_of, read_bmp, read_still
 from mmrt.ops._jpeg_files import Header
-from mmrt.ops._pixels import pillow
+from mmrt.ops._pixels import check_size, damaged, pillow
 from mmrt.ops._png_files import png_file
 from mmrt.ops._rows import as_bytes, tensor
 from mmrt.ops.common import integers
 from mmrt.ops.registry import Compute, check_choice, op, plain, plain_op, require
+
+_ONNX_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")  # by Pillow's names
 
 
 def _check_channels(channels: int) -> None:
@@ -86,6 +88,20 @@ def decode_image(*, channels: int = 0, dtype: Any = np.uint8, expand_animations:
         return as_dtype(pixels, dtype)
 
     return compute
+
+
+@plain_op("onnx.ImageDecoder")
+def image_decoder(contents: Array, *, is_grey: bool) -> Array:
+    """As the standard has it, what is no image of its formats gives one without pixels."""
+    images, channels = pillow(), 1 if is_grey else 3
+    try:
+        with images.open(io.BytesIO(contents.tobytes()), formats=_ONNX_FORMATS) as image:
+            check_size(image.height, image.width, channels)
+            return np.asarray(image.convert("L" if is_grey else "RGB")).reshape(image.height, image.width, channels)
+    except images.UnidentifiedImageError:
+        return np.empty((0, 0, channels), np.uint8)
+    except (OSError, SyntaxError, images.DecompressionBombError) as error:
+        raise damaged("image", error) from error
 
 
 @plain_op("ExtractJpegShape", returns="output_type")

@@ -10,7 +10,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.ops import _vision
-from mmrt.ops.common import integers, round_half_away
+from mmrt.ops.common import integers, padded, round_half_away
 from mmrt.ops.registry import Compute, check_choice, op, plain_op, require
 
 Taps = tuple[Array, Array]  # for each new pixel, the old ones that it sums and their weights; -1 is no pixel
@@ -103,13 +103,21 @@ def crop_and_resize(*, method: str = "bilinear", extrapolation_value: float = 0.
     return compute
 
 
+def resample_axis(x: Array, axis: int, taps: Taps) -> Array:
+    """Replace an axis with weighted sums along it. They have the dtype of the weights, float32 or float64."""
+    (indices, weights), before, after = taps, x.shape[:axis], x.shape[axis + 1 :]
+    flat = x.reshape(math.prod(before), x.shape[axis], math.prod(after))
+    if weights.dtype == np.float32:
+        sums = _vision.resample(_pixels(flat), np.ascontiguousarray(indices, np.int32), np.ascontiguousarray(weights))
+    else:
+        sums = np.einsum("ontc,nt->onc", padded(flat, ((0, 0), (0, 1), (0, 0)))[:, indices], weights)
+    return sums.reshape(*before, len(indices), *after)
+
+
 def _resample(images: Array, rows: Taps, columns: Taps) -> Array:
     # Summing rows is the cheaper pass, so the columns are summed while there are the fewest rows.
     for axis, taps in ((1, rows), (2, columns))[:: 1 if len(rows[0]) < images.shape[1] else -1]:
-        before, size, after = images.shape[:axis], images.shape[axis], images.shape[axis + 1 :]
-        pixels = _pixels(images) if axis == 1 else np.ascontiguousarray(images, np.float32)
-        flat = pixels.reshape(math.prod(before), size, math.prod(after))
-        images = _vision.resample(flat, *taps).reshape(*before, len(taps[0]), *after)
+        images = resample_axis(images if axis == 1 else images.astype(np.float32, copy=False), axis, taps)
     return images
 
 
@@ -121,14 +129,14 @@ def _resampling(taps: Callable[[int, int], Taps]) -> Compute:
     return compute
 
 
-def _normalised(indices: Array, weights: Array, used: Array) -> Taps:
+def normalised(indices: Array, weights: Array, used: Array) -> Taps:
     weights = np.where(used, weights, 0).astype(np.float32)
     total = weights.sum(1, keepdims=True)
     np.divide(weights, total, out=weights, where=abs(total) >= 1000 * np.finfo(np.float32).tiny)
     return np.where(used, indices, -1).astype(np.int32), weights
 
 
-def _cubic(x: Array, b: float, c: float) -> Array:
+def cubic(x: Array, b: float, c: float) -> Array:
     """Mitchell and Netravali's family of cubic filters."""
     near = ((12 - 9 * b - 6 * c) * x + (12 * b + 6 * c - 18)) * x * x + (6 - 2 * b)
     far = (((-b - 6 * c) * x + (6 * b + 30 * c)) * x - (12 * b + 48 * c)) * x + (8 * b + 24 * c)
@@ -142,8 +150,8 @@ def _bicubic_taps(old: int, new: int, align_corners: bool, half_pixel_centers: b
     indices = np.floor(at) + offsets
     distances = abs(np.rint((at - np.floor(at)) * _CUBIC_STEPS) / _CUBIC_STEPS - offsets)
     if half_pixel_centers:
-        return _normalised(indices, _cubic(distances, 0, 0.5), (indices >= 0) & (indices < old))
-    return indices.clip(0, old - 1).astype(np.int32), _cubic(distances, 0, 0.75).astype(np.float32)
+        return normalised(indices, cubic(distances, 0, 0.5), (indices >= 0) & (indices < old))
+    return indices.clip(0, old - 1).astype(np.int32), cubic(distances, 0, 0.75).astype(np.float32)
 
 
 @op("ResizeBicubic", returns="float32")
@@ -182,8 +190,8 @@ _FILTERS: dict[str, tuple[float, Callable[[Array], Array]]] = {  # the radius, a
     "gaussian": (1.5, lambda x: np.exp(-2 * x * x) * (x < 1.5)),
     "box": (1, lambda x: np.heaviside(0.5 - x, 0.5)),
     "triangle": (1, lambda x: np.maximum(1 - x, 0)),
-    "keyscubic": (2, partial(_cubic, b=0, c=0.5)),
-    "mitchellcubic": (2, partial(_cubic, b=1 / 3, c=1 / 3)),
+    "keyscubic": (2, partial(cubic, b=0, c=0.5)),
+    "mitchellcubic": (2, partial(cubic, b=1 / 3, c=1 / 3)),
 }
 
 
@@ -198,7 +206,7 @@ def _filter_taps(old: int, new: int, scale: float, shift: float, kernel_type: st
     first, last = np.ceil(at - reach - _HALF).clip(0, old - 1), np.floor(at + reach - _HALF).clip(0, old - 1)
     indices = first + np.arange(min(2 * np.ceil(reach) + 1, old), dtype=np.float32)
     distances = abs((indices + _HALF - at) * (np.float32(1) / stretch))
-    return _normalised(indices, weight(distances.astype(np.float64)), (indices <= last) & (at >= 0) & (at <= old))
+    return normalised(indices, weight(distances.astype(np.float64)), (indices <= last) & (at >= 0) & (at <= old))
 
 
 @op("ScaleAndTranslate", returns="float32")

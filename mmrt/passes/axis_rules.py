@@ -141,6 +141,12 @@ def _transposed_convolution(new: Rewrite) -> Order:
     return _sliding(new)
 
 
+def _resize(new: Rewrite) -> Order:
+    rank = len(new.order)
+    new.attrs["axes"] = tuple([new.order.index(axis_of(axis, rank)) for axis in new.attrs["axes"] or range(rank)])
+    return new.order
+
+
 def _blocks(new: Rewrite) -> Order:
     _expect(new.attrs.pop("data_format") == "NCHW" and new.order == (0, 2, 3, 1))
     return new.order
@@ -329,6 +335,7 @@ _TABLE = {
     GuaranteeConst""": Rule(_unchanged, is_free=True),
     "Softmax LogSoftmax LRN FakeQuantWithMinMaxVarsPerChannel": Rule(_along_last, is_free=True),
     "BiasAdd BiasAddV1": Rule(_bias_add, is_free=True),
+    "onnx.Resize": Rule(_resize),
     "DepthToSpace SpaceToDepth": Rule(_blocks),
     "Sum Mean Max Min Prod All Any EuclideanNorm ArgMax ArgMin": Rule(_reduction),
     "ConcatV2": Rule(_naming_axes(-1), slice(-1)),

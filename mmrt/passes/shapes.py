@@ -25,6 +25,7 @@ from mmrt.ops import registry
 from mmrt.ops.common import axis_of, einsum_labels
 from mmrt.ops.movement import slicing
 from mmrt.ops.onnx_movement import slices_by_axis, widths_by_axis
+from mmrt.ops.onnx_resize import scaled_size
 from mmrt.ops.windows import Sliding
 from mmrt.passes.sizes import LARGEST, OPEN, Numbers, Symbol, is_known
 
@@ -45,8 +46,10 @@ _ELEMENT_RULES: dict[str, Rule] = {}
 class Operand:
     """What is known of a tensor. Asking for what is not raises LookupError."""
 
-    def __init__(self, sizes: Numbers | None = None, elements: Numbers | None = None) -> None:
-        self.sizes, self.followed = sizes, elements
+    def __init__(
+        self, sizes: Numbers | None = None, elements: Numbers | None = None, array: Array | None = None
+    ) -> None:
+        self.sizes, self.followed, self.array = sizes, elements, array
 
     @property
     def shape(self) -> list[Any]:
@@ -109,7 +112,7 @@ class Shapes:
     def _operand(self, ref: Ref) -> Operand:
         if (array := self._constants.get(ref)) is not None:
             is_followed = array.dtype.name in FOLLOWED_DTYPES and array.size <= _MOST_ELEMENTS
-            return Operand(array.shape, [*map(int, array.reshape(-1).tolist())] if is_followed else None)
+            return Operand(array.shape, [*map(int, array.reshape(-1).tolist())] if is_followed else None, array)
         name, port = ref
         has_rule = name in self._results and (port == 0 or self._nodes[name].op in _OUTPUTS_ALIKE)
         if has_rule and self._nodes[name].op == "SplitV":
@@ -268,6 +271,30 @@ def _einsum(attrs: Attrs, *inputs: Operand) -> Numbers:
 def _resize(attrs: Attrs, images: Operand, size: Operand) -> Numbers:
     batch, _, _, channels = images.sizes or [OPEN] * 4
     return [batch, *size.elements, channels]
+
+
+@_rule("onnx.Resize")
+def _resize_axes(attrs: Attrs, x: Operand, roi: Operand, scales: Operand, sizes: Operand) -> Numbers:
+    shape = x.shape
+    axes = attrs["axes"] or range(len(shape))
+    if scales.array is not None and scales.array.size:
+        pairs = zip([shape[axis] for axis in axes], scales.array.tolist(), strict=True)
+        new = [scaled_size(n, by) if is_known(n) else n * int(by) if by % 1 == 0 else OPEN for n, by in pairs]
+    else:
+        is_given = sizes.sizes is not None and list(sizes.sizes) == [len(axes)] and attrs["policy"] == "stretch"
+        new = sizes.elements if is_given else [OPEN] * len(axes)
+    for axis, size in zip(axes, new, strict=True):
+        shape[axis] = size
+    return shape
+
+
+_rule("onnx.GridSample")(lambda attrs, x, grid: [*grid.shape[:-1], OPEN if x.sizes is None else x.sizes[-1]])
+_rule("onnx.RoiAlign onnx.MaxRoiPool")(lambda attrs, x, boxes, *which: [OPEN, *attrs["sizes"], x.shape[-1]])
+_rule("onnx.DeformedWindows")(lambda attrs, x, sizes, offsets, *mask: [*offsets.shape[:-1], OPEN])
+_rule("onnx.MaxUnpool")(lambda attrs, x, *others: [OPEN] * (attrs["sliding"].rank + 2))
+_rule("onnx.Col2Im")(lambda attrs, x, sizes, window: [x.shape[0], OPEN, *sizes.elements])
+_rule("onnx.NonMaxSuppression")(lambda attrs, *inputs: [OPEN, 3])
+_rule("onnx.ImageDecoder")(lambda attrs, x: [OPEN] * 3)
 
 
 @_rule("Sum Mean Max Min Prod All Any EuclideanNorm ArgMax ArgMin")

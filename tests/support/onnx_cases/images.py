@@ -134,3 +134,108 @@ def _(d, op):
 @case("LRN")
 def _(d, op):
     return d[op](d.data(*d.shape(4, 4)), size=d.pick(1, 3, 5), **some(d, alpha=0.3, beta=0.6, bias=2.0))
+
+
+@case("com.microsoft::FusedConv")
+def _(d, op):
+    name, params = d.pick(
+        ("Relu", []), ("Tanh", []), ("LeakyRelu", [0.1]), ("Clip", [-1.0, 2.0]), ("HardSigmoid", [0.3, 0.4])
+    )
+    return conv(d, op, activation=name, **({"activation_params": params} if params else {}))
+
+
+@case("DeformConv", since=19)
+def _(d, op):
+    window, outputs, strides, dilations, pads = (
+        ints(d, 2, 1, 3),
+        ints(d, 2, 3, 5),
+        *(ints(d, n, 1, 2) for n in (2, 2, 4)),
+    )
+    sizes = (np.array(outputs) + 2) * strides + (np.array(window) - 1) * dilations + 1 - pads[:2] - pads[2:]
+    outputs, (group, offset_group) = [n + 3 for n in outputs], ints(d, 2, 1, 2)
+    taps = offset_group * np.prod(window)
+    x, w, offsets = d.data(2, 4, *sizes), small(d, 6, 4 // group, *window), d.array(2, 2 * taps, *outputs)
+    others = [d.array(6), d.array(2, taps, *outputs)][: d.between(0, 2)]
+    return d[op](
+        x, w, offsets, *others, strides=strides, dilations=dilations, pads=pads, group=group, offset_group=offset_group
+    )
+
+
+@case("Upsample", until=9)
+def _(d, op):
+    scales, mode = [1.0, 1.0, d.pick(1.0, 2.0, 2.5), d.pick(2.0, 3.0, 1.3)], d.pick("nearest", "linear")
+    x = d.data(*d.shape(4, 4))
+    return d[op](x, np.array(scales, "f4"), mode=mode) if d.opset == 9 else d[op](x, scales=scales, mode=mode)
+
+
+@case("Resize", since=10)
+def _(d, op):
+    mode = d.pick("nearest", "linear", "cubic") if d.opset > 10 else d.pick("nearest", "linear")
+    shape = [d.between(1, 2), d.pick(1, 3, 20), *ints(d, 2 if mode == "cubic" else d.pick(1, 2, 2, 3), 3, 9)]
+    scales = np.array([1, 1, *(d.pick(2, 2, 3, 0.5, 0.7, 1.6) for _ in shape[2:])], "f4")
+    x = d.data(*shape)
+    if d.opset == 10:
+        return d[op](x, scales, mode=mode)
+    transforms = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize"]
+    transform = d.pick(*transforms, *["half_pixel_symmetric"] * (d.opset >= 19))
+    attrs = {"mode": mode, "coordinate_transformation_mode": transform, **some(d, extrapolation_value=7.0)}
+    if mode == "nearest":
+        attrs["nearest_mode"] = d.pick("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+    elif d.opset >= 18 and len(shape) > 3 and transform != "tf_crop_and_resize":
+        attrs["antialias"] = d.between(0, 1)
+    attrs |= some(d, cubic_coeff_a=-0.5, exclude_outside=1) if mode == "cubic" else {}
+    axes = list(range(len(shape)))
+    if d.opset >= 18 and d.chance():
+        axes = attrs["axes"] = d.rng.permutation(axes[2:]).tolist()
+    roi = np.array([[0, 1], [0, 1], *([d.pick(0.13, -0.21), d.pick(0.83, 1.17)] for _ in shape[2:])], "f4")[
+        axes
+    ].T.ravel()
+    if d.chance():
+        return d[op](x, roi, scales[axes], **attrs)
+    if "axes" in attrs:
+        attrs["keep_aspect_ratio_policy"] = d.pick("stretch", "not_larger", "not_smaller")
+    sizes = (scales * shape).astype("i8")[axes]
+    return d[op](x, roi, None if d.opset >= 13 else d.constant(np.zeros(0, "f4")), sizes, **attrs)
+
+
+@case("GridSample", since=16)
+@case("com.microsoft::GridSample")
+def _(d, op):
+    is_new = op == "GridSample" and d.opset >= 20
+    mode = d.pick("nearest", *(("linear", "cubic") if is_new else ("bilinear", "bicubic")))
+    rank = d.pick(2, 3) if is_new and mode != "cubic" else 2
+    x, grid = d.data(2, d.pick(1, 3, 20), *ints(d, rank, 2, 6)), d.data(2, *ints(d, rank, 1, 5), rank)
+    d.feeds[grid] /= 3
+    return d[op](x, grid, mode=mode, **some(d, align_corners=1, padding_mode=d.pick("border", "reflection")))
+
+
+def boxes(d, count, side):
+    corners = d.rng.uniform(-1, side, (count, 2))
+    return np.hstack((corners, corners + d.rng.uniform(0.1, side, (count, 2)))).astype("f4")
+
+
+@case("RoiAlign", since=10, until=21)
+def _(d, op):
+    attrs = some(d, output_height=3, output_width=2, sampling_ratio=2, spatial_scale=0.6, mode=d.pick("avg", "max"))
+    attrs |= some(d, coordinate_transformation_mode="output_half_pixel") if d.opset >= 16 else {}
+    return d[op](d.data(2, 3, 9, 11), boxes(d, 4, 10), d.rng.integers(0, 2, 4), **attrs)
+
+
+@case("MaxRoiPool", until=21)
+def _(d, op):
+    rois = np.hstack((d.rng.integers(0, 2, (4, 1)), boxes(d, 4, 10)), dtype="f4")
+    return d[op](d.data(2, 3, 9, 11), rois, pooled_shape=ints(d, 2, 1, 4), **some(d, spatial_scale=0.6))
+
+
+@case("NonMaxSuppression", since=10)
+def _(d, op):
+    settings = [np.array([d.between(0, 9)]), np.array([d.rng.random()], "f4"), d.array(1)][: d.between(0, 3)]
+    return d[op](abs(boxes(d, 60, 5)).reshape(2, 30, 4), d.data(2, 3, 30), *settings, **some(d, center_point_box=1))
+
+
+@case("DepthToSpace SpaceToDepth")
+def _(d, op):
+    b, (n, c, h, w) = d.between(1, 3), d.shape(4, 4)
+    if op == "SpaceToDepth":
+        return d[op](d.data(n, c, h * b, w * b), blocksize=b)
+    return d[op](d.data(n, c * b * b, h, w), blocksize=b, **(some(d, mode="CRD") if d.opset >= 11 else {}))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from mmrt.errors import UnimplementedError
-from mmrt.frontends.onnx.building import Value, axes_from, cast, constant, emit, transposed, widened
+from mmrt.frontends.onnx.building import Value, axes_from, cast, constant, emit, shape_of, transposed, widened
 from mmrt.frontends.onnx.rules import rule
 from mmrt.frontends.onnx.rules.reductions import reduced
 from mmrt.ops.registry import require
@@ -56,6 +56,33 @@ def conv(
     sliding = Sliding.of_onnx(rank, strides, dilations, pads, auto_pad)
     y = emit("_Convolution", to_channels_last(x, rank), filters_of(w, rank), sliding=sliding, groups=group)
     return to_channels_first(y if bias is None else emit("BiasAdd", y, bias), rank)
+
+
+@rule("DeformConv")
+def deform_conv(
+    x: Value,
+    w: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Sizes = (),
+    group: int,
+    kernel_shape: Sizes = (),
+    offset_group: int,
+    pads: Sizes = (),
+    strides: Sizes = (),
+) -> Value:
+    """It is a convolution of one tap, over what the moved taps meet."""
+    rank = _spatial_rank(x, w, kernel_shape, strides, dilations, pads[::2])
+    require(offset_group > 0, f"offset_group is {offset_group}, which is not positive")
+    moves = [to_channels_last(each, rank) for each in (offsets, mask) if each]
+    sliding = Sliding.of_onnx(rank, strides, dilations, pads)
+    met = emit(
+        "onnx.DeformedWindows", to_channels_last(x, rank), shape_of(w), *moves, sliding=sliding, groups=offset_group
+    )
+    flat = emit("onnx.Reshape", w, constant([0, -1, *[1] * rank]))
+    return conv(to_channels_first(met, rank), flat, bias, group=group)
 
 
 @rule("ConvTranspose")
