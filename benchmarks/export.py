@@ -20,6 +20,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
+from benchmarks.probe import FEED, save_case
+
 Model = tuple[Callable[[Any], Any], np.ndarray, int]  # the function, a sample input, and how many of its axes vary
 RNG = np.random.default_rng(7)
 
@@ -109,8 +111,7 @@ def export(folder: Path, name: str, variants: list[str]) -> None:
     for case, feed in cases.items():  # LiteRT is given a model of each fixed shape, on which it is fastest
         fixed, stem = traced(list(feed.shape)), folder / case
         stem.with_suffix(".tflite").write_bytes(tf.lite.TFLiteConverter.from_concrete_functions([fixed]).convert())
-        np.save(stem.with_suffix(".x.npy"), feed)
-        np.save(stem.with_suffix(".y.npy"), fixed(tf.constant(feed)))  # last, so it marks a whole export
+        save_case(stem, [{FEED: feed}], fixed(tf.constant(feed)))  # last, so it marks a whole export
 
 
 if __name__ == "__main__":

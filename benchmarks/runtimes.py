@@ -1,6 +1,7 @@
 """Time mmrt beside other runtimes, in fresh processes that take turns. docs/performance.md gives the method.
 
-A case is a model's name. NAME@8 has a batch of 8, minilm@1x256 has 256 tokens, and NAME/1 has one thread.
+A case is a model's name. NAME@8 has a batch of 8, minilm@1x256 has 256 tokens, and NAME/1 has one thread. A name
+that starts with "onnx-" is torch's export of a Hugging Face model, and any other a TensorFlow graph.
 """
 
 from __future__ import annotations
@@ -20,7 +21,10 @@ from benchmarks.probe import RUNTIMES, model_of
 from mmrt.text import table
 
 MODELS = ["mlp", "minilm", "MobileNetV2", "ResNet50"]
+PEERS = [name for name in RUNTIMES if not name.startswith("mmrt")]
+_ONNX = "minilm@1x12 minilm minilm@mixed minilm@16x128 bert vit resnet-50 distilgpt2 whisper-decoder"
 SUITES = {
+    "onnx": [f"onnx-{case}" for case in _ONNX.split()],
     "main": MODELS,
     # No VGG, whose export for the peers takes over 18 GB of memory.
     "applications": """ConvNeXtTiny DenseNet121 EfficientNetB0 EfficientNetV2B0 InceptionResNetV2 InceptionV3 MobileNet
@@ -40,20 +44,21 @@ def call(module: str, *arguments: object) -> str:
 def prepare(stem: Path, variants: Sequence[str] = ()) -> None:
     """Export the model and its `variants` for every runtime, unless that was done before, and convert it afresh."""
     stem.parent.mkdir(parents=True, exist_ok=True)
-    if not all(Path(f"{case}.y.npy").exists() for case in (stem, *(f"{stem}@{sizes}" for sizes in variants))):
-        call("export", stem.parent, stem.name, *variants)
-    mmrt.convert(stem.with_suffix(".pb"), stem.with_suffix(".mmrt"))
+    is_onnx = stem.name.startswith("onnx-")
+    if not all(Path(f"{case}.npz").exists() for case in (stem, *(f"{stem}@{sizes}" for sizes in variants))):
+        call("export_onnx" if is_onnx else "export", stem.parent, stem.name, *variants)
+    mmrt.convert(stem.with_suffix(".onnx" if is_onnx else ".pb"), stem.with_suffix(".mmrt"))
 
 
 def compare(stem: Path, runtimes: list[str], threads: int, rounds: int) -> dict[str, list[float]]:
     """Return the figures of each runtime that can run the model. mmrt must."""
     samples: dict[str, list[dict[str, float]]] = {}
-    for runtime in runtimes:  # this round also brings each runtime's files into the page cache
+    for runtime in runtimes:  # this round also makes each runtime's cache, and brings its files into the page cache
         try:
             call("probe", runtime, stem, threads)
             samples[runtime] = []
         except SystemExit as failure:
-            if runtime == "mmrt":
+            if runtime not in PEERS:
                 raise
             print(
                 f"{runtime} is left out of {stem.name}: {str(failure).strip().splitlines()[-1]:.200}", file=sys.stderr
@@ -65,8 +70,8 @@ def compare(stem: Path, runtimes: list[str], threads: int, rounds: int) -> dict[
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["main"], help=f"cases, or the suites {', '.join(SUITES)}")
-    parser.add_argument("--peers", nargs="+", choices=list(RUNTIMES)[1:], default=list(RUNTIMES)[1:])
+    parser.add_argument("cases", nargs="*", default=["onnx", "main"], help=f"cases, or the suites {', '.join(SUITES)}")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=[name for name in PEERS if name != "tensorflow"])
     parser.add_argument("--folder", type=Path, default=Path("build/models"), help="where the models are kept")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
@@ -80,8 +85,13 @@ def main() -> None:
         model = model_of(stem)
         prepare(args.folder / model, [each.partition("@")[2] for each in inputs if each.startswith(f"{model}@")])
         threads = int(case.partition("/")[2] or args.threads)
-        medians = compare(args.folder / stem, ["mmrt", *args.peers], threads, args.rounds)
-        ratios[case] = [own / min(theirs) for own, *theirs in zip(*medians.values(), strict=True)]
+        if model.startswith("onnx-"):
+            runtimes = ["mmrt", "mmrt.ort", *(name for name in args.peers if name.startswith(("onnx", "openvino")))]
+        else:
+            runtimes = ["mmrt", *args.peers]
+        medians = compare(args.folder / stem, runtimes, threads, args.rounds)
+        best = map(min, zip(*(row for name, row in medians.items() if name in PEERS), strict=True))
+        ratios[case] = [own / theirs for own, theirs in zip(medians["mmrt"], best, strict=True)]
         rows += [[case, name, *(f"{value:.4g}" for value in row)] for name, row in medians.items()]
         rows.append([case, "mmrt / best peer", *(f"{ratio:.2f}x" for ratio in ratios[case])])
     print(table(["case", "runtime", "first answer ms", "latency ms", "private MiB"], rows, 3))

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.corpus import one_round
-from benchmarks.probe import Predict, start_mmrt
+from benchmarks.probe import FEED, Predict, load_case, start_mmrt
 from benchmarks.runtimes import MODELS, call, prepare
 from mmrt.executor._executor import instruction_sets
 from mmrt.text import table
@@ -30,9 +30,9 @@ def seconds(predict: Predict, x: np.ndarray) -> float:
 
 def extra_runs(stem: str) -> list[float]:
     """Return, for each new shape in turn, what its first run takes beyond a later one, in units of a later one."""
-    x = np.load(stem + ".x.npy")
+    x = load_case(stem)[0][0][FEED]
     time.sleep(0.2)  # NumPy's BLAS threads spin for a while after its import
-    predict = start_mmrt(stem, 2, x.shape)
+    predict = start_mmrt(stem, 2, {FEED: x})
     for _ in range(3):
         predict(x)
     lengths = [np.resize(x, (1, tokens)) for tokens in (48, 96, 32, 128, 80, 16)]
@@ -57,14 +57,14 @@ def runs_per_window(predict: Predict, x: np.ndarray, callers: int) -> float:
 
 def measure(stem: Path, rounds: int) -> list[str]:
     prepare(stem)
-    x = np.load(stem.with_suffix(".x.npy"))
+    x = load_case(str(stem))[0][0][FEED]
     extras = np.median([json.loads(call("scaling", "--child", stem)) for _ in range(rounds)], 0)
-    alone = start_mmrt(str(stem), 1, x.shape)
+    alone = start_mmrt(str(stem), 1, {FEED: x})
     gain = statistics.median(runs_per_window(alone, x, 2) / runs_per_window(alone, x, 1) for _ in range(rounds))
     runs = {}
     for name in instruction_sets()[:-1]:
         os.environ["MMRT_ISA"] = name
-        runs[name] = partial(start_mmrt(str(stem), 2, x.shape), x)
+        runs[name] = partial(start_mmrt(str(stem), 2, {FEED: x}), x)
         del os.environ["MMRT_ISA"]
     slower = [one_round(runs["avx2"]) / one_round(runs["avx512"]) for _ in range(rounds if "avx512" in runs else 0)]
     forced = f"{statistics.median(slower):.2f}x" if slower else ""

@@ -8,8 +8,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.probe import RUNTIMES
-from benchmarks.runtimes import prepare
+from benchmarks.runtimes import PEERS, prepare
 from mmrt.memory import areas_of
 from mmrt.text import table
 
@@ -35,7 +34,7 @@ def measure(runtime: str, stem: Path, workers: int, threads: int) -> dict[str, f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="ResNet50")
-    parser.add_argument("--peers", nargs="*", choices=list(RUNTIMES)[1:], default=["litert"])
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["litert"])
     parser.add_argument("--folder", type=Path, default=Path("build/models"), help="where the models are kept")
     parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--threads", type=int, default=2)
