@@ -77,24 +77,32 @@ cdef int64_t room() noexcept:
     return max(least - reserved, 0)
 
 
-cpdef bint has_room(size_t size) noexcept:
+cdef bint has_room(size_t size) noexcept:
     return size <= <size_t>room()
 
 
 @cython.final
 cdef class Reservation:
-    """Inside `with`, `size` bytes count as used. Entering raises if there is no room for them."""
+    """Inside `with`, `size` bytes count as used. Entering raises if there is no room for them.
+
+    Before that it calls `make_room`, if there is one, which frees what it can and returns the bytes needed then.
+    """
 
     cdef int64_t size
+    cdef object make_room
 
-    def __cinit__(self, int64_t size):
-        self.size = size
+    def __cinit__(self, int64_t size, make_room=None):
+        self.size, self.make_room = size, make_room
 
     __enter__ = enter_by_operator
 
     def __pos__(self):
         global reserved
-        if self.size > (left := room()):
+        cdef int64_t left = room()
+        if self.size > left and self.make_room is not None:
+            self.size = self.make_room()
+            left = room()
+        if self.size > left:
             raise ResourceExhaustedError(
                 f"this run needs {self.size:,} more bytes, but the memory limit of its cgroup leaves {left:,}. "
                 "Send a smaller batch, or raise the limit."

@@ -3,10 +3,16 @@ from typing import Any
 
 import numpy as np
 
+from mmrt._core import Allocation
 from mmrt.dtypes import Array
+from mmrt.executor._executor import Program, Runtime
 from mmrt.graph.node import Node, Ref
 
 PANEL: int
+SHAPE_CONSTANT: int
+ANYTHING: int
+SOME_VALUE: int
+PRIMITIVES: dict[str, Callable[..., Any]]
 
 _Sizes = tuple[int, ...]
 _Pads = tuple[tuple[int, int], ...]
@@ -14,6 +20,10 @@ _Pads = tuple[tuple[int, int], ...]
 class UnsupportedError(Exception): ...
 
 def expect(condition: object) -> int: ...
+
+class Symbol:
+    tracer: Any
+    term: Any
 
 class Value:
     @property
@@ -43,11 +53,9 @@ class Value:
     def __getitem__(self, key: tuple[Any, ...]) -> Value: ...
 
 class Recorder:
-    def __init__(self, places: dict[int, int] | None = None) -> None: ...
-    @property
-    def arrays(self) -> list[Array]: ...
-    def input(self, shape: _Sizes) -> Value: ...
-    def output(self, value: Value) -> None: ...
+    def __init__(self, file: Allocation | None = None) -> None: ...
+    def inputs(self, arrays: Sequence[Array], by_value: Sequence[bool]) -> list[Value | Array]: ...
+    def constant(self, array: Array, layouts: dict[str, Array] | None) -> Value: ...
     def lower(
         self,
         lines: list[list[Any]],
@@ -64,7 +72,6 @@ def panels_key(k: int, n: int, transposed: bool) -> str: ...
 def stored_filters(weights: Value, key: str, shape: _Sizes) -> Value | None: ...
 def matmul(a: Value, b: Value) -> Value: ...
 def convolve(x: Value, w: Value, strides: _Sizes, dilations: _Sizes, outputs: _Sizes, has_filler: bool) -> Value: ...
-def bytes_behind(arrays: Iterable[object], shared: Iterable[Array]) -> int: ...
 def winograd_keys(size: int) -> tuple[str, str]: ...
 def winograd(x: Value, w: Value, size: int, pads: _Pads, outputs: _Sizes) -> Value | None: ...
 def window(
@@ -79,3 +86,31 @@ def window(
     zero_padded: bool = False,
 ) -> Value: ...
 def fuse(recorder: Recorder, threads: int) -> bytes: ...
+
+class Recipe:
+    names: tuple[str, ...]
+    literals: tuple[Any, ...]
+    code: bytes
+    by_value: tuple[bool, ...]
+    outputs: tuple[int, ...]
+    def __init__(
+        self,
+        names: Iterable[str],
+        literals: Iterable[Any],
+        code: bytes,
+        by_value: Iterable[bool],
+        outputs: Iterable[int],
+    ) -> None: ...
+    def program(
+        self,
+        runtime: Runtime,
+        arrays: list[Array],
+        file: Allocation | None = None,
+        spans: list[tuple[int, int]] | None = None,
+    ) -> Program | None: ...
+
+def program_of(
+    recorder: Recorder, runtime: Runtime, inputs: list[Value | Array], outputs: list[Any], shared: Iterable[Array]
+) -> Program: ...
+def pack(item: object) -> bytes: ...
+def unpack(packed: bytes) -> Any: ...

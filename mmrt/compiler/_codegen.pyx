@@ -1,12 +1,18 @@
-"""From recorded work on symbolic values to bytecode. It runs for every new input shape."""
+# cython: cdivision=False
+"""From recorded work on symbolic values to bytecode. It runs for every new input shape.
+
+A stored recipe may ask it for anything, so its divisions are checked.
+"""
 
 cimport cython
 cimport numpy as cnp
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
+from cpython.ref cimport PyObject
 from libc.math cimport INFINITY, fabs, frexp
+from libc.stdint cimport int32_t
 from libc.string cimport memcmp, memcpy, memset
 
-from mmrt._core cimport as_results
+from mmrt._core cimport Allocation, as_results
 from mmrt.executor._simd cimport *
 from mmrt.executor._bytecode cimport *
 
@@ -15,7 +21,11 @@ from math import prod
 
 import numpy as np
 
-from mmrt.executor._executor import OPCODES, WINDOW_KINDS
+from mmrt.errors import ResourceExhaustedError
+from mmrt.executor._executor import OPCODES, WINDOW_KINDS, Program, thread_class
+
+cdef extern from "Python.h":
+    object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
 
 cnp.import_array()
 
@@ -24,6 +34,7 @@ ctypedef Py_ssize_t ssize
 PANEL = MMRT_PANEL
 
 include "codegen/operands.pxi"
+include "codegen/primitives.pxi"
 include "codegen/writer.pxi"
 include "codegen/values.pxi"
 include "codegen/recorder.pxi"
@@ -35,3 +46,5 @@ include "codegen/conv_blocks.pxi"
 include "codegen/gemm_pairs.pxi"
 include "codegen/arena.pxi"
 include "codegen/fusion.pxi"
+include "codegen/recipe.pxi"
+include "codegen/packed.pxi"

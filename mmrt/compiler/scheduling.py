@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Container
 
 from mmrt import dtypes
+from mmrt.compiler._codegen import SHAPE_CONSTANT
 from mmrt.compiler.lowering import LOWERINGS, WEIGHTED, matmul
 from mmrt.graph.model import Graph
-from mmrt.graph.node import Node, Ref
+from mmrt.graph.node import PASSED_ON, Node, Ref
 from mmrt.graph.types import UNKNOWN
 from mmrt.ops import registry
 
@@ -19,9 +20,7 @@ Run = list[tuple[Node, slice]]  # native nodes, each with the inputs that it tak
 Predicates = tuple[str, ...]
 
 SHAPE_OPS = frozenset(("Shape", "ShapeN", "Size", "Rank"))
-PASSED_ON = frozenset(("_Pass", "NextIteration", "Exit"))  # the executor passes their input on
 NO_VALUES = slice(0)
-SHAPE_CONSTANT = 1024  # elements of a constant that arithmetic on shapes may read
 
 
 def schedule(

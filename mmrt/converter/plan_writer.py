@@ -79,7 +79,8 @@ def store(graph: Graph, writer: Writer, written: Offsets, with_layouts: bool, re
     }
     text = writer.add_section(PREPARED, json.dumps(table, separators=(",", ":")).encode())
     report.prepared_bytes = arrays.added - report.layout_bytes + text.length
-    report.program_bytes = store_programs(graph, writer, constants, layouts)
+    attrs = {name: table["kinds"][position][1] for name, position, *_ in table["nodes"]}
+    report.program_bytes = store_programs(graph, writer, constants, layouts, attrs)
 
 
 class _Arrays:

@@ -1,7 +1,6 @@
-"""Writing the programs for a model's usual calls. `runtime/program_store.py` reads them.
+"""Writing the plans for a model's usual calls, with a recipe for each partition. `runtime/program_store.py` reads them.
 
-Those are the signatures, or else the outputs, together and, if they are few, one by one. Every op must be native, and
-only the batch size may be open.
+Those calls are the signatures, or else the outputs, together and, if they are few, one by one. No op may have state.
 """
 
 from __future__ import annotations
@@ -9,60 +8,66 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping
 from copy import copy
-from functools import cache
+from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from mmrt import dtypes
-from mmrt.compiler._codegen import Recorder, UnsupportedError, expect, fuse
+from mmrt._ceiling import call_under
+from mmrt.compiler._codegen import SHAPE_CONSTANT, UnsupportedError, expect, pack
 from mmrt.compiler.partition import Partition
-from mmrt.compiler.scheduling import SHAPE_CONSTANT, schedule
+from mmrt.converter.examples import Examples
 from mmrt.dtypes import Array
 from mmrt.errors import Error
-from mmrt.executor._executor import Program, Runtime
+from mmrt.executor._executor import Runtime
 from mmrt.graph.model import Graph, declared
-from mmrt.graph.node import Node, Ref, Shape, ordered
+from mmrt.graph.node import TARGET, Node, Ref, ordered
 from mmrt.ops import registry
 from mmrt.runtime import program_store
-from mmrt.runtime.program_store import ANY_THREADS, PROGRAMS, at_batch
+from mmrt.runtime.kernels import SessionKernels
+from mmrt.runtime.plan_builder import Outline, PlanBuilder, Stage, outline
+from mmrt.runtime.program_store import PROGRAMS, is_storable
 from mmrt.storage.writer import Writer
 
 Described = list[Any]  # an array's dtype, shape and offset in the file
 
-_THREADS = (1, 2, 4, 8, 16)
-_BATCHES = (1, 2, 4, 8, 16, 32)
-_FEW_NODES = 5000  # past this, only a batch of 1
 _MOST_SIGNATURES = 64
 _FEW_OUTPUTS = 4
-_MOST_BYTES = 64 << 20  # of all programs together
-_MOST_ELEMENTS = 1 << 34  # of a feed
+_MOST_NODES = 50_000  # of all plans together, which takes some seconds to trace
+_MOST_EXAMPLE_BYTES = 64 << 20  # of an array that tracing works out from an example's shapes
 
 
 def store_programs(
-    graph: Graph, writer: Writer, constants: Mapping[Ref, Described], layouts: Mapping[Ref, Mapping[str, Described]]
+    graph: Graph,
+    writer: Writer,
+    constants: Mapping[Ref, Described],
+    layouts: Mapping[Ref, Mapping[str, Described]],
+    attrs: Mapping[str, Any],
 ) -> int:
-    """Return the bytes that were added."""
+    """Return the bytes that were added. `attrs` has each node's attributes, as they are stored."""
     if any(node.op != "NoOp" for node in ordered(graph.nodes, [name for name, _ in graph.resolved(graph.startup)])):
         return 0
     start, placed = writer.file.position, _Placed(graph, constants, layouts)
-    sections: dict[str, Array] = {}
-    distinct: dict[bytes, Array] = {}  # the writer stores one array once
-    names, named = graph.names, set[Ref]()
+    names, named, nodes_left = graph.names, set[Ref](), _MOST_NODES
+    sections: dict[str, bytes] = {}
     for feeds, fetches in _usual_calls(graph):
         feeds, fetches = sorted(feeds, key=names.of), sorted(set(fetches), key=names.of)
-        given, wanted = [*map(names.of, feeds)], [*map(names.of, fetches)]
+        section = program_store.program_section([*map(names.of, feeds)], [*map(names.of, fetches)])
+        if section in sections:
+            continue
         try:
-            for threads, batch, words in _programs(placed, feeds, fetches):
-                expect(sum(map(len, distinct)) + len(words) <= _MOST_BYTES)
-                array = distinct.setdefault(words, np.frombuffer(words, "<i8"))
-                sections[program_store.program_section(threads, batch, given, wanted)] = array
-                named.update(feeds, fetches)
+            nodes = _needed(graph, feeds, fetches)
+            expect(len(nodes) <= nodes_left)
+            nodes_left -= len(nodes)
+            describe = partial(_Describer(placed, attrs).plan, nodes, graph.resolved(feeds), graph.resolved(fetches))
+            sections[section] = pack(call_under(_MOST_EXAMPLE_BYTES, describe))
         except (UnsupportedError, Error):
             continue  # a Session plans it, and reports any mistake
-    for name, array in sections.items():
-        writer.add_section(name, array)
+        named.update(feeds, fetches)
+    for section, packed in sections.items():
+        writer.add_section(section, packed)
     for full, *synonyms in map(names.all_of, sorted(named)):
         for synonym in synonyms:
             writer.add_section(program_store.synonym_section(synonym), full.encode(errors="surrogateescape"))
@@ -85,7 +90,7 @@ def _usual_calls(graph: Graph) -> Iterator[tuple[list[Ref], list[Ref]]]:
 
 
 class _Placed:
-    """A graph whose arrays lie as the file has them, and the offset of each by its `id`.
+    """A graph whose arrays lie as the file has them, and the description of each by its `id`.
 
     No lowering looks at the values of large floats, so those are stand-ins over memory that is never touched.
     """
@@ -96,15 +101,15 @@ class _Placed:
         every = [*constants.values(), *(each for stored in layouts.values() for each in stored.values())]
         floats = [prod(shape) for code, shape, _ in every if code == dtypes.FLOAT32.code]
         untouched = np.empty(max(floats, default=0), np.float32)
-        self.places: dict[int, int] = {}
+        self.described: dict[int, Described] = {}
 
         def placed(described: Described, array: Array | None = None) -> Array:
-            code, shape, offset = described
+            code, shape, _ = described
             if array is None or (code == dtypes.FLOAT32.code and array.size > SHAPE_CONSTANT):
                 array = untouched[: prod(shape)].reshape(shape)
             elif code == dtypes.FLOAT32.code:
                 array = array.copy()
-            self.places[id(array)] = offset
+            self.described[id(array)] = described
             return array
 
         self.graph = copy(graph)
@@ -112,42 +117,57 @@ class _Placed:
         self.graph.layouts = {ref: {key: placed(each) for key, each in kept.items()} for ref, kept in layouts.items()}
 
 
-def _programs(placed: _Placed, feeds: list[Ref], fetches: list[Ref]) -> Iterator[tuple[int, int, bytes]]:
-    graph = placed.graph
+def _needed(graph: Graph, feeds: list[Ref], fetches: list[Ref]) -> list[Node]:
+    """Return the nodes that a call runs, if its plan can be stored."""
     expect(all(map(graph.takes, feeds)) and all(map(graph.gives, fetches)))
-    inputs, outputs = graph.resolved(feeds), graph.resolved(fetches)
-    shapes = [_shape_of(graph.nodes[name]) for name, _ in inputs]
-    nodes = ordered(graph.nodes, [name for name, _ in outputs], set(inputs) | graph.constants.keys())
-    expect(not registry.unrunnable(nodes) and len(set(inputs)) == len(inputs))
-    stages = schedule(graph, nodes, set(inputs), (), set())
-    if len(stages) != 1 or isinstance(run := stages[0][0], Node):
-        raise UnsupportedError
-    native = Partition(graph, run, Runtime(1), registry.create_kernel)
-    native.outputs = outputs
-    expect(not any(native.by_value) and set(native.inputs) <= set(inputs))
-    expect({name for name, _ in outputs} <= {node.name for node in native.nodes})
-    positions = [inputs.index(ref) for ref in native.inputs]
-
-    @cache
-    def words(threads: int, batch: int) -> bytes:
-        arrays = [np.broadcast_to(np.float32(0), at_batch(shapes[position], batch)) for position in positions]
-        reads, results = native.record(arrays, recorder := Recorder(placed.places), None)
-        expect(all(isinstance(result, tuple) for result in results))
-        bytecode = fuse(recorder, threads)
-        Program(Runtime(threads), bytecode, reads, [arrays[each].size for each in reads], results, [])  # checks it
-        header = program_store.header(shapes, results, [positions[each] for each in reads])
-        return np.array(header, "<i8").tobytes() + bytecode
-
-    for batch in _BATCHES if any(-1 in shape for shape in shapes) and len(nodes) <= _FEW_NODES else (1,):
-        if words(1, batch) == words(_THREADS[-1], batch):
-            yield ANY_THREADS, batch, words(1, batch)
-        else:
-            yield from ((threads, batch, words(threads, batch)) for threads in _THREADS)
+    inputs, outputs = set(graph.resolved(feeds)), graph.resolved(fetches)
+    expect(len(inputs) == len(feeds) and all(port != TARGET for _, port in outputs))
+    nodes = ordered(graph.nodes, [ref[0] for ref in outputs if ref not in inputs], inputs)
+    expect(all(map(is_storable, {node.op for node in nodes})))
+    expect(all(ref in graph.constants or registry.output_count(graph.nodes[ref[0]]) for ref in outputs))
+    return nodes
 
 
-def _shape_of(placeholder: Node) -> Shape:
-    dtype, shape = declared(placeholder)
-    if dtype is not dtypes.FLOAT32 or shape is None or 0 in shape or min(shape[1:], default=1) < 0:
-        raise UnsupportedError
-    expect(len(shape) <= program_store.MAX_RANK and min(shape, default=1) >= -1 and abs(prod(shape)) < _MOST_ELEMENTS)
-    return shape
+class _Describer:
+    """Describes one plan as plain data."""
+
+    def __init__(self, placed: _Placed, attrs: Mapping[str, Any]) -> None:
+        self.graph, self.arrays, self.attrs = placed.graph, placed.described, attrs
+        self.examples, self.kernels = Examples(self.graph), SessionKernels(None, "convert", Runtime(1))
+
+    def plan(self, nodes: list[Node], inputs: list[Ref], outputs: list[Ref]) -> Any:
+        types = [declared(self.graph.nodes[name]) for name, _ in inputs]
+        whole = outline(self.graph, nodes, inputs, outputs, self.kernels)
+        PlanBuilder(self.graph, self.kernels, {}).build(whole)  # which fails if a node is malformed
+        return [(dtype and dtype.code, shape) for dtype, shape in types], self._outline(whole)
+
+    def _outline(self, outline: Outline) -> Any:
+        stages = [(self._work(each), each.reads, each.writes, each.frees, each.predicates) for each in outline.stages]
+        return [None if array is None else self._array(array) for array in outline.slots], stages, outline.results
+
+    def _work(self, stage: Stage) -> Any:
+        if isinstance(work := stage.work, Partition):
+            recipe = self.examples.recipe(work)
+            literals = [self._literal(literal, work) for literal in recipe.literals]
+            return "recipe", recipe.names, literals, recipe.code, recipe.by_value, recipe.outputs
+        if stage.body is not None:
+            return "loop", str(work), self._outline(stage.body), work.attrs["body"].carried, work.attrs["body"].exits
+        return "node", *self._node(work)
+
+    def _node(self, node: Node) -> Any:
+        family = getattr(registry.find(node.op), "family", None)
+        return node.name, node.op, family, node.attrs and self.attrs[node.name], len(node.inputs)
+
+    def _literal(self, literal: Any, partition: Partition) -> Any:
+        if isinstance(literal, np.ndarray):
+            return {"array": self._array(literal)}
+        if isinstance(literal, dict):
+            return {"layouts": {key: self._array(layout) for key, layout in literal.items()}}
+        if not callable(literal):
+            return literal
+        node, on_values = partition.tracing.functions[id(literal)]
+        return {"lowering" if on_values else "kernel": self._node(node)}
+
+    def _array(self, array: Array) -> Described:
+        """An array that tracing has made is stored in the plan itself."""
+        return self.arrays.get(id(array)) or [dtypes.lookup(array.dtype).code, array.shape, array.tobytes()]

@@ -1,5 +1,5 @@
 from collections.abc import Callable as _Function
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -43,7 +43,7 @@ class Program:
 
 class ProgramCache:
     def __init__(
-        self, runtime: Runtime, specialise: _Function[[list[Array]], Program | Plan], by_value: Sequence[bool]
+        self, runtime: Runtime, specialise: _Function[[list[Array]], Program | Plan], by_value: Iterable[bool]
     ) -> None: ...
     @property
     def programs(self) -> dict[bytes, Program | Plan]: ...
@@ -72,8 +72,16 @@ class Call:
     @property
     def label(self) -> str: ...
 
+class UnforeseenError(Exception): ...
+
 class Plan:
-    def __init__(self, calls: Iterable[Call], slots: list[Any], results: Iterable[int]) -> None: ...
+    def __init__(
+        self,
+        calls: Iterable[Call],
+        slots: list[Any],
+        results: Iterable[int],
+        fallback: _Function[[], Plan] | None = None,
+    ) -> None: ...
     @property
     def calls(self) -> tuple[Call, ...]: ...
     def __call__(self, *inputs: Any) -> list[Any]: ...

@@ -56,5 +56,5 @@ include "callable.pxi"
 
 
 def thread_class(threads):
-    """Steps are fused for the next power of two, so that a package needs few versions of a program."""
+    """Steps are fused for the next power of two, which is as finely as their rules were tuned."""
     return 1 << (threads - 1).bit_length()

@@ -2,6 +2,10 @@
 # Uses step.pxi: allocate; program_cache.pxi: NO_VALUE, ProgramCache; scalars.pxi: ScalarKernel.
 
 
+class UnforeseenError(Exception):
+    """A stored recipe does not hold for the shapes that it has met."""
+
+
 cdef ssize* terminated(values) except NULL:
     """Return the integers in `values`, followed by -1."""
     cdef ssize* listed = <ssize*>allocate(len(values) + 1, sizeof(ssize))
@@ -34,7 +38,7 @@ cdef class Call:
         if scalar is not None and scalar.inputs == self.count and [output for output, _ in writes] == [0]:
             self.scalar = scalar
         self.reads, self.frees, self.predicates = terminated(reads), terminated(frees), terminated(predicates)
-        self.writes = terminated([number for pair in writes for number in pair])
+        self.writes = terminated([number for output, slot in writes for number in (output, slot)])
 
     def __dealloc__(self):
         PyMem_Free(self.reads)
@@ -107,16 +111,20 @@ cdef class Call:
 
 @cython.final
 cdef class Plan:
-    """Calls over numbered slots. `slots` holds the constants, after a place for each input."""
+    """Calls over numbered slots. `slots` holds the constants, after a place for each input.
+
+    A stored plan has no effects, and may raise UnforeseenError. The plan that `fallback` makes then takes its place.
+    """
 
     cdef readonly tuple calls
     cdef list slots
     cdef tuple results
     cdef bint in_numpy
-    cdef object within_limit
+    cdef object within_limit, fallback
+    cdef Plan replacement
 
-    def __cinit__(self, calls, list slots, results):
-        self.calls, self.slots, self.results = tuple(calls), slots, tuple(results)
+    def __cinit__(self, calls, list slots, results, fallback=None):
+        self.calls, self.slots, self.results, self.fallback = tuple(calls), slots, tuple(results), fallback
         self.in_numpy = any([type((<Call?>call).kernel) is not ProgramCache for call in self.calls])
         if self.in_numpy:
             from mmrt._ceiling import Ceiling
@@ -127,10 +135,17 @@ cdef class Plan:
         return self.run(list(inputs), None)
 
     cdef list run(self, list inputs, list timings):
-        if not self.in_numpy:
-            return self.run_calls(inputs, timings)
-        with np.errstate(all="ignore"), self.within_limit():  # Inf and NaN are answers, as in TensorFlow
-            return self.run_calls(inputs, timings)
+        if self.replacement is None:
+            try:
+                if not self.in_numpy:
+                    return self.run_calls(inputs, timings)
+                with np.errstate(all="ignore"), self.within_limit():  # Inf and NaN are answers, as in TensorFlow
+                    return self.run_calls(inputs, timings)
+            except UnforeseenError:
+                if timings is not None:
+                    timings.clear()
+            self.replacement = <Plan?>self.fallback()
+        return self.replacement.run(inputs, timings)
 
     cdef list run_calls(self, list inputs, list timings, ssize surrendered=0):
         """The first `surrendered` of `inputs` are taken out of it, so that a kernel may be their last holder."""

@@ -99,12 +99,13 @@ cdef class Program:
 
     cdef reserved(self, size_t fresh):
         """Return a reservation of `fresh` bytes under the cgroup's limit, giving up the spare arenas if that helps."""
-        from mmrt._ceiling import Reservation, has_room
+        from mmrt._ceiling import Reservation
 
-        if has_room(fresh):
-            return Reservation(fresh)
-        self.runtime.arenas.clear()
-        return Reservation(self.result_bytes + self.work_bytes)
+        def without_arenas():
+            self.runtime.arenas.clear()
+            return self.result_bytes + self.work_bytes
+
+        return Reservation(fresh, without_arenas)
 
     cdef list run_with(self, list inputs, char** bases, list timings):
         cdef ssize used = 0, position, axis

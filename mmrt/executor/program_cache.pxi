@@ -58,23 +58,25 @@ cdef class ProgramCache:
     cdef list run(self, list inputs, list timings):
         key = self.key(inputs)
         program = self.last_program if key == self.last_key else self.programs.get(key)
-        if program is None:
+        cdef bint is_new = program is None
+        if is_new:
             enter_gate()
             try:
                 program = self.specialise(inputs)
             finally:
                 leave_gate()
-            self.keep(key, program)
+            self.drop(key)  # another thread may have made one too
         self.last_key, self.last_program, self.runtime.programs.was_used = key, program, True
+        if is_new:
+            self.keep(key, program)
         if type(program) is Program:
             return (<Program>program).run(inputs, timings)
         return (<Plan?>program).run(inputs, timings)
 
     cdef int keep(self, bytes key, program) except -1:
-        self.drop(key)  # another thread may have made one too
         if len(self.programs) >= MOST_PROGRAMS:
             self.drop(list(self.programs)[<size_t>hash(key) % <size_t>len(self.programs)])
-        self.programs[key], self.last_key, self.last_program = program, key, program
+        self.programs[key] = program
         self.count(bytes_held(key, program))
         if self.runtime.programs.nbytes > KEPT_PROGRAM_BYTES:
             self.runtime.programs.shrink(hash(key), True)

@@ -14,6 +14,7 @@ WRITTEN_AS = "#op"  # an attribute of a node that mmrt made in place of the auth
 PASS_THROUGH = frozenset(
     ("Identity", "IdentityN", "RefIdentity", "StopGradient", "Snapshot", "PreventGradient", "_Each")
 )
+PASSED_ON = frozenset(("_Pass", "NextIteration", "Exit"))  # the executor passes their input on
 
 
 class Shape(tuple[int, ...]):

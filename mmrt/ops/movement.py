@@ -14,7 +14,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
-from mmrt.ops.common import along, axis_of, conjugate, filled, integers, items, padded, reduction_axes
+from mmrt.ops.common import along, any_negative, axis_of, conjugate, filled, integers, items, padded, reduction_axes
 from mmrt.ops.registry import MAX_OUTPUTS, Compute, Factory, op, plain, plain_op, require
 
 Slicer = Callable[[Array, Array, Array], tuple[Any, ...]]  # from begin, end and strides to a NumPy index
@@ -53,7 +53,7 @@ def reshaped(x: Array, shape: list[int]) -> Array:
             if 0 in sizes
             else x.size // -math.prod(sizes)
         )
-    if math.prod(sizes) != x.size or (sizes and min(sizes) < 0):
+    if math.prod(sizes) != x.size or any_negative(sizes):
         raise InvalidArgumentError(f"cannot reshape {list(x.shape)} to {shape}")
     return x.reshape(sizes)
 
@@ -99,7 +99,7 @@ plain("XlaOptimizationBarrier", lambda *xs: xs, "T")
 @plain_op("Tile", view_inputs=FIRST)
 def tile(x: Array, multiples: Array) -> Array:
     counts = integers(multiples)
-    if len(counts) != x.ndim or (counts and min(counts) < 0):
+    if len(counts) != x.ndim or any_negative(counts):
         raise InvalidArgumentError(f"the multiples {counts} do not suit rank {x.ndim}")
     spaced: list[int] = []
     repeated: list[int] = []
@@ -237,7 +237,7 @@ def unpack(*, num: int, axis: int = 0) -> Compute:
 
 
 def split_into(x: Array, sizes: list[int], axis: int) -> tuple[Array, ...]:
-    if min(sizes) < 0 or sum(sizes) != x.shape[axis]:
+    if any_negative(sizes) or sum(sizes) != x.shape[axis]:
         raise InvalidArgumentError(f"cannot split {x.shape[axis]} into {sizes}")
     return tuple([x[along(axis, slice(end - n, end))] for n, end in zip(sizes, accumulate(sizes), strict=True)])
 
@@ -266,7 +266,7 @@ def split_v(*, num_split: int) -> Compute:
 
 
 def _paddings(x: Array, paddings: Array) -> list[list[int]]:
-    if min(widths := integers(paddings), default=0) < 0 or paddings.shape != (x.ndim, 2):
+    if any_negative(widths := integers(paddings)) or paddings.shape != (x.ndim, 2):
         raise InvalidArgumentError(f"the paddings {widths} do not suit rank {x.ndim}, or are negative")
     return paddings.tolist()  # type: ignore[no-any-return]
 

@@ -126,11 +126,12 @@ class Model:
     def _load(self, fetches: list[str], feeds: list[str]) -> Planned | None:
         if self._stored is None:
             return None
+        kernels, fallback = lambda: self.kernels, partial(self._plan_only, fetches, feeds)
         try:
-            found = program_store.load(self._stored, self._runtime, fetches, feeds, self._plan_only)
+            found = program_store.load(self._stored, self._runtime, fetches, feeds, kernels, fallback)
         except DataLossError as error:
             raise blame(error, self.path) from None
-        return found and (found[0], [(dtypes.FLOAT32, shape) for shape in found[1]], [])
+        return found and (*found, [])
 
     def _plan_only(self, fetches: list[str], feeds: list[str]) -> Plan:
         with FORK_GATE, self._lock:

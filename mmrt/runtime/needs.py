@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from mmrt.compiler.lowering import LOWERINGS
-from mmrt.compiler.scheduling import PASSED_ON
 from mmrt.errors import UnimplementedError
 from mmrt.graph.model import PLACEHOLDERS, Graph
-from mmrt.graph.node import Ref, ordered
+from mmrt.graph.node import PASSED_ON, Ref, ordered
 from mmrt.ops import registry
 
 

@@ -9,20 +9,16 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
-
-import numpy as np
 
 from mmrt import dtypes
-from mmrt._core import Allocation, Tensor
-from mmrt.dtypes import Array
 from mmrt.errors import DataLossError
 from mmrt.graph.model import Graph
 from mmrt.graph.names import Names
-from mmrt.graph.node import TARGET, Node, Opaque, Ref, Shape
+from mmrt.graph.node import TARGET, Node, Ref, Shape
 from mmrt.limits import MAX_TENSORS
 from mmrt.ops import registry
 from mmrt.runtime.program_store import PREPARED, SMALL_CONSTANTS
+from mmrt.runtime.stored_values import MALFORMED, stored_array, stored_attrs
 from mmrt.storage.forms import SIGNATURES, conforms
 from mmrt.storage.package import IndexedPackage, Package
 
@@ -35,7 +31,7 @@ def read(package: Package) -> Graph | None:
     file = package.file
     with relying_on(package.path):
         table = json.loads(str(section.raw(), "utf-8"))  # its long lists are popped, to free them early
-        kinds = [(op, {key: _attr(value, file) for key, value in attrs.items()}) for op, attrs in table.pop("kinds")]
+        kinds = [(op, stored_attrs(attrs, file)) for op, attrs in table.pop("kinds")]
         refs: list[Ref] = [(name, port) for name, port in table.pop("tensors")]
         types = [(dtypes.BY_CODE.get(code), None if shape is None else Shape(shape)) for code, shape in table["types"]]
         nodes = {
@@ -44,9 +40,9 @@ def read(package: Package) -> Graph | None:
         }
         graph = Graph(
             nodes,
-            {refs[i]: _array(stored, file) for i, stored in table.pop("constants")},
+            {refs[i]: stored_array(stored, file) for i, stored in table.pop("constants")},
             {refs[i]: refs[to] for i, to in table["aliases"]},
-            {refs[i]: {key: _array(one, file) for key, one in stored.items()} for i, stored in table["layouts"]},
+            {refs[i]: {key: stored_array(one, file) for key, one in stored.items()} for i, stored in table["layouts"]},
             [refs[i] for i in table["outputs"]],
             dict(zip(refs, map(types.__getitem__, table["tensor_types"]), strict=True)),
         )
@@ -60,7 +56,7 @@ def read(package: Package) -> Graph | None:
         graph.signatures, graph.startup = table["signatures"], [refs[i] for i in table["startup"]]
         if table["names"] is not None:
             graph.names = Names({name: refs[i] for name, i in table["names"].items()})
-        graph.assets = {name: _array(stored, file) for name, stored in table["assets"].items()}
+        graph.assets = {name: stored_array(stored, file) for name, stored in table["assets"].items()}
         return graph
 
 
@@ -71,32 +67,5 @@ def relying_on(path: str, own: tuple[type[Exception], ...] = ()) -> Iterator[Non
         yield
     except own:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+    except MALFORMED as error:
         raise DataLossError(f"{path} is damaged: its prepared graph is not valid ({error})") from error
-
-
-def _array(stored: list[Any], file: Allocation) -> Array:
-    code, shape, place = stored
-    dtype = dtypes.BY_CODE[code]
-    if dtype.itemsize:
-        return Tensor(file, dtype, shape, place).numpy()
-    strings = np.array([text.encode("latin-1") for text in place], object).reshape(shape)
-    strings.flags.writeable = False
-    return strings
-
-
-def _attr(stored: Any, file: Allocation) -> Any:
-    if type(stored) is list:
-        return tuple([_attr(item, file) for item in stored])
-    if type(stored) is not dict:
-        return stored
-    ((kind, value),) = stored.items()
-    if kind == "dtype":
-        return dtypes.BY_CODE[value]
-    if kind == "sliding":
-        from mmrt.ops.windows import Sliding
-
-        return Sliding(*_attr(value, file))
-    if kind == "array":
-        return _array(value, file)
-    return Shape(map(int, value)) if kind == "shape" else Opaque(value)

@@ -1,37 +1,38 @@
-"""The programs that a package stores: the names and the header of their sections, and the plan that runs them.
+"""The plans that a package stores, with a recipe for each partition's programs. `converter/precompile.py` writes them.
 
-This is on the way to the first answer, so it reads neither the graph nor any JSON.
+This is on the way to the first answer, so it reads neither the graph nor any JSON, and imports only the ops that run.
 """
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from mmrt.errors import DataLossError, UnimplementedError
-from mmrt.executor._executor import Call, Plan, Program, ProgramCache, Runtime, thread_class
+from mmrt import dtypes
+from mmrt.compiler._codegen import SHAPE_CONSTANT, Recipe, unpack
+from mmrt.errors import DataLossError, InvalidArgumentError, UnimplementedError
+from mmrt.executor._executor import Call, Loop, Plan, Program, ProgramCache, Runtime, UnforeseenError
+from mmrt.runtime.stored_values import MALFORMED, stored_array, stored_attrs
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Sequence
+    from collections.abc import Callable, Sequence
 
-    from mmrt.dtypes import Array
+    from mmrt.graph.node import Node
+    from mmrt.runtime.kernels import SessionKernels
     from mmrt.storage.package import IndexedPackage
 
-    Sizes = tuple[int, ...]
+    Declared = tuple[dtypes.DType | None, tuple[int, ...] | None]
 
 # Sections. Raise the first number when a frontend, a pass, a layout or the table of the prepared graph changes, and
-# the second when the bytecode does. Programs are compiled from the prepared graph, so they go stale with it.
+# the second when a stored plan's form or a primitive does. Plans are made from the prepared graph, so go stale with it.
 PREPARED = "plan.3"
-PROGRAMS = f"{PREPARED}.program.2"  # holds the signatures, and starts the name of each program's section
-SMALL_CONSTANTS = f"{PREPARED}.constants"  # which programs share with the prepared graph
-
-ANY_THREADS = 0  # in the name of a program that suits every number of them
-OPEN = -1  # a batch size that may be any
-MAX_RANK, _MAX_SIZE = 16, 1 << 40  # of a feed or a result
+PROGRAMS = f"{PREPARED}.program.3"  # holds the signatures, and starts the name of each plan's section
+SMALL_CONSTANTS = f"{PREPARED}.constants"  # which plans share with the prepared graph
 
 
-def program_section(threads: int, batch: int, feeds: list[str], fetches: list[str]) -> str:
+def program_section(feeds: list[str], fetches: list[str]) -> str:
     """`feeds` and `fetches` are the tensors' full names, sorted."""
-    return f"{PROGRAMS} {threads and thread_class(threads)} {batch} {(feeds, fetches)!a}"
+    return f"{PROGRAMS} {(feeds, fetches)!a}"
 
 
 def synonym_section(name: str) -> str:
@@ -39,90 +40,134 @@ def synonym_section(name: str) -> str:
     return f"{PROGRAMS} synonym {name!a}"
 
 
-def at_batch(shape: Sizes, batch: int) -> Sizes:
-    return tuple([batch if size == OPEN else size for size in shape])
-
-
-def header(declared: Iterable[Sizes], results: Iterable[Any], reads: Sequence[int]) -> list[int]:
-    """Return the words before the bytecode: the shapes of the feeds and of the results, and which feeds are read."""
-    return [word for numbers in (*declared, *results, reads) for word in (len(numbers), *numbers)]
-
-
-class _Section:
-    """One program, with its header read."""
-
-    def __init__(self, content: bytes, feeds: int, fetches: int) -> None:
-        self.content, self.position = content, 0
-        self.declared = [self._numbers(MAX_RANK, OPEN, _MAX_SIZE) for _ in range(feeds)]
-        self.results = [self._numbers(MAX_RANK, 1, _MAX_SIZE) for _ in range(fetches)]
-        self.reads = self._numbers(feeds, 0, feeds - 1)
-        self.bytecode = content[self.position :]
-
-    def _numbers(self, most: int, low: int, high: int) -> Sizes:
-        return tuple([self._word(low, high) for _ in range(self._word(0, most))])
-
-    def _word(self, low: int, high: int) -> int:
-        start, self.position = self.position, self.position + 8
-        word = int.from_bytes(self.content[start : self.position], "little", signed=True)
-        if self.position > len(self.content) or not low <= word <= high:
-            raise DataLossError("a stored program is not valid: its header is cut short or out of range")
-        return word
-
-
 def load(
     package: IndexedPackage,
     runtime: Runtime,
     fetches: list[str],
     feeds: list[str],
-    make_plan: Callable[[list[str], list[str]], Plan],
-) -> tuple[Plan, list[Sizes]] | None:
-    """Return a plan that runs the stored programs of a call, and each feed's declared shape; None if there are none.
+    kernels: Callable[[], SessionKernels],
+    fallback: Callable[[], Plan],
+) -> tuple[Plan, list[Declared]] | None:
+    """Return the stored plan of a call, and each feed's declared dtype and shape; None if there is none.
 
-    On shapes that no stored program takes, the plan runs `make_plan(fetches, feeds)`.
+    From the first shapes that one of its recipes does not hold for, it runs the plan that `fallback` makes.
     """
     feeds, fetches = ([_full_name(package, name) for name in names] for names in (feeds, fetches))
     given, wanted = sorted(feeds), sorted(set(fetches))
-
-    def find(batch: int) -> _Section | None:
-        for threads in (runtime.threads, ANY_THREADS):
-            if (section := package.section(program_section(threads, batch, given, wanted))) is not None:
-                return _Section(bytes(section.raw()), len(given), len(wanted))
-        return None
-
-    if (single := find(1)) is None:
+    if (section := package.section(program_section(given, wanted))) is None:
         return None
     package.section(SMALL_CONSTANTS)  # checks them
-    declared, planned = single.declared, list[Plan]()
-
-    def specialise(arrays: list[Array]) -> Program | Plan:
-        shapes = [array.shape for array in arrays]
-        batch = max([shape[0] for shape, each in zip(shapes, declared, strict=True) if each[:1] == (OPEN,)], default=1)
-        stored = single if batch == 1 else find(batch)
-        if stored is not None and shapes == [at_batch(shape, batch) for shape in stored.declared]:
-            sizes = [arrays[read].size for read in stored.reads]
-            pending = package.pending_checks
-            spans: list[tuple[int, int]] | None = [] if pending else None
-            try:
-                program = Program(runtime, stored.bytecode, stored.reads, sizes, stored.results, package.file, 0, spans)
-            except UnimplementedError:  # a later mmrt stored it, with an opcode that this one lacks
-                pass
-            else:
-                for checks in pending:
-                    checks.require_spans(spans or (), threads=runtime.threads)
-                return program
-        if not planned:
-            planned.append(make_plan(wanted, given))
-        return planned[0]
-
-    # The plan is one call. Its slots are the feeds in the caller's order, then the results in the stored order.
-    reads, first_result = [feeds.index(feed) for feed in given], len(feeds)
-    writes = [(position, first_result + position) for position in range(len(wanted))]
-    call = Call(ProgramCache(runtime, specialise, [False] * len(feeds)), "native steps", reads, writes, reads, ())
-    slots: list[Any] = [None] * (first_result + len(wanted))
-    plan = Plan([call], slots, [first_result + wanted.index(fetch) for fetch in fetches])
-    return plan, [declared[given.index(feed)] for feed in feeds]
+    try:
+        types, outline = unpack(bytes(section.raw()))
+        declared = [(dtypes.BY_CODE.get(code), shape and tuple(map(int, shape))) for code, shape in types]
+        declared = [declared[given.index(feed)] for feed in feeds]
+        reader = _Reader(package, runtime, kernels)
+        calls, slots, results = reader.parts(outline, [*map(feeds.index, given)])
+        plan = Plan(calls, slots, [results[wanted.index(fetch)] for fetch in fetches], fallback)
+    except UnimplementedError:  # a later mmrt stored it, with an op that this one lacks
+        return None
+    except (*MALFORMED, InvalidArgumentError) as error:
+        raise DataLossError(f"a stored program is not valid: {error}") from None
+    reader.check(reader.spans)
+    return plan, declared
 
 
 def _full_name(package: IndexedPackage, name: str) -> str:
     section = package.section(synonym_section(name))
     return name if section is None else bytes(section.raw()).decode(errors="surrogateescape")
+
+
+def is_storable(op: str) -> bool:
+    """Say whether running an op again changes nothing. A stored plan that gives up has to start over."""
+    from mmrt.ops import registry
+
+    definition = registry.find(op)
+    if definition is None:
+        raise UnimplementedError(f"there is no op {op}")
+    return definition.family is not None and (definition.pure or definition.family in ("basic", "control"))
+
+
+class _Reader:
+    """`spans` lists the parts of the file that are read by anything but a program's steps."""
+
+    def __init__(self, package: IndexedPackage, runtime: Runtime, kernels: Callable[[], SessionKernels]) -> None:
+        self.package, self.file, self.runtime, self.kernels = package, package.file, runtime, kernels
+        self.spans: list[tuple[int, int]] = []
+
+    def check(self, spans: list[tuple[int, int]]) -> None:
+        for checks in self.package.pending_checks:
+            checks.require_spans(spans, threads=self.runtime.threads)
+
+    def parts(self, outline: Any, inputs: Sequence[int] = ()) -> tuple[list[Call], list[Any], list[int]]:
+        """Return the calls, slots and results of a plan, whose first slots are renumbered as `inputs`."""
+        constants, stages, results = outline
+        slots = [None if constant is None else self._array(constant) for constant in constants]
+        renumbered = [*inputs, *range(len(inputs), len(slots))].__getitem__
+        if len(slots) < len(inputs):
+            raise ValueError("it has too few slots")
+        calls = []
+        for work, reads, writes, frees, predicates in stages:
+            reads, frees, predicates = ([*map(renumbered, each)] for each in (reads, frees, predicates))
+            writes = [(output, renumbered(slot)) for output, slot in writes]
+            calls.append(self._call(work, reads, writes, frees, predicates))
+        return calls, slots, [*map(renumbered, results)]
+
+    def _call(self, work: Any, *slots: Any) -> Call:
+        kind, *fields = work
+        if kind == "recipe":
+            recipe = self._recipe(*fields)
+            if len(recipe.by_value) != len(slots[0]):
+                raise ValueError("a recipe has the wrong number of inputs")
+            programs = ProgramCache(self.runtime, partial(self._program, recipe), map(bool, recipe.by_value))
+            return Call(programs, "native steps", *slots)
+        if kind == "loop":
+            label, body, carried, exits = fields
+            return Call(Loop(Plan(*self.parts(body)), carried, exits), label, *slots)
+        from mmrt.runtime.calls import call_of
+
+        node = self._node(*fields)
+        return call_of(node, self.kernels(), str(node), *slots)
+
+    def _recipe(self, names: Any, literals: Any, code: bytes, by_value: Any, outputs: Any) -> Recipe:
+        literals = [self._literal(**literal) if type(literal) is dict else literal for literal in literals]
+        return Recipe(names, literals, code, by_value, outputs)
+
+    def _literal(
+        self, array: Any = None, layouts: Any = None, lowering: Any = None, kernel: Any = None
+    ) -> dtypes.Array | dict[str, dtypes.Array] | Callable[..., Any]:
+        if array is not None:
+            return self._array(array, SHAPE_CONSTANT)
+        if layouts is not None:
+            return {key: stored_array(layout, self.file) for key, layout in layouts.items()}
+        if lowering is not None:
+            from mmrt.compiler.lowering import lowering_of
+
+            return lowering_of(self._node(*lowering), self.kernels().get)
+        from mmrt.compiler.repeats import keeping_repeats
+
+        node = self._node(*kernel)
+        return keeping_repeats(node.op, self.kernels().get(node))
+
+    def _array(self, stored: Any, most_floats_read: float = float("inf")) -> dtypes.Array:
+        array, place = stored_array(stored, self.file), stored[2]
+        if type(place) is int and (array.size <= most_floats_read or stored[0] != dtypes.FLOAT32.code):
+            self.spans.append((place, place + array.nbytes))
+        return array
+
+    def _node(self, name: str, op: str, family: str, attrs: Any, inputs: int) -> Node:
+        from mmrt.graph.node import Node
+        from mmrt.ops import registry
+
+        if not all(type(text) is str for text in (name, op, family)) or not 0 <= inputs <= registry.MAX_OUTPUTS:
+            raise TypeError("a node is not one")
+        registry.HINTS[op] = family
+        if not is_storable(op):
+            raise ValueError(f"it runs {op}, which has state")
+        return Node(name, op, (("", 0),) * inputs, stored_attrs(attrs, self.file))
+
+    def _program(self, recipe: Recipe, arrays: list[dtypes.Array]) -> Program:
+        spans: list[tuple[int, int]] | None = [] if self.package.pending_checks else None
+        if (program := recipe.program(self.runtime, arrays, self.file, spans)) is None:
+            raise UnforeseenError
+        self.check(spans or [])
+        return program

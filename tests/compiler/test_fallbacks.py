@@ -7,7 +7,7 @@ import mmrt
 from benchmarks.builder import Builder
 from mmrt import errors
 from mmrt.cli import main
-from mmrt.compiler import partition
+from mmrt.compiler import _codegen, partition
 from mmrt.compiler.lowering import LOWERINGS
 from tests.support import assert_close, by_definition
 from tests.support.programs import steps_of
@@ -42,21 +42,25 @@ def test_bench_shows_the_whole_reason(tmp_path, capsys):
 
 
 def test_many_failures_cost_one_new_plan(start, monkeypatch):
-    g, recorded, record = Builder(), [], partition.Partition.record
+    g, recorded, record = Builder(), [], partition.Partition._lower
     y = g.input("x", None)
     for _ in range(50):
         y = trace_between_products(g, y)
     session = start(g)
-    monkeypatch.setattr(partition.Partition, "record", lambda self, *a: recorded.extend(self.nodes) or record(self, *a))
+    monkeypatch.setattr(partition.Partition, "_lower", lambda self, *a: recorded.extend(self.nodes) or record(self, *a))
     assert sum("NumPy" in step for step in steps_of(session, y, FEEDS)) == 50
     assert len(recorded) == 200 + 150
 
 
 def test_an_empty_tensor_demotes_only_the_nodes_that_touch_it(start):
     g = Builder()
-    y = g.Tanh(g.ConcatV2(g.input("past", None), g.Tanh(g.input("x", None)), 0, name="joined"))
-    steps = steps_of(start(g), y, FEEDS | {"past": np.zeros((0, 3), "f")})
-    assert [step for step in steps if "NumPy" in step] == ["NumPy: node 'joined' (ConcatV2): a tensor is empty"]
+    past = g.Exp(g.input("past", None), name="empty")
+    y, feeds = g.Tanh(g.ConcatV2(past, g.Tanh(g.input("x", None)), 0)), FEEDS | {"past": np.zeros((0, 3), "f")}
+    steps = steps_of(session := start(g), y, feeds)
+    assert [step for step in steps if "NumPy" in step] == ["NumPy: node 'empty' (Exp): a tensor is empty"]
+    assert_close(session.run(y, feeds), by_definition(g, [y], feeds)[0])
+    with pytest.raises(errors.InvalidArgumentError, match="ConcatV2"):
+        session.run(y, FEEDS | {"past": np.zeros((0, 4), "f")})
 
 
 def test_a_mistake_in_the_graph_gets_the_definitions_error_and_is_no_bug(start):
@@ -79,8 +83,8 @@ def test_a_bug_in_a_lowering_is_logged_and_the_answer_is_right(start, monkeypatc
 
 
 def test_bytecode_that_fails_its_check_is_logged_and_the_answer_is_right(tmp_path, monkeypatch, compiler_bugs):
-    fuse = partition.fuse
-    monkeypatch.setattr(partition, "fuse", lambda *arguments: fuse(*arguments)[:-16])
+    fuse = _codegen.fuse
+    monkeypatch.setattr(_codegen, "fuse", lambda *arguments: fuse(*arguments)[:-16])
     g = Builder()
     y = g.Exp(g.Tanh(g.input("x", [3, 3])))
     assert_close(mmrt.Session(g.save(tmp_path / "g.pb")).run(y, FEEDS), by_definition(g, [y], FEEDS)[0])

@@ -84,7 +84,7 @@ def test_no_other_name_reaches_a_tensor(names, path):
 def test_stored_programs_and_the_prepared_graph_need_no_frontend(names, monkeypatch):
     monkeypatch.delattr(sys.modules[__name__], "load")
     (x, _, y), session = names, mmrt.Session("converted.mmrt")
-    for rows, planned in ((1, False), (4, False), (3, True)):
+    for rows, planned in ((1, False), (3, False), (0, True)):
         assert_close(session.run(y, {x: X.repeat(rows, 0)}), np.maximum(X @ W, 0).repeat(rows, 0))
         assert is_planned(session) == planned
     assert all(is_mapped_from(array, "converted.mmrt") for array in session._model.graph.constants.values())

@@ -1,8 +1,9 @@
 """The programs that `convert` stores answer as planned ones do, and no damaged one reaches outside its memory."""
 
 import os
+import random
 from contextlib import suppress
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,11 +11,13 @@ import pytest
 import mmrt
 from benchmarks.builder import Builder
 from benchmarks.mobilenet import mobilenet_v2
+from mmrt.compiler._codegen import pack, unpack
 from mmrt.errors import DataLossError, Error, FailedPreconditionError, InvalidArgumentError
-from mmrt.executor._executor import OPCODES, Runtime, instruction_sets
-from mmrt.runtime import program_store
-from mmrt.runtime.program_store import ANY_THREADS, PREPARED, program_section
-from tests.support import assert_close, dense_model, flip_bit, python
+from mmrt.executor._executor import instruction_sets
+from mmrt.runtime.program_store import PREPARED, program_section
+from tests.support import assert_close, by_definition, dense_model, flip_bit, python
+from tests.support.forged import damaged_plan, joined, replaced
+from tests.support.open_graphs import decoder, decoder_feeds
 from tests.support.programs import converted, is_planned
 from tests.support.random_graphs import GENERATORS
 from tests.support.saved_models import write_saved_model
@@ -38,15 +41,15 @@ def test_the_first_answer_imports_nothing_that_plans(model):
     code = """
         import sys, numpy, mmrt
         mmrt.Session(sys.argv[1]).run("y", {"x": numpy.ones((1, 64), "f")})
-        print([name for name in sys.modules if name.startswith(("mmrt.ops", "mmrt.compiler", "json", "google.p"))])
+        print([name for name in sys.modules if name.startswith(("mmrt.ops", "mmrt.graph", "json", "google.p"))])
     """
     assert python(code, model).stdout.strip() == "[]"
 
 
-def test_a_callable_goes_between_the_foreseen_batches_and_others(model, rng):
+def test_a_callable_goes_from_its_recipe_to_the_planner_at_a_shape_that_has_no_program(model, rng):
     session, answer = mmrt.Session(model), dense_model()[1]
     call = session.make_callable("y", ["x"])
-    for rows, planned in ((1, False), (8, False), (5, True), (1, True), (0, True)):
+    for rows, planned in ((1, False), (8, False), (5, False), (0, True), (1, True)):
         x = rng.random((rows, 64), "f")
         assert_close(call(x), answer(x))
         assert is_planned(session) == planned
@@ -55,6 +58,50 @@ def test_a_callable_goes_between_the_foreseen_batches_and_others(model, rng):
     session.close()
     with pytest.raises(FailedPreconditionError, match="closed"):
         call(np.ones((7, 64)))
+
+
+def test_a_decoder_with_integer_feeds_and_a_growing_past_never_loads_the_planner(tmp_path, rng):
+    g, fetches = decoder()
+    mmrt.convert(g.graph.SerializeToString(), tmp_path / "m.mmrt", outputs=fetches)
+    session = mmrt.Session(tmp_path / "m.mmrt", 2)
+    for sizes in ((1, 5, 0), (1, 1, 5), (1, 1, 6), (3, 1, 200), (2, 130, 17), (1, 1, 0)):
+        feeds = decoder_feeds(rng, *sizes)
+        for got, want in zip(session.run(fetches, feeds), by_definition(g, fetches, feeds), strict=True):
+            assert_close(got, want, 1e-4)
+    with pytest.raises(InvalidArgumentError, match=r"GatherV2.*index 50 is not in"):
+        session.run(fetches, feeds | {"ids": [[50]]})
+    assert not is_planned(session)
+
+
+def test_a_stored_plan_has_branches_and_loops(tmp_path):
+    g = Builder()
+    x, rounds = g.input("x", [-1]), g.input("rounds", [], np.int32)
+    more = g.function(2, lambda left, y: [g.Greater(left, 0)])
+    longer = g.function(2, lambda left, y: [g.Sub(left, 1), g.ConcatV2(y, g.Mul(y, 2.0), 0)])
+    y = g.While(rounds, x, cond=more, body=longer)
+    sides = {"then_branch": g.function(1, lambda y: [g.Neg(y)]), "else_branch": g.function(1, lambda y: [g.Square(y)])}
+    g.If(g.Greater(rounds, 1), f"{y}:1", name="y", **sides)
+    mmrt.convert(g.graph.SerializeToString(), tmp_path / "m.mmrt", outputs=["y"])
+    session = mmrt.Session(tmp_path / "m.mmrt")
+    for count, want in enumerate([[9], [9, 36], [-3, -6, -6, -12]]):
+        assert session.run("y", {"x": [3], "rounds": count}).tolist() == want
+    assert not is_planned(session)
+
+
+def test_a_call_with_state_has_no_stored_plan(tmp_path):
+    """A stored plan starts over when it gives up, which would draw twice."""
+    g = Builder()
+    g.AddV2(g.input("x", [3]), g.RandomUniform([3], dtype=np.float32, seed=1), name="y")
+    assert not mmrt.convert(g.graph.SerializeToString(), tmp_path / "m.mmrt").program_bytes
+
+
+def test_packed_data_comes_back_and_any_cut_is_refused():
+    data = (None, True, ..., -1, 255, 256, -(2**63), -0.0, "é\udc80", b"\0" * 300, {"a": ((), {})})
+    packed = pack(data)
+    assert repr(unpack(packed)) == repr(data)
+    for spoiled in (*(packed[:length] for length in range(len(packed))), b"T\1" * 100_000):
+        with pytest.raises(ValueError, match="ends early"):
+            unpack(spoiled)
 
 
 def test_a_signature_has_a_stored_program(tmp_path, rng):
@@ -95,76 +142,62 @@ def test_programs_go_stale_with_the_prepared_graph(tmp_path, monkeypatch, rng):
     assert is_planned(session)
 
 
-def test_a_program_with_an_opcode_from_a_later_version_is_planned_instead(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", [b"softplus", b"apply", b"Cumsum"], ids=["opcode", "primitive", "op"])
+def test_a_plan_with_something_from_a_later_version_is_planned_instead(name, tmp_path, monkeypatch):
     g, add_section = Builder(), mmrt.Writer.add_section
-    g.Softplus(g.input("x", [3]), name="y")
+    g.Softplus(g.Cumsum(g.input("x", [3]), 0), name="y")
 
-    def with_a_later_opcode(writer, name, data):
-        is_program = name.endswith("['y:0'])")
-        return add_section(writer, name, np.where(data == OPCODES["softplus"], 127, data) if is_program else data)
+    def from_a_later_version(writer, section, data):
+        is_plan = section.endswith("['y:0'])")
+        return add_section(writer, section, data.replace(name, name.upper()) if is_plan else data)
 
     with monkeypatch.context() as patch:
-        patch.setattr(mmrt.Writer, "add_section", with_a_later_opcode)
+        patch.setattr(mmrt.Writer, "add_section", from_a_later_version)
         mmrt.convert(g.graph.SerializeToString(), tmp_path / "m.mmrt")
     session = mmrt.Session(tmp_path / "m.mmrt")
     assert_close(session.run("y", {"x": [0, 0, 0]}), np.log([2, 2, 2]))
     assert is_planned(session)
 
 
-def test_the_opcodes_that_stored_programs_hold_keep_their_numbers():
-    released = "copy add sub mul div max min pow leaky less at_most equal when unless gate ramp elu abs sqrt exp log"
-    numbered = {name: code for code, name in enumerate(f"{released} tanh sigmoid erf erfc softplus".split())}
-    assert OPCODES.items() >= (numbered | {"row_sum": 128, "row_max": 129}).items()
-
-
 def test_a_flipped_bit_in_a_stored_program_is_refused(model):
     with mmrt.open(model) as package:
-        offset = package.section(program_section(ANY_THREADS, 1, ["x:0"], ["y:0"])).offset
-    flip_bit(model, offset + 200)
+        offset = package.section(program_section(["x:0"], ["y:0"])).offset
+    flip_bit(model, offset + 20)
     with pytest.raises(DataLossError, match="checksum"):
         mmrt.Session(model, 1).run("y", {"x": np.ones((1, 64), "f")})
 
 
-def test_the_number_of_threads_picks_among_few_versions(tmp_path):
+def test_one_recipe_serves_any_number_of_threads(tmp_path):
     mmrt.convert(mobilenet_v2().save(tmp_path / "m.pb"), tmp_path / "m.mmrt")
     image = np.random.default_rng(0).random((1, 224, 224, 3), "f")
     want = mmrt.Session(tmp_path / "m.pb", 1).run("probabilities", {"image": image})
     for threads in (1, 2, 3, 7, 16, 17):
         with mmrt.Session(tmp_path / "m.mmrt", threads) as session:
             assert_close(session.run("probabilities", {"image": image}), want, 1e-4)
-            assert is_planned(session) == (threads > 16)
-
-
-def mutations(words, rng):
-    """Yield copies of `words` with a few changed to values at which checks and arithmetic go wrong."""
-    for _ in range(10 * SEEDS):
-        changed = words.copy()
-        for at in rng.integers(len(words), size=rng.integers(1, 3)):
-            word = int(words[at]) % 2**48
-            options = 0, 1, -1, 2, word + 1, word - 1, word * 2, -word, word + 64, 2**20, 2**40, rng.choice(words)
-            changed[at] = options[rng.integers(len(options))]
-        yield changed
+            assert not is_planned(session)
 
 
 def run_damaged(generate, folder):
     refused = 0
     for seed in range(SEEDS // 3):
-        feeds, fetches, _ = converted(generate, seed, path := os.path.join(folder, "m.mmrt"))
-        given = [f"{name}:0" for name in feeds]
-        package, runtime = mmrt.open(path), Runtime(1 + seed % 2, instruction_sets()[seed % len(instruction_sets())])
-        names = [program_section(each, 1, sorted(given), sorted({*fetches})) for each in (runtime.threads, ANY_THREADS)]
-        section = package.section(names[0]) or package.section(names[1])
-        for changed in () if section is None else mutations(section.numpy(), np.random.default_rng(seed)):
+        feeds, fetches, _ = converted(generate, seed, path := Path(folder, "m.mmrt"))
+        name = program_section(sorted(f"{name}:0" for name in feeds), sorted({*fetches}))
+        os.environ["MMRT_ISA"] = instruction_sets()[seed % len(instruction_sets())]
+        section, file, rng = mmrt.open(path).section(name), path.read_bytes(), random.Random(seed)
+        for _ in range(0 if section is None else 3 * SEEDS):
             refused += 1
-            content = mmrt.Tensor(mmrt.MemoryAllocation(changed), "int64", changed.shape)
-            damaged = SimpleNamespace(file=package.file, pending_checks=[], section={names[0]: content}.get)
-            with suppress(Error, MemoryError, ZeroDivisionError):  # the last is a changed shape that asks for a plan
-                program_store.load(damaged, runtime, fetches, given, lambda *_: 1 / 0)[0](*feeds.values())
+            with (
+                replaced(joined(file, name.encode(), damaged_plan(bytes(section.raw()), rng))) as package,
+                mmrt.Session(package, 1 + seed % 2) as session,
+                suppress(Error, MemoryError, ZeroDivisionError),
+            ):
+                session._model._plan_only = lambda *_: 1 / 0  # in place of the planner, which is slow
+                session.run(fetches, feeds)
                 refused -= 1
     return refused
 
 
-def test_a_damaged_program_with_a_good_checksum_is_refused_or_stays_in_its_memory(tmp_path):
+def test_a_damaged_plan_with_a_good_checksum_is_refused_or_stays_in_its_memory(tmp_path):
     code = """
         import sys
         from tests.runtime.test_stored_programs import GENERATORS, run_damaged

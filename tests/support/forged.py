@@ -6,12 +6,15 @@ import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from random import Random
+from typing import Any
 from unittest import mock
 
 import xxhash
 
 import mmrt
 from mmrt._core import FOOTER_SIZE, MAGIC
+from mmrt.compiler._codegen import pack, unpack
 from mmrt.runtime.program_store import PREPARED, PROGRAMS
 from mmrt.storage.package import SERVING, IndexedPackage
 
@@ -47,6 +50,35 @@ def sealed(data: bytes) -> bytes:
         state = (state ^ byte) * 0x100000001B3 % 2**64
     struct.pack_into("<I", file, footer + 64, (state ^ state >> 32) % 2**32)
     return bytes(file)
+
+
+def _leaves(item: Any) -> list[Any]:
+    parts = item.values() if isinstance(item, dict) else item if isinstance(item, tuple) else None
+    return [item] if parts is None else [leaf for part in parts for leaf in _leaves(part)]
+
+
+def damaged_plan(packed: bytes, rng: Random) -> bytes:
+    """Return a stored plan in which a few values are ones at which checks and arithmetic go wrong."""
+    leaves = _leaves(plan := unpack(packed))
+    weights = [len(leaf) // 8 + 1 if isinstance(leaf, bytes) else 1 for leaf in leaves]
+    chosen, positions = rng.choices(range(len(leaves)), weights, k=rng.randint(1, 2)), iter(range(len(leaves)))
+
+    def changed(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: changed(value) for key, value in item.items()}
+        if isinstance(item, tuple):
+            return [*map(changed, item)]
+        if next(positions) not in chosen:
+            return item
+        if isinstance(item, bytes) and len(item) >= 4:  # a recipe's code
+            at, other = (4 * rng.randrange(len(item) // 4) for _ in range(2))
+            word = rng.choice([item[other : other + 4], bytes([item[at] ^ rng.choice([1, 2, 3]), 0, 0, 0])])
+            return item[:at] + word + item[at + 4 :]
+        near = item % 2**48 if isinstance(item, int) else 3
+        numbers = 0, 1, -1, 2, near + 1, near - 1, near * 2, -near, near + 64, 2**20, 2**40, 2**63 - 1, -(2**63)
+        return rng.choice(numbers if isinstance(item, int) and rng.random() < 0.8 else [*leaves, ()])
+
+    return pack(changed(plan))
 
 
 _READ_INSTEAD = {PREPARED: (PROGRAMS,), SERVING: (PROGRAMS, PREPARED)}

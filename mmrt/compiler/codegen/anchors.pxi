@@ -52,6 +52,7 @@ cdef Value stored_layout(Value weights, str key, tuple shape):
     return weights.recorder.constant(found, None)
 
 
+@primitive
 def stored_filters(Value weights not None, str key, tuple shape):
     """Return filters of `shape` that were derived from `weights`. They exist only in panels, for a GEMM to read."""
     cdef Axes axes
@@ -104,6 +105,7 @@ cdef Value gemm(
     return out
 
 
+@primitive
 def matmul(Value a not None, Value b not None):
     expect(a.axes.rank >= 2 and b.axes.rank >= 2)
     cdef ssize m = size_from_end(&a.axes, 2), k = size_from_end(&a.axes, 1), n = size_from_end(&b.axes, 1)
@@ -119,11 +121,12 @@ def matmul(Value a not None, Value b not None):
     return gemm(rows, [0], k, b, &shape, 1, 0, False)
 
 
+@primitive
 def convolve(Value x not None, Value w not None, tuple strides, tuple dilations, tuple outputs, bint has_filler):
     """Convolve `x`, which is channels last and has its padding, as one GEMM that reads each window where it lies."""
     x = x.with_unit_columns()
+    expect(x.axes.rank == w.axes.rank == len(outputs) + 2)
     cdef ssize rank = len(outputs), depth = w.axes.sizes[rank], count = w.axes.sizes[rank + 1], axis, tap, taps, step
-    expect(x.axes.rank == w.axes.rank == rank + 2)
     cdef ssize groups = x.axes.sizes[rank + 1] // depth, run = depth
     cdef Axes moves = x.axes
     cdef list offsets = [0]
@@ -157,6 +160,7 @@ def winograd_keys(size):
     return f"winograd {size}", "winograd gains"
 
 
+@primitive
 def winograd(Value x not None, Value w not None, ssize size, tuple pads, tuple outputs):
     """Convolve through the transformed filters that the package has for `w`, or return None."""
     cdef ssize depth = size_from_end(&w.axes, 2), count = size_from_end(&w.axes, 1)
@@ -176,6 +180,7 @@ def winograd(Value x not None, Value w not None, ssize size, tuple pads, tuple o
     return out
 
 
+@primitive
 def window(
     str kind, Value x not None, Value w, tuple taps, tuple strides, tuple dilations, tuple pads, tuple outputs,
     bint zero_padded=False,

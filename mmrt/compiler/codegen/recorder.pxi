@@ -28,6 +28,7 @@ cdef class Instruction(Work):
         return self.b if one.equals(self.a) else self.a if one.equals(self.b) else None
 
 
+@primitive
 def apply(str op, Value a not None, b=None):
     """Return `op(a, b)`, broadcast as NumPy would. `b` may be a float. A row's reduction keeps its axis, of size 1."""
     cdef Opcode code = <Opcode><int>OPCODES[op]
@@ -87,16 +88,16 @@ cdef inline void swap_axes(Axes* axes, ssize at) noexcept:
 
 @cython.final
 cdef class Recorder:
-    """For bytecode that will be stored, `places` has the offset in the file of each constant, by its `id`."""
+    """With a `file`, the bytecode names constants by their offsets in it, so that the executor can check each read."""
 
-    cdef dict places
+    cdef Allocation file
     cdef list work
-    cdef readonly list arrays  # the constants, which bytecode holds only by their addresses
+    cdef list arrays  # the constants that the bytecode holds only by their addresses
     cdef Writer writer
     cdef ssize next_base
 
-    def __cinit__(self, dict places=None):
-        self.places = places
+    def __cinit__(self, Allocation file=None):
+        self.file = file
         self.work, self.arrays, self.writer, self.next_base = [], [], Writer(), FIRST_ARRAY
 
     cdef Value new(self, const Axes* shape):
@@ -108,12 +109,26 @@ cdef class Recorder:
         read_shape(&axes, shape)
         return self.new(&axes)
 
-    def input(self, shape):
+    cdef Value input(self, shape):
         """Return the next of the program's inputs."""
         cdef Value value = self.new_of(shape)
         value.buffer.base = self.next_base
         self.next_base += 1
         return value
+
+    def inputs(self, arrays, by_value):
+        """Return what stands for each of a partition's inputs. Of an array that is not `by_value`, only the type counts."""
+        cdef list found = []
+        cdef cnp.ndarray array
+        expect(len(arrays) == len(by_value))
+        for array, is_known in zip(arrays, by_value):
+            if is_known or not cnp.PyArray_SIZE(array):
+                found.append(array.copy())
+            elif cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT32 and cnp.PyArray_ISNOTSWAPPED(array):
+                found.append(self.input((<object>array).shape))
+            else:
+                found.append(array)
+        return found
 
     def lower(self, list lines, dict known, dict layouts, lowering_of, on_failure):
         """Record each line's work, and add its results to `known`. If it fails, `on_failure(node, error)` gives them.
@@ -130,47 +145,60 @@ cdef class Recorder:
                 arguments = [known[ref] for ref in inputs]
                 for position in <tuple>symbolic:
                     if type(arguments[position]) is not Value:
-                        arguments[position] = self.constant(arguments[position], layouts.get(inputs[position]))
+                        arguments[position] = self.as_value(arguments[position], layouts.get(inputs[position]))
                 if lowering is None:
                     lowering = line[2] = lowering_of(node, bool(symbolic))
-                returned = lowering(*arguments)
-                results = [returned] if type(returned) is Value else as_results(returned)
+                results = results_of(lowering(*arguments))
             except Exception as error:
                 results = on_failure(node, error)
             for position, result in enumerate(results):
                 known[node.name, position] = result
 
-    def output(self, Value value not None):
-        """Make `value` the next of the program's results, which is a whole array of its own."""
+    cdef object output(self, tensor):
+        """Make a Value the next result, which is a whole array of its own, and return its shape. An array is known."""
+        if type(tensor) is not Value:
+            known = (<cnp.ndarray?>tensor).view()
+            known.flags.writeable = False
+            return known
+        cdef Value value = tensor
         cdef Buffer buffer = value.memory()
         if not (buffer.base == ARENA and value.size == buffer.size and value.is_row_major()):
             buffer = self.copy(value, None).buffer
         buffer.base = self.next_base
         buffer.readers += 1
         self.next_base += 1
+        return value.shape
 
-    cdef Value constant(self, cnp.ndarray array, dict layouts):
+    cpdef as_value(self, tensor, dict layouts):
+        """Return a tensor as a lowering takes it. An empty one stays an array, which only a concatenation accepts."""
+        if type(tensor) is Value or cnp.PyArray_Check(tensor) and not cnp.PyArray_SIZE(<cnp.ndarray>tensor):
+            return tensor
+        return self.constant(tensor, layouts)
+
+    cpdef Value constant(self, cnp.ndarray array, dict layouts):
         expect(array is not None and cnp.PyArray_TYPE(array) == cnp.NPY_FLOAT32 and cnp.PyArray_ISBEHAVED_RO(array))
-        cdef bint is_derived = self.places is not None and id(array) not in self.places
-        if is_derived:  # from shapes, so the file does not have it
-            expect(array.size <= MOST_NUMBERS)
-            array = array.copy()
         cdef Axes axes
         axes.rank = 0
         for axis in range(array.ndim):
             add_axis(&axes, array.shape[axis], array.strides[axis] // <ssize>sizeof(float))
         cdef Buffer buffer = new_buffer(count_elements(&axes, axes.rank), CONSTANT)
-        if is_derived:
-            buffer = self.keep(<float*>array.data, buffer.size, 1)
+        if self.file is None:
+            buffer.offset = <size_t>array.data
+            self.arrays.append(array)
+        elif <size_t>array.data - <size_t>self.file.data < <size_t>self.file.nbytes:
+            buffer.offset = array.data - self.file.data
+        elif 0 in (<object>array).strides and buffer.size > 1:  # worked out from shapes, so it goes in the bytecode
+            distinct = array[tuple([slice(None if stride else 1) for stride in (<object>array).strides])]
+            return self.constant(distinct.copy(), None).broadcast(&axes)
         else:
-            buffer.offset = <size_t>array.data if self.places is None else self.places[id(array)]
+            array = cnp.PyArray_GETCONTIGUOUS(array)
+            buffer = self.keep(<float*>array.data, buffer.size, 1)
         if cnp.PyArray_IS_C_CONTIGUOUS(array):
             make_row_major(&axes)
             buffer.layouts = layouts
         if buffer.size == 1:
             buffer.is_number, buffer.number = True, (<float*>array.data)[0]
         buffer.array = array
-        self.arrays.append(array)
         return new_value(self, buffer, 0, &axes)
 
     cdef Buffer keep(self, const float* numbers, ssize count, ssize times):
@@ -251,12 +279,16 @@ cdef class Recorder:
 
     cdef Value concatenate(self, parts, ssize axis):
         cdef Value part, target
-        cdef Axes shape = (<Value?>parts[0]).axes
+        cdef list values = [each for each in parts if type(each) is Value]
+        cdef Axes shape = (<Value>values[0]).axes
         cdef ssize start = 0
         axis = range(shape.rank)[axis]
-        shape.sizes[axis] = sum([part.shape[axis] for part in parts])
+        for each in parts if len(values) < len(parts) else ():  # as a decoder's past is at first
+            expect(each.shape == (*values[0].shape[:axis], each.shape[axis], *values[0].shape[axis + 1 :]))
+            expect(type(each) is Value or not each.size and each.dtype == np.float32)
+        shape.sizes[axis] = sum([part.shape[axis] for part in values])
         cdef Value out = self.new(&shape)
-        for part in parts:
+        for part in values:
             target = out.part(axis, start, part.axes.sizes[axis])
             expect(part.shape == target.shape)
             self.copy(part, target)
@@ -284,7 +316,12 @@ cdef class Recorder:
         return 0
 
 
-def bytes_behind(arrays, shared):
+cdef list results_of(returned):
+    """Return what a lowering or a kernel gave, as a list."""
+    return [returned] if type(returned) is Value else as_results(returned)
+
+
+cdef ssize bytes_behind(list arrays, shared) except -1:
     """Return the bytes that NumPy allocated for the arrays among `arrays`, apart from those of the `shared` ones."""
     cdef dict owners = {id(owner): owner for owner in map(owner_of, arrays) if owner is not None}
     if owners:

@@ -6,6 +6,7 @@ cdef enum:
     LONGEST_SUM = 1 << 16  # of elements added one after another; longer sums lose too many digits in float32
 
 
+@primitive
 def reduce_axes(str kind, Value x not None, tuple axes, bint keep_dims):
     """`axes` are in increasing order. A mean is one division of the whole sum, so that counts give exact shares."""
     cdef Value total

@@ -5,10 +5,13 @@ function records work instead of doing it. It declines a case through `expect`, 
 whatever it raises, the definition runs. Any other exception, on inputs that the definition takes, is logged as a bug.
 """
 
+from collections.abc import Callable
 from importlib import import_module
 
 from mmrt.compiler.lowering import elementwise, matmul
-from mmrt.ops.registry import Factory
+from mmrt.graph.node import Node
+from mmrt.ops import registry
+from mmrt.ops.registry import Compute, Factory
 
 # A lowering that only models of images need is given by its module and name, and imported when first used.
 WEIGHTED = matmul.LOWERINGS | {"_Convolution": "conv.convolution_op", "_Pool": "conv.pool"}
@@ -18,7 +21,15 @@ LOWERINGS = elementwise.LOWERINGS | {op: (lower, slice(None)) for op, lower in W
 LOWERINGS["_TransposedConvolution"] = "conv_transpose.transposed", slice(1, None)
 
 
-def lowering_of(op: str) -> Factory:
+def lowering_of(node: Node, kernel_of: Callable[[Node], Compute]) -> Compute:
+    """Return the function that records a native node's work. For an op that only moves elements, that is its kernel."""
+    if node.op not in LOWERINGS:
+        return kernel_of(node)
+    factory = _factory(node.op)
+    return factory(**registry.bind(factory, node.attrs, {}))
+
+
+def _factory(op: str) -> Factory:
     if not isinstance(found := LOWERINGS[op][0], str):
         return found
     module, name = found.split(".")

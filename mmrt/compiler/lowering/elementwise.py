@@ -24,7 +24,7 @@ def _power(x: Value, exponent: Value) -> Value:
 
 
 def _add_n(*xs: Value) -> Value:
-    expect(len({x.shape for x in xs}) == 1)
+    expect(all(x.shape == xs[0].shape for x in xs))
     return reduce(partial(apply, "add"), xs)
 
 

@@ -1,0 +1,184 @@
+# Recipe: what a partition's lowerings do, as a straight line of calls of primitives. It holds for any input shapes that
+# pass its guards, and records their work in a fraction of the time that the lowerings take.
+# Uses operands.pxi: expect; primitives.pxi: PRIMITIVES; values.pxi: Value; recorder.pxi: Recorder, results_of,
+#   bytes_behind; fusion.pxi: fuse.
+
+# What a call's result must be, where that is not the literal in some slot.
+cpdef enum:
+    ANYTHING = -1, SOME_VALUE = -2
+
+cdef enum:
+    MOST_FIXED = 16  # arguments of a primitive, unless it takes any number
+
+SHAPE_CONSTANT = 1024  # elements of a constant that arithmetic on shapes may read. Only steps read larger floats
+
+cdef frozenset ATTRIBUTES = frozenset(("number", "is_constant", "source", "widths", "fill"))
+
+
+# Sizes. Each takes 64 bits and gives an exact result, so nothing wraps and nothing grows without end.
+def add(word a, word b):
+    return <object>a + b
+
+
+def subtract(word a, word b):
+    return <object>a - b
+
+
+def multiply(word a, word b):
+    return <object>a * b
+
+
+def floor_divide(word a, word b):
+    return <object>a // b
+
+
+def modulo(word a, word b):
+    return <object>a % b
+
+
+def less(word a, word b):
+    return a < b
+
+
+def equal(word a, word b):
+    return a == b
+
+
+def choose(word condition, word a, word b):
+    return a if condition else b
+
+
+def make_tuple(*items):
+    return items
+
+
+def pick(items, ssize position, ssize length):
+    expect(type(items) in (tuple, list) and len(items) == length)
+    return items[position]
+
+
+# Tensors, which are Values, or arrays that follow from shapes.
+def fitting(tensor, tuple sizes not None):
+    """Return the shape of a tensor, which must have these sizes, of which -1 is any."""
+    cdef tuple shape = tensor.shape
+    expect(len(shape) == len(sizes))
+    for axis in range(len(shape)):
+        expect(<ssize>sizes[axis] < 0 or <ssize>sizes[axis] == <ssize>shape[axis])
+    return shape
+
+
+def attribute(Value value not None, str name):
+    expect(name in ATTRIBUTES)
+    return getattr(value, name)
+
+
+def elements(cnp.ndarray array not None, str dtype):
+    expect(array.dtype == dtype)
+    return array.ravel().tolist()
+
+
+def make_array(str dtype, tuple shape, *items):
+    expect(dtype in ("int32", "int64", "bool"))
+    return np.array([<word>item for item in items], dtype).reshape(shape)
+
+
+def call(function, *tensors):
+    """Return the results of an op's lowering or its kernel, which was not traced."""
+    for tensor in tensors:
+        expect(type(tensor) is Value or cnp.PyArray_Check(tensor))
+    return results_of(function(*tensors))
+
+
+def concatenate(Recorder recorder not None, parts, ssize axis):
+    return recorder.concatenate(parts, axis)
+
+
+PRIMITIVES.update({
+    function.__name__: function
+    for function in (
+        add, subtract, multiply, floor_divide, modulo, less, equal, choose, make_tuple, pick, slice, fitting, attribute,
+        elements, make_array, call, concatenate,
+    )
+})
+PRIMITIVES.update({name: getattr(Recorder, name) for name in ("scalar", "constant", "as_value")})
+PRIMITIVES.update({name: getattr(Value, name) for name in "padded broadcast_to transpose reshape __getitem__".split()})
+
+
+cdef inline bint is_same(found, wanted) except -1:
+    """`wanted` is None, a bool or a float, of which even the sign of a zero counts."""
+    if type(found) is not float or type(wanted) is not float:
+        return found is wanted
+    cdef double first = found, second = wanted
+    return not memcmp(&first, &second, sizeof(double))
+
+
+@cython.final
+cdef class Recipe:
+    """Its slots hold the recorder, the inputs, the `literals`, and then each call's result.
+
+    In `code`, a call is 32-bit words: its position in `names`, what its result must be, the number of its arguments and
+    their slots. The inputs marked in `by_value` are shapes or axes, not data. `outputs` are slots.
+    """
+
+    cdef readonly tuple names, literals, by_value, outputs
+    cdef readonly bytes code
+    cdef tuple functions
+    cdef bint uses_numpy
+
+    def __cinit__(self, names, literals, bytes code not None, by_value, outputs):
+        self.names, self.literals, self.code = tuple(names), tuple(literals), code
+        self.by_value, self.outputs = tuple(by_value), tuple(outputs)
+        self.functions, self.uses_numpy = tuple([PRIMITIVES.get(name) for name in self.names]), "call" in self.names
+
+    def program(self, runtime, list arrays, Allocation file=None, list spans=None):
+        """Return the program for inputs like `arrays`, or None if the recipe does not hold for them.
+
+        The constants of a stored recipe lie in `file`, and `spans` is given those parts of it that the steps read.
+        """
+        cdef Recorder recorder = Recorder(file)
+        try:
+            inputs = recorder.inputs(arrays, self.by_value)
+            if self.uses_numpy:
+                from mmrt._ceiling import Ceiling
+
+                with np.errstate(all="ignore"), Ceiling():
+                    outputs = self.replay([recorder, *inputs, *self.literals])
+            else:
+                outputs = self.replay([recorder, *inputs, *self.literals])
+            return program_of(recorder, runtime, inputs, outputs, self.literals, spans)
+        except ResourceExhaustedError:
+            raise
+        except Exception:  # the lowerings will find another way, or the definitions say what is wrong
+            return None
+
+    cdef list replay(self, list slots):
+        cdef const int32_t* next = <const int32_t*><const char*>self.code
+        cdef const int32_t* end = next + len(self.code) // sizeof(int32_t)
+        cdef PyObject* few[MOST_FIXED]
+        cdef int32_t wanted, count, position
+        while next < end:
+            expect(end - next >= 3 and 0 <= next[2] <= end - next - 3)
+            function, wanted, count = self.functions[next[0]], next[1], next[2]
+            next += 3
+            if count <= MOST_FIXED:
+                for position in range(count):
+                    argument = slots[next[position]]
+                    few[position] = <PyObject*>argument
+                result = PyObject_Vectorcall(function, few, count, NULL)
+            else:
+                result = function(*[slots[next[position]] for position in range(count)])
+            if wanted != ANYTHING:
+                expect(type(result) is Value if wanted == SOME_VALUE else is_same(result, slots[wanted]))
+            slots.append(result)
+            next += count
+        return [slots[slot] for slot in self.outputs]
+
+
+def program_of(Recorder recorder not None, runtime, list inputs, list outputs, shared, list spans=None):
+    """Return the program that does the recorded work. Of the arrays that it holds, the `shared` ones cost it nothing."""
+    reads = [position for position in range(len(inputs)) if type(inputs[position]) is Value]
+    sizes, results = [inputs[read].size for read in reads], [recorder.output(output) for output in outputs]
+    bytecode = fuse(recorder, thread_class(runtime.threads))
+    derived_bytes = bytes_behind(recorder.arrays + results, shared)
+    constants = recorder.arrays if recorder.file is None else recorder.file
+    return Program(runtime, bytecode, reads, sizes, results, constants, derived_bytes, spans)
