@@ -15,7 +15,6 @@ from mmrt._torch_guard import guard_calls
 from mmrt._torch_modules import Binder, Binding, changing, empty_parameters
 from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.formats import narrow
-from mmrt.formats.torch import dtype_of, raw_bytes
 from mmrt.storage.filesystem import Path
 from mmrt.storage.package import Package
 
@@ -84,7 +83,8 @@ def _identity(value: Any) -> Hashable:
 
 
 def _as_tensor(value: Any) -> Tensor:
-    data = raw_bytes(torch, value)
+    plain = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    data = plain.as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy()
     if data.ctypes.data % value.element_size():  # as where torch has mapped a safetensors file with an odd header
         data = data.copy()
     dtype = _stored_dtype(value)
@@ -96,8 +96,10 @@ def _as_tensor(value: Any) -> Tensor:
 
 
 def _stored_dtype(value: Any) -> dtypes.DType | narrow.Packed | None:
-    packed = narrow.PACKED_BY_TORCH.get(str(value.dtype).removeprefix("torch."))
-    return dtype_of(torch, value) if packed is None else dtype_of(torch, value.view(torch.uint8)) and packed
+    if value.layout != torch.strided or value.is_quantized or value.is_meta or value.is_nested:
+        return None
+    name = str(value.dtype).removeprefix("torch.")
+    return narrow.PACKED_BY_TORCH.get(name) or dtypes.BY_NAME.get(name)
 
 
 def _as_packed(loaded: Any, tensor: Tensor) -> Any:

@@ -184,17 +184,3 @@ def _is_row_major(view: View) -> bool:
         size == 1 or stride == math.prod(view.shape[axis + 1 :])
         for axis, (size, stride) in enumerate(zip(view.shape, view.strides, strict=True))
     )
-
-
-def _is_dense(torch: Any, tensor: Any) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta or tensor.is_nested)
-
-
-def raw_bytes(torch: Any, tensor: Any) -> Any:
-    """Return a dense tensor's elements as a NumPy array of bytes, copying only what must be."""
-    plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    return plain.as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy()
-
-
-def dtype_of(torch: Any, tensor: Any) -> dtypes.DType | None:
-    return dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch.")) if _is_dense(torch, tensor) else None

@@ -31,6 +31,15 @@ def tf():
     return tensorflow
 
 
+@pytest.fixture(scope="session")
+def torch():
+    import torch
+
+    import mmrt.torch  # noqa: F401
+
+    return torch
+
+
 @pytest.fixture
 def version_1(tf):
     """A default graph in which branches and loops are built as TensorFlow 1 built them."""

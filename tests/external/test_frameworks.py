@@ -9,15 +9,6 @@ from tests.support import mappings, python, require_lease
 
 
 @pytest.fixture
-def torch():
-    import torch
-
-    import mmrt.torch  # noqa: F401
-
-    return torch
-
-
-@pytest.fixture
 def path(tmp_path):
     return tmp_path / "weights.mmrt"
 

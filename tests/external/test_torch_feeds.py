@@ -5,14 +5,6 @@ from benchmarks.builder import Builder
 from mmrt import errors
 from tests.runtime.test_feeds import IDS, IMAGE, assert_clean_answers
 
-
-@pytest.fixture(scope="module")
-def torch():
-    import torch
-
-    return torch
-
-
 FORMS = {
     "plain": lambda torch, x: x,
     "double": lambda torch, x: x.double(),

@@ -11,15 +11,6 @@ from tests.support import mappings
 
 
 @pytest.fixture
-def torch():
-    import torch
-
-    import mmrt.torch  # noqa: F401
-
-    return torch
-
-
-@pytest.fixture
 def path(tmp_path):
     return tmp_path / "weights.mmrt"
 
