@@ -52,7 +52,10 @@ cdef int64_t reserved = 0  # bytes that runs in progress may not have filled yet
 
 def obey(found):
     """Keep runs within the limits that `found`, which are `cgroups.MemoryFiles`, state from moment to moment."""
-    limits[:] = [(os.fsencode(limit), os.fsencode(use), *[f"\n{name} ".encode() for name in fields]) for limit, use, fields in found]
+    limits[:] = [
+        (os.fsencode(limit), os.fsencode(use), *[f"\n{name} ".encode() for name in fields])
+        for limit, use, fields in found
+    ]
 
 
 cdef int64_t read_field(const char* path, const char* field, int64_t otherwise) noexcept:
@@ -71,9 +74,11 @@ cdef int64_t read_field(const char* path, const char* field, int64_t otherwise) 
 cdef int64_t room() noexcept:
     """This runs no Python, as NumPy's allocator calls it and could not pass on a KeyboardInterrupt."""
     cdef int64_t least = INT64_MAX
+    cdef int64_t used
     cdef bytes limit, use, private, shared
     for limit, use, private, shared in limits:
-        least = min(least, read_field(limit, b"\n", INT64_MAX) - read_field(use, private, 0) - read_field(use, shared, 0))
+        used = read_field(use, private, 0) + read_field(use, shared, 0)
+        least = min(least, read_field(limit, b"\n", INT64_MAX) - used)
     return max(least - reserved, 0)
 
 

@@ -43,6 +43,8 @@ cnp.import_array()
 
 include "core/lock.pxi"
 include "core/descriptor.pxi"
+include "storage/homes.pxi"
+include "storage/folder_locks.pxi"
 include "storage/entries.pxi"
 include "core/guard/watch.pxi"
 include "core/guard/faults.pxi"

@@ -1,7 +1,7 @@
 # The allocations that take their bytes from a file, by mapping it or by reading it.
-# Uses descriptor.pxi: PATH_SIZE, Opening, MARKED and more; entries.pxi: VERSION_SIZE, LOCK_POLL_US, list_homes;
-#   watch.pxi: Stamp, Watch, start_watch and more; faults.pxi: guarded_calls, catch_faults; preserve.pxi: name_version;
-#   allocation.pxi: Allocation, check_range; guard.pxi: Guard; shelter.pxi: shelter.
+# Uses descriptor.pxi: PATH_SIZE, Opening, MARKED and more; homes.pxi: list_homes; folder_locks.pxi: LOCK_POLL_US;
+#   entries.pxi: VERSION_SIZE; watch.pxi: Stamp, Watch, start_watch and more; faults.pxi: guarded_calls, catch_faults;
+#   preserve.pxi: name_version; allocation.pxi: Allocation, check_range; guard.pxi: Guard; shelter.pxi: shelter.
 
 from posix.stdlib cimport posix_memalign
 

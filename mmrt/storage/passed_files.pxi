@@ -2,9 +2,9 @@
 #
 # It is one file for each user, HOME/mmrt-passed-UID: rows of digests, each from its newest to its oldest. It is read
 # and written without a lock, as a race can only lose a pass, and is believed only if nobody else can have written it.
-# Uses descriptor.pxi: PATH_SIZE, number_of; entries.pxi: VERSION_SIZE, list_homes, name_home and more; watch.pxi:
-#   Stamp, Watch, read_stamp, outwait_tick; preserve.pxi: name_version; allocation.pxi: Allocation; file_allocation.pxi:
-#   describe_source, open_regular, MMapAllocation; residency.pxi: shared_mapping.
+# Uses descriptor.pxi: PATH_SIZE, number_of; homes.pxi: list_homes, name_home, find_home; entries.pxi: VERSION_SIZE,
+#   digest_of; watch.pxi: Stamp, Watch, read_stamp, outwait_tick; preserve.pxi: name_version; allocation.pxi:
+#   Allocation; file_allocation.pxi: describe_source, open_regular, MMapAllocation; residency.pxi: shared_mapping.
 
 from posix.unistd cimport pwrite
 

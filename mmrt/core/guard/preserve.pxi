@@ -1,8 +1,9 @@
 # Moving a mapping to the host's copy of its file, at the same address. The keeper thread does that while the kernel
 # makes a writer wait. It never takes the GIL, so the writer may be this very process.
 # All but `keep` and `copy_file` is called with the registry locked.
-# Uses descriptor.pxi: PATH_SIZE, number_of, close_opening and more; entries.pxi: VERSION_SIZE, FolderLock, try_lock and
-#   more; watch.pxi: CONFIRM_EVERY_NS, Stamp, Watch and more; faults.pxi: catch_faults.
+# Uses descriptor.pxi: PATH_SIZE, number_of, close_opening and more; folder_locks.pxi: FolderLock, try_lock, unlock,
+#   sweep; entries.pxi: VERSION_SIZE, Outcome, Order and more; watch.pxi: CONFIRM_EVERY_NS, Stamp, Watch and more;
+#   faults.pxi: catch_faults.
 
 cdef enum:
     COPY_STEP = 16 << 20

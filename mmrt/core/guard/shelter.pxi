@@ -1,8 +1,8 @@
 # Raw views. Nothing can guard what is done with a NumPy view, a buffer or a DLPack export, so before the first one goes
 # out, a mapping that could change under it moves to the host's copy of its file.
-# Uses descriptor.pxi: number_of; entries.pxi: discard_copy, Outcome, Order, CopyRequest; watch.pxi: Stamp, Watch,
-#   has_stamp and more; preserve.pxi: Copying, lease_break_ns, plan_copying and more; allocation.pxi: Allocation,
-#   root_of; file_allocation.pxi: MMapAllocation; guard.pxi: Guard; passed_files.pxi: Passes.
+# Uses descriptor.pxi: number_of; folder_locks.pxi: discard_copy; entries.pxi: Outcome, Order, CopyRequest; watch.pxi:
+#   Stamp, Watch, has_stamp and more; preserve.pxi: Copying, lease_break_ns, plan_copying and more; allocation.pxi:
+#   Allocation, root_of; file_allocation.pxi: MMapAllocation; guard.pxi: Guard; passed_files.pxi: Passes.
 
 SLOW_DISK = 100_000_000  # bytes a second, a little under a cloud's cheapest volume
 
