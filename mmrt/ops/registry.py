@@ -33,7 +33,7 @@ _INERT = frozenset(
     ("N", "use_cudnn_on_gpu", "use_locking", "grad_a", "grad_b", "grad_x", "grad_y", "debug_name", "allowed_devices")
 )
 # The ops that only mmrt's passes make. Every convolution, pool and matrix product becomes one of the canonical ones.
-CANONICAL_OPS = frozenset(("_Convolution", "_TransposedConvolution", "_Pool", "_MatMul"))
+CANONICAL_OPS = frozenset(("_Convolution", "_TransposedConvolution", "_Pool", "_MatMul", "_Recurrence"))
 OWN_OPS = CANONICAL_OPS | {"_Branch", "_Carried", "_Each", "_FullShape", "_Loop", "_Mask", "_Pass"}
 _RESULT_TYPES = ("dtype", "Tparams", "T")
 MAX_OUTPUTS = 1 << 20  # in one list of outputs

@@ -21,7 +21,7 @@ from mmrt.passes import shapes
 # unless it is listed below.
 _LIKE_FIRST_INPUT = frozenset(
     """assign basic blocks colour control creation elementwise fused indexing linalg matrices movement nn patches
-    ranking reductions resize scatter segments sliding solvers special updates warp""".split()  # noqa: SIM905
+    ranking recurrence reductions resize scatter segments sliding solvers special updates warp""".split()  # noqa: SIM905
 )
 _LIKE_OTHER_INPUT = {
     **dict.fromkeys(("Concat", "Split", "Fill", "Select", "SelectV2", "ScatterNd", "_TransposedConvolution"), 1),

@@ -87,6 +87,9 @@ class Shapes:
             inputs = [*map(self._operand, live_sides(node, self._nodes) if node.op == "Merge" else node.inputs)]
             shape = _named(_bounded(_shape_rule(node.op)(node.attrs, *inputs), 0, MAX_RANK))
             self._results[node.name] = Operand(shape)
+            if node.op == "_Recurrence":  # its last states
+                _, batch, directions, units = shape
+                self._parts |= {(node.name, port): Operand([directions, batch, units]) for port in (1, 2)}
             if node.op in _ELEMENT_RULES and len(shape) <= 1 and math.prod(shape) <= _MOST_ELEMENTS:
                 elements = _ELEMENT_RULES[node.op](node.attrs, *inputs)
                 if len(elements) == math.prod(shape):
@@ -113,6 +116,8 @@ class Shapes:
         if (array := self._constants.get(ref)) is not None:
             is_followed = array.dtype.name in FOLLOWED_DTYPES and array.size <= _MOST_ELEMENTS
             return Operand(array.shape, [*map(int, array.reshape(-1).tolist())] if is_followed else None, array)
+        if ref in self._parts:
+            return self._parts[ref]
         name, port = ref
         has_rule = name in self._results and (port == 0 or self._nodes[name].op in _OUTPUTS_ALIKE)
         if has_rule and self._nodes[name].op == "SplitV":
@@ -121,12 +126,11 @@ class Shapes:
 
     def _part(self, ref: Ref) -> Operand:
         """Return what is known of one result of a SplitV, whose sizes differ along one axis."""
-        if ref not in self._parts:
-            shape, (_, sizes, axis) = self._results[ref[0]].shape, self._nodes[ref[0]].inputs
-            given = self._constants.get(sizes)
-            size = given.item(ref[1]) if given is not None and 0 <= ref[1] < given.size else OPEN
-            shape[self._operand(axis).axis_in(len(shape))] = size if is_known(size) and size >= 0 else Symbol()
-            self._parts[ref] = Operand(shape)
+        shape, (_, sizes, axis) = self._results[ref[0]].shape, self._nodes[ref[0]].inputs
+        given = self._constants.get(sizes)
+        size = given.item(ref[1]) if given is not None and 0 <= ref[1] < given.size else OPEN
+        shape[self._operand(axis).axis_in(len(shape))] = size if is_known(size) and size >= 0 else Symbol()
+        self._parts[ref] = Operand(shape)
         return self._parts[ref]
 
 
@@ -255,6 +259,12 @@ def _product(attrs: Attrs, a: Operand, b: Operand) -> Numbers:
         return left[:-1] if len(right) == 1 else [*right[:-2], right[-2 if attrs["transpose_b"] else -1]]
     rows, columns = left[-1 if attrs["transpose_a"] else -2], right[-2 if attrs["transpose_b"] else -1]
     return [*_broadcast_shapes(left[:-2], right[:-2]), rows, columns]
+
+
+@_rule("_Recurrence")
+def _recurrence(attrs: Attrs, x: Operand, weights: Operand, *others: Operand) -> Numbers:
+    (steps, batch, _), (_, _, units) = (each.sizes or [OPEN] * 3 for each in (x, weights))
+    return [steps, batch, len(attrs["backwards"]), units]
 
 
 @_rule("Einsum")
@@ -474,6 +484,31 @@ _rule("onnx.GatherElements")(lambda attrs, x, indices: indices.shape)
 _rule("onnx.GatherND")(lambda attrs, x, at: [*at.shape[:-1], *x.shape[attrs["batch_dims"] + at.shape[-1] :]])
 _rule("TopKV2")(lambda attrs, x, k: [*x.shape[:-1], *k.elements])
 _rule("Where")(lambda attrs, x: [OPEN, OPEN if x.sizes is None else len(x.sizes)])
+
+
+_rule("RandomUniform RandomStandardNormal")(lambda attrs, sizes: sizes.elements)
+_rule("Multinomial")(lambda attrs, logits, count: [logits.shape[0], *count.elements])
+_rule("StaticRegexFullMatch")(lambda attrs, x: x.shape)
+_rule("onnx.CommonLength TensorListLength OptionalHasValue")(lambda attrs, *inputs: [])
+_rule("onnx.StringSplit")(lambda attrs, x: [*x.shape, OPEN])
+_rule("onnx.StringNormalizer")(lambda attrs, x: [*x.shape[:-1], OPEN])
+_rule("onnx.CountNgrams")(lambda attrs, x: [*x.shape[:-1], max(attrs["columns"]) + 1])
+_rule("onnx.Window")(lambda attrs, x, length: [*length.elements, 1])
+_rule("onnx.MelWeightMatrix")(lambda attrs, bands, length, *others: [length.elements[0] // 2 + 1, *bands.elements])
+
+
+@_rule("onnx.Frames")
+def _frames(attrs: Attrs, x: Operand, length: Operand, step: Operand) -> Numbers:
+    (batch, samples, *parts), (size,), (hop,) = x.shape, length.elements, step.elements
+    return [batch, (samples - size) // hop + 1, size, *(parts or [1])]
+
+
+@_rule("onnx.DFT")
+def _fourier(attrs: Attrs, x: Operand, axis: Operand, length: Operand | None = None) -> Numbers:
+    shape, at, gives_real = x.shape, axis.axis_in(len(x.shape)), attrs["onesided"] and attrs["inverse"]
+    (size,) = length.elements if length else [2 * (shape[at] - 1) if gives_real else shape[at]]
+    shape[at] = size // 2 + 1 if attrs["onesided"] and not gives_real else size
+    return [*shape[:-1], 1 if gives_real else 2]
 
 
 def _blocks(attrs: Attrs, x: Operand, side: Callable[[Any], Any], depth: Callable[[Any], Any]) -> Numbers:

@@ -1,0 +1,149 @@
+"""What ONNX's branches, loops, sequences, optionals and random ops do beyond giving ONNX Runtime's answers."""
+
+import numpy as np
+import pytest
+
+import mmrt
+from mmrt.errors import InvalidArgumentError
+from tests.support import assert_close
+from tests.support.onnx_models import Graph, assert_as_onnx_runtime
+
+X = np.linspace(-1, 1, 200, dtype=np.float32).reshape(2, 100)
+W = np.sin(np.arange(10_000, dtype=np.float32)).reshape(100, 100) / 10
+
+
+@pytest.fixture
+def converted(tmp_path):
+    def convert(g, outputs):
+        mmrt.convert(g.save(outputs, tmp_path / "model.onnx"), tmp_path / "model.mmrt")
+        return mmrt.Session(tmp_path / "model.mmrt", threads=1)
+
+    return convert
+
+
+def loop_body(prefix, *variables):
+    body = Graph(prefix=prefix)
+    body.input(np.int64(0))
+    return body, *(body.input(array, "open") for array in (np.True_, *variables))
+
+
+def declare(g, name, *containers):
+    from onnx import helper
+
+    described = helper.make_tensor_type_proto(1, None)
+    for kind in reversed(containers):
+        described = getattr(helper, f"make_{kind}_type_proto")(described)
+    g.inputs.append(helper.make_value_info(name, described))
+    return name
+
+
+def test_weights_inside_and_outside_a_loop_are_packed(converted):
+    g = Graph()
+    x, count, outer = g.input(X, name="x"), g.input(np.int64(0), name="count"), g.constant(W)
+    body, going, state = loop_body("body", X)
+    following = body.MatMul(body.MatMul(state, outer), W.T.copy())
+    session = converted(g, g.Loop(count, None, x, body=body.graph([body.Identity(going), following])))
+    assert len(session._model.graph.layouts) == 2 and not session.private_constants()
+    for rounds in (0, 1, 3):
+        want = X @ np.linalg.matrix_power(W @ W.T, rounds)
+        assert_close(session.run(None, {"x": X, "count": rounds})[0], want)
+
+
+def test_no_rounds_give_empty_scan_outputs_of_the_declared_shape(tmp_path):
+    from onnx import helper
+
+    g = Graph()
+    body, going, state = loop_body("body", X)
+    graph = body.graph([body.Identity(going), body.Neg(state), body.Abs(state)])
+    graph.output[2].type.CopyFrom(helper.make_tensor_type_proto(1, [2, "open"]))
+    assert_as_onnx_runtime(g, g.Loop(g.input(np.int64(0)), None, g.input(X), body=graph, outputs=2), tmp_path)
+
+
+def test_loops_and_branches_nest_and_read_every_outer_scope(tmp_path):
+    g = Graph()
+    x, count = g.input(X), g.input(np.int64(3))
+    outer, going, a = loop_body("outer", X)
+    inner, goes_on, b = loop_body("inner", X)
+    first, second = Graph(prefix="first"), Graph(prefix="second")
+    sides = {"then_branch": first.graph(first.Add(b, x)), "else_branch": second.graph(second.Sub(a, b))}
+    picked = inner.If(inner.Less(inner.ReduceSum(b, keepdims=0), np.float32(150)), **sides)
+    last = outer.Loop(count, None, a, body=inner.graph([inner.Identity(goes_on), inner.Cos(picked)]))
+    graph = outer.graph([outer.Identity(going), last, outer.Neg(last)])
+    assert_as_onnx_runtime(g, g.Loop(count, None, x, body=graph, outputs=2), tmp_path)
+
+
+def test_an_error_inside_a_branch_names_its_node(converted):
+    g, first, second = Graph(), Graph(prefix="first"), Graph(prefix="second")
+    x = g.input(X, "open", name="x")
+    sides = {"then_branch": first.graph(first.Reshape(x, np.array([7]))), "else_branch": second.graph(second.Neg(x))}
+    session = converted(g, g.If(g.input(np.True_, name="side"), **sides))
+    assert_close(session.run(None, {"x": X, "side": False})[0], -X)
+    with pytest.raises(InvalidArgumentError, match=r"first2' \(Reshape\)"):
+        session.run(None, {"x": X, "side": True})
+
+
+def test_branches_of_different_types_are_refused(converted):
+    g, first, second = Graph(), Graph(prefix="first"), Graph(prefix="second")
+    sides = {"then_branch": first.graph(first.Neg(X)), "else_branch": second.graph(second.Shape(X))}
+    with pytest.raises(InvalidArgumentError, match=r"\(If\).*branches give float32 and int64"):
+        converted(g, g.If(g.input(np.True_), **sides))
+
+
+def test_scan_inputs_of_different_lengths_are_refused(converted):
+    g, body = Graph(), Graph(prefix="body")
+    graph = body.graph(body.Add(body.input(X[0]), body.input(X[0])))
+    session = converted(g, g.Scan(*(g.input(X, "open", name) for name in "ab"), body=graph, num_scan_inputs=2))
+    with pytest.raises(InvalidArgumentError, match=r"lengths \[2, 1\]"):
+        session.run(None, {"a": X, "b": X[:1]})
+
+
+def test_a_sequence_is_fed_and_fetched_as_a_list_of_its_own(converted):
+    g = Graph()
+    session = converted(g, [g.SequenceInsert(declare(g, "items", "sequence"), X), g.Identity("items")])
+    fed = [X[0].copy(), [1, 2]]
+    longer, same = session.run(None, {"items": fed})
+    assert [item.tolist() for item in longer] == [X[0].tolist(), [1, 2], X.tolist()] and len(fed) == len(same) == 2
+    assert all(item.dtype == np.float32 and item.flags.writeable for item in longer)
+    assert not np.shares_memory(same[0], fed[0]) and not np.shares_memory(same[0], longer[0])
+    assert session.run(None, {"items": []})[1] == []
+    for wrong, message in ((X, "fed as a list"), ([["a"]], "needs float32")):
+        with pytest.raises(InvalidArgumentError, match=f"'items'.*{message}"):
+            session.run(None, {"items": wrong})
+
+
+def test_an_optional_may_be_none_or_left_unfed(converted):
+    g = Graph()
+    maybe = declare(g, "maybe", "optional")
+    outputs = [g.Identity(maybe), g.OptionalHasElement(maybe), g.OptionalGetElement(maybe)]
+    session = converted(g, outputs)
+    for feeds in ({}, {"maybe": None}):
+        assert session.run(outputs[:2], feeds) == [None, False]
+        with pytest.raises(InvalidArgumentError, match="has no value"):
+            session.run(outputs[2], feeds)
+    same, is_present, value = session.run(None, {"maybe": [1.0, 2.0]})
+    assert is_present and same.tolist() == value.tolist() == [1, 2]
+
+
+CHANCES = np.full(20_000, 0.2, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attrs", "mean", "deviation"),
+    [
+        ("RandomNormal", [], {"shape": [20_000], "mean": 3.0, "scale": 2.0}, 3, 2),
+        ("RandomNormalLike", [CHANCES], {"dtype": 11}, 0, 1),
+        ("RandomUniform", [], {"shape": [20_000], "low": -1.0, "high": 5.0, "dtype": 10}, 2, 3**0.5),
+        ("RandomUniformLike", [CHANCES], {}, 0.5, 12**-0.5),
+        ("Bernoulli", [CHANCES], {"dtype": 9}, 0.2, 0.4),
+        ("Multinomial", [np.log(np.float32([[0.8, 0.2]]))], {"sample_size": 20_000}, 0.2, 0.4),
+    ],
+)
+def test_random_numbers_are_new_in_each_run_and_follow_their_seed(converted, op, inputs, attrs, mean, deviation):
+    g = Graph(22)
+    outputs = [g[op](*inputs, seed=0.0, **attrs), g[op](*inputs, seed=0.5, **attrs), g[op](*inputs, **attrs)]
+    session = converted(g, outputs)
+    first, second, anew = session.run(None), session.run(None), converted(g, outputs).run(None)
+    assert [*map(np.array_equal, first, anew)] == [True, True, False]
+    assert not any(map(np.array_equal, first, second)) and not np.array_equal(*first[:2])
+    numbers = first[0].astype(float)
+    assert np.allclose([numbers.mean(), numbers.std()], [mean, deviation], atol=0.04 * deviation)
