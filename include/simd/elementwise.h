@@ -41,7 +41,14 @@ INLINE void transpose_square(vec *square) {
     }
 }
 
+/* The planes of a colour image become its pixels. With the count fixed, the compiler does that by shuffles. */
+static void interleave_three(ptrdiff_t pixels, float *restrict out, const float *restrict a, ptrdiff_t plane) {
+    for (ptrdiff_t i = 0; i < pixels; i++)
+        UNROLL for (int j = 0; j < 3; j++) out[3 * i + j] = a[i + j * plane];
+}
+
 static void copy_strided(ptrdiff_t rows, ptrdiff_t columns, Matrix out, Matrix a) {
+    if (columns == 3 && a.row == 1 && out.row == 3) return interleave_three(rows, out.data, a.data, a.column);
     if (a.row != 1 || least(rows, columns) < LANES / 4) {
         for (ptrdiff_t i = 0; i < rows; i++)
             for (ptrdiff_t j = 0; j < columns; j++) out.data[i * out.row + j] = a.data[i * a.row + j * a.column];

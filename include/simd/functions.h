@@ -19,6 +19,7 @@
     OP(11, EQUAL, 2, choose(a == b, splat(1), splat(0)))     \
     OP(12, WHEN, 2, choose(b != 0.0f, a, -splat(0)))         \
     OP(13, UNLESS, 2, choose(b == 0.0f, a, -splat(0)))       \
+    OP(40, UNLESS_NAN, 2, choose(a == a, a, b))              \
     OP(14, GATE, 2, b / (1.0f + exponential(-a)))            \
     OP(15, RAMP, 1, ramp(a, terms))                          \
     OP(16, ELU, 2, elu(a, b))                                \

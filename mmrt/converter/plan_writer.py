@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+from bisect import bisect_right
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,10 +27,6 @@ from mmrt.storage.writer import Writer
 
 _SMALL = 4096  # bytes up to which constants share one section
 _SMALL_ALIGNMENT = 16  # of those shorter than a cache line, which suits every dtype
-
-
-def _place_of(array: Array) -> tuple[int, int]:
-    return array.ctypes.data, array.nbytes
 
 
 def store(graph: Graph, writer: Writer, written: Offsets, with_layouts: bool, report: Report) -> None:
@@ -87,7 +85,8 @@ class _Arrays:
     """Describes arrays as [dtype, shape, offset in the file], writing those that are not there yet."""
 
     def __init__(self, writer: Writer, written: Offsets) -> None:
-        self.writer, self.written = writer, {_place_of(array): offset for array, offset in written}
+        self.writer = writer
+        self.written = sorted((x.ctypes.data, x.nbytes, offset) for x, offset in written if x.flags.c_contiguous)
         self.added = self.count = 0
         self.small = bytearray()
         self.in_small: list[list[Any]] = []
@@ -96,14 +95,23 @@ class _Arrays:
         dtype = dtypes.lookup(array.dtype)
         if not dtype.itemsize:
             return [dtype.code, array.shape, [item.decode("latin-1") for item in array.flat]]
-        if array.flags.c_contiguous and _place_of(array) in self.written:
-            return [dtype.code, array.shape, self.written[_place_of(array)]]
+        if array.flags.c_contiguous and (offset := self._offset_of(array)) is not None:
+            return [dtype.code, array.shape, offset]
         if array.nbytes > _SMALL:
             return self.add_section(array)
         self.small += bytes(-len(self.small) % (ALIGNMENT if array.nbytes >= ALIGNMENT else _SMALL_ALIGNMENT))
         self.in_small.append([dtype.code, array.shape, len(self.small)])
         self.small += array.tobytes()
         return self.in_small[-1]
+
+    def _offset_of(self, array: Array) -> int | None:
+        """Return where the file has an array already, as all or part of another."""
+        address = array.ctypes.data
+        if not (after := bisect_right(self.written, (address, math.inf))):
+            return None
+        start, length, offset = self.written[after - 1]
+        is_inside = address + array.nbytes <= start + length and (address - start) % array.itemsize == 0
+        return offset + address - start if is_inside else None
 
     def add_section(self, array: Array) -> list[Any]:
         self.count += 1

@@ -194,6 +194,10 @@ def mask(*, test: str) -> Compute:
     return lambda a, b: compare(a, b).astype(a.dtype)
 
 
+plain("_UnlessNan", lambda x, fill: np.where(np.isnan(x), fill, x))
+plain("onnx.PRelu", lambda x, slope: np.where(x > 0, x, x * slope))
+
+
 @op("LeakyRelu")
 def leaky_relu(*, alpha: float = 0.2) -> Compute:
     return _widened(lambda x: np.where(x > 0, x, x * alpha))

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Mapping, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from mmrt import dtypes
@@ -17,7 +16,7 @@ from mmrt.dtypes import Array
 from mmrt.graph.node import Node, Ref
 from mmrt.ops.common import axis_of, integers, reduction_axes
 from mmrt.passes.shapes import is_elementwise
-from mmrt.passes.sizes import Numbers, is_known, reshape_target
+from mmrt.passes.sizes import Numbers, is_known, regrouped, reshape_target
 
 Order = tuple[int, ...]  # for each axis of a tensor as it is held, the axis that it is in the source graph
 
@@ -273,22 +272,10 @@ def _shape(new: Rewrite) -> Order:
     return (0,)
 
 
-def _regrouped(before: Numbers, after: Numbers) -> list[tuple[list[int], list[int]]]:
-    """Return the smallest runs of axes that a reshape turns into each other. No axis of size 1 is in any."""
-    old, new = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (before, after))
-    old_sizes, new_sizes = [before[axis] for axis in old], [after[axis] for axis in new]
-    cuts = [(0, 0)]
-    for i in range(1, len(old)):
-        head, tail = math.prod(old_sizes[:i]), math.prod(old_sizes[i:])
-        later = range(cuts[-1][1] + 1, len(new))
-        cuts += [(i, j) for j in later if head == math.prod(new_sizes[:j]) or tail == math.prod(new_sizes[j:])][:1]
-    return [(old[i:k], new[j:m]) for (i, j), (k, m) in pairwise([*cuts, (len(old), len(new))])]
-
-
 def _reshape(new: Rewrite) -> Order:
     """Reshape each run of axes where it is held. A run that is held apart, as in a channel shuffle, is gathered."""
     before, after, data = new.sizes(new.node.inputs[0]), new.sizes((new.node.name, 0)), new.inputs[0]
-    runs = _regrouped(before, after)
+    runs = regrouped(before, after)
     _expect(0 not in (*before, *after) and all(old and made for old, made in runs))
     runs.sort(key=lambda run: min(map(new.order.index, run[0])))
     wanted = [new.order.index(axis) for old, _ in runs for axis in old]

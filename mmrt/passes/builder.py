@@ -50,7 +50,13 @@ class GraphBuilder:
 
     def integers(self, value: Any) -> Ref:
         """Return a constant of a few integers, such as axes or sizes, which is named after its value."""
-        array = np.array(value, np.int64)
+        return self._named_by_value(np.array(value, np.int64))
+
+    def number(self, value: float) -> Ref:
+        """As `integers`, for a scalar of float32."""
+        return self._named_by_value(np.array(value, np.float32))
+
+    def _named_by_value(self, array: Array) -> Ref:
         array.flags.writeable = False
         self.constants.setdefault(ref := (f"#{array.tolist()}", 0), array)
         return ref
@@ -76,7 +82,7 @@ class GraphBuilder:
 
     def rewrite(self, name: str, op: str, inputs: Iterable[Ref], attrs: Mapping[str, Any]) -> None:
         """Let a node give the same results in another way. It must not follow an effect."""
-        self.nodes[name] = Node(name, op, tuple(inputs), attrs, self.nodes[name].controls)
+        self.nodes[name] = Node(name, op, tuple(inputs), attrs, self.nodes.pop(name).controls)
         self.shapes.add(self.nodes[name])
 
     def forward(self, name: str, refs: Iterable[Ref], deps: Deps) -> None:

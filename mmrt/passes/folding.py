@@ -28,7 +28,8 @@ class Folding:
     """`keep` finds a home for each new constant. Without it, no large constant is ever turned into a copy.
 
     `earlier` has the constants of a graph that was prepared from the same source, which are shared and not made again.
-    An op whose result would be too large is stopped before it allocates that, and is left for the run.
+    An op whose result would be too large is stopped before it allocates that, and is left for the run. A large result
+    that is a view of its input stays one, as its readers may yet do without a copy.
     """
 
     def __init__(self, builder: GraphBuilder, keep: Keep | None, earlier: Mapping[Ref, Array]) -> None:
@@ -36,6 +37,7 @@ class Folding:
         self.enabled = os.environ.get("MMRT_FOLD") != "0"
         self.room = _ALL_ADDED
         self.counted: set[Ref] = set()  # constants that have added to the room, or were made from it
+        self.views: set[Ref] = set()  # the results that are not row-major
         self.taken: dict[Hashable, list[Ref]] = {}
 
     def fold(self, node: Node, deps: Deps) -> bool:
@@ -48,7 +50,8 @@ class Folding:
         known = self.earlier.get(constant_ref(node.name, 0, deps)) if registry.output_count(node) == 1 else None
         results = self._compute(node) if known is None else [known]
         if results is not None:
-            self.counted.update(self.take(node, results, deps))
+            self.counted.update(refs := self.take(node, results, deps))
+            self.views.update(ref for ref, array in zip(refs, results, strict=True) if not array.flags.c_contiguous)
         return results is not None
 
     def reuse(self, node: Node, deps: Deps) -> bool:
@@ -82,18 +85,30 @@ class Folding:
             return None
         if not all(_is_plain(array) and array.nbytes <= largest for array in results):
             return None
-        copied = [a for a in results if self.keep or not any(np.may_share_memory(a, other) for other in inputs)]
+        copied = [a for a in results if self.keep or not _is_view(a, inputs)]
         added = sum(array.nbytes for array in copied)
         if added > allowed:
             return None
         self.room -= added
-        return [self._frozen(array) for array in results]
+        stays = [array.nbytes > SMALL_CONSTANT and _is_view(array, inputs) for array in results]
+        return [
+            _frozen(array) if is_view else self.row_major(array) for array, is_view in zip(results, stays, strict=True)
+        ]
 
-    def _frozen(self, array: Array) -> Array:
+    def row_major(self, array: Array) -> Array:
+        """Return a constant as steps read it fastest, unless that takes a large copy for which there is no home."""
         array = np.asarray(array, order="C" if self.keep or array.nbytes <= SMALL_CONSTANT else "K")
-        array = (self.keep(array) if self.keep else array).view()
-        array.flags.writeable = False
-        return array
+        return _frozen(self.keep(array) if self.keep else array)
+
+
+def _is_view(array: Array, inputs: list[Array]) -> bool:
+    return any(np.may_share_memory(array, other) for other in inputs)
+
+
+def _frozen(array: Array) -> Array:
+    array = array.view()
+    array.flags.writeable = False
+    return array
 
 
 def constant_ref(name: str, port: int, deps: Deps) -> Ref:

@@ -12,15 +12,17 @@ from typing import Any
 import numpy as np
 
 from mmrt import dtypes
-from mmrt.graph.node import Node, Ref
-from mmrt.ops.common import axis_of
+from mmrt.graph.node import WRITTEN_AS, Node, Ref
+from mmrt.ops.common import axis_of, integers
 from mmrt.passes.builder import GraphBuilder
-from mmrt.passes.sizes import Numbers, reshape_target
+from mmrt.passes.sizes import Numbers, regrouped, reshape_target
 
 Simpler = Ref | Node | None
 Rule = Callable[[GraphBuilder, Node], Simpler]
 
-_RESHAPES = "Reshape Squeeze ExpandDims onnx.Reshape onnx.Flatten onnx.Squeeze onnx.Unsqueeze"
+_RESHAPES = ("Reshape", "Squeeze", "ExpandDims", "onnx.Reshape", "onnx.Flatten", "onnx.Squeeze", "onnx.Unsqueeze")
+_LEAST_FACTOR = 2**-8  # that is merged with another, which then costs tiny values few of their bits
+_MOST_VIEWS = 4  # that a factor is moved back through
 
 _RULES: dict[str, Rule] = {}
 
@@ -52,13 +54,44 @@ def _instead(node: Node, op: str, *inputs: Ref, **attrs: Any) -> Node:
     return Node(node.name, op, inputs, attrs)
 
 
-@_rule(_RESHAPES)
+def _added(builder: GraphBuilder, owner: Node, op: str, *inputs: Ref, **attrs: Any) -> Ref:
+    """Add a node that runs when `owner` does, and whose errors name that."""
+    attrs[WRITTEN_AS] = owner.attrs.get(WRITTEN_AS, owner.op)
+    return builder.add(f"{owner.name}#{op}{len(builder.nodes)}", op, inputs, attrs, builder.deps[owner.name])
+
+
+def _maker(builder: GraphBuilder, ref: Ref, *ops: str) -> Node | None:
+    """Return the node that gives a tensor, if it has one of these ops."""
+    node = builder.nodes.get(ref[0])
+    return node if node and node.op in ops else None
+
+
+def _transpose_of_whole_axes(builder: GraphBuilder, node: Node) -> Node | None:
+    """Axes that are merged, transposed and split again, as torch does to attention's keys, are only transposed."""
+    transpose = _maker(builder, node.inputs[0], "Transpose")
+    merge = transpose and _maker(builder, transpose.inputs[0], *_RESHAPES)
+    if not (transpose and merge and transpose.inputs[1] in builder.constants and builder.shapes.sizes(merge.inputs[0])):
+        return None
+    before, merged, after = (_sizes(builder, ref) for ref in (merge.inputs[0], (merge.name, 0), (node.name, 0)))
+    runs = {made[0]: old for old, made in regrouped(before, merged) if len(made) == 1}
+    order = [axis for each in integers(builder.constants[transpose.inputs[1]]) for axis in runs.get(each, ())]
+    units = [axis for axis, size in enumerate(before) if size == 1]
+    if len(order) + len(units) != len(before) or len(after) != len(before) or after.count(1) != len(units):
+        return None
+    order = [(units if size == 1 else order).pop(0) for size in after]
+    if [before[axis] for axis in order] != after or math.prod(before) != math.prod(merged):
+        return None
+    return _instead(node, "Transpose", merge.inputs[0], builder.integers(order))
+
+
+@_rule(" ".join(_RESHAPES))
 def _reshape(builder: GraphBuilder, node: Node) -> Simpler:
     """Go back past an earlier reshape, and give the new shape as a constant, so that nothing has to compute it."""
     x, sizes = node.inputs[0], _sizes(builder, (node.name, 0))
-    before = builder.nodes.get(x[0])
+    if transpose := _transpose_of_whole_axes(builder, node):
+        return transpose
     keeps_count = math.prod(_sizes(builder, x)) == math.prod(sizes)
-    if keeps_count and before and before.op in _RESHAPES.split():
+    if keeps_count and (before := _maker(builder, x, *_RESHAPES)):
         earlier = builder.shapes.sizes(before.inputs[0])
         if (
             earlier is not None
@@ -163,14 +196,82 @@ def _with_neutral(number: int, either_side: bool, on_floats: bool = True) -> Rul
     return rule
 
 
-_rule("Mul LogicalAnd")(_with_neutral(1, either_side=True))
+_times_one = _with_neutral(1, either_side=True)
+_rule("LogicalAnd")(_times_one)
 _rule("Div RealDiv Pow")(_with_neutral(1, either_side=False))
 _rule("Add AddV2 LogicalOr")(_with_neutral(0, either_side=True, on_floats=False))  # -0 + 0 is not -0
 _rule("Sub")(_with_neutral(0, either_side=False, on_floats=False))
 
 
+def _factor(builder: GraphBuilder, node: Node | None) -> tuple[Ref, float] | None:
+    """Return the float32 tensor and the number, if `node` is the product of such."""
+    for x, other in (node.inputs, node.inputs[::-1]) if node and node.op == "Mul" else ():
+        number = builder.constants.get(other)
+        if number is not None and number.dtype == np.float32 and not number.ndim:
+            return (x, float(number)) if builder.dtypes.of(x) is dtypes.FLOAT32 else None
+    return None
+
+
+def _behind_views(builder: GraphBuilder, x: Ref) -> tuple[Ref, list[Node]]:
+    """Follow a tensor back through reshapes and transposes. Return where they start, and them in order."""
+    views: list[Node] = []
+    while len(views) < _MOST_VIEWS and (view := _maker(builder, x, "Transpose", *_RESHAPES)):
+        views.insert(0, view)
+        x = view.inputs[0]
+    return x, views
+
+
+def _through(builder: GraphBuilder, owner: Node, x: Ref, views: list[Node]) -> Ref:
+    for view in views:
+        x = _added(builder, owner, view.op, x, *view.inputs[1:], **view.attrs)
+    return x
+
+
+@_rule("Mul")
+def _multiply(builder: GraphBuilder, node: Node) -> Simpler:
+    """A number that multiplies a view of a dense layer's result is applied before the view, and so in registers."""
+    if (same := _times_one(builder, node)) or not (scaled := _factor(builder, node)):
+        return same
+    source, views = _behind_views(builder, scaled[0])
+    bias = _maker(builder, source, "Add", "AddV2", "BiasAdd")
+    if not (views and any(_maker(builder, ref, "_MatMul") for ref in (bias.inputs if bias else [source]))):
+        return None
+    product = _added(builder, node, "Mul", source, builder.number(scaled[1]))
+    *inner, last = views
+    return _instead(node, last.op, _through(builder, node, product, inner), *last.inputs[1:], **last.attrs)
+
+
+def _with_one_factor(builder: GraphBuilder, node: Node) -> Node | None:
+    """Where both sides of a product are scaled down, as queries and keys are, scale only the left.
+
+    The keys may be a whole cache. Every term of the sums keeps its size, so nothing overflows that did not.
+    """
+    (a, left), (b, right) = (_behind_views(builder, ref) for ref in node.inputs)
+    first, second = (_factor(builder, builder.nodes.get(name)) for name, _ in (a, b))
+    if not (first and second and all(_LEAST_FACTOR <= factor <= 1 for _, factor in (first, second))):
+        return None
+    scaled = _added(builder, node, "Mul", first[0], builder.number(first[1] * second[1]))
+    sides = _through(builder, node, scaled, left), _through(builder, node, second[0], right)
+    return _instead(node, node.op, *sides, **node.attrs)
+
+
+@_rule("_MatMul")
+def _matrix_product(builder: GraphBuilder, node: Node) -> Simpler:
+    """Weights that are a transposed view of a matrix in the file are read from that matrix."""
+    a, b = node.inputs
+    weights = builder.constants.get(b)
+    if weights is None:
+        return _with_one_factor(builder, node)
+    if weights.ndim != 2 or weights.flags.c_contiguous or not weights.flags.f_contiguous or weights.dtype.kind == "c":
+        return None
+    builder.constants[swapped := (f"{b[0]}#swapped", b[1])] = weights.T
+    return _instead(node, node.op, a, swapped, **{**node.attrs, "transpose_b": not node.attrs["transpose_b"]})
+
+
 @_rule("SelectV2")
 def _select(builder: GraphBuilder, node: Node) -> Simpler:
+    if test := _maker(builder, node.inputs[0], "IsNan"):
+        return _instead(node, "_UnlessNan", *node.inputs[:0:-1]) if test.inputs == node.inputs[2:] else None
     condition, a, b = builder.constants[node.inputs[0]], *node.inputs[1:]
     chosen, other = (a, b) if condition.all() else (b, a)
     fits = all(_fits_into(own, _sizes(builder, chosen)) for own in (condition.shape, _sizes(builder, other)))

@@ -23,14 +23,13 @@ class Masks:
         self.builder, self.folding = builder, folding
         self.made: dict[tuple[Ref, Deps], Ref] = {}
 
-    def add_select(self, node: Node, deps: Deps) -> bool:
+    def add_select(self, node: Node, deps: Deps) -> None:
         """Put a node that reads a mask in the place of `node`, if that is a Select of float32."""
         if node.op not in ("Select", "SelectV2") or not node.inputs or not self.builder.dtypes.is_float32(node):
-            return False
+            return
         condition, *sides = node.inputs
         rest = deps - ({condition[0]} - self.builder.predicates)  # the mask waits for all that the condition did
         self.builder.add(node.name, node.op, (self.mask(condition, deps, 0), *sides), node.attrs, rest, rest != deps)
-        return True
 
     def mask(self, ref: Ref, deps: Deps, depth: int) -> Ref:
         key = ref, deps & self.builder.predicates

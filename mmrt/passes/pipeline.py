@@ -171,7 +171,8 @@ class Passes:
         self.builder.add(node.name, node.op, node.inputs, node.attrs, deps, effect)
         if node.op in PLACEHOLDERS:  # once it is fed, nothing before it runs
             self.builder.deps[node.name] &= self.builder.predicates
-        elif not (self.simplifier.simplify(node.name, deps) or self.masks.add_select(node, deps)):
+        elif not self.simplifier.simplify(node.name, deps):
+            self.masks.add_select(self.builder.nodes[node.name], deps)
             split(self.builder, node, deps)
 
     def take_constant(self, node: Node, deps: Deps) -> bool:
@@ -215,6 +216,9 @@ class Passes:
         nodes = subsample(pruned(nodes), builder.constants, results.values())
         used = {*results.values(), *(ref for node in nodes.values() for ref in node.inputs)}
         constants = {ref: array for ref, array in builder.constants.items() if ref in used}
+        constants |= {
+            ref: self.folding.row_major(array) for ref, array in constants.items() if ref in self.folding.views
+        }
         aliases = {
             ref: to
             for ref, to in builder.aliases.items()

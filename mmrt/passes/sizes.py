@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from itertools import count
+from itertools import count, pairwise
 from typing import Any
 
 from mmrt._core import MAX_RANK
@@ -82,3 +82,15 @@ def reshape_target(before: Numbers, after: Numbers) -> list[int] | None:
     target = [0 if is_kept else size if is_known(size) else -1 for size, is_kept in zip(after, kept, strict=True)]
     is_ambiguous = target.count(-1) > 1 or (-1 in target and any(kept) and -1 not in after)
     return None if is_ambiguous or 0 in after else target
+
+
+def regrouped(before: Numbers, after: Numbers) -> list[tuple[list[int], list[int]]]:
+    """Return the smallest runs of axes that a reshape turns into each other. No axis of size 1 is in any."""
+    old, new = ([axis for axis, size in enumerate(sizes) if size != 1] for sizes in (before, after))
+    old_sizes, new_sizes = [before[axis] for axis in old], [after[axis] for axis in new]
+    cuts = [(0, 0)]
+    for i in range(1, len(old)):
+        head, tail = math.prod(old_sizes[:i]), math.prod(old_sizes[i:])
+        later = range(cuts[-1][1] + 1, len(new))
+        cuts += [(i, j) for j in later if head == math.prod(new_sizes[:j]) or tail == math.prod(new_sizes[j:])][:1]
+    return [(old[i:k], new[j:m]) for (i, j), (k, m) in pairwise([*cuts, (len(old), len(new))])]

@@ -10,6 +10,7 @@ from benchmarks.builder import Builder
 from mmrt import errors
 from tests.passes.test_transposes import count, ints, prepared
 from tests.support import assert_matches, by_definition
+from tests.support.programs import steps_of
 from tests.support.random_graphs import Case
 
 SEEDS = int(os.environ.get("MMRT_TEST_SEEDS", "150"))
@@ -145,3 +146,36 @@ def test_a_reshape_that_may_not_fit_still_checks(start):
     g.Reshape(g.Reshape(x, [-1, 8]), g.Shape(x), name="y")
     with pytest.raises(errors.InvalidArgumentError, match="cannot reshape"):
         start(g).run("y", {"x": np.ones((3, 4), "f")})
+
+
+def dense(g, x, rng):
+    return g.AddV2(g.BatchMatMulV2(x, rng.standard_normal((32, 32), "f") / 6), rng.standard_normal(32, "f"))
+
+
+@pytest.mark.parametrize("batch", [-1, 1])
+def test_attention_as_torch_exports_it_takes_no_step_for_its_scales_or_its_keys(tmp_path, batch):
+    g, rng = Builder(), np.random.default_rng(0)
+    x = g.input("x", [batch, -1, 32])
+    count, length = size(g, x, 0), size(g, x, 1)
+    q, k, v = (g.Transpose(g.Reshape(dense(g, x, rng), g.Pack(count, length, -1, 16)), [0, 2, 1, 3]) for _ in "qkv")
+    k = g.Reshape(g.Transpose(g.Reshape(k, g.Pack(-1, length, 16)), [0, 2, 1]), g.Pack(count, 2, 16, length))
+    weights = g.Softmax(g.AddV2(g.BatchMatMulV2(g.Mul(q, 0.5), g.Mul(k, 0.5)), g.input("mask", [-1, -1])))
+    g.BatchMatMulV2(g.SelectV2(g.IsNan(weights), 0.0, weights), v, name="y")
+    _, session = prepared(g, tmp_path, ["y"])
+    feeds = {"x": rng.standard_normal((abs(2 * batch - 1), 5, 32), "f"), "mask": np.zeros((5, 5), "f")}
+    feeds["mask"][2] = -np.inf
+    assert all(step.startswith("gemm") for step in steps_of(session, "y", feeds))
+    assert_matches(got := session.run("y", feeds), by_definition(g, ["y"], feeds)[0].astype("f"))
+    assert not got[:, :, 2].any()
+
+
+def test_transposed_and_sliced_weights_are_not_stored_again(tmp_path):
+    g, weights = Builder(), np.random.default_rng(0).standard_normal((512, 256), "f")
+    x, w = g.input("x", [-1, 256]), g.const(weights)
+    g.MatMul(g.MatMul(x, g.Transpose(w, [1, 0])), w, name="y")
+    g.MatMul(x, g.Slice(w, [256, 0], [-1, -1]), name="z")
+    report = mmrt.convert(g.save(tmp_path / "g.pb"), path := tmp_path / "g.mmrt")
+    assert report.prepared_bytes < weights.nbytes / 16 and report.layout_bytes == 2.5 * weights.nbytes
+    feeds = {"x": weights[:3]}
+    for got, want in zip(mmrt.Session(path).run(["y", "z"], feeds), by_definition(g, ["y", "z"], feeds), strict=True):
+        assert_matches(got, want.astype("f"))

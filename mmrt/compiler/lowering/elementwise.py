@@ -94,6 +94,8 @@ _PLAIN: dict[str, Compute] = {
     "Softsign": lambda x: apply("div", x, apply("add", apply("abs", x), 1.0)),
     "Select": _select,
     "SelectV2": _choose,
+    "_UnlessNan": partial(apply, "unless_nan"),
+    "onnx.PRelu": partial(apply, "leaky"),
     "Softmax": _softmax,
     "LogSoftmax": _log_softmax,
 }

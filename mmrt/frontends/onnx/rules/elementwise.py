@@ -23,6 +23,7 @@ _OPS = {name: name for name in _NAMED_ALIKE.split()} | {
     "LessOrEqual": "LessEqual",
     "Not": "LogicalNot",
     "Or": "LogicalOr",
+    "PRelu": "onnx.PRelu",
     "Where": "SelectV2",
     "Xor": "NotEqual",
 }
@@ -91,11 +92,6 @@ def clip(
 @rule("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float) -> Value:
     return emit("LeakyRelu", x, alpha=alpha)
-
-
-@rule("PRelu")
-def parametric_relu(x: Value, slope: Value) -> Value:
-    return emit("SelectV2", emit("Less", x, x.like(0)), x * slope, x)
 
 
 @rule("Elu")
