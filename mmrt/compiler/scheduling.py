@@ -80,13 +80,15 @@ def schedule(
 def _delay_scores(graph: Graph, nodes: list[Node], native: Container[str], level_of: dict[str, int]) -> None:
     """Move each product of two computed tensors, and what follows from it, to the last native level that will do.
 
-    Attention's scores then wait for a mask that NumPy makes, and need not be held whole between two levels.
+    Attention's scores then wait for a mask that NumPy makes, and need not be held whole between two levels. Views
+    move too, as one that is passed to a later level has to be copied.
     """
     movable: set[str] = set()
     for node in nodes:
         is_scores = node.op in matmul.LOWERINGS and not _has_weights(graph, node)
         if node.name in native and (is_scores or any(name in movable for name, _ in node.inputs)):
             movable.add(node.name)
+    movable.update(node.name for node in nodes if node.name in native and registry.view_inputs(node.op) == slice(1))
     needed_at: dict[str, int] = {}
     for node in reversed(nodes if movable else []):
         if node.name in movable and node.name in needed_at:
