@@ -34,6 +34,9 @@ LAYERS = [
     "compiler",
     "runtime",
     "converter",
+    "prepared_copy",
+    "runtime.session",  # which stands above the rest of its folder, where pickles look for it
+    "ort",
     "serving",
     "_torch_guard",
     "_torch_modules",
@@ -44,13 +47,18 @@ LAYERS = [
 ]
 
 
+def layer_of(module):
+    folder_and_file = ".".join(module.split(".")[:2])
+    return folder_and_file if folder_and_file in LAYERS else module.split(".")[0]
+
+
 def test_a_module_imports_only_from_its_own_layer_and_those_before_it():
     for path in (ROOT / "mmrt").rglob("*.p[yx]*"):
-        own = path.relative_to(ROOT / "mmrt").parts[0].split(".")[0]
+        own = layer_of(".".join(path.relative_to(ROOT / "mmrt").parts))
         if own in ("__init__", "__pycache__") or path.suffix == ".pyc":
             continue
-        imports = re.findall(r"^\s*from mmrt(?:\.(\w+)\S* c?import| import ([\w, ]+))", path.read_text(), re.MULTILINE)
-        used = {name for module, names in imports for name in (module or names).split(", ")}
+        imports = re.findall(r"^\s*from mmrt(?:\.(\S+) c?import| import ([\w, ]+))", path.read_text(), re.MULTILINE)
+        used = {layer_of(name) for module, names in imports for name in (module or names).split(", ")}
         assert used <= set(LAYERS[: LAYERS.index("_core" if own == "core" else own) + 1]), path
 
 

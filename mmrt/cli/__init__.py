@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import mmrt
-from mmrt.cli import inspection, running, sharing
+from mmrt.cli import inspection, running, sharing, target
 from mmrt.converter import DEFAULT_MIN_BYTES, convert
 from mmrt.errors import Error
 from mmrt.text import printable
@@ -26,7 +26,7 @@ def _convert(args: argparse.Namespace) -> None:
         args.source,
         args.destination,
         min_bytes=args.min_bytes,
-        outputs=args.outputs,
+        outputs=args.outputs and target.tensor_names(args.outputs, args.source),
         layouts=not args.no_layouts,
         strict=args.strict,
         progress=True,
@@ -56,10 +56,6 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="mmrt", description="Convert, inspect, check, run and time memory-mapped models.")
     parser.add_argument("--version", action="version", version=f"mmrt {mmrt.__version__}")
@@ -79,8 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     )  # fmt: skip
     sub.add_argument(
         "--outputs",
-        type=_names,
-        action="extend",
+        action="append",
         metavar="A,B",
         help="keep only what these tensors, or these keys of a signature, need",
     )
@@ -104,7 +99,10 @@ def _parser() -> argparse.ArgumentParser:
         "-o", "--out", metavar="PATH", help="a .npy file for one result, a .npz, or a folder (default: only print)"
     )
     bench = command("bench", running.bench, "time a model, on seeded random inputs where none are given")
-    bench.add_argument("--shape", action="append", default=[], metavar="[NAME=]1,224,224,3", help="of a random input")
+    bench.add_argument(
+        "--shape", action="append", default=[], metavar="[NAME=]1,224,224,3",
+        help="of a random input; or NAME=N for a size that an ONNX model names",
+    )  # fmt: skip
     bench.add_argument("--seconds", type=float, default=1.0, help="how long to measure (default: %(default)s)")
     bench.add_argument("--profile", action="store_true", help="also print the time of each step")
     bench.add_argument("--json", action="store_true", help="print JSON")
@@ -116,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
         )  # fmt: skip
         wanted = sub.add_mutually_exclusive_group()
         wanted.add_argument("--signature", metavar="NAME", help="of a SavedModel (default: serving_default)")
-        wanted.add_argument("--fetch", type=_names, action="extend", metavar="A,B", help="default: the model's outputs")
+        wanted.add_argument("--fetch", action="append", metavar="A,B", help="default: the model's outputs")
         sub.add_argument("--threads", type=_positive, metavar="N")
     return parser
 

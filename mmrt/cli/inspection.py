@@ -9,11 +9,12 @@ from typing import Any
 
 from mmrt import formats, frontends
 from mmrt.errors import DataLossError, Error
-from mmrt.graph.node import Shape
+from mmrt.graph.interface import Interface, Port, shape_text
+from mmrt.graph.model import Graph
 from mmrt.ops import registry
 from mmrt.runtime import needs, plan_store
 from mmrt.runtime.source import Source
-from mmrt.storage.package import Package
+from mmrt.storage.package import ONNX_GRAPH, Package
 from mmrt.text import count_of, printable, size_of, table
 
 _LISTED = 20  # tensors, unless all are asked for
@@ -41,30 +42,55 @@ def describe(package: Package) -> dict[str, Any]:
     if frontends.has_graph(package):
         source = Source(package)
         graph = plan_store.read(package) or source.prepare_whole()
-        facts["inputs"] = [
-            {"name": graph.names.of(ref), "dtype": dtype and dtype.name, "shape": shape}
-            for ref, (dtype, shape) in graph.inputs().items()
-        ]
-        nodes, top_level, functions = source.graph.nodes, source.graph.top_level, source.graph.functions
-        for node, port in graph.results():
-            name = graph.names.of((node, port))
-            if node not in nodes or node not in top_level:
-                raise DataLossError(f"{package.path} is damaged: its output {name!r} is not in its graph")
-            dtype, op = registry.output_dtype(nodes[node], port), top_level[node].op
-            facts["outputs"].append({"name": name, "dtype": dtype and dtype.name, "op": op})
-        facts["signatures"] = graph.signatures
         with source.blaming():
-            written = [*top_level.values(), *(node for each in functions.values() for node in each.nodes.values())]
-        facts["ops"] = dict(Counter(node.op for node in written).most_common())
-        facts["missing_ops"] = source.missing_ops(graph)
+            if source.graph.interface and source.graph.as_written:
+                facts |= _as_declared(source.graph.interface(None), list(source.graph.as_written()))
+            else:
+                facts |= _from_nodes(source, graph)
+        facts["signatures"], facts["missing_ops"] = graph.signatures, source.missing_ops(graph)
     return facts
+
+
+def _from_nodes(source: Source, graph: Graph) -> dict[str, Any]:
+    """Describe the inputs, outputs and ops of a model that declares none."""
+    inputs = [
+        {"name": graph.names.of(ref), "dtype": dtype and dtype.name, "shape": shape}
+        for ref, (dtype, shape) in graph.inputs().items()
+    ]
+    nodes, top_level, functions, outputs = source.graph.nodes, source.graph.top_level, source.graph.functions, []
+    for node, port in graph.results():
+        name = graph.names.of((node, port))
+        if node not in nodes or node not in top_level:
+            raise DataLossError(f"{source.path} is damaged: its output {name!r} is not in its graph")
+        dtype, op = registry.output_dtype(nodes[node], port), top_level[node].op
+        outputs.append({"name": name, "dtype": dtype and dtype.name, "op": op})
+    written = [*top_level.values(), *(node for each in functions.values() for node in each.nodes.values())]
+    return {"inputs": inputs, "outputs": outputs, "ops": dict(Counter(node.op for node in written).most_common())}
+
+
+def _as_declared(interface: Interface, written: list[tuple[str, list[str]]]) -> dict[str, Any]:
+    makers = {name: op for op, names in written for name in names}
+    return {
+        "inputs": [*map(_described, interface.inputs.values())],
+        "outputs": [_described(port) | {"op": makers.get(name, "")} for name, port in interface.outputs.items()],
+        "ops": dict(Counter(op for op, _ in written).most_common()),
+    }
+
+
+def _described(port: Port) -> dict[str, Any]:
+    dtype = " of ".join([*port.containers, port.dtype])
+    return {"name": port.name, "dtype": dtype, "shape": port.shape, "named_shape": port.sizes}
 
 
 def verify(path: str) -> None:
     with formats.open(path) as package, package.guard:
-        package.verify()
-        size = size_of(sum(file.nbytes for file in package.files))
-        line = f"{path}: OK, {count_of(len(package), 'tensor')} in {size}{_remark_on_graph(package)}"
+        contents = f"{count_of(len(package), 'tensor')} in {size_of(sum(file.nbytes for file in package.files))}"
+        if package.has_graph(ONNX_GRAPH) and not package.has_checksums:
+            lacks = _remark_on_ops(needs.missing_ops(Source(package).prepare_whole()))
+            line = f"{path}: a valid graph, and {contents} that ONNX keeps no checksums of{lacks}"
+        else:
+            package.verify()
+            line = f"{path}: OK, {contents}{_remark_on_graph(package)}"
         print(printable(line), flush=True)
 
 
@@ -78,6 +104,10 @@ def _remark_on_graph(package: Package) -> str:
             missing = needs.missing_ops(graph)
     except Error as error:
         return f", but its graph cannot be prepared: {error}"
+    return _remark_on_ops(missing)
+
+
+def _remark_on_ops(missing: dict[str, str]) -> str:
     return f", but it needs {registry.describe_missing(missing)}" if missing else ""
 
 
@@ -102,9 +132,10 @@ def inspect(args: argparse.Namespace) -> None:
         return value["tensor"] or "composite"
 
     def shape_of(item: dict[str, Any]) -> str:
-        return "any" if item["shape"] is None else str(Shape(item["shape"]))
+        return "any" if item["shape"] is None else shape_text(item.get("named_shape", item["shape"]))
 
-    tensors, missing = facts["tensors"], facts["missing_ops"]
+    tensors, outputs, missing = facts["tensors"], facts["outputs"], facts["missing_ops"]
+    lacking = {op.partition(" [")[0].removeprefix("ai.onnx::") for op in missing}
     weights = f"{count_of(len(tensors), 'tensor')} of {size_of(sum(tensor['bytes'] for tensor in tensors))}"
     print(f"{printable(facts['path'])}: {facts['format']}, {size_of(facts['bytes'])}, with {weights}")
     section(
@@ -112,7 +143,10 @@ def inspect(args: argparse.Namespace) -> None:
         [[key, value[:_WIDEST] + "..." * (len(value) > _WIDEST)] for key, value in facts["metadata"].items()],
     )
     section(["input", "dtype", "shape"], [[i["name"], i["dtype"] or "?", shape_of(i)] for i in facts["inputs"]])
-    section(["output", "dtype", "op"], [[o["name"], o["dtype"] or "?", o["op"]] for o in facts["outputs"]])
+    if any("shape" in output for output in outputs):
+        section(["output", "dtype", "shape", "op"], [[o["name"], o["dtype"], shape_of(o), o["op"]] for o in outputs])
+    else:
+        section(["output", "dtype", "op"], [[o["name"], o["dtype"] or "?", o["op"]] for o in outputs])
     section(
         ["signature", "side", "key", "dtype", "shape", "tensor"],
         [
@@ -130,6 +164,6 @@ def inspect(args: argparse.Namespace) -> None:
     )
     if len(shown) < len(tensors):
         print(f"... and {len(tensors) - len(shown)} no larger; --all lists them")
-    section(["op", "nodes"], [[op + " (missing)" * (op in missing), count] for op, count in facts["ops"].items()], 1)
+    section(["op", "nodes"], [[op + " (missing)" * (op in lacking), count] for op, count in facts["ops"].items()], 1)
     if missing:
         print(f"\nThe graph has {printable(registry.describe_missing(missing))}")

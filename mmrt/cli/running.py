@@ -12,6 +12,7 @@ from typing import IO, Any, cast
 
 import numpy as np
 
+from mmrt.cli.random_feeds import random_feeds
 from mmrt.cli.target import Target
 from mmrt.dtypes import Array
 from mmrt.errors import DataLossError, InvalidArgumentError
@@ -64,6 +65,13 @@ def _save(results: dict[str, Array], out: str) -> list[str]:
     return paths
 
 
+def _arrays(name: str, result: Any) -> list[tuple[str, Array]]:
+    """The items of a sequence are numbered after its name."""
+    if isinstance(result, list):
+        return [pair for position, item in enumerate(result) for pair in _arrays(f"{name}.{position}", item)]
+    return [] if result is None else [(name, np.asarray(result))]
+
+
 def run(args: argparse.Namespace) -> None:
     with Session(args.model, args.threads) as session:
         feeds = _feeds(args, target := Target(session, args))
@@ -73,36 +81,13 @@ def run(args: argparse.Namespace) -> None:
             if feeds or not target.inputs:
                 raise
             raise InvalidArgumentError(f"{str(error).rstrip('.')}. Give each input with -i NAME=FILE.npy.") from None
-    results = {name: np.asarray(result) for name, result in in_parts(returned).items() if result is not None}
+    results = dict(pair for name, result in in_parts(returned).items() for pair in _arrays(name, result))
     if args.out is None:
         endings = [f"\n{np.array2string(array, threshold=100)}" for array in results.values()]
     else:
         endings = [f"  {printable(place)}" for place in _save(results, args.out)]
     for (name, array), ending in zip(results.items(), endings, strict=True):
         print(f"{printable(name)}  {array.dtype}{list(array.shape)}{ending}")
-
-
-def _random_feeds(args: argparse.Namespace, target: Target) -> dict[str, Array]:
-    rng, shapes, feeds = np.random.default_rng(0), target.named(args.shape), _feeds(args, target)
-    if unknown := shapes.keys() - target.inputs.keys():
-        raise InvalidArgumentError(f"{unknown.pop()} is not one of the inputs, which are {list(target.inputs)}")
-    for name, (dtype, declared) in target.inputs.items():
-        if name in feeds:
-            continue
-        if name in shapes:
-            if not re.fullmatch(r"\W*(\d{1,9}([,x ]+|\W*$))*", shapes[name], re.ASCII) or "-" in shapes[name]:
-                raise InvalidArgumentError(f"{shapes[name]!r} is not a shape such as 1,224,224,3")
-            shape = [int(size) for size in re.findall(r"\d+", shapes[name])]
-        elif declared is None or -1 in declared[1:]:
-            raise InvalidArgumentError(f"the shape of {name} is open. Give --shape {name}=1,64 or --feed {name}=x.npy.")
-        else:
-            shape = [abs(size) for size in declared]
-        if dtype is None or not dtype.itemsize:
-            raise InvalidArgumentError(f"cannot make up a value of dtype {dtype}. Give --feed {name}=x.npy.")
-        feeds[name] = np.asarray(rng.random(shape, np.float32) * (1 if dtype.numpy.kind == "f" else 2)).astype(
-            dtype.numpy
-        )
-    return feeds
 
 
 def _profile(call: Callable, values: list[Array], runs: int) -> list[dict[str, Any]]:
@@ -121,7 +106,8 @@ def bench(args: argparse.Namespace) -> None:
     before, began = process_memory(), time.perf_counter()
     with Session(args.model, args.threads) as session:
         opened = time.perf_counter() - began
-        feeds = _random_feeds(args, target := Target(session, args))
+        target = Target(session, args)
+        feeds = random_feeds(target, _feeds(args, target), target.named(args.shape))
         values, began = list(feeds.values()), time.perf_counter()
         call = target.make_callable(feeds)
         call(*values)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from mmrt import formats, frontends
 from mmrt._core import Tensor
+from mmrt.compiler._codegen import pack
 from mmrt.converter import plan_writer
 from mmrt.converter.report import Report
 from mmrt.converter.spill import Spill
@@ -21,6 +22,7 @@ from mmrt.errors import Error, InvalidArgumentError, ResourceExhaustedError
 from mmrt.formats import numpy, safetensors
 from mmrt.formats.tensorflow import graphdef
 from mmrt.runtime import needs
+from mmrt.runtime.program_store import INTERFACE
 from mmrt.runtime.source import Source
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.entry import Entry
@@ -84,6 +86,16 @@ def convert(
     return report
 
 
+def write_runnable(package: Package, path: str, sections: Mapping[str, bytes]) -> None:
+    """Write a model that is open already as `convert` does when `strict`, and add `sections`."""
+    spill = Spill(os.path.dirname(path), package.files)
+    with spill, Writer(path, package.metadata) as writer, package.guard:
+        writer.file.after_block.append(spill.release)
+        _write_graph(package, spill, writer, Report(path, DEFAULT_MIN_BYTES), None, layouts=True, strict=True)
+        for name, content in sections.items():
+            writer.add_section(name, content)
+
+
 def _write_graph(
     package: Package, spill: Spill, writer: Writer, report: Report, outputs: Any, layouts: bool, strict: bool
 ) -> None:
@@ -95,6 +107,8 @@ def _write_graph(
         needs.require_ops(graph, package.path)
     report.missing_ops = source.missing_ops(graph, is_pruned=fetches is not None)
     offsets = source.graph.store(package, source.graph, fetches, writer, report)
+    if graph.interface is not None:
+        writer.add_section(INTERFACE, pack(graph.interface.described))
     plan_writer.store(graph, writer, offsets, layouts, report)
     if report.program_bytes:  # with which a Session does not read the graph
         writer.add_section(NEEDS, json.dumps(needs.needed_ops(graph)).encode())

@@ -87,6 +87,8 @@ def _usual_calls(graph: Graph) -> Iterator[tuple[list[Ref], list[Ref]]]:
         for fetches in [outputs, *([output] for output in outputs if 1 < len(outputs) <= _FEW_OUTPUTS)]:
             needed = ordered(graph.nodes, [name for name, _ in graph.resolved(fetches)])
             yield [(node.name, 0) for node in needed if node.op in ("Placeholder", "PlaceholderV2")], fetches
+            if graph.interface is not None:  # ONNX Runtime's callers give every input, needed or not
+                yield [*map(graph.names.resolve, graph.interface.inputs)], fetches
 
 
 class _Placed:

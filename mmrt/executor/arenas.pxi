@@ -75,7 +75,8 @@ cdef class Arenas:
     cdef int give_back(self, Arena arena) except -1:
         if self.last is not None:
             self.others.append(self.last)
-        self.last, arena.was_used = arena, True
+        self.last = arena
+        arena.was_used |= not arena.oversized_runs  # or a trickle of small runs would keep a huge one
         self.nbytes += arena.size
         self.runs = max(self.runs - 1, 0)
         while not self.runs and self.nbytes - arena.size > KEPT_ARENA_BYTES:  # a burst has ended
@@ -83,7 +84,7 @@ cdef class Arenas:
         return 0
 
     cdef int release_idle(self) except -1:
-        """Give back, down to what an idle Session keeps, the arenas that no run has used since the last call."""
+        """Give back, down to what an idle Session keeps, the arenas that no run has needed since the last call."""
         cdef Arena arena
         cdef list kept = []
         for arena in self.others + ([] if self.last is None else [self.last]):

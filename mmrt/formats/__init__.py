@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from mmrt._core import Guard, find_index
@@ -42,8 +43,9 @@ def open_expecting(
     huge_pages: bool,
     stage: Any,
     verify: bool = True,
+    foreign: Callable[[Opened], Package] | None = None,
 ) -> Package:
-    """A staged copy that has this `identity` is taken without asking the source."""
+    """A staged copy that has this `identity` is taken without asking the source. `foreign` is as in `read`."""
     location = staged = None
     if stage is not None or is_url(source):
         from mmrt.formats.staged import stage as copy_to_host
@@ -65,9 +67,9 @@ def open_expecting(
 
         hold(opened.file)
     opened.verify = verify
-    package = read(opened)
+    package = read(opened, foreign)
     if opened.has_path:
-        options = mode, offset, length, huge_pages, stage, verify
+        options = mode, offset, length, huge_pages, stage, verify, *([foreign] if package.stands_for else [])
         package.origin = Origin(location or absolute(opened.path), options, staged or identity_of(package))
     return package
 
@@ -88,7 +90,7 @@ class Origin:
 
 def identity_of(package: Package) -> str:
     """Return its content id, or else the size and modification time that its files had when they were opened."""
-    if (content_id := package.content_id) is not None:
+    if (content_id := package.stands_for or package.content_id) is not None:
         return content_id
     import xxhash
 
@@ -105,9 +107,12 @@ def absolute(path: str | os.PathLike[str]) -> str:
     return name if name.startswith("/") else os.path.join(os.getcwd(), name)
 
 
-def read(opened: Opened) -> Package:
+def read(opened: Opened, foreign: Callable[[Opened], Package] | None = None) -> Package:
+    """A file that is not a `.mmrt` goes to `foreign`, or else to its format's reader."""
     with Guard((opened.file,)):
         index = find_index(opened.file, opened.path)
+        if index is None and foreign is not None:
+            return foreign(opened)
         if index is None:
             from mmrt.formats.foreign import read_foreign
 

@@ -54,7 +54,7 @@ class ListedPackage(Package):
         siblings: Mapping[str, Opened] | None = None,
     ) -> None:
         super().__init__(opened.file, opened.path, format)
-        self.graph, self.serving, self._graph_section = graph, serving, graph_section
+        self.graph, self.serving, self._graph_section, self.mode = graph, serving, graph_section, opened.mode
         self._entries, self._metadata, self._siblings = entries, metadata, siblings or {}
         self._checks, self._has_checksums = checks, complete and bool(checks)
         self._copies: dict[str, Tensor] = {}
@@ -69,6 +69,11 @@ class ListedPackage(Package):
     @property
     def files_by_path(self) -> dict[str, Allocation]:
         return super().files_by_path | {sibling.path: sibling.file for sibling in self._siblings.values()}
+
+    @property
+    def siblings(self) -> dict[str, Allocation]:
+        """The bytes of the other files, by the names that the main one gives them."""
+        return {name: sibling.file for name, sibling in self._siblings.items()}
 
     @property
     def metadata(self) -> dict[str, str]:

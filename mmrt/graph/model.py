@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mmrt.dtypes import Array, DType
 from mmrt.graph.names import Names
 from mmrt.graph.node import TARGET, Node, Ref, Shape, tensor_name
 from mmrt.graph.types import TensorType
 from mmrt.storage.package import is_mapped
+
+if TYPE_CHECKING:
+    from mmrt.graph.interface import Interface
 
 PLACEHOLDERS = frozenset(("Placeholder", "PlaceholderV2", "PlaceholderWithDefault"))
 
@@ -19,7 +22,7 @@ class Graph:
 
     `aliases` leads from a tensor of the source graph to the one that took its place. `layouts` holds, for some
     constants, copies in a kernel's own layout. `outputs` are the tensors that the graph was prepared for.
-    Its `names`, `signatures`, `assets` and `startup` are those that its frontend gave.
+    Its `names`, `signatures`, `interface`, `assets` and `startup` are those that its frontend gave.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class Graph:
         self.types = types  # of each node's inputs and first output, and of what is fetched
         self.names = Names()
         self.signatures: dict[str, Any] = {}
+        self.interface: Interface | None = None
         self.assets: dict[str, Array] = {}
         self.startup: list[Ref] = []
 

@@ -141,6 +141,11 @@ def register_kernel(name: str, *, pure: bool = False, outputs: Sequence[str] = (
     return register
 
 
+def has_pure_additions() -> bool:
+    """Say whether `register_kernel` has added an op that may be folded."""
+    return any(definition.pure and not definition.family for definition in list(_OPS.values()))
+
+
 @cache
 def _all_families() -> list[str]:
     return sorted(

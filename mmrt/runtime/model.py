@@ -13,7 +13,7 @@ from mmrt._core import FORK_GATE, Guard, Lock
 from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, UnimplementedError, blame
 from mmrt.executor._executor import Callable, Feed
 from mmrt.runtime import program_store
-from mmrt.runtime.program_store import PROGRAMS, SMALL_CONSTANTS
+from mmrt.runtime.program_store import INTERFACE, PROGRAMS, SMALL_CONSTANTS
 from mmrt.storage.package import NEEDS, IndexedPackage
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from mmrt.executor._executor import Plan, Runtime
+    from mmrt.graph.interface import Interface
     from mmrt.graph.model import Graph
     from mmrt.runtime.kernels import SessionKernels
     from mmrt.runtime.op_segment import OpSegment
@@ -47,6 +48,7 @@ class Model:
         self._planner: Planner | None = None
         self._stored: IndexedPackage | None = None  # the package, for as long as its programs hold
         self._guard, self._changes_at_start = package.guard, 0
+        self.interface = _stored_interface(package)
         if segment is not None:  # whose owner may look for the hold
             self._hold(segment)
         if (opened := OPENED.get()) is not None:
@@ -101,7 +103,7 @@ class Model:
             plan, declared, silent = self._load(fetches, feeds) or self._plan(fetches, feeds)
             if any(silent):
                 arrange = partial(_with_nones, arrange or next, silent)
-            call = Callable(self._runtime, plan, map(_feed, labels, declared), arrange, self.path, self._guard)
+            call = Callable(self._runtime, plan, map(self._feed, labels, declared), arrange, self.path, self._guard)
             self._callables[call] = fetches, feeds
         return call
 
@@ -133,6 +135,10 @@ class Model:
             raise blame(error, self.path) from None
         return found and (*found, [])
 
+    def _feed(self, name: str, declared: tuple[dtypes.DType | None, tuple[int, ...] | None]) -> Feed:
+        port = self.interface and (self.interface.inputs.get(name) or self.interface.overridable.get(name))
+        return _feed(name, declared, port.sizes if port else None)
+
     def _plan_only(self, fetches: list[str], feeds: list[str]) -> Plan:
         with FORK_GATE, self._lock:
             return self._plan(fetches, feeds)[0]
@@ -160,12 +166,20 @@ class Model:
             for checks in package.pending_checks if isinstance(package, IndexedPackage) else ():
                 checks.require(checks.parts(), threads=self._runtime.threads)  # a prepared graph may read any of them
             planner = self._planner = Planner(package, env, self.kernels)
-        self._guard = planner.guard
+        self._guard, self.interface = planner.guard, self.interface or planner.graph.interface
         for target in planner.graph.startup:
             plan = planner.plan_refs([target], [])[0]
             Callable(self._runtime, plan, (), list, self.path, self._guard)()
         self._changes_at_start = self.kernels.changes()
         return planner
+
+
+def _stored_interface(package: Package) -> Interface | None:
+    if not isinstance(package, IndexedPackage) or package.section(INTERFACE, checked=False) is None:
+        return None
+    from mmrt.graph.interface import FORM, Interface
+
+    return Interface(program_store.packed_section(package, INTERFACE, FORM))
 
 
 def _may_read_through(env: Env, package: Package) -> bool:
@@ -191,7 +205,7 @@ def _with_nones(arrange: Arrange, silent: list[bool], results: Iterator[Any]) ->
     return arrange(None if nothing else next(results) for nothing in silent)
 
 
-def _feed(name: str, declared: tuple[dtypes.DType | None, tuple[int, ...] | None]) -> Feed:
+def _feed(name: str, declared: tuple[dtypes.DType | None, tuple[int, ...] | None], named_sizes: Any) -> Feed:
     kind, sizes = declared
     if kind is dtypes.BY_NAME["variant"]:
         from mmrt.ops.variants import Fed
@@ -205,8 +219,11 @@ def _feed(name: str, declared: tuple[dtypes.DType | None, tuple[int, ...] | None
 
         array = coerce(value, dtype, f"the feed {name!r}")
         if sizes is not None and not (shape := Shape(sizes)).admits(array.shape):
+            from mmrt.graph.interface import shape_text
+
+            needed = shape_text(named_sizes or shape)
             hint = ". Add a batch axis with x[None]." if shape.admits((1, *array.shape)) else ""
-            raise InvalidArgumentError(f"the feed {name!r} has shape {list(array.shape)}, but needs {shape}{hint}")
+            raise InvalidArgumentError(f"the feed {name!r} has shape {list(array.shape)}, but needs {needed}{hint}")
         return array
 
     return Feed(dtype, sizes, convert)

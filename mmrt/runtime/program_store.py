@@ -5,6 +5,7 @@ This is on the way to the first answer, so it reads neither the graph nor any JS
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +28,21 @@ if TYPE_CHECKING:
 # the second when a stored plan's form or a primitive does. Plans are made from the prepared graph, so go stale with it.
 PREPARED = "plan.3"
 PROGRAMS = f"{PREPARED}.program.3"  # holds the signatures, and starts the name of each plan's section
+INTERFACE = f"{PREPARED}.interface"  # what an ONNX model declares, as `graph.interface` describes
 SMALL_CONSTANTS = f"{PREPARED}.constants"  # which plans share with the prepared graph
+
+
+def packed_section(package: IndexedPackage, name: str, form: Any) -> Any:
+    """As `json_section`, for what `pack` wrote."""
+    with package.guard:
+        if (section := package.section(name)) is None:
+            return None
+        from mmrt.storage.forms import conforms
+
+        with suppress(*MALFORMED):
+            if conforms(content := unpack(bytes(section.raw())), form):
+                return content
+    raise DataLossError(f"{package.path} is damaged: section {name!r} is corrupt")
 
 
 def program_section(feeds: list[str], fetches: list[str]) -> str:

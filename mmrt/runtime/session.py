@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mmrt import formats
+from mmrt import dtypes, formats
 from mmrt.errors import FailedPreconditionError, InvalidArgumentError
 from mmrt.executor._executor import Callable, Runtime
 from mmrt.formats.opened import Opened
@@ -20,6 +20,7 @@ from mmrt.storage.package import Package
 if TYPE_CHECKING:
     from collections.abc import Hashable, Iterable, Iterator
 
+    from mmrt.graph.interface import Interface, Port
     from mmrt.graph.types import TensorType
     from mmrt.runtime.op_segment import OpSegment
     from mmrt.runtime.signatures import Signature
@@ -31,7 +32,7 @@ _handles = count(1)
 
 
 class Session:
-    """Runs the graph of a `.mmrt`, a SavedModel, a package that TensorFlow wrote, or a frozen `.pb` or `.pbtxt`.
+    """Runs a `.mmrt`, an ONNX model, a SavedModel, a package that TensorFlow wrote, or a frozen `.pb` or `.pbtxt`.
 
     Any number of threads may run one Session. `threads` is how many a single run may use. ImmutableConst nodes
     reach files outside the package only through `env`. Kernels and variables are kept in `op_segment`.
@@ -83,14 +84,23 @@ class Session:
         return self._runtime.instruction_set
 
     @property
+    def interface(self) -> Interface | None:
+        """What an ONNX model declares of its inputs and outputs, with their named sizes. Other models have None."""
+        return self._model.interface
+
+    @property
     def inputs(self) -> dict[str, TensorType]:
         """The dtype and shape of each placeholder, by tensor name. A size of -1 is any; None is unknown."""
+        if self.interface is not None:
+            return {name: _type_of(port) for name, port in self.interface.inputs.items()}
         graph = self._model.graph
         return {graph.names.of(ref): declared for ref, declared in graph.inputs().items()}
 
     @property
     def outputs(self) -> list[str]:
-        """What `convert` pruned the graph to, else its signatures' results, else the tensors that nothing reads."""
+        """What `convert` pruned the graph to, else what the model declares, else the tensors that nothing reads."""
+        if self.interface is not None:
+            return self.interface.output_names.copy()
         graph = self._model.graph
         return [graph.names.of(ref) for ref in graph.results()]
 
@@ -105,18 +115,22 @@ class Session:
         """Return the bytes of each constant that lies in this process's own memory, and not in a mapped file."""
         return self._model.graph.private_constants()
 
+    def missing_ops(self) -> dict[str, str]:
+        """Return each op that the model needs and that is neither built in nor registered, with a node that uses it."""
+        return self._model.missing_ops()
+
     def run(self, fetches: Any, feed_dict: Mapping[str, Any] | None = None) -> Any:
         """Return the values of `fetches`: a tensor's name, or any nest of lists, tuples and dicts of names.
 
-        In a TensorFlow graph, a name without `:N` means output 0. A node with no outputs gives None.
+        None stands for the list of all `outputs`. In a TensorFlow graph, a name without `:N` means output 0, and a
+        node with no outputs gives None.
         """
-        fetches = self.outputs if fetches is None else fetches
         feeds = {} if feed_dict is None else feed_dict
         if type(feeds) is not dict and not isinstance(feeds, Mapping):
             raise InvalidArgumentError(
                 f"feeds must be a dict from tensor names to values, not a {type(feeds).__name__}"
             )
-        key = (fetches if type(fetches) is str else _freeze(fetches)), *feeds
+        key = (fetches if type(fetches) is str or fetches is None else _freeze(fetches)), *feeds
         call = self._callables.get(key)
         if call is None:
             call = self.make_callable(fetches, feeds)
@@ -128,9 +142,16 @@ class Session:
     def make_callable(self, fetches: Any, feed_list: Iterable[str] = ()) -> Callable:
         """Return a function that takes a value for each name in `feed_list`, and returns what `run` would."""
         names = [feed_list] if isinstance(feed_list, str) else list(feed_list or ())
-        structure = _freeze(fetches)
-        arrange = None if isinstance(structure, str) else partial(_rebuild, structure)
-        return self._model.callable(_names(structure), [*map(_checked, names)], names, arrange)
+        structure = _freeze(self.outputs if fetches is None else fetches)
+        wanted, given, interface = _names(structure), [*map(_checked, names)], self.interface
+        is_flat_list = structure == (list, (), tuple(wanted))
+        arrange = None if isinstance(structure, str) else list if is_flat_list else partial(_rebuild, structure)
+        try:
+            return self._model.callable(wanted, given, given, arrange)
+        except InvalidArgumentError:
+            if interface and set(given) <= {*interface.inputs, *interface.overridable}:  # else not all may be needed
+                interface.require_inputs(given, self.path)
+            raise
 
     def close(self) -> None:
         """Stop the threads, and release the kernels, variables and mapping. Runs in progress finish."""
@@ -159,6 +180,14 @@ class Session:
         return f"<mmrt.Session {self.path!r}{', closed' * self._runtime.closed}>"
 
 
+def _type_of(port: Port) -> TensorType:
+    from mmrt.graph.node import Shape
+
+    if port.containers:
+        return dtypes.BY_NAME["variant"], None
+    return dtypes.BY_NAME.get(port.dtype), None if port.shape is None else Shape(port.shape)
+
+
 def _checked(name: object) -> str:
     if not isinstance(name, str):
         raise InvalidArgumentError(f"a tensor is named by a str such as 'logits:0', not by {name!r}")
@@ -167,10 +196,10 @@ def _checked(name: object) -> str:
 
 def _freeze(fetches: Any) -> Any:
     """Return a hashable copy of a nest of fetches: a name, or (type, keys, items)."""
+    if isinstance(fetches, (list, tuple)):
+        return type(fetches), (), tuple([item if type(item) is str else _freeze(item) for item in fetches])
     if isinstance(fetches, Mapping):
         return dict, tuple(fetches), tuple([_freeze(item) for item in fetches.values()])
-    if isinstance(fetches, list | tuple):
-        return type(fetches), (), tuple([_freeze(item) for item in fetches])
     return _checked(fetches)
 
 

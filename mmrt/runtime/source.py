@@ -97,6 +97,7 @@ class Source:
         inputs = [] if chosen else source.inputs
         graph = self._prepare(earlier, written, fetches=fetches, feedable=feedable, inputs=inputs, optional=not chosen)
         graph.names, graph.signatures = source.names, source.signatures
+        graph.interface = source.interface(outputs if chosen else None) if source.interface else None
         graph.assets, graph.startup = source.assets, source.startup
         return graph
 

@@ -39,7 +39,7 @@ _ENTRY = r"mmrt-([a-z]+-[0-9a-f]{16}|[0-9a-f]{32})"
 class Entry(NamedTuple):
     folder: str
     purpose: str
-    source: str  # a path, or a URL without its secrets
+    source: str  # a path, a URL without its secrets, or the hash of bytes that lay in memory
     files: list[str]
     nbytes: int
     written: float
@@ -54,7 +54,7 @@ class Entry(NamedTuple):
         """Say whether nobody will ask for it again, as it has long been unused or its file has changed."""
         if time.time() - self.used > KEPT_UNUSED or not self.files:
             return True
-        if self.purpose == STAGED:
+        if self.purpose == STAGED or not os.path.isabs(self.source):
             return False
         try:
             return os.stat(self.source).st_ctime > self.written

@@ -1,4 +1,4 @@
-"""The forms of the JSON that a package stores, against which it is checked before anything relies on it.
+"""The forms of the JSON and packed data that a package stores, against which it is checked before any use.
 
 A form is a type; a tuple of alternatives; a list of the one form of all items, or of a form for each; `{str: form}` for
 a dict with any keys; or a dict of its keys' forms, in which a key that ends in "?" may be absent.
@@ -31,6 +31,8 @@ SERVING = {
 def conforms(value: Any, form: Any) -> bool:
     if type(form) is tuple:
         return any(conforms(value, each) for each in form)
+    if type(value) is tuple:  # which is how a list comes back from `unpack`
+        value = list(value)
     if type(form) is type or type(value) is not type(form):
         return type(value) is form
     if type(form) is list:

@@ -44,6 +44,7 @@ class Package(Mapping[str, Tensor]):
     format: str
     path: str
     origin: Any = None  # what it pickles as, if it was opened by its path
+    stands_for: str | None = None  # the identity of the model, if this is the host's prepared copy of one
     _checks: Sequence[Checks] = ()
 
     def __init__(self, file: Allocation, path: str, format: str) -> None:

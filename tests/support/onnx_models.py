@@ -113,3 +113,29 @@ def assert_same_answers(got, want, context=""):
 def assert_as_onnx_runtime(g, outputs, folder, context=""):
     path = g.save(outputs, folder / "model.onnx")
     assert_same_answers(our_answers(path, g.feeds), their_session(path).run(None, g.feeds), context)
+
+
+def embedder(path, scale=1.0, width=64, **saving):
+    """Save a model from "ids" and "mask", [batch, length], to "pooled", [batch, width], and "total", a scalar.
+
+    Return a NumPy function for "pooled". `saving` goes to `onnx.save`.
+    """
+    import onnx
+
+    rng, g = np.random.default_rng(0), Graph()
+    table, weights = (rng.standard_normal(shape, "f") * np.float32(scale) for shape in ((50, width), (width, width)))
+    ids, mask = g.input([[0]], ["batch", "length"], "ids"), g.input(np.ones((1, 1), "f"), ["batch", "length"], "mask")
+    g.MatMul(g.Gather(g.constant(table, "table"), ids), g.constant(weights, "weights"))
+    g.nodes[-1].output[0] = hidden = "hidden"
+    g.ReduceSum(g.Mul(hidden, g.Unsqueeze(mask, [2])), [1], keepdims=0)
+    g.nodes[-1].output[0] = "pooled"
+    g.ReduceSum(mask, keepdims=0)
+    g.nodes[-1].output[0] = "total"
+    model = g.model(["pooled", "total"])
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("pooled", 1, ["batch", width]))
+    onnx.helper.set_model_props(model, {"language": "en"})
+    onnx.save(model, path, **saving)
+    return lambda ids, mask: (table[ids] @ weights * mask[..., None]).sum(1)
+
+
+EMBEDDER_FEEDS = {"ids": np.array([[1, 2, 3], [4, 5, 0]]), "mask": np.array([[1, 1, 1], [1, 1, 0]], "f")}

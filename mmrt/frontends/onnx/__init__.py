@@ -7,10 +7,13 @@ from functools import partial
 from mmrt.formats.onnx import text
 from mmrt.frontends import SourceGraph
 from mmrt.frontends.onnx.building import Builder
+from mmrt.frontends.onnx.interface import as_written, interface_of
 from mmrt.frontends.onnx.model import Model
-from mmrt.frontends.onnx.storing import store
+from mmrt.frontends.onnx.storing import pruned, store
 from mmrt.frontends.onnx.translating import translate_model
+from mmrt.graph.interface import Interface
 from mmrt.graph.names import Names
+from mmrt.graph.node import Ref
 from mmrt.passes.folding import Keep
 from mmrt.passes.inlining import inline
 from mmrt.storage.env import Env
@@ -20,15 +23,24 @@ from mmrt.storage.package import Package
 def load(package: Package, env: Env | None, keep: Keep | None) -> SourceGraph:
     model = Model(package, keep)
     with Builder() as builder:
-        table = {text(name): value.ref for name, value in translate_model(model).items()}
+        values = translate_model(model)
+    table = {text(name): value.ref for name, value in values.items()}
+    names = Names(table)
+
+    def interface(chosen: list[Ref] | None) -> Interface:
+        message = model.message if chosen is None else pruned(model.message, [*map(names.of, chosen)])
+        return interface_of(message, values, builder.nodes.values())
+
     outputs = [table[text(output.name)] for output in model.message.graph.output]
     return SourceGraph(
         inline(builder.body, builder.functions),
         builder.body,
-        Names(table),
+        names,
         partial(store, model),
         outputs=outputs.copy,
         inputs=[table[text(declared.name)] for declared in model.required_inputs()],
+        interface=interface,
+        as_written=partial(as_written, model.message),
         functions=builder.functions,
         assumed_shape=builder.shape_of,
     )

@@ -18,7 +18,7 @@ def store(
 ) -> Offsets:
     message, names, offsets = model.message, list(package), []
     if outputs is not None:
-        message = _pruned(message, [source.names.of(ref) for ref in outputs])
+        message = pruned(message, [source.names.of(ref) for ref in outputs])
         kept = set(_weights_in(message))
         names = [name for name in names if name in kept]
     for name in names:
@@ -32,7 +32,7 @@ def store(
     return offsets
 
 
-def _pruned(whole: Message, outputs: list[str]) -> Message:
+def pruned(whole: Message, outputs: list[str]) -> Message:
     message = onnx.ModelProto.FromString(whole.SerializeToString())
     graph, nodes = message.graph, in_order(whole.graph.node, outputs)
     read = {*outputs, *(name for node in nodes for name in names_read(node))}

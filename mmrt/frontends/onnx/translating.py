@@ -16,6 +16,7 @@ from mmrt.formats.onnx import text
 from mmrt.frontends.onnx import rules, schemas
 from mmrt.frontends.onnx.building import FLOAT32, Value, builder, emit
 from mmrt.frontends.onnx.declarations import Declared, declared_by
+from mmrt.frontends.onnx.interface import OVERRIDES_FROM
 from mmrt.frontends.onnx.model import Model, dtype_of, initialisers, onnx, weight_name
 from mmrt.frontends.onnx.structure import STANDARD, FunctionKey, called_by, check_expansion, domain_of, in_order
 from mmrt.graph.node import Opaque, Shape
@@ -24,7 +25,6 @@ from mmrt.ops import registry
 
 Values = MutableMapping[str, Value]
 
-_OVERRIDES_FROM = 4  # the IR version before which every initialiser had to be listed as an input
 _KINDS = onnx.AttributeProto
 _NUMBERS = (_KINDS.FLOAT, _KINDS.INT, _KINDS.FLOATS, _KINDS.INTS)
 
@@ -41,7 +41,7 @@ def translate_model(model: Model) -> Values:
             declared = declared_by(given.type)
             fed = placeholders[given.name] = _placeholder(declared)
             scope.define(given.name, _container_from(fed, declared) if declared.containers else fed)
-    if message.ir_version >= _OVERRIDES_FROM:
+    if message.ir_version >= OVERRIDES_FROM:
         defaults = dict(initialisers(message.graph))
         for given in message.graph.input:
             if given.name in defaults:

@@ -1,0 +1,61 @@
+"""Describing an ONNX model's inputs, outputs and ops, and what its author says of it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from mmrt._proto import Message
+from mmrt.errors import Error
+from mmrt.formats.onnx import text
+from mmrt.frontends.onnx.building import Value
+from mmrt.frontends.onnx.declarations import declared_by
+from mmrt.frontends.onnx.model import initialisers
+from mmrt.frontends.onnx.structure import domain_of
+from mmrt.graph.interface import ABOUT, Interface
+from mmrt.graph.node import Node
+
+OVERRIDES_FROM = 4  # the IR version before which every initialiser had to be listed as an input
+
+_NO_VERSION = 2**63 - 1  # as ONNX Runtime reports it
+
+
+def interface_of(message: Message, values: Mapping[str, Value], nodes: Collection[Node]) -> Interface:
+    """`values` are the tensors of the main graph by name, and `nodes` are all that the model was translated into."""
+    graph, defaults = message.graph, dict(initialisers(message.graph))
+    overridable = defaults if message.ir_version >= OVERRIDES_FROM else {}
+    texts = message.producer_name, graph.name, message.domain, message.doc_string, graph.doc_string
+    version = message.model_version if message.HasField("model_version") else _NO_VERSION
+    return Interface(
+        {
+            "inputs": [_port(each, values) for each in graph.input if each.name not in defaults],
+            "overridable": [_port(each, values) for each in graph.input if each.name in overridable],
+            "outputs": [_port(each, values) for each in graph.output],
+            "about": {**dict(zip(ABOUT, map(text, texts), strict=True)), "version": version},
+            "has_foreign_ops": any("::" in node.op for node in nodes),
+            "has_seeds": any(node.attrs.get("seed") is not None for node in nodes),
+        }
+    )
+
+
+def as_written(message: Message) -> Iterator[tuple[str, list[str]]]:
+    """Yield the op of each node in every graph and function, and the names that it gives in the main graph."""
+    bodies = [message.graph, *message.functions]
+    for position, body in enumerate(bodies):  # which grows
+        for node in body.node:
+            op = f"{domain}::{node.op_type}" if (domain := domain_of(node)) else text(node.op_type)
+            yield op, [] if position else [*map(text, node.output)]
+            bodies += [graph for each in node.attribute for graph in (each.g, *each.graphs) if graph.node]
+
+
+def _port(declaration: Message, values: Mapping[str, Value]) -> dict[str, Any]:
+    value, sizes = values[declaration.name], None
+    with suppress(Error):  # an output need not declare its type
+        sizes = declared_by(declaration.type).sizes
+    return {
+        "name": text(declaration.name),
+        "dtype": value.dtype.name,
+        "containers": value.containers,
+        "sizes": sizes,
+    }
