@@ -58,7 +58,7 @@ def schedule(
             values_of[node.name] = values
     depth = max(level_of.values(), default=0) // 2 + 1
     if depth > 1:
-        _delay_scores(graph, nodes, values_of.keys() - from_shapes, level_of)
+        _delay(nodes, _movable(graph, nodes, values_of, from_shapes), level_of)
 
     branches = {node.name for node in nodes if node.op == "_Branch"}
     calls: list[list[tuple[Node | Run, Predicates]]] = [[] for _ in range(depth)]
@@ -77,18 +77,36 @@ def schedule(
     return stages
 
 
-def _delay_scores(graph: Graph, nodes: list[Node], native: Container[str], level_of: dict[str, int]) -> None:
-    """Move each product of two computed tensors, and what follows from it, to the last native level that will do.
+def _movable(graph: Graph, nodes: list[Node], values_of: dict[str, slice], from_shapes: set[str]) -> set[str]:
+    """Return the native nodes that are better run late, as what passes between two levels is written out whole.
 
-    Attention's scores then wait for a mask that NumPy makes, and need not be held whole between two levels. Views
-    move too, as one that is passed to a later level has to be copied.
+    Those are attention's scores, which then wait for a mask that NumPy makes, with what follows from them; views;
+    light work on tensors that are whole already, such as a decoder's past; and the few sizes that those need.
     """
-    movable: set[str] = set()
+    scores: set[str] = set()
+    light: set[str] = set()
     for node in nodes:
-        is_scores = node.op in matmul.LOWERINGS and not _has_weights(graph, node)
-        if node.name in native and (is_scores or any(name in movable for name, _ in node.inputs)):
-            movable.add(node.name)
-    movable.update(node.name for node in nodes if node.name in native and registry.view_inputs(node.op) == slice(1))
+        if node.name not in values_of:
+            continue
+        sources = [name for name, _ in node.inputs if name in values_of]
+        is_product = node.op in matmul.LOWERINGS and not _has_weights(graph, node)
+        if node.name not in from_shapes and (is_product or not scores.isdisjoint(sources)):
+            scores.add(node.name)
+        elif node.op in WEIGHTED or not all(name in light or name in from_shapes for name in sources):
+            continue
+        elif node.name not in from_shapes or node.op in SHAPE_OPS or all(_is_fixed(graph, ref) for ref in node.inputs):
+            light.add(node.name)
+    views = {node.name for node in nodes if node.name in values_of and registry.view_inputs(node.op) == slice(1)}
+    return scores | light | (views - from_shapes)
+
+
+def _is_fixed(graph: Graph, ref: Ref) -> bool:
+    _, shape = graph.types.get(ref, UNKNOWN)
+    return shape is not None and -1 not in shape
+
+
+def _delay(nodes: list[Node], movable: set[str], level_of: dict[str, int]) -> None:
+    """Move each of the `movable` nodes to the last native level that will do."""
     needed_at: dict[str, int] = {}
     for node in reversed(nodes if movable else []):
         if node.name in movable and node.name in needed_at:

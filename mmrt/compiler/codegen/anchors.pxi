@@ -1,6 +1,6 @@
 # Anchors: GEMMs, windows and Winograd convolutions, each of which takes the instructions after it as its post-ops.
 # Uses operands.pxi: expect, Buffer, new_buffer and more; writer.pxi: Writer, append; values.pxi: Axes, read_shape,
-#   make_row_major and more; recorder.pxi: MOST_NUMBERS, Work.
+#   make_row_major and more; recorder.pxi: MOST_NUMBERS, Work, swap_axes.
 
 cdef enum:
     SMALL_WEIGHTS = 128 << 10  # floats that every thread can afford to read
@@ -105,11 +105,23 @@ cdef Value gemm(
     return out
 
 
+cdef Value dot_products(Value row, Value b):
+    """Multiply one row by a matrix whose columns are contiguous, as a decoder's keys are. A GEMM would transpose it."""
+    cdef Axes columns = b.axes
+    swap_axes(&columns, columns.rank - 1)
+    cdef Value sums = b.recorder.reduce_rows(OP_ROW_SUM, b.recorder.elementwise(OP_MUL, b.view(0, &columns), row))
+    cdef Axes shape = sums.axes
+    swap_axes(&shape, shape.rank - 1)
+    return sums.reshaped(&shape)
+
+
 @primitive
 def matmul(Value a not None, Value b not None):
     expect(a.axes.rank >= 2 and b.axes.rank >= 2)
     cdef ssize m = size_from_end(&a.axes, 2), k = size_from_end(&a.axes, 1), n = size_from_end(&b.axes, 1)
     expect(k == size_from_end(&b.axes, 2))
+    if m == 1 and k >= MMRT_PANEL and b.memory().base != CONSTANT and b.axes.strides[b.axes.rank - 2] == 1 and n > 1:
+        return dot_products(a, b)
     cdef Axes shape
     broadcast_shapes(&shape, &a.axes, &b.axes)
     cdef ssize* last = shape.sizes + shape.rank - 2
