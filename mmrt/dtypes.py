@@ -109,7 +109,15 @@ ALL = (
     DType(1006, "float128_quad", "", 16),
     DType(1007, "complex256_quad", "", 32),
 )
-BY_CODE = {dtype.code: dtype for dtype in ALL}
+# Elements narrower than a byte, which take one each while a graph runs. A package's tensors hold them packed instead,
+# so no file's name for a type ever leads to these.
+SUB_BYTE = {
+    name: DType(code, name, "", 1)
+    for code, name in enumerate(
+        ("int4", "uint4", "int2", "uint2", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"), 1101
+    )
+}
+BY_CODE = {dtype.code: dtype for dtype in (*ALL, *SUB_BYTE.values())}
 BY_SAFETENSORS = {dtype.safetensors: dtype for dtype in ALL if dtype.safetensors}
 BY_NAME = {dtype.name: dtype for dtype in ALL}
 FLOAT32, UINT8, STRING = BY_NAME["float32"], BY_NAME["uint8"], BY_NAME["string"]
@@ -118,21 +126,26 @@ FLOAT32, UINT8, STRING = BY_NAME["float32"], BY_NAME["uint8"], BY_NAME["string"]
 _BY_NUMPY: dict[np.dtype[Any], DType] = {}  # asking a NumPy dtype for its name takes microseconds
 
 
+def named(name: str) -> DType | None:
+    """Return the type that a graph's tensors have under this name."""
+    return BY_NAME.get(name) or SUB_BYTE.get(name)
+
+
 def lookup(dtype: Any) -> DType:
     """Return the entry for a DType, a name, or anything that NumPy takes as a dtype, whatever its byte order."""
     if isinstance(dtype, np.dtype) and (known := _BY_NUMPY.get(dtype)):
         return known
     if isinstance(dtype, DType):
         return dtype
-    if isinstance(dtype, str) and dtype in BY_NAME:
-        return BY_NAME[dtype]
+    if isinstance(dtype, str) and (known := named(dtype)):
+        return known
     try:
         given = np.dtype(dtype)
     except (TypeError, ValueError):
         raise InvalidArgumentError(f"{dtype!r} is not a dtype") from None
     found = _BY_NUMPY.get(given)
     if found is None:
-        found = STRING if given.kind in "OSU" else BY_NAME.get(given.name) or BY_NAME.get(given.name + _LONG_DOUBLE)
+        found = STRING if given.kind in "OSU" else named(given.name) or BY_NAME.get(given.name + _LONG_DOUBLE)
         if found is None:
             raise InvalidArgumentError(f"mmrt has no dtype for {given}")
         _BY_NUMPY[given] = found

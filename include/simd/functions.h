@@ -31,7 +31,10 @@
     OP(22, SIGMOID, 1, sigmoid(a))                           \
     OP(23, ERF, 1, error_function(a))                        \
     OP(24, ERFC, 1, complementary_error_function(a))         \
-    OP(25, SOFTPLUS, 1, softplus(a))
+    OP(25, SOFTPLUS, 1, softplus(a))                         \
+    OP(26, ROUND, 1, nearest_integer(a))                     \
+    OP(27, FLOAT16, 1, nearest_float16(a))                   \
+    OP(28, BFLOAT16, 1, nearest_bfloat16(a))
 
 /* Each row op's code and name, the op that combines two partial results, and what those start from. */
 #define MMRT_ROW_OPS(OP) OP(128, ROW_SUM, OP_ADD, 0) OP(129, ROW_MAX, OP_MAX, -INFINITY)
@@ -120,6 +123,26 @@ INLINE vec softplus(vec x) { return at_least(x, splat(0)) + small_log1p(exponent
 /* x where it is positive, else alpha * (e^x - 1). */
 INLINE vec elu(vec x, vec alpha) {
     return choose(x < 0.0f, alpha * choose(x > -0.34f, small_expm1(x), exponential(x) - 1.0f), x);
+}
+
+INLINE vec with_sign_of(vec x, vec magnitude) { return (vec)((ivec)magnitude | ((ivec)x & INT32_MIN)); }
+
+/* These three round ties to even. A sum with a larger power of two has no room for the bits that are to go. */
+INLINE vec nearest_integer(vec x) {
+    vec size = absolute(x);
+    return with_sign_of(x, choose(size < 0x1p23f, (size + 0x1p23f) - 0x1p23f, size));
+}
+
+INLINE vec nearest_float16(vec x) {
+    const float least_normal = 0x1p-14f, largest = 65504.0f, spare_bits = 0x1p13f;
+    vec size = absolute(x), rounder = (vec)((ivec)clamp(size, least_normal, largest) & 0x7F800000) * spare_bits;
+    size = (size + rounder) - rounder;
+    return with_sign_of(x, choose(size > largest, splat(INFINITY), size));
+}
+
+INLINE vec nearest_bfloat16(vec x) {
+    ivec bits = (ivec)choose(x == x, absolute(x), splat(NAN));
+    return with_sign_of(x, (vec)((bits + 0x7FFF + (bits >> 16 & 1)) & ~0xFFFF));
 }
 
 static vec power(vec x, vec y) {

@@ -13,6 +13,8 @@ from mmrt.errors import InvalidArgumentError
 
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 FEW = 24  # elements up to which Python's own loops beat the fixed cost of a NumPy reduction
+EXACT_IN_FLOAT32 = 1 << 24  # up to which it has every integer
+LARGEST_FACTOR = 255  # of an 8-bit integer less its zero point
 
 
 def axis_of(axis: Array | int, rank: int) -> int:
@@ -82,6 +84,14 @@ def limits(dtype: np.dtype[Any]) -> Any:
     import ml_dtypes  # slow to import, so only on demand
 
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
+def integer_range(dtype_name: str) -> tuple[int, int] | None:
+    """Return the least and the greatest number of an integer type, however narrow, or None for any other type."""
+    sign, found, bits = dtype_name.partition("int")
+    if not found or sign not in ("", "u"):
+        return None
+    return (0, (1 << int(bits)) - 1) if sign else (-(1 << int(bits) - 1), (1 << int(bits) - 1) - 1)
 
 
 def extreme(x: Array, sign: int) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mmrt import dtypes
 from mmrt.dtypes import Array
 from mmrt.errors import UnimplementedError
 from mmrt.graph.node import Shape
@@ -225,6 +226,19 @@ def cast(*, DstT: np.dtype[Any], SrcT: np.dtype[Any] | None = None, Truncate: bo
         return (x.real if is_real and x.dtype.kind == "c" else x).astype(DstT, copy=False)
 
     return compute
+
+
+@plain_op("_Narrow", returns="dtype")
+def _narrow(x: Array, *, dtype: np.dtype[Any]) -> Array:
+    """A cast from the float32 that a narrower tensor was computed in. Readers that can use `x` itself skip it."""
+    return x.astype(dtype)
+
+
+@op("_Rounded")
+def rounded(*, precision: str) -> Compute:
+    """The float32 numbers that a cast to the dtype named `precision` would leave."""
+    dtype = dtypes.lookup(precision).numpy
+    return lambda x: x.astype(dtype).astype(np.float32)
 
 
 @plain_op("Bitcast", returns="type")

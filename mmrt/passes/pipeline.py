@@ -17,11 +17,13 @@ from mmrt.passes.control_flow import ControlFlow
 from mmrt.passes.folding import Folding, Keep, constant_ref
 from mmrt.passes.inference import Dtypes, infer_types
 from mmrt.passes.masks import Masks
+from mmrt.passes.quantised import split_quantised
 from mmrt.passes.simplifying import Simplifier
 from mmrt.passes.splitting import split
 from mmrt.passes.subsampling import subsample
 from mmrt.passes.transposes import sink_transposes
 from mmrt.passes.variables import VARIABLES, Key, Variables
+from mmrt.passes.widening import Widening
 from mmrt.storage.filesystem import FileSystem
 
 _SEE_DEAD_INPUTS = frozenset(("Merge", "RefMerge", "NextIteration", "RefNextIteration", "ControlTrigger"))
@@ -69,6 +71,7 @@ class Passes:
         self.flow = ControlFlow(self.builder, source, self.folding.enabled)
         self.masks = Masks(self.builder, self.folding)
         self.simplifier = Simplifier(self.builder, self.folding)
+        self.widening = Widening(self.builder, self.visit_op)
         self.variables = Variables(self.builder, written)
 
     def prepare(
@@ -171,6 +174,8 @@ class Passes:
         self.builder.add(node.name, node.op, node.inputs, node.attrs, deps, effect)
         if node.op in PLACEHOLDERS:  # once it is fed, nothing before it runs
             self.builder.deps[node.name] &= self.builder.predicates
+        elif self.widening.rewrite(node, deps) or split_quantised(self.widening, node, deps):
+            return
         elif not self.simplifier.simplify(node.name, deps):
             self.masks.add_select(self.builder.nodes[node.name], deps)
             split(self.builder, node, deps)

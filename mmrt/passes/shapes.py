@@ -194,6 +194,14 @@ _rule(
     QuantizeAndDequantizeV3 QuantizeAndDequantizeV4 _Pass Exit Identity ReverseSequence onnx.Trilu
     onnx.EnsureDtype onnx.UnlessTraining onnx.ScatterElements onnx.ScatterND onnx.TensorScatter"""
 )(lambda attrs, x, *others: x.shape)
+_rule(
+    """onnx.QuantizeLinear onnx.DequantizeLinear onnx.ToNarrowFloat onnx.ToPowerOfTwo onnx.ToString onnx.FromString
+    onnx.BitCast onnx.ToNarrowInteger"""
+)(lambda attrs, x, *others: x.shape)
+_rule("onnx.DequantizeGguf onnx.UnpackBits")(
+    lambda attrs, x: attrs["shape"] if "shape" in attrs else [*x.shape[:-1], x.shape[-1] * 8 // attrs["bits"]]
+)
+_rule("onnx.AppendToCache")(lambda attrs, new, *others: [*new.shape[:2], OPEN, new.shape[3]])
 _rule("Select")(lambda attrs, condition, a, b: a.shape)
 
 
@@ -224,7 +232,7 @@ def _laid_out(sliding: Sliding, batch: Numbers, spatial: Numbers, channels: Any)
     return [*batch, channels, *spatial] if sliding.channels_first else [*batch, *spatial, channels]
 
 
-@_rule("_Convolution")
+@_rule("_Convolution onnx.IntegerConvolution")
 def _convolution(attrs: Attrs, x: Operand, filters: Operand) -> Numbers:
     sliding, (*window, depth, count) = attrs["sliding"], filters.shape
     batch, spatial, _ = _image(sliding, x, attrs.get("batch_dims", 1))
@@ -252,7 +260,7 @@ def _pool(attrs: Attrs, x: Operand) -> Numbers:
     return _laid_out(sliding, batch, sliding.fit(spatial, attrs["window"])[0], channels)
 
 
-@_rule("_MatMul")
+@_rule("_MatMul onnx.IntegerMatMul")
 def _product(attrs: Attrs, a: Operand, b: Operand) -> Numbers:
     left, right = ([OPEN, OPEN] if x.sizes is None and not attrs.get("batched") else x.shape for x in (a, b))
     if attrs.get("vectors") and 1 in (len(left), len(right)):

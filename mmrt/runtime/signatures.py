@@ -144,6 +144,6 @@ def _in_parts(tensors: Mapping[str, Any]) -> dict[str, Any]:
 
 def _described(tensors: Mapping[str, Any]) -> Described:
     return {
-        key: (dtypes.BY_NAME.get(each["dtype"]), None if each["shape"] is None else Shape(each["shape"]))
+        key: (dtypes.named(each["dtype"]), None if each["shape"] is None else Shape(each["shape"]))
         for key, each in tensors.items()
     }

@@ -183,6 +183,8 @@ def _as_stored(name: str, value: Any) -> tuple[DType, Array]:
         dtype = dtypes.lookup(array.dtype)
     except InvalidArgumentError:
         dtype = dtypes.STRING
+    if dtype.name in dtypes.SUB_BYTE:
+        raise InvalidArgumentError(f"tensor {name!r} has dtype {dtype}, which is narrower than a byte. Pack it first.")
     if not dtype.itemsize:
         raise InvalidArgumentError(f"tensor {name!r} has dtype {array.dtype}, but a package holds only numbers")
     if array.ndim > MAX_RANK:

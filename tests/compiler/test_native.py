@@ -45,6 +45,7 @@ def test_random_graphs_run_natively_and_match_their_definitions(generate, tmp_pa
 
 EDGES = [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 88.7, 89, -87, -104, 1e30, -1e30, 1e-30, 3e38]
 UNARY = "Exp Log Tanh Sigmoid Erf Erfc Softplus Elu Selu Sqrt Rsqrt Reciprocal Relu Relu6 LeakyRelu Abs Neg Square"
+UNARY += " Round"
 
 
 @pytest.mark.parametrize("op", UNARY.split())

@@ -77,6 +77,7 @@ _PLAIN: dict[str, Compute] = {
     "Square": _square,
     "Neg": lambda x: apply("mul", x, -1.0),
     "Abs": partial(apply, "abs"),
+    "Round Rint": partial(apply, "round"),
     "Sqrt": partial(apply, "sqrt"),
     "Rsqrt": lambda x: _reciprocal(apply("sqrt", x)),
     "Reciprocal Inv": _reciprocal,
@@ -105,6 +106,10 @@ def _mask(*, test: str) -> Compute:
     return _TESTS[test]
 
 
+def _rounded(*, precision: str) -> Compute:
+    return partial(apply, precision)
+
+
 def _leaky_relu(*, alpha: float = 0.2) -> Compute:
     return lambda x: apply("leaky", x, float(alpha))
 
@@ -126,7 +131,7 @@ def _reduction(kind: str) -> Factory:
 
 
 _FACTORIES: dict[str, Factory] = {names: without_attributes(compute) for names, compute in _PLAIN.items()}
-_FACTORIES.update({"_Mask": _mask, "LeakyRelu": _leaky_relu, "BiasAdd BiasAddV1": _bias_add})
+_FACTORIES.update({"_Mask": _mask, "_Rounded": _rounded, "LeakyRelu": _leaky_relu, "BiasAdd BiasAddV1": _bias_add})
 
 LOWERINGS = {op: (factory, slice(None)) for names, factory in _FACTORIES.items() for op in names.split()}
 LOWERINGS |= {op: (_reduction(op.lower()), slice(1)) for op in ("Sum", "Mean", "Max")}

@@ -24,7 +24,7 @@ def dtype_of(element_type: int) -> DType:
     if element_type not in onnx.helper.get_all_tensor_dtypes():
         raise UnimplementedError(f"ONNX's element type {element_type} is unknown to the installed onnx library")
     numpy = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
-    if not numpy.hasobject and numpy.name not in dtypes.BY_NAME:
+    if not numpy.hasobject and not dtypes.named(numpy.name):
         raise UnimplementedError(f"the element type {numpy.name} is not handled")
     return dtypes.lookup(numpy)
 

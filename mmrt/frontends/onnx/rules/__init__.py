@@ -58,7 +58,7 @@ def apply(
 ) -> Sequence[Value | None]:
     parameters, given = _signature(translate).parameters, list(inputs)
     named = {name for name, parameter in parameters.items() if parameter.kind is Parameter.KEYWORD_ONLY}
-    for name in attributes.keys() - (named - context.keys()):
+    for name in attributes.keys() - (named - {"outputs"}):
         raise UnimplementedError(f"its attribute {name} is not handled")
     while given and given[-1] is None:
         given.pop()

@@ -27,16 +27,16 @@ def _hardmax(x: Value) -> Value:
     return emit("OneHot", emit("ArgMax", x, constant(-1)), size_along(x, -1), x.like(1), x.like(0))
 
 
-def _on_rows(function: Callable[[Value], Value], x: Value, *, axis: int, opset: int) -> Value:
+def on_rows(function: Callable[[Value], Value], x: Value, *, axis: int, opset: int) -> Value:
     """Before opset 13, a row is all the axes from `axis` on."""
     if opset >= 13 or axis in (-1, (x.rank or 0) - 1):
         return swapped(function(swapped(x, axis)), axis)
     return emit("Reshape", function(emit("onnx.Flatten", x, axis=axis)), shape_of(x))
 
 
-rule("Softmax")(partial(_on_rows, partial(emit, "Softmax")))
-rule("LogSoftmax")(partial(_on_rows, partial(emit, "LogSoftmax")))
-rule("Hardmax")(partial(_on_rows, _hardmax))
+rule("Softmax")(partial(on_rows, partial(emit, "Softmax")))
+rule("LogSoftmax")(partial(on_rows, partial(emit, "LogSoftmax")))
+rule("Hardmax")(partial(on_rows, _hardmax))
 
 
 def inverse_root_mean_square(x: Value, axes: Value, epsilon: float) -> Value:

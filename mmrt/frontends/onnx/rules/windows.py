@@ -19,7 +19,7 @@ def to_channels_first(x: Value, rank: int) -> Value:
     return transposed(x, (0, rank + 1, *range(1, rank + 1)))
 
 
-def _spatial_rank(x: Value, w: Value, kernel_shape: Sizes, *per_axis: Sizes) -> int:
+def spatial_rank(x: Value, w: Value, kernel_shape: Sizes, *per_axis: Sizes) -> int:
     """Also check `kernel_shape`, as far as the weights' shape is known."""
     if kernel_shape and w.shape is not None:
         window = w.shape[2:]
@@ -52,7 +52,7 @@ def conv(
     pads: Sizes = (),
     strides: Sizes = (),
 ) -> Value:
-    rank = _spatial_rank(x, w, kernel_shape, strides, dilations, pads[::2])
+    rank = spatial_rank(x, w, kernel_shape, strides, dilations, pads[::2])
     sliding = Sliding.of_onnx(rank, strides, dilations, pads, auto_pad)
     y = emit("_Convolution", to_channels_last(x, rank), filters_of(w, rank), sliding=sliding, groups=group)
     return to_channels_first(y if bias is None else emit("BiasAdd", y, bias), rank)
@@ -74,7 +74,7 @@ def deform_conv(
     strides: Sizes = (),
 ) -> Value:
     """It is a convolution of one tap, over what the moved taps meet."""
-    rank = _spatial_rank(x, w, kernel_shape, strides, dilations, pads[::2])
+    rank = spatial_rank(x, w, kernel_shape, strides, dilations, pads[::2])
     require(offset_group > 0, f"offset_group is {offset_group}, which is not positive")
     moves = [to_channels_last(each, rank) for each in (offsets, mask) if each]
     sliding = Sliding.of_onnx(rank, strides, dilations, pads)
@@ -100,7 +100,7 @@ def conv_transpose(
     pads: Sizes = (),
     strides: Sizes = (),
 ) -> Value:
-    rank = _spatial_rank(x, w, kernel_shape, strides, dilations, pads[::2], output_padding)
+    rank = spatial_rank(x, w, kernel_shape, strides, dilations, pads[::2], output_padding)
     sliding, extra = Sliding.of_onnx(rank, strides, dilations, pads, auto_pad), output_padding or (0,) * rank
     require(len(extra) == rank and min(extra) >= 0, f"output_padding {list(extra)} must be {rank} widths")
     require(len(output_shape) in (0, rank, rank + 2), f"output_shape {list(output_shape)} must be {rank} sizes")

@@ -1,0 +1,82 @@
+"""ONNX's quantisation: to and from integers, and exact products of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mmrt.dtypes import Array
+from mmrt.errors import InvalidArgumentError
+from mmrt.graph.node import Node
+from mmrt.ops.common import EXACT_IN_FLOAT32, LARGEST_FACTOR, along, axis_of, integer_range, taking_vectors
+from mmrt.ops.onnx_casts import to_narrow_float
+from mmrt.ops.registry import Compute, create_kernel, op, plain_op, require
+from mmrt.ops.windows import Sliding
+
+_EXACT_DEPTH = EXACT_IN_FLOAT32 // LARGEST_FACTOR**2  # products that float32 can always sum
+
+
+def _spread(terms: Array, shape: tuple[int, ...], axis: int, block_size: int) -> Array:
+    """Return scales or zero points, which are one for all, one for each index of `axis` or one for each block of it,
+    in a shape that broadcasts to `shape`."""
+    if terms.size == 1:
+        return terms.reshape(())
+    at = axis_of(axis, len(shape))
+    if not block_size and terms.shape == (shape[at],):
+        return terms.reshape(-1, *[1] * (len(shape) - at - 1))
+    if block_size and terms.ndim == len(shape) and terms.shape[at] == -(-shape[at] // block_size):
+        repeated = terms.repeat(min(block_size, shape[at]), at)[along(at, slice(shape[at]))]
+        return np.broadcast_to(repeated, shape)
+    blocks = f" in blocks of {block_size}" if block_size else ""
+    raise InvalidArgumentError(
+        f"scales or zero points of shape {list(terms.shape)} do not suit axis {axis} of {list(shape)}{blocks}"
+    )
+
+
+@plain_op("onnx.QuantizeLinear", returns="dtype")
+def quantize_linear(
+    x: Array, scale: Array, zero: Array, *, dtype: np.dtype[Any], axis: int, block_size: int, saturate: bool
+) -> Any:
+    """It divides in the dtype of `scale`."""
+    scale, zero = (_spread(terms, x.shape, axis, block_size) for terms in (scale, zero.astype(np.float32)))
+    steps = np.asarray(x.astype(scale.dtype, copy=False) / scale).astype(np.float32, copy=False)
+    if (bounds := integer_range(dtype.name)) is None:
+        return to_narrow_float(np.where(zero == 0, steps, steps + zero), dtype=dtype, saturate=saturate)
+    return np.clip(np.rint(steps) + zero, *bounds).astype(dtype)
+
+
+@plain_op("onnx.DequantizeLinear", returns="float32")
+def dequantize_linear(x: Array, scale: Array, zero: Array, *, axis: int, block_size: int) -> Array:
+    y = x.astype(np.float32)
+    y -= _spread(zero.astype(np.float32), x.shape, axis, block_size)
+    y *= _spread(scale, x.shape, axis, block_size)
+    return y
+
+
+def _wrapped(sums: Array) -> Array:
+    return sums.astype(np.int64).astype(np.int32)
+
+
+@op("onnx.IntegerMatMul", returns="int32")
+def integer_mat_mul(*, transpose_a: bool, transpose_b: bool, batched: bool, vectors: bool) -> Compute:
+    """`_MatMul` of float32 whole numbers from -255 to 255. The sums are exact, and wrap only as int32 does."""
+    require(batched and vectors and not (transpose_a or transpose_b), "it takes its inputs only as NumPy does")
+
+    def compute(a: Array, b: Array) -> Array:
+        fits = min(a.ndim, b.ndim) >= 2 and a.shape[-1] == b.shape[-2]
+        require(fits, f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
+        total: Array = (a[..., :_EXACT_DEPTH] @ b[..., :_EXACT_DEPTH, :]).astype(np.int32)
+        for start in range(_EXACT_DEPTH, a.shape[-1], _EXACT_DEPTH):
+            part = slice(start, start + _EXACT_DEPTH)
+            total += (a[..., part] @ b[..., part, :]).astype(np.int32)
+        return total
+
+    return taking_vectors(compute, False)
+
+
+@op("onnx.IntegerConvolution", returns="int32")
+def integer_convolution(*, sliding: Sliding, groups: int) -> Compute:
+    """As `onnx.IntegerMatMul`, for `_Convolution`."""
+    convolve = create_kernel(Node("", "_Convolution", (), {"sliding": sliding, "groups": groups}))
+    return lambda x, filters: _wrapped(convolve(x.astype(np.float64), filters.astype(np.float64)))
