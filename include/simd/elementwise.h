@@ -41,14 +41,28 @@ INLINE void transpose_square(vec *square) {
     }
 }
 
-/* The planes of a colour image become its pixels. With the count fixed, the compiler does that by shuffles. */
-static void interleave_three(ptrdiff_t pixels, float *restrict out, const float *restrict a, ptrdiff_t plane) {
-    for (ptrdiff_t i = 0; i < pixels; i++)
-        UNROLL for (int j = 0; j < 3; j++) out[3 * i + j] = a[i + j * plane];
+/* With so few columns known, the compiler finds the shuffles for these two loops. */
+INLINE void interleave(ptrdiff_t rows, const int columns, float *restrict out, const float *restrict a, ptrdiff_t plane) {
+    for (ptrdiff_t i = 0; i < rows; i++) UNROLL for (int j = 0; j < columns; j++) out[i * columns + j] = a[j * plane + i];
+}
+
+INLINE void every_nth(ptrdiff_t rows, ptrdiff_t columns, const int step, Matrix out, Matrix a) {
+    for (; rows > 0; rows--, out.data += out.row, a.data += a.row) {
+        float *restrict target = out.data;
+        for (ptrdiff_t j = 0; j < columns; j++) target[j] = a.data[j * step];
+    }
+}
+
+/* Copy, if it merges a few planes or takes them apart, as a change of an image's layout or a channel shuffle does. */
+static int copy_few_planes(ptrdiff_t rows, ptrdiff_t columns, Matrix out, Matrix a) {
+#define PLANES(count)                                                                                                \
+    if (columns == count && a.row == 1 && out.row == count) return interleave(rows, count, out.data, a.data, a.column), 1; \
+    if (a.column == count && columns >= LANES) return every_nth(rows, columns, count, out, a), 1;
+    PLANES(2) PLANES(3) PLANES(4)
+    return 0;
 }
 
 static void copy_strided(ptrdiff_t rows, ptrdiff_t columns, Matrix out, Matrix a) {
-    if (columns == 3 && a.row == 1 && out.row == 3) return interleave_three(rows, out.data, a.data, a.column);
     if (a.row != 1 || least(rows, columns) < LANES / 4) {
         for (ptrdiff_t i = 0; i < rows; i++)
             for (ptrdiff_t j = 0; j < columns; j++) out.data[i * out.row + j] = a.data[i * a.row + j * a.column];
@@ -105,6 +119,7 @@ static void elementwise(Opcode op, ptrdiff_t rows, ptrdiff_t columns, const Matr
     Matrix out = *result, a = *x, b = *y;
 #define REDUCE(code, name, combine, start) if (op == code) return reduce_rows(combine, start, rows, columns, out, a);
     MMRT_ROW_OPS(REDUCE)
+    if (op == OP_COPY && a.column != 1 && copy_few_planes(rows, columns, out, a)) return;
     if (columns > 1 && a.column != 0 && a.column != 1) return copy_strided(rows, columns, out, a);
     if (as_one_row(&out, columns) && as_one_row(&a, columns) && as_one_row(&b, columns)) columns *= rows, rows = 1;
 #define APPLY(code, name, inputs, result) case code: return apply_op(code, inputs, rows, columns, out, a, b);

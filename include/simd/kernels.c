@@ -3,12 +3,13 @@
 
 #include "gemm.h"
 #include "elementwise.h"
+#include "resample.h"
 #include "window.h"
 #include "winograd.h"
 
 #define TABLE_(isa)                                                                                    \
     const Microkernels mmrt_kernels_##isa = {#isa, TILE_VECTORS * LANES, gemm, gemm_without_filler, has_nan, \
-                                        window, winograd_suits, winograd_input, winograd_output, elementwise}
+                                        window, resample, winograd_suits, winograd_input, winograd_output, elementwise}
 #define TABLE(isa) TABLE_(isa)
 
 TABLE(MMRT_ISA);

@@ -3,6 +3,7 @@
 #define MMRT_KERNELS_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 #include "functions.h"
 
@@ -56,6 +57,23 @@ typedef struct {
     const Epilogue *epilogue;
 } WindowRow;
 
+/* One term of a weighted sum of pixels. A weight of 0 leaves its pixel out. */
+typedef struct {
+    int32_t at;
+    float weight;
+} Tap;
+
+/* One output row of a resizing, channels last. It has `count` taps for each pixel. */
+typedef struct {
+    const float *x;
+    ptrdiff_t x_pixel;
+    const Tap *taps;
+    ptrdiff_t count;
+    float *out;
+    ptrdiff_t out_pixel, out_width, channels;
+    const Epilogue *epilogue;
+} ResampleRow;
+
 /* One patch of a Winograd convolution, which gives size x size outputs from (size + 2)^2 points. */
 typedef struct {
     ptrdiff_t size;
@@ -98,6 +116,7 @@ typedef struct {
     void (*gemm_without_filler)(const Strip *); /* slower; a -0 in B is filler, and multiplies nothing */
     int (*has_nan)(ptrdiff_t rows, ptrdiff_t columns, const Matrix *);
     void (*window)(const WindowRow *);
+    void (*resample)(const ResampleRow *);
     /* Whether an input patch may be transformed, given each channel's gain and how many of its outputs exist. */
     int (*winograd_suits)(const Patch *, const float *gains, ptrdiff_t rows, ptrdiff_t columns);
     void (*winograd_input)(const Patch *);

@@ -42,7 +42,10 @@ INLINE void slide_any(const WindowRow *w, vec *sums, const float *x, const float
 
 /* How many of a pooling window's columns lie inside the input. */
 INLINE ptrdiff_t columns_inside(const WindowRow *w, ptrdiff_t first) {
-    return least(first + w->taps, w->width) - most(first, 0);
+    if (w->dilation == 1) return most(least(first + w->taps, w->width) - most(first, 0), 0);
+    ptrdiff_t inside = 0;
+    for (ptrdiff_t t = 0; t < w->taps; t++) inside += (size_t)(first + t * w->dilation) < (size_t)w->width;
+    return inside;
 }
 
 /* `taps` is 0 where the filter's width is not known at compile time. */
@@ -56,7 +59,7 @@ INLINE void window_row(const WindowRow *given, const WindowKind kind, const int 
         for (int p = 0; p < PIXELS && (is_max || kind == WINDOW_MEAN); p++) {
             const ptrdiff_t inside = columns_inside(w, first + p * w->stride);
             const int meets_zero = w->zero_padded && (w->clipped || inside < w->taps);
-            terms[p] = kind == WINDOW_MEAN ? (float)(inside * w->rows) : meets_zero ? 0 : lowest;
+            terms[p] = kind == WINDOW_MEAN ? (float)most(inside * w->rows, 1) : meets_zero ? 0 : lowest;
         }
         for (ptrdiff_t channel = 0; channel < w->channels; channel += LANES) {
             const ptrdiff_t lanes = least(LANES, w->channels - channel);

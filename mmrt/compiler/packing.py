@@ -50,7 +50,10 @@ def _filter_layouts(node: Node, weights: Array, result: TensorType, sensitive: b
     strides = sliding.strides
     if node.attrs.get("depthwise") or weights.ndim != sliding.rank + 2:
         return
-    if node.op == "_TransposedConvolution":
+    if (groups := node.attrs.get("groups") or 1) > 1:  # a GEMM reads panels only where none straddles two groups
+        if node.op == "_Convolution" and weights.shape[-2] > 1 and weights.shape[-1] // groups % PANEL == 0:
+            yield from _panels(weights.reshape(-1, weights.shape[-1]), False)
+    elif node.op == "_TransposedConvolution":
         if math.prod(phases_shape(weights.shape, strides)) <= _MOST_GROWTH * weights.size:
             yield phases_key(strides), lambda: _pack_filters(by_phase(weights + 0, strides))
     elif not sensitive and (patches := _winograd_patches(sliding, weights, result)) and winograd.looks_learned(weights):

@@ -22,6 +22,7 @@ cdef enum:
 
 cdef enum StepKind:
     ELEMENTWISE_STEP = 0, GEMM_STEP = 1, WINDOW_STEP = 2, WINOGRAD_STEP = 3, CONV_BLOCK_STEP = 4, GEMM_PAIR_STEP = 5
+    RESAMPLE_STEP = 6
 
 # What an operand's offset counts from. A band is the few rows that one part of a fused step hands the next. A
 # temporary lives inside one elementwise kernel, and its offset is its number. Each input and result has its own base.
@@ -49,7 +50,7 @@ ctypedef struct InstructionRecord:
 ctypedef struct ElementwiseRecord:
     word rows, columns, instructions
 
-# Follows each GEMM, window and Winograd record, and is followed by its Bounds and instructions. The step's sums go
+# Follows each anchor's record, and is followed by its Bounds and instructions. The step's sums go
 # through out = clamp((sum + bias) * scale + shift + residual, low, high), and then through those.
 ctypedef struct PostOpsRecord:
     OperandId out, bias, scale, shift, residual
@@ -82,6 +83,16 @@ ctypedef struct WindowRecord:
     Slide down, across
     word kind, zero_padded  # a maximum may take the padding for zeros
     OperandId weights
+
+# Along one axis, each output sums `taps` inputs. Those of a `period` of outputs are listed, as a Tap in each word, and
+# each later period's lie `advance` further on. One that is then outside the input moves to its edge.
+ctypedef struct Sampling:
+    word taps, period, advance
+
+# A resizing. It is followed by the taps of both its axes.
+ctypedef struct ResampleRecord:
+    Images images
+    Sampling down, across
 
 # A 3x3 convolution to `count` channels, in patches of `size` x `size` outputs.
 ctypedef struct WinogradRecord:

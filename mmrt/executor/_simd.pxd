@@ -43,6 +43,19 @@ cdef extern from "simd/kernels.h" nogil:
         ptrdiff_t out_pixel, out_width, channels
         const Epilogue* epilogue
 
+    ctypedef struct Tap:
+        int at
+        float weight
+
+    ctypedef struct ResampleRow:
+        const float* x
+        ptrdiff_t x_pixel
+        const Tap* taps
+        ptrdiff_t count
+        float* out
+        ptrdiff_t out_pixel, out_width, channels
+        const Epilogue* epilogue
+
     ctypedef struct Patch:
         ptrdiff_t size
         float* image
@@ -73,6 +86,7 @@ cdef extern from "simd/kernels.h" nogil:
         void (*gemm_without_filler)(const Strip*) noexcept nogil
         int (*has_nan)(ptrdiff_t, ptrdiff_t, const Matrix*) noexcept nogil
         void (*window)(const WindowRow*) noexcept nogil
+        void (*resample)(const ResampleRow*) noexcept nogil
         int (*winograd_suits)(const Patch*, const float*, ptrdiff_t, ptrdiff_t) noexcept nogil
         void (*winograd_input)(const Patch*) noexcept nogil
         void (*winograd_output)(const Patch*, const Epilogue*) noexcept nogil

@@ -35,13 +35,17 @@ _WHOLE_NUMBER_SLACK = 1e-4  # above the rounding error of a sum of bytes, which 
 
 
 class Stretch(NamedTuple):
-    """What happens to one axis. `start` and `end` are the fractions of it between which a crop lies."""
+    """What happens to one axis. A `scale` of 0 is that of the sizes. A crop lies between two fractions of the axis."""
 
     old: int
     new: int
     scale: float
     start: float = 0.0
     end: float = 1.0
+
+    @property
+    def ratio(self) -> float:
+        return self.scale or float(np.float32(self.new) / np.float32(self.old))
 
 
 class Method(NamedTuple):
@@ -56,12 +60,12 @@ class Method(NamedTuple):
 
 
 def scaled_size(size: int, scale: float) -> int:
-    return int(np.float32(size) * np.float32(scale))
+    return size * int(scale) if scale % 1 == 0 else int(np.float32(size) * np.float32(scale))
 
 
 def _sources(transform: str, stretch: Stretch) -> Array:
     """Return where each new pixel falls among the old."""
-    old, new, scale, start, end = map(np.float32, stretch)
+    old, new, scale, start, end = map(np.float32, stretch._replace(scale=stretch.ratio))
     at = np.arange(stretch.new, dtype=np.float32)
     if new == 1 and transform in ("align_corners", "pytorch_half_pixel", CROPPING):
         at += _HALF * (start + end) * (old - 1) if transform == CROPPING else 0
@@ -84,9 +88,9 @@ def taps_of(method: Method, stretch: Stretch) -> Taps:
     """Return the old pixels that each new one sums, and their weights. The nearest pixel is a sum of one."""
     at, last = _sources(method.transform, stretch).astype(np.float64)[:, None], stretch.old - 1
     if method.mode == "nearest":
-        rounded = ROUNDINGS[method.rounding or ("ceil" if stretch.scale < 1 else "floor")](at)
+        rounded = ROUNDINGS[method.rounding or ("ceil" if stretch.ratio < 1 else "floor")](at)
         return rounded.clip(0, last).astype(np.int32), np.ones(at.shape, np.float32)
-    squeeze = min(stretch.scale, 1) if method.antialias else 1
+    squeeze = min(stretch.ratio, 1) if method.antialias else 1
     reach = math.ceil((1 if method.mode == "linear" else 2) / squeeze)
     at = at.clip(0, last) if method.mode == "linear" and not method.antialias else at
     indices = np.floor(at) + np.arange(1 - reach, reach + 1)
@@ -107,17 +111,17 @@ def _stretches(old: list[int], scales: Array, sizes: Array, policy: str) -> list
     require(
         all(new >= 0 and (size or not new) for size, new in pairs), f"sizes of {old} cannot become {integers(sizes)}"
     )
-    ratios = [float(np.float32(new) / np.float32(size)) if size else 1.0 for size, new in pairs]
+    stretches = [Stretch(size, new, 0) for size, new in pairs]
     if policy == "stretch":
-        return [Stretch(size, new, ratio) for (size, new), ratio in zip(pairs, ratios, strict=True)]
-    scale = min(ratios) if policy == "not_larger" else max(ratios)
+        return stretches
+    scale = (min if policy == "not_larger" else max)(stretch.ratio if stretch.old else 1.0 for stretch in stretches)
     return [Stretch(size, int(np.float32(size) * np.float32(scale) + _HALF), scale) for size in old]
 
 
-def changed_axes(
+def _changed_axes(
     shape: tuple[int, ...], roi: Array, scales: Array, sizes: Array, axes: tuple[int, ...], policy: str, crops: bool
 ) -> dict[int, Stretch]:
-    """Return what happens to each axis that changes, starting with those that shrink most."""
+    """Return what happens to each axis that changes."""
     named = [axis_of(axis, len(shape)) for axis in axes] or list(range(len(shape)))
     require(len(set(named)) == len(named), f"an axis is repeated in {list(axes)}")
     stretches = _stretches([shape[axis] for axis in named], scales, sizes, policy)
@@ -127,8 +131,11 @@ def changed_axes(
         stretches = [stretch._replace(start=start, end=end) for stretch, start, end in bounds]
     elif all(stretch.old == stretch.new for stretch in stretches):  # as in ONNX Runtime, whatever the scales
         return {}
-    ordered = sorted(zip(named, stretches, strict=True), key=lambda pair: (pair[1].scale, -pair[0]))
-    return {axis: stretch for axis, stretch in ordered if stretch != Stretch(stretch.old, stretch.old, 1)}
+    return {
+        axis: stretch
+        for axis, stretch in zip(named, stretches, strict=True)
+        if stretch.old != stretch.new or stretch.scale not in (0, 1) or (stretch.start, stretch.end) != (0, 1)
+    }
 
 
 def resize_from(resample: Callable[[Any, Method, dict[int, Stretch], float], Any]) -> Callable[..., Compute]:
@@ -138,7 +145,7 @@ def resize_from(resample: Callable[[Any, Method, dict[int, Stretch], float], Any
         how = Method(*method)
 
         def compute(x: Any, roi: Array, scales: Array, sizes: Array) -> Any:
-            changes = changed_axes(x.shape, roi, scales, sizes, axes, policy, how.transform == CROPPING)
+            changes = _changed_axes(x.shape, roi, scales, sizes, axes, policy, how.transform == CROPPING)
             return resample(x, how, changes, fill) if changes else x
 
         return compute
@@ -146,7 +153,7 @@ def resize_from(resample: Callable[[Any, Method, dict[int, Stretch], float], Any
     return build
 
 
-def outside(method: Method, changes: dict[int, Stretch]) -> Iterator[tuple[int, Array]]:
+def _outside(method: Method, changes: dict[int, Stretch]) -> Iterator[tuple[int, Array]]:
     """Yield each axis along which a crop leaves the image, and the new pixels that do."""
     for axis, stretch in changes.items() if method.transform == CROPPING else ():
         at = _sources(method.transform, stretch)
@@ -159,13 +166,14 @@ def _resize(given: Array, method: Method, changes: dict[int, Stretch], fill: flo
     if 0 in shape:
         return np.empty(shape, given.dtype)
     x = given
-    for axis, stretch in changes.items():
+    for axis in sorted(changes, key=lambda axis: (changes[axis].ratio, -axis)):  # what shrinks most goes first
+        stretch = changes[axis]
         indices, weights = taps_of(method, stretch)
         if method.mode == "nearest":
             x = x.take(indices[:, 0], axis)
         else:
             x = resample_axis(x, axis, (indices, weights.astype(np.float64) if x.itemsize == 8 else weights))
-    for axis, is_outside in outside(method, changes):
+    for axis, is_outside in _outside(method, changes):
         x[along(axis, is_outside)] = fill
     if is_integer(given) and method.mode != "nearest":  # ONNX Runtime truncates, unless it antialiases
         x = np.rint(x) if method.antialias else x + np.copysign(_WHOLE_NUMBER_SLACK, x)

@@ -297,7 +297,7 @@ def _resize_axes(attrs: Attrs, x: Operand, roi: Operand, scales: Operand, sizes:
     axes = attrs["axes"] or range(len(shape))
     if scales.array is not None and scales.array.size:
         pairs = zip([shape[axis] for axis in axes], scales.array.tolist(), strict=True)
-        new = [scaled_size(n, by) if is_known(n) else n * int(by) if by % 1 == 0 else OPEN for n, by in pairs]
+        new = [scaled_size(n, by) if is_known(n) or by % 1 == 0 else OPEN for n, by in pairs]
     else:
         is_given = sizes.sizes is not None and list(sizes.sizes) == [len(axes)] and attrs["policy"] == "stretch"
         new = sizes.elements if is_given else [OPEN] * len(axes)

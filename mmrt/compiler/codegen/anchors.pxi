@@ -219,3 +219,24 @@ def window(
     if x.offset == 0 and has_dense_rows and x.is_row_major():
         anchor.pixels, anchor.pixel_count, anchor.depth = x.buffer, x.size // channels, channels
     return out
+
+
+cdef Sampling sampling(bytes table, ssize taps, ssize advance) except *:
+    expect(0 < taps <= MAX_WINDOW and len(table) > 0 and len(table) % (taps * sizeof(Tap)) == 0)
+    return Sampling(taps, len(table) // (taps * sizeof(Tap)), advance)
+
+
+@primitive
+def resample(Value x not None, tuple down, tuple across):
+    """Resize `x`, which is channels last. Each axis has its new size, and a Sampling's table, taps and advance."""
+    expect(x.axes.rank == 4)
+    x = x.with_unit_columns()
+    if x.axes.sizes[2] > 1 and x.axes.strides[2] != x.axes.sizes[3]:
+        x = x.recorder.copy(x, None)
+    cdef ResampleRecord record
+    record.images = images(x, ((0, 0), (0, 0)), (down[0], across[0]))
+    record.down, record.across = sampling(down[1], down[2], down[3]), sampling(across[1], across[2], across[3])
+    cdef Value out = x.recorder.new_of((x.axes.sizes[0], down[0], across[0], x.axes.sizes[3]))
+    cdef bytes words = (<char*>&record)[: sizeof(record)] + down[1] + across[1]
+    add_anchor(RESAMPLE_STEP, out, words, (x.buffer,), across[0]).has_whole_rows = True
+    return out

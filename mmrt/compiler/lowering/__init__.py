@@ -19,6 +19,7 @@ WEIGHTED = matmul.LOWERINGS | {"_Convolution": "conv.convolution_op", "_Pool": "
 # Per op, its lowering and which of its inputs are values. The others are known arrays, such as axes.
 LOWERINGS = elementwise.LOWERINGS | {op: (lower, slice(None)) for op, lower in WEIGHTED.items()}
 LOWERINGS["_TransposedConvolution"] = "conv_transpose.transposed", slice(1, None)
+LOWERINGS["onnx.Resize"] = "resize.resize", slice(1)
 
 
 def lowering_of(node: Node, kernel_of: Callable[[Node], Compute]) -> Compute:

@@ -52,18 +52,31 @@ def _direct(
     return convolve(x, w, strides, dilations, outputs, has_filler)
 
 
+def _window(
+    kind: str, x: Value, w: Value | None, taps: Sizes, sliding: Sliding, outputs: Sizes, zero_padded: bool = False
+) -> Value:
+    """Slide a window over one or two axes. A signal is an image of one row."""
+    strides, dilations, pads = sliding.strides, sliding.dilations, sliding.pads or ()
+    if len(taps) == 2:
+        return window(kind, x, w, taps, strides, dilations, pads, outputs, zero_padded)
+    row = Sliding((1, *strides), (1, *dilations), ((0, 0), *pads))
+    batch, length, channels = x.shape
+    out = _window(kind, x.reshape((batch, 1, length, channels)), w, (1, *taps), row, (1, *outputs), zero_padded)
+    return out.reshape((batch, *outputs, channels))
+
+
 def convolution(sliding: Sliding, x: Value, w: Value, depthwise: bool, has_filler: bool = False) -> Value:
     """Convolve channels-last images, by the quickest step that suits them and whose weights the package has."""
     strides, dilations, channels = sliding.strides, sliding.dilations, x.shape[-1]
     taps, (depth, count) = w.shape[:-2], w.shape[-2:]
     outputs, pads = sliding.fit(x.shape[1:-1], taps)
-    if depthwise and count > channels:  # each channel is repeated for each of its filters
+    is_depthwise = (depthwise or depth == 1 < channels) and sliding.rank <= 2 and not has_filler
+    if is_depthwise and count > channels:  # each channel is repeated for each of its filters
         x = x.reshape((*x.shape, 1)).broadcast_to((*x.shape, count // channels)).reshape((*x.shape[:-1], count))
     x, pads = _zero_border(x, pads)
-    has_filter_per_channel = depth == 1 < channels == count  # as Keras writes ConvNeXt's depthwise convolutions
     out = None
-    if (depthwise or has_filter_per_channel) and sliding.rank == 2:
-        out = window("depthwise", x, w, taps, strides, dilations, pads, outputs)
+    if is_depthwise:
+        out = _window("depthwise", x, w, taps, sliding._replace(pads=pads), outputs)
     elif depth == channels and max(dilations) == 1:
         if count < PANEL:
             out = _pixel_packed(x, w, strides, pads, outputs)
@@ -73,33 +86,50 @@ def convolution(sliding: Sliding, x: Value, w: Value, depthwise: bool, has_fille
     return out or _direct(x, w, strides, dilations, pads, outputs, has_filler)
 
 
-def _pool_images(kind: str, x: Value, taps: Sizes, strides: Sizes, pads: Pads, outputs: Sizes) -> Value:
+def _pool_images(kind: str, x: Value, taps: Sizes, sliding: Sliding, outputs: Sizes) -> Value:
     """Pool channels-last images. A volume is pooled plane by plane, and then across its planes."""
+    strides, dilations, pads = sliding.strides, sliding.dilations, sliding.pads or ()
     is_padded = any(map(any, pads))
-    if len(taps) == 3 and kind == "mean":  # a mean of means would be rounded twice
-        ones = x.recorder.scalar(1).broadcast_to((1, *x.shape[1:-1], 1))
-        counts = _pool_images("sum", ones, taps, strides, pads, outputs) if is_padded else float(prod(taps))
-        return apply("div", _pool_images("sum", x, taps, strides, pads, outputs), counts)
-    if len(taps) == 3:
+    if len(taps) > 2:
         batch, depth, *plane = x.shape
-        planes = _pool_images(kind, x.reshape((batch * depth, *plane)), taps[1:], strides[1:], pads[1:], outputs[1:])
-        pixels = prod(outputs[1:])
+        within = Sliding(strides[1:], dilations[1:], pads[1:])
+        planes = _pool_images(kind, x.reshape((batch * depth, *plane)), taps[1:], within, outputs[1:])
+        pixels, across = prod(outputs[1:]), Sliding((strides[0], 1), (dilations[0], 1), (pads[0], (0, 0)))
         rows = planes.reshape((batch, depth, pixels, plane[-1]))
-        out = _pool_images(kind, rows, (taps[0], 1), (strides[0], 1), (pads[0], (0, 0)), (outputs[0], pixels))
-        return out.reshape((batch, *outputs, plane[-1]))
-    if kind != "max pool" and taps == (1, 1) and not is_padded:
-        return x[:, :: strides[0], :: strides[1]]
+        return _pool_images(kind, rows, (taps[0], 1), across, (outputs[0], pixels)).reshape(
+            (batch, *outputs, plane[-1])
+        )
+    if kind != "max pool" and max(taps) == 1 and not is_padded:
+        return x[(slice(None), *[slice(None, n * stride, stride) for n, stride in zip(outputs, strides, strict=True)])]
     source, pads = _zero_border(x, pads) if kind == "max pool" and not is_padded else (x, pads)
-    return window(kind, source, None, taps, strides, (1, 1), pads, outputs, source is not x)
+    return _window(kind, source, None, taps, sliding._replace(pads=pads), outputs, source is not x)
+
+
+def _counts(x: Value, taps: Sizes, sliding: Sliding, counted: Pads, outputs: Sizes) -> Value | float:
+    """Return how many pixels each window covers of `x` and the `counted` part of its padding."""
+    rest = tuple([(a - c, b - d) for (a, b), (c, d) in zip(sliding.pads or (), counted, strict=True)])
+    if not any(map(any, rest)):
+        return float(prod(taps))
+    sizes = [size + sum(pad) for size, pad in zip(x.shape[1:-1], counted, strict=True)]
+    ones = x.recorder.scalar(1).broadcast_to((1, *sizes, 1))
+    return apply("max", _pool_images("sum", ones, taps, sliding._replace(pads=rest), outputs), 1.0)
 
 
 def pool(*, sliding: Sliding, window: Sizes, average: bool, divisor: str = "inside") -> Compute:
-    expect(sliding.rank in (2, 3) and max(sliding.dilations) == 1 and divisor == "inside")
+    expect(divisor in ("inside", "padded", "one"))
 
     def lower(given: Value) -> Value:
         x = sliding.to_channels_last(given)
         outputs, pads = sliding.fit(x.shape[1:-1], window)
-        pooled = _pool_images("mean" if average else "max pool", x, window, sliding.strides, pads, outputs)
+        fitted = Sliding(sliding.strides, sliding.dilations, pads)
+        if not average or (divisor == "inside" and sliding.rank <= 2):  # a mean of means would be rounded twice
+            pooled = _pool_images("mean" if average else "max pool", x, window, fitted, outputs)
+        elif divisor == "one":
+            pooled = _pool_images("sum", x, window, fitted, outputs)
+        else:
+            counted = sliding.counted_pads(pads) if divisor == "padded" else ((0, 0),) * sliding.rank
+            counts = _counts(x, window, fitted, counted, outputs)
+            pooled = apply("div", _pool_images("sum", x, window, fitted, outputs), counts)
         out: Value = sliding.from_channels_last(pooled)
         return out
 

@@ -70,6 +70,8 @@ def _(d, op):
     attrs |= (
         some(d, count_include_pad=1) if op == "AveragePool" else some(d, p=d.between(1, 3)) if op == "LpPool" else {}
     )
+    if op == "AveragePool" and "dilations" in attrs and not any(attrs.get("pads", ())):
+        attrs.pop("ceil_mode", None)  # ONNX Runtime departs from the standard
     dtype = d.pick("f4", "f4", "i1", "u1") if op == "MaxPool" and d.opset >= 12 else "f4"
     x = d.data(d.between(1, 2), d.pick(1, 3, 17), *sizes, dtype=dtype)
     if op == "MaxPool" and d.opset >= 8 and d.chance(0.3):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 from mmrt.errors import UnimplementedError
 from mmrt.frontends.onnx.building import Value, axes_from, cast, constant, emit, shape_of, transposed, widened
 from mmrt.frontends.onnx.rules import rule
@@ -158,6 +160,9 @@ def average_pool(
     strides: Sizes = (),
 ) -> Value:
     sliding = _pool_sliding(kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    if count_include_pad and sliding.ceil_mode and max(sliding.dilations) > 1 and not any(pads):
+        # The standard counts all of such a window, and ONNX Runtime only what is inside. No exporter writes one.
+        return cast(_pool(widened(x), sliding, kernel_shape, average=True, divisor="one") / prod(kernel_shape), x.dtype)
     counts_padding = count_include_pad and (any(pads) or sliding.pads is None)
     return _pool(x, sliding, kernel_shape, average=True, divisor="padded" if counts_padding else "inside")
 
