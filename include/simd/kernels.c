@@ -6,10 +6,12 @@
 #include "resample.h"
 #include "window.h"
 #include "winograd.h"
+#include "cell.h"
 
 #define TABLE_(isa)                                                                                    \
     const Microkernels mmrt_kernels_##isa = {#isa, TILE_VECTORS * LANES, gemm, gemm_without_filler, has_nan, \
-                                        window, resample, winograd_suits, winograd_input, winograd_output, elementwise}
+                                        window, resample, winograd_suits, winograd_input, winograd_output, elementwise, \
+                                        cell, reset_hidden}
 #define TABLE(isa) TABLE_(isa)
 
 TABLE(MMRT_ISA);

@@ -109,6 +109,34 @@ typedef struct {
     ptrdiff_t row, column;
 } Matrix;
 
+/* Stored programs hold these numbers. A coupled LSTM forgets as much as it takes in. A GRU resets either its hidden
+   state or, after the multiplication, that state's product. */
+typedef enum { RNN_CELL = 0, LSTM_CELL = 1, COUPLED_LSTM_CELL = 2, GRU_CELL = 3, GRU_RESETTING_PRODUCT_CELL = 4 } CellKind;
+
+static inline int mmrt_gate_count(CellKind kind) { return kind == RNN_CELL ? 1 : kind < GRU_CELL ? 4 : 3; }
+
+/* OP_SIGMOID, OP_TANH, or else clamp(x * factor + shift, low, high). */
+typedef struct {
+    int op;
+    float factor, shift, low, high;
+} Activation;
+
+/* It follows a RecurrenceRecord in the bytecode, and so fills whole words. */
+typedef struct {
+    Activation gate, candidate, output;
+    float clip, memory_clip, unused; /* bounds on the size of each gate's sum, and of an LSTM's cell state */
+} CellTerms;
+
+/* One time step of one sequence. In `product` each gate has `padded_units`, as the two states do. */
+typedef struct {
+    CellKind kind;
+    const CellTerms *terms;
+    ptrdiff_t units, padded_units;
+    const float *x, *product;      /* the gates' shares of the input and of the hidden state */
+    const float *bias, *peepholes; /* or NULL */
+    float *hidden, *memory, *y;    /* the states are updated in place, and `y` gets the hidden one too */
+} Cell;
+
 typedef struct {
     const char *name;
     ptrdiff_t strip_columns;
@@ -123,6 +151,8 @@ typedef struct {
     void (*winograd_output)(const Patch *, const Epilogue *);
     /* out = op(a, b) over rows x columns; a row op writes one value per row. */
     void (*elementwise)(Opcode, ptrdiff_t rows, ptrdiff_t columns, const Matrix *out, const Matrix *a, const Matrix *b);
+    void (*cell)(const Cell *);
+    void (*reset_hidden)(const Cell *); /* puts in `memory` a GRU's hidden state, scaled by its reset gate */
 } Microkernels;
 
 extern const Microkernels mmrt_kernels_portable;

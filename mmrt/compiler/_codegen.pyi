@@ -9,6 +9,7 @@ from mmrt.executor._executor import Program, Runtime
 from mmrt.graph.node import Node, Ref
 
 PANEL: int
+GATE_PANELS: str
 SHAPE_CONSTANT: int
 ANYTHING: int
 SOME_VALUE: int
@@ -86,6 +87,8 @@ def window(
     outputs: _Sizes,
     zero_padded: bool = False,
 ) -> Value: ...
+def gate_panels(weights: Array, gates: int) -> Array: ...
+def recur(kind: str, backwards: tuple[bool, ...], activations: Any, *others: Any) -> tuple[Value, Value, Value]: ...
 def fuse(recorder: Recorder, threads: int) -> bytes: ...
 
 class Recipe:

@@ -22,7 +22,7 @@ from math import prod
 import numpy as np
 
 from mmrt.errors import ResourceExhaustedError
-from mmrt.executor._executor import OPCODES, WINDOW_KINDS, Program, thread_class
+from mmrt.executor._executor import CELL_KINDS, OPCODES, WINDOW_KINDS, Program, thread_class
 
 cdef extern from "Python.h":
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
@@ -40,6 +40,7 @@ include "codegen/values.pxi"
 include "codegen/recorder.pxi"
 include "codegen/anchors.pxi"
 include "codegen/reductions.pxi"
+include "codegen/recurrence.pxi"
 include "codegen/groups.pxi"
 include "codegen/peepholes.pxi"
 include "codegen/conv_blocks.pxi"

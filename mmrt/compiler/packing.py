@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from mmrt.compiler import winograd
-from mmrt.compiler._codegen import PANEL, panels_key, winograd_keys
+from mmrt.compiler._codegen import GATE_PANELS, PANEL, gate_panels, panels_key, winograd_keys
 from mmrt.compiler.lowering.conv import FILLER, LEAST_WIDTH_FOR_PATCH, pixel_packed_key, pixel_packed_shape
 from mmrt.compiler.lowering.conv_transpose import by_phase, phases_key, phases_shape
 from mmrt.dtypes import Array
@@ -106,6 +106,8 @@ def _matrix_layouts(node: Node, weights: Array) -> Layouts:
     if node.op == "_MatMul" and math.prod(weights.shape[:-2]) == 1:
         matrix, is_transposed = weights.reshape(weights.shape[-2:]), node.attrs["transpose_b"]
         yield from _panels(matrix.T if is_transposed else matrix, is_transposed)
+    elif node.op == "_Recurrence" and weights.ndim == 3 and weights.shape[1] % weights.shape[2] == 0:
+        yield GATE_PANELS, partial(gate_panels, weights, weights.shape[1] // weights.shape[2])
     elif node.op == "Einsum":  # a dense layer: the axes that are summed over come first in the weights
         inputs, _, output = str(node.attrs.get("equation")).partition("->")
         left, _, right = inputs.partition(",")

@@ -22,7 +22,7 @@ cdef enum:
 
 cdef enum StepKind:
     ELEMENTWISE_STEP = 0, GEMM_STEP = 1, WINDOW_STEP = 2, WINOGRAD_STEP = 3, CONV_BLOCK_STEP = 4, GEMM_PAIR_STEP = 5
-    RESAMPLE_STEP = 6
+    RESAMPLE_STEP = 6, RECURRENCE_STEP = 7
 
 # What an operand's offset counts from. A band is the few rows that one part of a fused step hands the next. A
 # temporary lives inside one elementwise kernel, and its offset is its number. Each input and result has its own base.
@@ -105,6 +105,13 @@ ctypedef struct WinogradRecord:
 ctypedef struct ConvBlockRecord:
     word has_producer, has_consumer
     word by_columns, rounds  # tasks split the channels and not the rows; each thread gets this many
+
+# A recurrent layer, followed by its CellTerms. Each operand is one row, laid out as `ops/recurrence.py` says, but that
+# the weights lie in panels, gate by gate. `out` holds the three results end to end. Those from `hidden` on may be none.
+ctypedef struct RecurrenceRecord:
+    OperandId x, weights, out, hidden, memory, bias, peepholes, lengths
+    word kind, steps, batch, units, directions
+    word backwards  # a bit for each direction
 
 
 cdef inline Py_ssize_t item_size(word dtype) noexcept nogil:

@@ -9,6 +9,7 @@ from mmrt.dtypes import Array
 
 OPCODES: dict[str, int]
 WINDOW_KINDS: dict[str, int]
+CELL_KINDS: dict[str, int]
 
 _Sizes = tuple[int, ...]
 

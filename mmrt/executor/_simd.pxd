@@ -79,6 +79,31 @@ cdef extern from "simd/kernels.h" nogil:
         float* data
         ptrdiff_t row, column
 
+    ctypedef enum CellKind:
+        RNN_CELL, LSTM_CELL, COUPLED_LSTM_CELL, GRU_CELL, GRU_RESETTING_PRODUCT_CELL
+
+    int gate_count "mmrt_gate_count"(CellKind kind)
+
+    ctypedef struct Activation:
+        int op
+        float factor, shift, low, high
+
+    ctypedef struct CellTerms:
+        Activation gate, candidate, output
+        float clip, memory_clip, unused
+
+    ctypedef struct Cell:
+        CellKind kind
+        const CellTerms* terms
+        ptrdiff_t units, padded_units
+        const float* x
+        const float* product
+        const float* bias
+        const float* peepholes
+        float* hidden
+        float* memory
+        float* y
+
     ctypedef struct Microkernels:
         const char* name
         ptrdiff_t strip_columns
@@ -91,6 +116,8 @@ cdef extern from "simd/kernels.h" nogil:
         void (*winograd_input)(const Patch*) noexcept nogil
         void (*winograd_output)(const Patch*, const Epilogue*) noexcept nogil
         void (*elementwise)(Opcode, ptrdiff_t, ptrdiff_t, const Matrix*, const Matrix*, const Matrix*) noexcept nogil
+        void (*cell)(const Cell*) noexcept nogil
+        void (*reset_hidden)(const Cell*) noexcept nogil
 
     int mmrt_supported_kernels(const Microkernels** found)
     unsigned mmrt_flush_subnormals()

@@ -1,8 +1,9 @@
 # Program: native steps for one set of input shapes, run without the GIL.
 # Uses reader.pxi: require, Reader; step.pxi: SLICE_COST, Frame, round_up and more; pool.pxi: Pool, forks, run_tasks;
 #   elementwise.pxi: ElementwiseStep; gemm.pxi: GemmStep; window.pxi: WindowStep; winograd.pxi: WinogradStep;
-#   resample.pxi: ResampleStep; conv_block.pxi: ConvBlockStep; gemm_pair.pxi: GemmPairStep; prefetch.pxi:
-#   share_prefetching; slices.pxi: handles_signals, run_in_slices; arenas.pxi: Arena; runtime.pxi: Runtime.
+#   resample.pxi: ResampleStep; conv_block.pxi: ConvBlockStep; gemm_pair.pxi: GemmPairStep; recurrence.pxi:
+#   RecurrenceStep; prefetch.pxi: share_prefetching; slices.pxi: handles_signals, run_in_slices; arenas.pxi: Arena;
+#   runtime.pxi: Runtime.
 
 cdef enum:
     SHARED_PROGRAM_COST = 3_000_000  # below this, waking a thread takes longer than the run
@@ -13,6 +14,7 @@ cdef enum:
 cdef dict STEPS = {
     ELEMENTWISE_STEP: ElementwiseStep, GEMM_STEP: GemmStep, WINDOW_STEP: WindowStep, WINOGRAD_STEP: WinogradStep,
     CONV_BLOCK_STEP: ConvBlockStep, GEMM_PAIR_STEP: GemmPairStep, RESAMPLE_STEP: ResampleStep,
+    RECURRENCE_STEP: RecurrenceStep,
 }
 cdef object MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 

@@ -2,14 +2,14 @@
 
 With T steps, a batch of B, D directions, and G gates of H units, it takes that product, of [T, B, D * G * H], and the
 recurrent weights, of [D, G * H, H]. It gives the hidden states, of [T, B, D, H], and then the last hidden state and the
-last cell state, each of [D, B, H]. A cell without the latter gives zeros for it.
+last cell state, each of [D, B, H]. Only an LSTM's cell state means anything.
 
 Its other inputs are optional, and the attribute `given` lists those that it has:
 
     hidden, memory  [D, B, H]   the first hidden state and cell state, which are otherwise zero
     bias            [D, G * H]  added to the product of the hidden state, where a GRU's reset gate scales it too
     peepholes       [D, 3 * H]  an LSTM's, for its input, output and forget gates
-    lengths         [B]         of each sequence. Past its end, the hidden states are zero
+    lengths         [B]         of each sequence, from `onnx.SequenceLengths`. Past its end, the hidden states are zero
 """
 
 from __future__ import annotations
@@ -20,12 +20,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops.common import narrow, widen
-from mmrt.ops.registry import Compute, check_choice, op, require
+from mmrt.limits import within
+from mmrt.ops.common import extremes, narrow, widen
+from mmrt.ops.registry import Compute, check_choice, op, plain_op, require
 
 Activation = tuple[str, float, float]  # a name in ACTIVATIONS, alpha and beta
 Function = Callable[[Array], Array]
 
+_LONGEST = 1 << 24  # up to which float32 counts exactly
+
+OPTIONAL_INPUTS = ("hidden", "memory", "bias", "peepholes", "lengths")
 # In order, an LSTM's gates are input, output, forget and cell, and a GRU's are update, reset and hidden.
 GATES = {"LSTM": 4, "GRU": 3, "RNN": 1}
 ACTIVATIONS_PER_DIRECTION = {"LSTM": 3, "GRU": 2, "RNN": 1}
@@ -138,6 +142,16 @@ def parsed(attrs: dict[str, Any]) -> Cell:
     return cell
 
 
+@plain_op("onnx.SequenceLengths", returns="float32")
+def sequence_lengths(lengths: Array, steps: Array) -> Array:
+    """Check the lengths, which a native step could not refuse, and give them in the dtype that it reads."""
+    if lengths.size:
+        shortest, longest = extremes(lengths)
+        require(shortest >= 0 and longest <= steps.item(), f"a sequence's length is not in [0, {steps}]")
+        within(longest, _LONGEST, "a sequence's length is")
+    return lengths.astype(np.float32)
+
+
 @op("_Recurrence", returns="y:T hidden:T memory:T")
 def recurrence(**attrs: Any) -> Compute:
     cell = parsed(attrs)
@@ -146,8 +160,7 @@ def recurrence(**attrs: Any) -> Compute:
         like, x, weights = x, widen(x), widen(weights)
         optional = dict(zip(cell.given, map(widen, others), strict=True))
         (steps, batch, units), directions = cell.sizes(x, weights, optional), len(cell.backwards)
-        lengths = optional.get("lengths", np.full(batch, steps))
-        require(np.all((lengths >= 0) & (lengths <= steps)), f"a sequence's length is not in [0, {steps}]")
+        lengths = optional.get("lengths", np.full(batch, steps)).clip(0, steps).astype(np.int64)
         x = x.reshape(steps, batch, directions, GATES[cell.kind] * units)
         y = np.zeros((steps, batch, directions, units), x.dtype)
         last = np.zeros((2, directions, batch, units), x.dtype)

@@ -496,7 +496,7 @@ _rule("Where")(lambda attrs, x: [OPEN, OPEN if x.sizes is None else len(x.sizes)
 
 _rule("RandomUniform RandomStandardNormal")(lambda attrs, sizes: sizes.elements)
 _rule("Multinomial")(lambda attrs, logits, count: [logits.shape[0], *count.elements])
-_rule("StaticRegexFullMatch")(lambda attrs, x: x.shape)
+_rule("StaticRegexFullMatch onnx.SequenceLengths")(lambda attrs, x, *others: x.shape)
 _rule("onnx.CommonLength TensorListLength OptionalHasValue")(lambda attrs, *inputs: [])
 _rule("onnx.StringSplit")(lambda attrs, x: [*x.shape, OPEN])
 _rule("onnx.StringNormalizer")(lambda attrs, x: [*x.shape[:-1], OPEN])

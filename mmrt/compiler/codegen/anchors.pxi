@@ -17,6 +17,7 @@ cdef class Anchor(Work):
     cdef bytes record
     cdef tuple reads
     cdef ssize run_rows        # its output's rows need one stride only within runs of this many
+    cdef bint stands_alone     # it takes no post-ops, and its record names its output
     cdef bint has_whole_rows   # it loses little by doing whole rows in each task, so it can take reductions
     cdef bint is_one_gemm      # of one batch and one group, so that any range of its rows can be computed
     cdef bint runs_in_bands    # a GEMM of one group, whose B stays in L2 or is small beside what a band saves

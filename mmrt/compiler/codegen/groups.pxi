@@ -51,6 +51,8 @@ cdef class Group(Stage):
         return buffer.readers == <ssize>self.reads.get(buffer, 0) + others
 
     cdef bint admits(self, Instruction item) except -1:
+        if self.anchor is not None and self.anchor.stands_alone:
+            return False
         if item.rows != self.rows or item.out.buffer in self.written or len(self.instructions) >= MAX_INSTRUCTIONS:
             return False
         if item.columns != self.columns and item.columns != 1 and (self.anchor is not None or self.columns != 1):
@@ -198,6 +200,9 @@ cdef class Group(Stage):
         return self.write_instructions(writer)
 
     cdef int write_anchor(self, Writer writer) except -1:
+        if self.anchor.stands_alone:
+            writer.steps += self.anchor.record
+            return 0
         cdef PostOpsRecord record = PostOpsRecord(
             out=writer.operand(self.out), instructions=len(self.instructions),
             bias=writer.operand(self.terms[BIAS]), scale=writer.operand(self.terms[SCALE]),
@@ -234,4 +239,4 @@ cdef class Group(Stage):
 
 cdef inline bint fits(Rows out, Anchor anchor) noexcept:
     """Say whether `anchor` can write its result to `out`."""
-    return out.lead.rank == 1 or out.lead.sizes[out.lead.rank - 1] % anchor.run_rows == 0
+    return not anchor.stands_alone and (out.lead.rank == 1 or out.lead.sizes[out.lead.rank - 1] % anchor.run_rows == 0)

@@ -13,8 +13,9 @@ from mmrt.graph.node import Node
 from mmrt.ops import registry
 from mmrt.ops.registry import Compute, Factory
 
-# A lowering that only models of images need is given by its module and name, and imported when first used.
+# A lowering that only some kinds of model need is given by its module and name, and imported when first used.
 WEIGHTED = matmul.LOWERINGS | {"_Convolution": "conv.convolution_op", "_Pool": "conv.pool"}
+WEIGHTED["_Recurrence"] = "recurrent.recurrence"
 
 # Per op, its lowering and which of its inputs are values. The others are known arrays, such as axes.
 LOWERINGS = elementwise.LOWERINGS | {op: (lower, slice(None)) for op, lower in WEIGHTED.items()}

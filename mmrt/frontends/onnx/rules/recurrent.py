@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmrt.frontends.onnx.building import Value, cast, constant, emit, emit_all, transposed, widened
+from mmrt.frontends.onnx.building import Value, cast, constant, emit, emit_all, size_along, transposed, widened
 from mmrt.frontends.onnx.rules import rule
 from mmrt.ops.recurrence import ACTIVATIONS, ACTIVATIONS_PER_DIRECTION, Activation
 from mmrt.ops.registry import check_choice, require
@@ -48,6 +48,8 @@ def recurrent_layer(
 
     given = {name: widened(value) for name, value in optional.items() if value}
     given |= {name: in_layout(given[name]) for name in ("hidden", "memory") if name in given}
+    if "lengths" in given:
+        given["lengths"] = emit("onnx.SequenceLengths", given["lengths"], size_along(x, layout))
     weights = emit("onnx.Flatten", widened(w), axis=2)
     driven = emit("_MatMul", in_layout(widened(x)), weights, transpose_a=False, transpose_b=True, batched=True)
     if b is not None:
