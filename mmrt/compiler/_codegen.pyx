@@ -1,4 +1,4 @@
-# cython: cdivision=False
+# cython: cdivision=False, infer_types=True
 """From recorded work on symbolic values to bytecode. It runs for every new input shape.
 
 A stored recipe may ask it for anything, so its divisions are checked.
@@ -7,6 +7,8 @@ A stored recipe may ask it for anything, so its divisions are checked.
 cimport cython
 cimport numpy as cnp
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.ref cimport PyObject
 from libc.math cimport INFINITY, fabs, frexp
 from libc.stdint cimport int32_t
@@ -16,7 +18,6 @@ from mmrt._core cimport Allocation, as_results
 from mmrt.executor._simd cimport *
 from mmrt.executor._bytecode cimport *
 
-from bisect import bisect
 from math import prod
 
 import numpy as np

@@ -35,8 +35,8 @@ ctypedef struct Header:
 # Rows whose elements lie `column` apart, from `offset` bytes. A row's number splits over `rank` axes, outermost first.
 ctypedef struct Operand:
     word dtype, base, offset, column, rank
-    word sizes[MAX_LEAD]  # of these two, only the first `rank` are written
-    word strides[MAX_LEAD]
+    const word* sizes  # in the bytecode, `rank` of each stand in place of these two
+    const word* strides
 
 cdef enum:
     OPERAND_WORDS = 5  # before its sizes

@@ -47,8 +47,8 @@ cdef class Reader:
     cdef const word* end
     cdef list sizes
     cdef list constant_spans  # if it is a list, it gets the start and end in bytes of each constant that a step reads
-    cdef bytes operands  # which the steps point into
-    cdef ssize first_result, source_band, result_band
+    cdef bytes operands  # which the steps point into. Their sizes and strides follow them
+    cdef ssize operand_count, first_result, source_band, result_band
     cdef const Microkernels* kernels  # that the steps are built for
     cdef ssize threads
 
@@ -76,22 +76,32 @@ cdef class Reader:
 
     cdef int read_operands(self, ssize count) except -1:
         require(0 <= count <= (self.end - self.next) // OPERAND_WORDS, "it ends early")
-        self.operands = PyBytes_FromStringAndSize(NULL, count * sizeof(Operand))
+        self.operand_count = count
+        cdef ssize axes = 0, rank, left = self.end - self.next
+        for _ in range(count):
+            require(OPERAND_WORDS <= left, "it ends early")
+            rank = self.end[OPERAND_WORDS - 1 - left]
+            require(1 <= rank <= MAX_LEAD, "an operand has no place")
+            axes, left = axes + rank, left - OPERAND_WORDS - 2 * rank
+        self.operands = PyBytes_FromStringAndSize(NULL, count * sizeof(Operand) + 2 * axes * sizeof(word))
         cdef Operand* operand = <Operand*>PyBytes_AS_STRING(self.operands)
+        cdef word* lead = <word*>(operand + count)
         for _ in range(count):
             for position in range(OPERAND_WORDS):  # an offset may be an address, which is larger than any size
                 (<word*>operand)[position] = self.between(-MAX_SIZE, MAX_ADDRESS)
-            require(0 <= operand.base < len(self.sizes) and 1 <= operand.rank <= MAX_LEAD, "an operand has no place")
+            require(0 <= operand.base < len(self.sizes), "an operand has no place")
             require(item_size(operand.dtype) and operand.column <= MAX_SIZE, "an operand has a bad dtype or stride")
             require(operand.base == TEMPORARY or operand.offset % item_size(operand.dtype) == 0, "it is misaligned")
             for axis in range(operand.rank):
-                operand.sizes[axis] = self.between(1, MAX_SIZE)
-            self.read(operand.strides, operand.rank * sizeof(word))
+                lead[axis] = self.between(1, MAX_SIZE)
+            self.read(lead + operand.rank, operand.rank * sizeof(word))
+            operand.sizes, operand.strides = lead, lead + operand.rank
+            lead += 2 * operand.rank
             operand += 1
         return 0
 
     cdef const Operand* operand(self, OperandId number, word dtype=FLOAT32) except NULL:
-        require(1 <= number <= len(self.operands) // <ssize>sizeof(Operand), "it names no operand")
+        require(1 <= number <= self.operand_count, "it names no operand")
         cdef const Operand* operand = <const Operand*>PyBytes_AS_STRING(self.operands) + number - 1
         require(operand.dtype == dtype and operand.offset >= 0, "an operand does not suit its step")
         return operand

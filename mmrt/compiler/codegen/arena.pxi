@@ -2,15 +2,28 @@
 # Uses operands.pxi: Buffer; groups.pxi: Stage.
 
 
+@cython.final
+@cython.no_gc
+cdef class Gap:
+    cdef ssize start, end
+
+
+cdef Gap new_gap(ssize start, ssize end):
+    cdef Gap gap = Gap.__new__(Gap)
+    gap.start, gap.end = start, end
+    return gap
+
+
 cdef ssize lay_out(list stages) except -1:
     """Give each buffer the lowest free offset from its first write to its last use, and return the bytes needed."""
     cdef Stage stage
     cdef Buffer buffer, spent
     cdef ssize number, size = 0
     for number, stage in enumerate(stages):
-        for buffer in (*stage.reads, *stage.written):
-            buffer.last_use = -1 if buffer.keeps_place else number
-    cdef list gaps = [(0, 1 << 62)]  # the start and the end of each, in order
+        for buffers in (stage.reads, stage.written):
+            for buffer in <dict>buffers:
+                buffer.last_use = -1 if buffer.keeps_place else number
+    cdef list gaps = [new_gap(0, 1 << 62)]  # in order
     for number, stage in enumerate(stages):
         for buffer in stage.written:
             if buffer.base != ARENA or buffer.is_live:
@@ -22,10 +35,11 @@ cdef ssize lay_out(list stages) except -1:
                 buffer.offset = take_gap(gaps, footprint(buffer))
                 size = max(size, buffer.offset + footprint(buffer))
             buffer.is_live = True
-        for buffer in (*stage.reads, *stage.written):
-            if buffer.is_live and buffer.last_use == number:
-                buffer.is_live = False
-                return_gap(gaps, buffer.offset, buffer.offset + footprint(buffer))
+        for buffers in (stage.reads, stage.written):
+            for buffer in <dict>buffers:
+                if buffer.is_live and buffer.last_use == number:
+                    buffer.is_live = False
+                    return_gap(gaps, buffer.offset, buffer.offset + footprint(buffer))
     return size
 
 
@@ -35,20 +49,28 @@ cdef inline ssize footprint(Buffer buffer) noexcept:
 
 
 cdef ssize take_gap(list gaps, ssize needed) except -1:
-    cdef ssize start, end
-    for position, (start, end) in enumerate(gaps):
-        if end - start >= needed:
-            gaps[position : position + 1] = [(start + needed, end)] if end - start > needed else []
-            return start
+    cdef Gap gap
+    cdef ssize position
+    for position, gap in enumerate(gaps):
+        if gap.end - gap.start >= needed:
+            gap.start += needed
+            if gap.start == gap.end:
+                del gaps[position]
+            return gap.start - needed
     raise UnsupportedError
 
 
 cdef int return_gap(list gaps, ssize start, ssize end) except -1:
-    cdef ssize position = bisect(gaps, (start, end))
-    if gaps[position][0] == end:
-        end = gaps.pop(position)[1]
-    if position and gaps[position - 1][1] == start:
-        position -= 1
-        start = gaps.pop(position)[0]
-    gaps.insert(position, (start, end))
+    cdef ssize position = 0
+    while (<Gap>gaps[position]).end < start:
+        position += 1
+    cdef Gap gap = gaps[position]
+    if gap.start == end:
+        gap.start = start
+    elif gap.end != start:
+        gaps.insert(position, new_gap(start, end))
+    elif (<Gap>gaps[position + 1]).start == end:
+        gap.end = (<Gap>gaps.pop(position + 1)).end
+    else:
+        gap.end = end
     return 0

@@ -50,17 +50,23 @@ cdef list grouped(list work):
             groups.append(last := Group(each))
         position = len(groups) - 1
         if last.anchor is not None and last.anchor.runs_in_bands and last.rows * last.columns >= LARGE_RESULT:
-            written_at.update(dict.fromkeys(last.written, position))
+            for buffer in last.written:
+                written_at[buffer] = position
         if written_at:
-            read_at.update(dict.fromkeys(last.reads, position))
+            for buffer in last.reads:
+                read_at[buffer] = position
     return [group for group in groups if group is not None]
 
 
 cdef list without_copies(list work):
     """Where a result is only copied, as into a concatenation, have it written there in the first place."""
-    cdef dict producers = {}
     cdef list kept = []
     cdef Work item, producer
+    cdef dict producers = {}
+    cdef set copied = set()
+    for item in work:
+        if type(item) is Instruction and (<Instruction>item).op == OP_COPY:
+            copied.add((<Instruction>item).a.buffer)
     cdef Instruction copy
     for item in work:
         copy = item if type(item) is Instruction and (<Instruction>item).op == OP_COPY else None
@@ -69,7 +75,8 @@ cdef list without_copies(list work):
             producer.out = item.out
         else:
             kept.append(producer := item)
-        producers[item.out.buffer] = producer
+        if item.out.buffer in copied:
+            producers[item.out.buffer] = producer
     return kept
 
 

@@ -44,7 +44,7 @@ cdef class Group(Stage):
                 self.count_read(buffer)
 
     cdef inline int count_read(self, Buffer buffer) except -1:
-        self.reads[buffer] = self.reads.get(buffer, 0) + 1
+        self.reads[buffer] = <ssize>self.reads.get(buffer, 0) + 1
         return 0
 
     cdef inline bint holds_all_reads(self, Buffer buffer, ssize others) except -1:
@@ -173,15 +173,17 @@ cdef class Group(Stage):
 
     cdef Buffer overwritable(self, Buffer buffer, ssize number):
         # The last instruction writes after every read of the same tile.
-        cdef Rows out = self.out if self.anchor is not None else (<Instruction>self.instructions[-1]).out, rows
+        cdef Rows out = self.out if self.anchor is not None else (<Instruction>self.instructions[-1]).out
         cdef Buffer old
         if out.buffer is not buffer or buffer.size != self.rows * self.columns:
             return None
+        cdef list alike = []
         if self.anchor is None:
-            read = [rows for item in self.instructions for rows in ((<Instruction>item).a, (<Instruction>item).b)]
-        else:
-            read = [] if self.anchor.keeps_partial_sums else [self.terms[RESIDUAL]]
-        alike = [rows.buffer for rows in read if rows is not None and rows.lies_as(out) and rows.buffer.is_live]
+            for item in self.instructions:
+                add_if_alike(alike, (<Instruction>item).a, out)
+                add_if_alike(alike, (<Instruction>item).b, out)
+        elif not self.anchor.keeps_partial_sums:
+            add_if_alike(alike, self.terms[RESIDUAL], out)
         for old in alike:
             if old.last_use == number and old.size == buffer.size and old not in self.written:
                 if alike.count(old) == self.reads[old]:
@@ -208,7 +210,7 @@ cdef class Group(Stage):
             bias=writer.operand(self.terms[BIAS]), scale=writer.operand(self.terms[SCALE]),
             shift=writer.operand(self.terms[SHIFT]), residual=writer.operand(self.terms[RESIDUAL]),
         )
-        writer.steps += self.anchor.record
+        writer.add(PyBytes_AS_STRING(self.anchor.record), len(self.anchor.record))
         writer.add(&record, sizeof(record))
         writer.add(&self.bounds, sizeof(Bounds))
         return self.write_instructions(writer)
@@ -235,6 +237,12 @@ cdef class Group(Stage):
                     if not rows.buffer.readers:
                         spare.append(rows.buffer.offset)
         return 0
+
+
+cdef inline int add_if_alike(list buffers, Rows rows, Rows out) except -1:
+    if rows is not None and rows.buffer.is_live and rows.lies_as(out):
+        buffers.append(rows.buffer)
+    return 0
 
 
 cdef inline bint fits(Rows out, Anchor anchor) noexcept:

@@ -6,7 +6,7 @@ class UnsupportedError(Exception):
     """No native step covers this case, so the op's NumPy definition runs instead, and reports any mistake."""
 
 
-cpdef int expect(bint condition) except -1:
+cpdef inline int expect(bint condition) except -1:
     if not condition:
         raise UnsupportedError
     return 0
@@ -35,14 +35,14 @@ cdef Buffer new_buffer(ssize size, ssize base):
     return buffer
 
 
-# The (size, stride) of each leading axis, after merging all that can be. Unused places are 0.
+# The (size, stride) of each leading axis, after merging all that can be.
 ctypedef struct Lead:
     ssize rank
     ssize sizes[MAX_LEAD]
     ssize strides[MAX_LEAD]
 
 
-cdef Lead merged(ssize rank, const ssize* sizes, const ssize* strides) except *:
+cdef inline Lead merged(ssize rank, const ssize* sizes, const ssize* strides) except *:
     """Return the fewest axes that walk the same elements in the same order."""
     cdef Lead lead
     memset(&lead, 0, sizeof(Lead))
@@ -70,17 +70,21 @@ cdef class Rows:
     cdef Lead lead
 
     cdef inline bint lies_as(self, Rows other) noexcept:
-        cdef bint same_lead = not memcmp(&self.lead, &other.lead, sizeof(Lead))
-        return same_lead and self.offset == other.offset and self.column == other.column
+        if self.lead.rank != other.lead.rank or self.offset != other.offset or self.column != other.column:
+            return False
+        for axis in range(self.lead.rank):
+            if self.lead.sizes[axis] != other.lead.sizes[axis] or self.lead.strides[axis] != other.lead.strides[axis]:
+                return False
+        return True
 
     cdef inline bint equals(self, Rows other) noexcept:
-        return other is not None and self.buffer is other.buffer and self.lies_as(other)
+        return other is self or other is not None and self.buffer is other.buffer and self.lies_as(other)
 
     cdef inline bint steps_by(self, ssize stride) noexcept:
         return self.lead.rank == 1 and self.lead.strides[0] == stride
 
 
-cdef Rows new_rows(Buffer buffer, ssize offset, Lead lead, ssize column):
+cdef inline Rows new_rows(Buffer buffer, ssize offset, Lead lead, ssize column):
     cdef Rows rows = Rows.__new__(Rows)
     rows.buffer, rows.offset, rows.lead, rows.column = buffer, offset, lead, column
     return rows

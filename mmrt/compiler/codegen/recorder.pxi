@@ -1,5 +1,5 @@
 # Recorder: makes values, and lists in order the work that computes them.
-# Uses operands.pxi: expect, Buffer, new_buffer, Rows; writer.pxi: Writer; values.pxi: Axes, add_axis, read_shape and
+# Uses operands.pxi: expect, Buffer, new_buffer, Rows; writer.pxi: Writer; values.pxi: Axes, add_axis, copy_axes and
 #   more; anchors.pxi: Anchor.
 
 cdef enum:
@@ -101,8 +101,9 @@ cdef class Recorder:
         self.work, self.arrays, self.writer, self.next_base = [], [], Writer(), FIRST_ARRAY
 
     cdef Value new(self, const Axes* shape):
-        cdef Axes axes = shape[0]
-        return new_value(self, new_buffer(make_row_major(&axes), ARENA), 0, &axes)
+        cdef Value value = new_value(self, None, 0, shape)
+        value.buffer = new_buffer(make_row_major(&value.axes), ARENA)
+        return value
 
     cdef Value new_of(self, shape):
         cdef Axes axes
@@ -204,8 +205,9 @@ cdef class Recorder:
     cdef Buffer keep(self, const float* numbers, ssize count, ssize times):
         """Put `numbers` in the bytecode, `times` over."""
         cdef Buffer buffer = new_buffer(count * times, NUMBERS)
-        buffer.offset = len(self.writer.numbers)
-        self.writer.numbers += (<char*>numbers)[: count * sizeof(float)] * times
+        buffer.offset = self.writer.numbers.size
+        for _ in range(times):
+            self.writer.numbers.add(numbers, count * sizeof(float))
         return buffer
 
     cpdef Value scalar(self, float number):
@@ -224,9 +226,8 @@ cdef class Recorder:
                 op, b = OP_MUL, self.scalar(1.0 / b.buffer.number)
         elif op == OP_MUL and a.is_number() and a.buffer.number == 1:
             return b
-        cdef Axes shape = a.axes
-        if b is not None:
-            broadcast_shapes(&shape, &a.axes, &b.axes)
+        cdef Axes shape
+        broadcast_shapes(&shape, &a.axes, &a.axes if b is None else &b.axes)
         if a.repeats() or b is not None and b.repeats():  # each distinct result is computed once
             for value in (a, a if b is None else b):
                 (<Value>value).spread(&shape)  # fails unless it fits
@@ -238,9 +239,8 @@ cdef class Recorder:
         return self.record_elementwise(op, a, b)
 
     cdef Value record_elementwise(self, Opcode op, Value a, Value b):
-        cdef Axes shape = a.axes
-        if b is not None:
-            broadcast_shapes(&shape, &a.axes, &b.axes)
+        cdef Axes shape
+        broadcast_shapes(&shape, &a.axes, &a.axes if b is None else &b.axes)
         cdef Rows first = self.readable(a, &shape), second = None if b is None else self.readable(b, &shape)
         cdef Value out = self.new(&shape)
         self.record(op, &shape, out.rows(&shape), first, second)
@@ -248,7 +248,8 @@ cdef class Recorder:
 
     cdef Value reduce_rows(self, Opcode op, Value a):
         expect(a.axes.rank > 0)
-        cdef Axes shape = a.axes
+        cdef Axes shape
+        copy_axes(&shape, &a.axes)
         if shape.sizes[shape.rank - 1] == 1:
             return a
         shape.sizes[shape.rank - 1] = 1

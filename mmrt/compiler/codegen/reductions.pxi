@@ -13,6 +13,8 @@ def reduce_axes(str kind, Value x not None, tuple axes, bint keep_dims):
     if kind == "mean":
         total = reduce_axes("sum", x, axes, keep_dims)
         return x.recorder.elementwise(OP_DIV, total, x.recorder.scalar(x.size // total.size))
+    if keep_dims and len(axes) == 1:  # as in each layer norm
+        return reduce_axis(kind, x, axes[0])
     cdef list sizes = list(x.shape), order = list(axes[::-1])  # innermost first: a thread starts on rows that it wrote
     shape = [1 if axis in axes else size for axis, size in enumerate(sizes) if keep_dims or axis not in axes]
     if 1 < len(axes) == axes[-1] + 1 - axes[0] and (size := prod(sizes[axes[0] : axes[-1] + 1])) <= SHORT_SUM:

@@ -19,6 +19,20 @@ cdef inline int add_axis(Axes* axes, ssize size, ssize stride) except -1:
     return 0
 
 
+cdef inline void copy_axes(Axes* out, const Axes* axes) noexcept:
+    """Assigning the struct would copy its unused places too, which takes longer than most ops' whole recording."""
+    out.rank = axes.rank
+    for axis in range(axes.rank):
+        out.sizes[axis], out.strides[axis] = axes.sizes[axis], axes.strides[axis]
+
+
+cdef inline bint same_sizes(const Axes* a, const Axes* b) noexcept:
+    for axis in range(min(a.rank, b.rank)):
+        if a.sizes[axis] != b.sizes[axis]:
+            return False
+    return a.rank == b.rank
+
+
 cdef int read_shape(Axes* axes, shape) except -1:
     axes.rank = 0
     for size in shape:
@@ -58,6 +72,7 @@ cdef int broadcast_shapes(Axes* out, const Axes* a, const Axes* b) except -1:
 
 
 @cython.final
+@cython.no_gc
 cdef class Value:
     """A padded value is `source` with `widths` of `fill` around it. It gets a buffer only when a step must read the
     padding, which a window need not."""
@@ -68,6 +83,7 @@ cdef class Value:
     cdef readonly ssize size
     cdef Axes axes
     cdef tuple known_shape
+    cdef Rows known_rows  # in its own shape
     cdef readonly Value source
     cdef readonly object widths
     cdef readonly double fill
@@ -171,11 +187,18 @@ cdef class Value:
 
     cdef Rows rows(self, const Axes* shape):
         """Return this value, broadcast to `shape`, as rows along the last axis."""
-        cdef Axes axes = shape[0]
+        cdef bint is_own = same_sizes(shape, &self.axes)
+        if is_own and self.known_rows is not None:
+            return self.known_rows
+        cdef Axes axes
+        copy_axes(&axes, shape)
         self.spread(&axes)
         cdef ssize last = max(axes.rank - 1, 0)
         cdef ssize column = axes.strides[last] if axes.rank else 0
-        return new_rows(self.memory(), self.offset, merged(last, axes.sizes, axes.strides), column)
+        cdef Rows rows = new_rows(self.memory(), self.offset, merged(last, axes.sizes, axes.strides), column)
+        if is_own:
+            self.known_rows = rows
+        return rows
 
     cdef Value with_unit_columns(self):
         """Return the same elements with each row contiguous."""
@@ -254,5 +277,6 @@ cdef class Value:
 cdef Value new_value(Recorder recorder, Buffer buffer, ssize offset, const Axes* axes):
     cdef Value value = Value.__new__(Value)
     value.size = count_elements(axes, axes.rank)
-    value.recorder, value.buffer, value.offset, value.axes = recorder, buffer, offset, axes[0]
+    value.recorder, value.buffer, value.offset = recorder, buffer, offset
+    copy_axes(&value.axes, axes)
     return value
