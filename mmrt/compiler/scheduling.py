@@ -20,6 +20,7 @@ Run = list[tuple[Node, slice]]  # native nodes, each with the inputs that it tak
 Predicates = tuple[str, ...]
 
 SHAPE_OPS = frozenset(("Shape", "ShapeN", "Size", "Rank"))
+GATHERS = frozenset(("Gather", "GatherV2", "onnx.Gather"))
 NO_VALUES = slice(0)
 
 
@@ -137,6 +138,8 @@ def _moved(graph: Graph, node: Node, from_shapes: set[str]) -> slice | None:
 
 
 def _follows_from_shapes(graph: Graph, node: Node, from_shapes: set[str], given: Container[Ref]) -> bool:
+    if node.op in GATHERS and gives_float32(graph, node) and not _is_fixed(graph, (node.name, 0)):
+        return False  # an embedding is quick to look up, and too large to keep for every shape
     derived = False
     for ref in node.inputs:
         if ref[0] in from_shapes and ref not in given:

@@ -105,6 +105,7 @@ cdef dict ATTEMPTS = {
     "OneHot": (one_hot, {"axis": -1}),
     "Pack": (pack_scalars, {"axis": 0}),
     "Prod": (product, {"keep_dims": False}),
+    "Range": (integer_range, {}),
     "Reshape": (reshape, {}),
     "ResourceGather": (gather, {"batch_dims": 0}),
     "SegmentSum": (segment_sum, {}),
@@ -120,6 +121,9 @@ cdef dict ATTEMPTS = {
     "Tile": (tile_column, {}),
     "Unique": (unique, {"out_idx": np.int32}),
     "Where": (where, {}),
+    "onnx.Gather": (gather_along, {"axis": 0}),
+    "onnx.GatherND": (gather_points, {"batch_dims": 0}),
+    "onnx.Range": (integer_range, {}),
 }
 
 

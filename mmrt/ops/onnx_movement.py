@@ -6,6 +6,7 @@ The planner runs these same definitions on its symbolic values, so they keep to 
 from __future__ import annotations
 
 import math
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -58,8 +59,10 @@ def swap_axes(x: Array, *, first: int, second: int) -> Array:
 @plain_op("onnx.Expand", view_inputs=FIRST)
 def expand(x: Array, shape: Array) -> Array:
     """Unlike BroadcastTo, it keeps the input's size where `shape` has a 1."""
-    sizes = np.broadcast_shapes(x.shape, tuple(integers(shape)))
-    return x if sizes == x.shape else np.broadcast_to(x, sizes)
+    pairs = [*zip_longest(x.shape[::-1], integers(shape)[::-1], fillvalue=1)][::-1]
+    if any((own - 1) * (size - 1) * (own - size) or size < 0 for own, size in pairs):  # neither is 1, and they differ
+        raise InvalidArgumentError(f"cannot broadcast {list(x.shape)} with {integers(shape)}")
+    return np.broadcast_to(x, [size if own == 1 else own for own, size in pairs])
 
 
 @plain_op("onnx.Split", returns="T*num_split", view_inputs=FIRST)

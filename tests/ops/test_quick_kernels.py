@@ -14,6 +14,7 @@ from tests.support import assert_matches
 from tests.support.cases import Draw
 
 SEEDS = 10 * int(os.environ.get("MMRT_TEST_SEEDS", "20"))
+KINDS = "i4", "i8", "?", "f4"
 WORDS = np.array([b"", b"a", b"a\0", b"ab"], object)
 
 
@@ -51,13 +52,14 @@ def segments(d):
 
 
 CASES = {
-    "Cast": lambda d: ([ints(d, -9, 9, *d.shape())], {"DstT": dtypes.lookup(d.pick("i4", "i8"))}),
+    "Cast": lambda d: ([ints(d, -9, 9, *d.shape(), dtypes=KINDS[:3])], {"DstT": dtypes.lookup(d.pick(*KINDS))}),
     "ConcatV2": lambda d: ([x := values(d, 2, 3), x[::-1], ints(d, -2, 2)], {}),
     "Equal": lambda d: ([WORDS[ints(d, 0, 4, *d.shape()), ...], WORDS[int(ints(d, 0, 4)), ...]], {}),
-    "GatherV2": lambda d: ([values(d, 4, *d.shape(0, 2)), ints(d, 0, 4, *d.shape(0, 1)), ints(d, 0, 1)], {}),
+    "GatherV2": lambda d: ([values(d, 4, *d.shape(0, 2)), ints(d, 0, 4, *d.shape(0, 2)), ints(d, 0, 1)], {}),
     "OneHot": lambda d: ([ints(d, -1, 5, *d.shape()), ints(d, 0, 5), d.array(), np.array(0, "f4")], {}),
     "Pack": lambda d: ([x := ints(d, -9, 9), x, np.zeros_like(x)], {}),
     "Prod": lambda d: ([ints(d, -9, 2**30, d.pick(0, 1, 3)), np.int32([0])], {"keep_dims": d.chance()}),
+    **dict.fromkeys(("Range", "onnx.Range"), lambda d: ([x := ints(d, 0, 5), np.array(x + 7), np.ones_like(x)], {})),
     "Reshape": lambda d: ([values(d, d.pick(0, 2), 6), np.int32(d.pick([-1], [3, -1], [-1, 1, 6]))], {}),
     "ResourceGather": lambda d: ([d.array(4, 3), ints(d, 0, 4, 6)], {}),
     "SegmentSum": lambda d: ([d.array(7, *d.shape(0, 2)), np.sort(ints(d, 0, 5, 7))], {}),
@@ -71,6 +73,11 @@ CASES = {
     "Tile": lambda d: ([d.array(d.size(4), 1, dtype="?"), np.int32([1, d.pick(0, 1, 5)])], {}),
     "Unique": lambda d: ([ints(d, -9, 9, d.pick(0, 1, 40), dtypes=["i8"]) << d.pick(0, 50)], {}),
     "Where": lambda d: ([d.array(d.pick(0, 1, 9), dtype="?")], {}),
+    "onnx.Gather": lambda d: ([values(d, 4, *d.shape(0, 2)), ints(d, 0, 4, *d.shape(0, 2))], {"axis": 0}),
+    "onnx.GatherND": lambda d: (
+        [values(d, 4, 5, 4), ints(d, 0, 4, *d.shape(0, 2), d.pick(1, 2, 3))],
+        {"batch_dims": 0},
+    ),
 }
 
 

@@ -89,6 +89,22 @@ def call(function, *tensors):
     return results_of(function(*tensors))
 
 
+def reshape(tensor, tuple shape):
+    return (<Value>tensor).reshape(shape) if type(tensor) is Value else (<cnp.ndarray?>tensor).reshape(shape)
+
+
+def transpose(tensor, tuple order):
+    return (<Value>tensor).transpose(order) if type(tensor) is Value else (<cnp.ndarray?>tensor).transpose(order)
+
+
+def broadcast_to(tensor, tuple shape):
+    return tensor.broadcast_to(shape) if type(tensor) is Value else np.broadcast_to(<cnp.ndarray?>tensor, shape)
+
+
+def subscript(tensor, tuple key):
+    return (tensor if type(tensor) is Value else <cnp.ndarray?>tensor)[key]
+
+
 def concatenate(Recorder recorder not None, parts, ssize axis):
     return recorder.concatenate(parts, axis)
 
@@ -97,11 +113,11 @@ PRIMITIVES.update({
     function.__name__: function
     for function in (
         add, subtract, multiply, floor_divide, modulo, less, equal, choose, make_tuple, pick, slice, fitting, attribute,
-        elements, make_array, call, concatenate,
+        elements, make_array, call, reshape, transpose, broadcast_to, subscript, concatenate,
     )
 })
 PRIMITIVES.update({name: getattr(Recorder, name) for name in ("scalar", "constant", "as_value")})
-PRIMITIVES.update({name: getattr(Value, name) for name in "padded broadcast_to transpose reshape __getitem__".split()})
+PRIMITIVES["padded"] = getattr(Value, "padded")
 
 
 cdef inline bint is_same(found, wanted) except -1:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from mmrt.ops.registry import Compute
 if TYPE_CHECKING:
     from mmrt.compiler.partition import Partition
 
+Trace = Callable[[Compute, list[Any]], list[Any]]  # from a node's function and its arguments to its results
 Guess = Callable[[Ref], Array | None]  # gives an example of a tensor, of which only the type counts
 
 
@@ -77,7 +79,11 @@ class _Trace:
             arguments = [self.known[ref] for ref in node.inputs]
             for position in symbolic:
                 arguments[position] = self._as_value(node.inputs[position])
-            results = self._traced(node, function, arguments, bool(symbolic))
+            if symbolic:
+                results = self._attempt(node, _lowered, function, arguments)
+            else:
+                results = self._attempt(node, partial(self.arithmetic.follow, node), function, arguments)
+                results = results or self._attempt(node, partial(self._viewed, node), function, arguments)
             for port, result in enumerate(results or self._called(node, function, arguments, bool(symbolic))):
                 ref = node.name, port
                 self.known[ref] = self._symbol(ref, result) if type(result) is Term else result
@@ -92,8 +98,10 @@ class _Trace:
         return NO_EXAMPLE
 
     def _symbol(self, ref: Ref, term: Term) -> TracedTensor:
-        _, expected = self.partition.graph.types.get(ref, UNKNOWN)
-        return (TracedValue if type(term.example) is Value else TracedArray)(self.tracer, term, expected)
+        return (TracedValue if type(term.example) is Value else TracedArray)(self.tracer, term, self._expected(ref))
+
+    def _expected(self, ref: Ref) -> tuple[int, ...] | None:
+        return self.partition.graph.types.get(ref, UNKNOWN)[1]
 
     def _as_value(self, ref: Ref) -> TracedTensor:
         if type(given := self.known[ref]) is TracedValue:
@@ -109,19 +117,24 @@ class _Trace:
             example = PRIMITIVES[name](*map(example_of, arguments))
         return self.tracer.require(self.tracer.add(name, arguments, example))
 
-    def _traced(self, node: Node, function: Compute, arguments: list[Any], on_values: bool) -> list[Any] | None:
-        """Return the node's results, if it can be traced."""
+    def _attempt(self, node: Node, trace: Trace, function: Compute, arguments: list[Any]) -> list[Any] | None:
+        """Return the node's results, if it can be traced in this way."""
         tracer, required = self.tracer, len(self.tracer.required)
         tracer.decisions = []
         with suppress(Exception):  # a mistake in the graph or in the lowering shows when that is called instead
-            if on_values:
-                results: list[Any] = [*map(_value_term, as_results(function(*arguments)))]
-            else:
-                results = self.arithmetic.follow(node, function, arguments)
+            results = trace(function, arguments)
             if self.tracing.keeps_its_path(node, tracer.decisions):
                 return results
         tracer.go_back(required)
         return None
+
+    def _viewed(self, node: Node, kernel: Compute, arguments: list[Any]) -> list[Term]:
+        """Trace an op that makes a view of an array, whose length may be open, as if that were a Value."""
+        if registry.view_inputs(node.op) != slice(1):
+            raise UntraceableError
+        array = _term(arguments[0])
+        term = array if isinstance(array, Term) else self.tracer.pure("reshape", array, array.shape)
+        return _lowered(kernel, [TracedValue(self.tracer, term, self._expected(node.inputs[0])), *arguments[1:]])
 
     def _called(self, node: Node, function: Compute, arguments: list[Any], on_values: bool) -> list[Term]:
         call, count = self._effect("call", function, *map(_term, arguments)), registry.output_count(node) or 1
@@ -137,7 +150,8 @@ def _term(tensor: TracedTensor | Array) -> Term | Array:
     return tensor.term if isinstance(tensor, TracedTensor) else tensor
 
 
-def _value_term(result: Any) -> Term:
-    if type(result) is not TracedValue:
+def _lowered(lowering: Compute, arguments: list[Any]) -> list[Term]:
+    results = as_results(lowering(*arguments))
+    if not all(type(result) is TracedValue for result in results):
         raise UntraceableError
-    return result.term
+    return [result.term for result in results]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from mmrt._core import as_results
+from mmrt.compiler.scheduling import GATHERS
 from mmrt.compiler.tracing.symbols import FOLLOWED_DTYPES, MOST_ELEMENTS, Size, TracedArray, Tracer
 from mmrt.compiler.tracing.terms import UntraceableError, example_of
 from mmrt.dtypes import Array
@@ -19,7 +20,6 @@ from mmrt.ops import registry
 from mmrt.ops.registry import Compute
 
 _OF_SHAPE: dict[str, Callable[[tuple[Any, ...]], Any]] = {"Shape": list, "ShapeN": list, "Size": math.prod, "Rank": len}
-_GATHERS = frozenset(("Gather", "GatherV2", "onnx.Gather"))  # which only move the elements of their first input
 _INT32 = np.iinfo(np.int32)
 
 
@@ -72,7 +72,7 @@ class Arithmetic:
             return [_OF_SHAPE[node.op](each.shape) for each in inputs]
         if node.op in self._elementwise:
             return [np.frompyfunc(self._elementwise[node.op], len(inputs), 1)(*map(_objects, inputs))]
-        moved = slice(1) if node.op in (*_GATHERS, "Prod") else registry.view_inputs(node.op)
+        moved = slice(1) if node.op in (*GATHERS, "Prod") else registry.view_inputs(node.op)
         if moved is None:
             raise UntraceableError
         arguments = list(inputs)

@@ -57,7 +57,7 @@ class Tracer(Terms):
 
     def _symbol(self, term: Term) -> Any:
         example = term.example
-        if type(example) is Value:
+        if type(example) in (Value, np.ndarray):
             return TracedValue(self, term, None)
         if type(example) is int:
             return Size(self, term)
@@ -145,6 +145,10 @@ class TracedTensor(Symbol):
         return shape
 
     @property
+    def dtype(self) -> Any:
+        return example_of(self.term).dtype
+
+    @property
     def ndim(self) -> int:
         return len(self.shape)
 
@@ -159,9 +163,7 @@ class TracedTensor(Symbol):
 
 
 class TracedValue(TracedTensor):
-    """Stands for a Value, and has its calls."""
-
-    dtype = np.dtype(np.float32)
+    """Stands for a Value, and has its calls. It may also stand for an array of which an op only makes a view."""
 
     def __getattr__(self, name: str) -> Any:
         return self.tracer.record("attribute", self, name)
@@ -183,7 +185,7 @@ class TracedValue(TracedTensor):
         return self.tracer.record("transpose", self, order).with_shape([self.shape[axis] for axis in order])
 
     def __getitem__(self, key: Any) -> Any:
-        return self.tracer.record("__getitem__", self, key)
+        return self.tracer.record("subscript", self, key)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function is np.broadcast_to:
@@ -205,10 +207,6 @@ class TracedArray(TracedTensor):
         made = cls(tracer, tracer.pure("make_array", dtype.name, elements.shape, *elements.flat), elements.shape)
         made._elements = elements
         return made.with_shape(elements.shape)  # type: ignore[no-any-return]
-
-    @property
-    def dtype(self) -> Any:
-        return example_of(self.term).dtype
 
     def elements(self) -> Array:
         """Return an array of objects. From here on, the recipe holds only for this number of them."""

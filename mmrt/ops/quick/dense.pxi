@@ -50,7 +50,10 @@ def strided_slice(
 
 
 def cast(cnp.dtype dtype not None, ndarray x):
-    if not is_index(x) or dtype.type_num not in (cnp.NPY_INT32, cnp.NPY_INT64):
+    """Of indices and masks."""
+    if not (is_index(x) or x.descr.type_num == cnp.NPY_BOOL):
+        return None
+    if dtype.type_num not in (cnp.NPY_INT32, cnp.NPY_INT64, cnp.NPY_BOOL, cnp.NPY_FLOAT32):
         return None
     return cnp.PyArray_Cast(x, dtype.type_num)
 
@@ -95,28 +98,61 @@ def concat(*inputs):
 
 
 def gather(long batch_dims, ndarray params, ndarray indices, ndarray axis=None):
-    """Takes whole rows, by a scalar or a vector of indices."""
     cdef int64_t[MOST_AXES] axes
-    if batch_dims or indices.ndim > 1 or not is_index(indices):
+    if batch_dims or axis is not None and (read_sizes(axis, axes) != 1 or axes[0]):
         return None
-    if not params.ndim or not cnp.PyArray_ISCARRAY_RO(params):
+    return rows_at(params, indices, indices.ndim, 1)
+
+
+def gather_along(long axis, ndarray params, ndarray indices):
+    return None if axis else rows_at(params, indices, indices.ndim, 1)
+
+
+def gather_points(long batch_dims, ndarray params, ndarray indices):
+    if batch_dims or not indices.ndim:
         return None
-    if axis is not None and (read_sizes(axis, axes) != 1 or axes[0]):
+    return rows_at(params, indices, indices.ndim - 1, indices.shape[indices.ndim - 1])
+
+
+cdef ndarray rows_at(ndarray params, ndarray indices, int rank, Py_ssize_t depth):
+    """Take a whole row for each place along the first `rank` axes of `indices`, where `depth` of them address it."""
+    cdef int64_t[MOST_AXES] sizes
+    if not (is_index(indices) and cnp.PyArray_ISCARRAY_RO(params)):
         return None
-    cdef Py_ssize_t at, count = cnp.PyArray_SIZE(indices), width = row_size(params)
-    cdef int64_t row
-    cdef ndarray result
+    if not 0 < depth <= params.ndim or rank + params.ndim - depth > MOST_AXES:
+        return None
+    cdef Py_ssize_t at, axis, count = cnp.PyArray_SIZE(indices) // depth
+    cdef Py_ssize_t width = cnp.PyArray_MultiplyList(params.shape + depth, params.ndim - depth)
+    cdef int64_t row, index
     if count * (<double>width) > MOST_GATHERED:
         return None
-    if indices.ndim:
-        result = new_rows(count, params)
-    else:
-        result = new_array(params.ndim - 1, <int64_t*>params.shape + 1, params)
+    for axis in range(rank + params.ndim - depth):
+        sizes[axis] = indices.shape[axis] if axis < rank else params.shape[axis - rank + depth]
+    cdef ndarray result = new_array(rank + params.ndim - depth, sizes, params)
+    cdef ndarray flat = indices if indices.ndim <= 1 else cnp.PyArray_Ravel(indices, cnp.NPY_CORDER)
     for at in range(count):
-        row = index_at(indices, at)
-        if not 0 <= row < params.shape[0]:
-            return None
+        row = 0
+        for axis in range(depth):
+            index = index_at(flat, at * depth + axis)
+            if not 0 <= index < params.shape[axis]:
+                return None
+            row = row * params.shape[axis] + index
         copy_items(result, at * width, params, row * width, width)
+    return result
+
+
+def integer_range(ndarray start, ndarray limit, ndarray delta):
+    if start.ndim or limit.ndim or delta.ndim or not (is_index(start) and is_index(limit) and is_index(delta)):
+        return None
+    cdef int64_t at, first = index_at(start, 0), end = index_at(limit, 0)
+    if index_at(delta, 0) != 1 or not 0 <= first <= end <= MOST_GATHERED:
+        return None
+    cdef ndarray result = new_vector(end - first, start.descr.type_num)
+    for at in range(end - first):
+        if start.descr.type_num == cnp.NPY_INT32:
+            (<int32_t*>result.data)[at] = <int32_t>(first + at)
+        else:
+            (<int64_t*>result.data)[at] = first + at
     return result
 
 
