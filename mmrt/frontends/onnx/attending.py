@@ -6,9 +6,9 @@ Masks are worked out in float32, from lengths and shapes, so that they are nativ
 from __future__ import annotations
 
 from mmrt.errors import UnimplementedError
-from mmrt.frontends.onnx.building import FLOAT32, Value, cast, constant, emit, size_along, swapped, transposed
+from mmrt.frontends.onnx.building import FLOAT32, Value, cast, constant, emit, size_along, swapped, transposed, widened
 from mmrt.frontends.onnx.rules.creation import LAST
-from mmrt.frontends.onnx.rules.movement import concat, slice_
+from mmrt.frontends.onnx.rules.movement import concat, pad, slice_
 from mmrt.frontends.onnx.rules.products import mat_mul
 from mmrt.frontends.onnx.rules.reductions import reduced
 from mmrt.ops.registry import require
@@ -61,39 +61,58 @@ def positions_of(x: Value) -> Value:
     return cast(count_to(size_along(x, POSITIONS)), FLOAT32)
 
 
-def where_less(a: Value, b: Value, chosen: float, other: Value | float = 0) -> Value:
-    return emit("SelectV2", emit("Less", a, b), a.like(chosen), a.like(other))
+def where_less(a: Value, b: Value, chosen: Value | float, other: Value | float = 0) -> Value:
+    """A number has the dtype of the other side, or else is float32."""
+    like = next((side for side in (chosen, other) if isinstance(side, Value)), None) or constant(0, FLOAT32)
+    return emit("SelectV2", emit("Less", a, b), like.like(chosen), like.like(other))
 
 
-def rotated(x: Value, cos: Value, sin: Value, is_interleaved: int, is_whole: bool = False) -> Value:
-    """Turn pairs of features by angles whose cosines and sines broadcast to [batch, head, position, pair].
+def _padded(x: Value, before: int, after: int | Value) -> Value:
+    """With zeros, along the features."""
+    return pad(x, emit("Pack", constant(before), constant(0).like(after)), None, constant([-1]), mode="constant")
+
+
+def _for_neighbours(first: Value, second: Value) -> Value:
+    return reshaped(emit("Pack", first, second, axis=-1), 0, 0, 0, -1)
+
+
+def rotated(heads: Value, cos: Value, sin: Value, is_interleaved: int, is_whole: bool) -> Value:
+    """Turn pairs of features by the angles whose cosines and sines are given, as [batch, position, pair].
 
     The features of a pair are neighbours, or else lie in the two halves. Unless `is_whole`, some may be left over.
     """
-    pairs = size_along(cos, -1)
-    turning = x if is_whole else part(x, -1, 0, pairs * 2)
-    if is_interleaved:
-        a, b = part(turning, -1, 0, step=2), part(turning, -1, 1, step=2)
-        turned = reshaped(emit("Pack", a * cos - b * sin, a * sin + b * cos, axis=-1), 0, 0, 0, -1)
+    pairs, (cos, sin) = size_along(cos, -1), (with_axes(widened(each), 1) for each in (cos, sin))
+    x = widened(heads) if is_whole else part(widened(heads), -1, 0, pairs * 2)
+    if is_interleaved:  # two shifted views bring each feature its partner, where picking every other one would be slow
+        wider, is_second = _padded(x, 1, 1), emit("FloorMod", count_to(pairs * 2), constant(2))
+        partners = where_less(constant(0), is_second, part(wider, -1, 0, -2), part(wider, -1, 2))
+        y = x * _for_neighbours(cos, cos) + partners * _for_neighbours(-sin, sin)
     else:
-        a, b = part(turning, -1, 0, pairs), part(turning, -1, pairs)
-        turned = concat(a * cos - b * sin, a * sin + b * cos, axis=-1)
-    return turned if is_whole else concat(turned, part(x, -1, pairs * 2), axis=-1)
+        a, b = part(x, -1, 0, pairs), part(x, -1, pairs)
+        y = concat(a * cos - b * sin, a * sin + b * cos, axis=-1)
+    if not is_whole:  # joining what is left over would not be native when that is nothing
+        width = size_along(heads, -1)
+        y = where_less(count_to(width), pairs * 2, _padded(y, 0, width - pairs * 2), widened(heads))
+    return cast(y, heads.dtype)
 
 
-def _by_group(a: Value, b: Value, heads: int, groups: int) -> Value:
+def by_group(a: Value, b: Value, heads: int | Value, groups: int | Value) -> Value:
     """Multiply the heads of `a` by those of `b`, of which there is one for each group. A group is one tall matrix."""
     if heads == groups:
         return mat_mul(a, b)
-    require(groups > 0 and heads % groups == 0, f"{heads} heads do not make {groups} equal groups")
-    return reshaped(mat_mul(reshaped(a, 0, groups, -1, 0), b), 0, heads, -1, 0)
+    rows, depth = size_along(a, POSITIONS), size_along(a, -1)
+    grouped = reshaped(a, 0, groups, -1, rows, depth)  # which fails unless the groups are equal
+    return reshaped(mat_mul(reshaped(grouped, 0, 0, -1, depth), b), 0, heads, rows, 0)
 
 
-def scores_of(q: Value, k: Value, heads: int, groups: int, scale: float = 0, softcap: float = 0) -> Value:
-    """Return [batch, head, query, key]. A `scale` of 0 is one over the root of the features' count."""
-    factor = q.like(scale) if scale else emit("Rsqrt", cast(size_along(q, -1), q.dtype))
-    scores = _by_group(q, swapped(k, -2), heads, groups) * factor
-    return emit("Tanh", scores / softcap) * softcap if softcap else scores
+def scores_of(q: Value, k: Value, heads: int | Value, groups: int | Value, scale: float | None) -> Value:
+    """Return [batch, head, query, key]. By default the scale is one over the root of the features' count."""
+    factor = emit("Rsqrt", cast(size_along(q, -1), q.dtype)) if scale is None else q.like(scale)
+    return by_group(q, swapped(k, -2), heads, groups) * factor
+
+
+def capped(scores: Value, softcap: float) -> Value:
+    return emit("Tanh", scores / softcap) * softcap if softcap > 0 else scores
 
 
 def weights_of(scores: Value, sink: Value | None = None) -> Value:
@@ -104,8 +123,3 @@ def weights_of(scores: Value, sink: Value | None = None) -> Value:
     largest = emit("Maximum", reduced("Max", scores, last), sink)
     powers = emit("Exp", scores - largest)
     return powers / (reduced("Sum", powers, last) + emit("Exp", sink - largest))
-
-
-def attended(weights: Value, v: Value, heads: int, groups: int) -> Value:
-    """Return [batch, query, features of all heads]."""
-    return joined_heads(_by_group(weights, v, heads, groups))

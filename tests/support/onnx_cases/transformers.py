@@ -1,4 +1,4 @@
-"""The attention and the compound ops of ONNX Runtime's own domain."""
+"""Attention, and the compound ops of ONNX Runtime's own domain."""
 
 import numpy as np
 
@@ -153,3 +153,34 @@ def _(d, op):
     bias, sink = maybe(d, small(d, batch, 1, length, total, dtype=dtype)), maybe(d, small(d, heads, dtype=dtype))
     inputs = k, v, *pasts, ends - 1, np.array(total, "i4"), *tables, ids, bias, sink
     return d[op](d.input(q, "open"), *inputs, outputs=3, **attrs)
+
+
+@case("RotaryEmbedding", since=23)
+def _(d, op):
+    (batch, length, heads), pairs, attrs = d.shape(3, 3), d.between(1, 4), {"interleaved": d.between(0, 1)}
+    size, shape = 2 * pairs, (batch, length)
+    if d.chance():
+        attrs["rotary_embedding_dim"] = size
+        size += d.pick(0, 2, 6)
+    if d.chance():
+        x, attrs["num_heads"] = d.data(batch, length, heads * size), heads
+    else:
+        x = d.data(batch, heads, length, size)
+    ids = d.rng.integers(0, 12, shape)
+    tables = angles(d, pairs)
+    return d[op](x, *d.pick([*tables, ids], [table[ids] for table in tables]), **attrs)
+
+
+@case("Attention", since=23)
+def _(d, op):
+    (batch, length, new, size), groups, before = d.shape(4, 4), d.between(1, 3), d.pick(None, 2)
+    heads, total, attrs = groups * d.between(1, 3), new + (before or 0), {"is_causal": d.between(0, new == length)}
+    attrs |= {name: value for name, value in {"scale": 0.3, "softcap": 1.5}.items() if d.chance(0.3)}
+    qkv = [small(d, batch, count, rows, size) for count, rows in ((heads, length), (groups, new), (groups, new))]
+    if d.chance():
+        qkv = [x.swapaxes(1, 2).reshape(batch, x.shape[2], -1) for x in qkv]
+        attrs |= {"q_num_heads": heads, "kv_num_heads": groups}
+    terms = small(d, *d.pick((), (1, heads), (batch, 1)), length, total)
+    pasts = [] if before is None else [small(d, batch, groups, before, size) for _ in range(2)]
+    mask = d.pick(None, terms, (terms > 0) | (np.arange(total) == 0))
+    return d[op](*(d.input(x, "open") for x in qkv), mask, *pasts, outputs=3 if pasts else 1, **attrs)
