@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -43,6 +43,23 @@ def layouts_of(graph: Graph) -> Iterator[tuple[Ref, str, Array]]:
             if (ref, key) not in done:
                 done.add((ref, key))
                 yield ref, key, make()
+
+
+def read_only_when_packed(graph: Graph, layouts: Mapping[Ref, Collection[str]]) -> set[Ref]:
+    """Return the filters that no native step reads as they are, given the keys of each constant's `layouts`."""
+    found = set(layouts) - set(graph.resolved(graph.outputs))
+    for node in graph.nodes.values():
+        for position, ref in enumerate(node.inputs):
+            if ref in found and not (position == 1 and _packed_key(node, graph.constants[ref]) in layouts[ref]):
+                found.remove(ref)
+    return {ref for ref in found if winograd_keys(0)[1] not in layouts[ref]}  # that step falls back on the filters
+
+
+def _packed_key(node: Node, weights: Array) -> str | None:
+    if node.op == "_TransposedConvolution":
+        return phases_key(node.attrs["sliding"].strides)
+    is_gemm = node.op == "_Convolution" and not node.attrs.get("depthwise") and weights.ndim > 2
+    return panels_key(math.prod(weights.shape[:-1]), weights.shape[-1], False) if is_gemm else None
 
 
 def _filter_layouts(node: Node, weights: Array, result: TensorType, sensitive: bool) -> Layouts:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from mmrt import dtypes
-from mmrt.compiler.packing import layouts_of
+from mmrt.compiler.packing import layouts_of, read_only_when_packed
 from mmrt.converter.precompile import store_programs
 from mmrt.converter.report import Report
 from mmrt.dtypes import Array, DType
@@ -42,15 +42,18 @@ def store(graph: Graph, writer: Writer, written: Offsets, with_layouts: bool, re
         described = [op, {key: _attr(value, arrays) for key, value in attrs.items()}]
         return kinds.setdefault(repr(described), (len(kinds), described))[0]
 
-    constants: dict[Ref, list[Any]] = {}
+    layouts: dict[Ref, dict[str, Any]] = {}
+    for ref, key, array in layouts_of(graph) if with_layouts else ():
+        layouts.setdefault(ref, {})[key] = arrays.add_section(array)
+    report.layout_bytes = arrays.added
+    views = {ref: arrays.transposed(graph.views[ref]) for ref in read_only_when_packed(graph, layouts) & {*graph.views}}
+    constants = {ref: views.get(ref) or arrays.add(array) for ref, array in graph.constants.items()}
     table: dict[str, Any] = {
         "nodes": [
             [node.name, kind(node.op, node.attrs), [number(ref) for ref in node.inputs], node.controls]
             for node in graph.nodes.values()
         ],
-        "constants": [
-            [number(ref), constants.setdefault(ref, arrays.add(array))] for ref, array in graph.constants.items()
-        ],
+        "constants": [[number(ref), described] for ref, described in constants.items()],
         "aliases": [[number(ref), number(to)] for ref, to in graph.aliases.items()],
         "outputs": [number(ref) for ref in graph.outputs],
         "families": {node.op: known.family for node in graph.nodes.values() if (known := registry.find(node.op))},
@@ -59,11 +62,6 @@ def store(graph: Graph, writer: Writer, written: Offsets, with_layouts: bool, re
         "assets": {name: arrays.add(array) for name, array in graph.assets.items()},
         "startup": [number(ref) for ref in graph.startup],
     }
-    derived = arrays.added
-    layouts: dict[Ref, dict[str, Any]] = {}
-    for ref, key, array in layouts_of(graph) if with_layouts else ():
-        layouts.setdefault(ref, {})[key] = arrays.add_section(array)
-    report.layout_bytes = arrays.added - derived
     arrays.finish()
     types: dict[TensorType, int] = {}
     for ref in graph.types:
@@ -103,6 +101,14 @@ class _Arrays:
         self.in_small.append([dtype.code, array.shape, len(self.small)])
         self.small += array.tobytes()
         return self.in_small[-1]
+
+    def transposed(self, view: Array) -> list[Any] | None:
+        """Describe a view, if it is a transpose of an array that the file has, with the axes after the offset."""
+        in_memory = np.argsort(view.strides)[::-1]
+        array = view.transpose(in_memory)
+        if not array.flags.c_contiguous or (offset := self._offset_of(array)) is None:
+            return None
+        return [dtypes.lookup(array.dtype).code, array.shape, offset, *np.argsort(in_memory).tolist()]
 
     def _offset_of(self, array: Array) -> int | None:
         """Return where the file has an array already, as all or part of another."""

@@ -31,7 +31,7 @@ from mmrt.runtime.plan_builder import Outline, PlanBuilder, Stage, outline
 from mmrt.runtime.program_store import PROGRAMS, is_storable
 from mmrt.storage.writer import Writer
 
-Described = list[Any]  # an array's dtype, shape and offset in the file
+Described = list[Any]  # an array's dtype, shape and offset in the file, and perhaps axes to transpose it by
 
 _MOST_SIGNATURES = 64
 _FEW_OUTPUTS = 4
@@ -101,14 +101,14 @@ class _Placed:
         self, graph: Graph, constants: Mapping[Ref, Described], layouts: Mapping[Ref, Mapping[str, Described]]
     ) -> None:
         every = [*constants.values(), *(each for stored in layouts.values() for each in stored.values())]
-        floats = [prod(shape) for code, shape, _ in every if code == dtypes.FLOAT32.code]
+        floats = [prod(shape) for code, shape, *_ in every if code == dtypes.FLOAT32.code]
         untouched = np.empty(max(floats, default=0), np.float32)
         self.described: dict[int, Described] = {}
 
         def placed(described: Described, array: Array | None = None) -> Array:
-            code, shape, _ = described
+            code, shape, _, *axes = described
             if array is None or (code == dtypes.FLOAT32.code and array.size > SHAPE_CONSTANT):
-                array = untouched[: prod(shape)].reshape(shape)
+                array = untouched[: prod(shape)].reshape(shape).transpose(axes or range(len(shape)))
             elif code == dtypes.FLOAT32.code:
                 array = array.copy()
             self.described[id(array)] = described

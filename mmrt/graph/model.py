@@ -40,6 +40,7 @@ class Graph:
         self.layouts = layouts
         self.outputs = outputs
         self.types = types  # of each node's inputs and first output, and of what is fetched
+        self.views: dict[Ref, Array] = {}  # of some constants that folding copied, the strided view that it copied
         self.names = Names()
         self.signatures: dict[str, Any] = {}
         self.interface: Interface | None = None

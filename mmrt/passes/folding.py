@@ -51,7 +51,8 @@ class Folding:
         results = self._compute(node) if known is None else [known]
         if results is not None:
             self.counted.update(refs := self.take(node, results, deps))
-            self.views.update(ref for ref, array in zip(refs, results, strict=True) if not array.flags.c_contiguous)
+            if known is None:
+                self.views.update(ref for ref, x in zip(refs, results, strict=True) if not x.flags.c_contiguous)
         return results is not None
 
     def reuse(self, node: Node, deps: Deps) -> bool:

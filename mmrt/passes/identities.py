@@ -22,6 +22,8 @@ Rule = Callable[[GraphBuilder, Node], Simpler]
 
 _RESHAPES = ("Reshape", "Squeeze", "ExpandDims", "onnx.Reshape", "onnx.Flatten", "onnx.Squeeze", "onnx.Unsqueeze")
 _LEAST_FACTOR = 2**-8  # that is merged with another, which then costs tiny values few of their bits
+_FEW_COLUMNS = 8  # of a product, below which they fill under half of the widest vector
+_MOST_SCATTERED = 1 << 18  # floats up to which a copy of a tensor costs less than a call of NumPy and its indices
 _MOST_VIEWS = 4  # that a factor is moved back through
 
 _RULES: dict[str, Rule] = {}
@@ -158,6 +160,36 @@ def _gather(builder: GraphBuilder, node: Node) -> Simpler:
     return _instead(node, "StridedSlice", x, *map(builder.integers, bounds), **masks)
 
 
+@_rule("onnx.ScatterND")
+def _scatter(builder: GraphBuilder, node: Node) -> Simpler:
+    """Constant indices that fill a box, as an assignment to a slice gives, put the updates between slices."""
+    x, at, updates = node.inputs
+    sizes, indices = _sizes(builder, x), builder.constants[at]
+    depth, is_small = indices.shape[-1], math.prod(sizes) <= _MOST_SCATTERED
+    if builder.dtypes.of(x) is not dtypes.FLOAT32 or node.attrs["reduction"] != "none" or not is_small:
+        return None
+    points = indices.reshape(-1, depth)
+    starts, ends = points[0].tolist(), (points[-1] + 1).tolist()
+    box = [end - start for start, end in zip(starts, ends, strict=True)]
+    fits = min(starts) >= 0 and min(box) > 0 and all(np.less_equal(ends, sizes[:depth])) and depth <= len(sizes)
+    if not (fits and math.prod(box) == len(points) and _sizes(builder, updates) == [*indices.shape[:-1], *sizes[depth:]]):
+        return None
+    if not np.array_equal(np.indices(box).reshape(depth, -1).T + starts, points):
+        return None
+
+    def part(axis: int, start: int, size: int) -> Ref:
+        begin, extent = [*starts[:axis], start] + [0] * (len(sizes) - axis - 1), [*box[:axis], size, *sizes[axis + 1 :]]
+        return _added(builder, node, "Slice", x, builder.integers(begin), builder.integers(extent))
+
+    result = _added(builder, node, "Reshape", updates, builder.integers([*box, *sizes[depth:]]))
+    for axis in reversed(range(depth)):
+        before = [part(axis, 0, starts[axis])] if starts[axis] else []
+        after = [part(axis, ends[axis], sizes[axis] - ends[axis])] if ends[axis] < sizes[axis] else []
+        if before or after:
+            result = _added(builder, node, "ConcatV2", *before, result, *after, builder.integers(axis))
+    return result
+
+
 @_rule("onnx.Split")
 def _split(builder: GraphBuilder, node: Node) -> Simpler:
     """Parts that are known to be equal have a known shape."""
@@ -255,13 +287,30 @@ def _with_one_factor(builder: GraphBuilder, node: Node) -> Node | None:
     return _instead(node, node.op, *sides, **node.attrs)
 
 
+def _with_weights_on_the_right(builder: GraphBuilder, node: Node) -> Node | None:
+    """A GEMM's vectors lie along the result's rows, so weights times a few columns is better done transposed."""
+    (a, b), attrs = node.inputs, node.attrs
+    sizes = _sizes(builder, b)
+    columns = 1 if len(sizes) == 1 else sizes[-2 if attrs["transpose_b"] else -1]
+    rows = builder.constants[a].shape[-1 if attrs["transpose_a"] else -2]
+    if builder.constants[a].ndim != 2 or builder.dtypes.of(a) is not dtypes.FLOAT32 or not columns < _FEW_COLUMNS <= rows:
+        return None
+    if _sizes(builder, a)[not attrs["transpose_a"]] != sizes[-1 if len(sizes) == 1 or attrs["transpose_b"] else -2]:
+        return None  # the error should speak of the author's operands
+    turned = {"transpose_a": len(sizes) > 1 and not attrs["transpose_b"], "transpose_b": not attrs["transpose_a"]}
+    if len(sizes) == 1:
+        return _instead(node, node.op, b, a, **{**attrs, **turned})
+    product, rank = _added(builder, node, node.op, b, a, **{**attrs, **turned}), len(sizes)
+    return _instead(node, "Transpose", product, builder.integers([*range(rank - 2), rank - 1, rank - 2]))
+
+
 @_rule("_MatMul")
 def _matrix_product(builder: GraphBuilder, node: Node) -> Simpler:
     """Weights that are a transposed view of a matrix in the file are read from that matrix."""
     a, b = node.inputs
     weights = builder.constants.get(b)
     if weights is None:
-        return _with_one_factor(builder, node)
+        return _with_weights_on_the_right(builder, node) if a in builder.constants else _with_one_factor(builder, node)
     if weights.ndim != 2 or weights.flags.c_contiguous or not weights.flags.f_contiguous or weights.dtype.kind == "c":
         return None
     builder.constants[swapped := (f"{b[0]}#swapped", b[1])] = weights.T

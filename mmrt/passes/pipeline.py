@@ -221,9 +221,8 @@ class Passes:
         nodes = subsample(pruned(nodes), builder.constants, results.values())
         used = {*results.values(), *(ref for node in nodes.values() for ref in node.inputs)}
         constants = {ref: array for ref, array in builder.constants.items() if ref in used}
-        constants |= {
-            ref: self.folding.row_major(array) for ref, array in constants.items() if ref in self.folding.views
-        }
+        views = {ref: array for ref, array in constants.items() if ref in self.folding.views}
+        constants |= {ref: self.folding.row_major(array) for ref, array in views.items()}
         aliases = {
             ref: to
             for ref, to in builder.aliases.items()
@@ -231,4 +230,6 @@ class Passes:
         }
         aliases |= {ref: to for ref, to in results.items() if ref != to}
         layouts = {ref: stored for ref, stored in self.earlier.layouts.items() if ref in constants}
-        return Graph(nodes, constants, aliases, layouts, fetches, infer_types(nodes, constants, results.values()))
+        graph = Graph(nodes, constants, aliases, layouts, fetches, infer_types(nodes, constants, results.values()))
+        graph.views = views
+        return graph

@@ -17,13 +17,17 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, 
 
 
 def stored_array(stored: Sequence[Any], file: Allocation) -> dtypes.Array:
-    """`stored` has a dtype, a shape, and an offset in `file` or else the elements themselves."""
-    code, shape, place = stored
+    """`stored` has a dtype, a shape, and an offset in `file` or else the elements themselves.
+
+    After those may come the axes by which that array is to be transposed.
+    """
+    code, shape, place, *axes = stored
     dtype = dtypes.BY_CODE[code]
     if type(place) is bytes:
         return np.frombuffer(place, dtype.numpy).reshape(shape)
     if dtype.itemsize:
-        return Tensor(file, dtype, shape, place).numpy()
+        array = Tensor(file, dtype, shape, place).numpy()
+        return array.transpose(axes) if axes else array
     strings = np.array([text.encode("latin-1") for text in place], object).reshape(shape)
     strings.flags.writeable = False
     return strings

@@ -44,10 +44,20 @@ cpdef str panels_key(k, n, bint transposed):
     return f"panels {k}x{n}{' transposed' if transposed else ''}"
 
 
+cdef bint is_strided_constant(Value weights) except -1:
+    """Say whether `weights` is a constant that has layouts but is not row-major, and is no other view of it."""
+    if not weights.memory().strided_layouts:
+        return False
+    strides = tuple([weights.axes.strides[axis] * <ssize>sizeof(float) for axis in range(weights.axes.rank)])
+    array = <object>weights.buffer.array
+    return array.shape == weights.shape and array.strides == strides
+
+
 cdef Value stored_layout(Value weights, str key, tuple shape):
     """Return the package's copy, in another layout, of the constant that `weights` is the whole of."""
     cdef Buffer buffer = weights.memory()
-    found = buffer.layouts.get(key) if buffer.layouts and not weights.offset and weights.size == buffer.size else None
+    layouts = buffer.strided_layouts if is_strided_constant(weights) else buffer.layouts
+    found = layouts.get(key) if layouts and not weights.offset and weights.size == buffer.size else None
     if found is None or found.shape != shape or not cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray?>found):
         return None
     return weights.recorder.constant(found, None)
@@ -60,7 +70,7 @@ def stored_filters(Value weights not None, str key, tuple shape):
     read_shape(&axes, shape)
     cdef ssize size = make_row_major(&axes), n = size_from_end(&axes, 1)
     cdef Value packed = stored_layout(weights, key, (ceil_div(n, MMRT_PANEL), size // n, MMRT_PANEL))
-    if packed is None or not weights.is_row_major():
+    if packed is None or not (weights.is_row_major() or is_strided_constant(weights)):
         return None
     cdef Buffer buffer = new_buffer(size, CONSTANT)
     buffer.layouts = {panels_key(size // n, n, False): packed.buffer.array}
@@ -154,6 +164,8 @@ def convolve(Value x not None, Value w not None, tuple strides, tuple dilations,
         moves.sizes[axis + 1] = outputs[axis]
         moves.strides[axis + 1] *= strides[axis]
     moves.sizes[rank + 1] = count
+    if is_strided_constant(w) and (groups == 1 or count // groups % MMRT_PANEL == 0):
+        w = stored_filters(w, panels_key(w.size // count, count, False), w.shape) or w
     cdef Rows rows = new_rows(x.buffer, x.offset, merged(rank + 1, moves.sizes, moves.strides), 1)
     return gemm(rows, offsets, run, w.reshape((w.size // count, count)), &moves, groups, depth, has_filler)
 

@@ -21,6 +21,7 @@ cdef class Buffer:
     cdef word dtype
     cdef cnp.ndarray array
     cdef dict layouts
+    cdef dict strided_layouts  # in their place, if the array is not row-major, so that a view's strides say nothing
     cdef bint is_number
     cdef float number
     cdef bint is_live

@@ -197,6 +197,8 @@ cdef class Recorder:
         if cnp.PyArray_IS_C_CONTIGUOUS(array):
             make_row_major(&axes)
             buffer.layouts = layouts
+        else:
+            buffer.strided_layouts = layouts
         if buffer.size == 1:
             buffer.is_number, buffer.number = True, (<float*>array.data)[0]
         buffer.array = array
