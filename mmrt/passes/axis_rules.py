@@ -274,42 +274,45 @@ def _shape(new: Rewrite) -> Order:
 
 def _reshape(new: Rewrite) -> Order:
     """Reshape each run of axes where it is held. A run that is held apart, as in a channel shuffle, is gathered."""
-    before, after, data = new.sizes(new.node.inputs[0]), new.sizes((new.node.name, 0)), new.inputs[0]
+    before, after = new.sizes(new.node.inputs[0]), new.sizes((new.node.name, 0))
     runs = regrouped(before, after)
     _expect(0 not in (*before, *after) and all(old and made for old, made in runs))
     runs.sort(key=lambda run: min(map(new.order.index, run[0])))
     wanted = [new.order.index(axis) for old, _ in runs for axis in old]
+    held = [before[axis] for axis in new.order]
     if wanted != sorted(wanted):
         _expect(new.near_images)
-        units = [at for at in range(len(before)) if at not in wanted]
-        new.inputs[0] = new.derived("Transpose", new.inputs[0], new.constant(units + wanted))
+        axes = [at for at in range(len(held)) if at not in wanted] + wanted
+        new.inputs[0], held = new.derived("Transpose", new.inputs[0], new.constant(axes)), [held[at] for at in axes]
     order = [axis for _, made in runs for axis in made]
     was_plain = order == sorted(order)
     for axis in reversed(range(len(after))):  # each axis of size 1 goes before the one that follows it
         if axis not in order:
             follower = order.index(axis + 1) if axis + 1 in order else len(order) - (not was_plain)
             order.insert(0 if axis == 0 else follower, axis)
-    _ask_for(new, data, after, tuple(order))
+    _ask_for(new, held, after, tuple(order))
     return tuple(order)
 
 
-def _ask_for(new: Rewrite, data: Ref, sizes: Numbers, order: Order) -> None:
-    """Make a reshape give `sizes` in `order`. Those that are unknown are read from the input, or from the old node."""
-    given, target = new.sizes(new.node.inputs[0]), [sizes[axis] for axis in order]
-    if math.prod(given) == math.prod(sizes) and (constant := reshape_target((), target)) is not None:
-        wanted = new.constant(constant)
+def _ask_for(new: Rewrite, held: Numbers, sizes: Numbers, order: Order) -> None:
+    """Make a reshape of a tensor of the sizes `held` give `sizes`, in `order`.
+
+    Those that are unknown are taken from the old node, if that names them all, or else from the tensor's own.
+    """
+    data, target = new.inputs[0], [sizes[axis] for axis in order]
+    keeps_count = math.prod(held) == math.prod(sizes)
+    if keeps_count and (constant := reshape_target(held, target)) is not None:
+        new.op, new.inputs = "onnx.Reshape", [data, new.constant(constant)]
     elif new.op == "Reshape":
-        _expect(new.sizes(new.inputs[1])[0] == len(order))
-        wanted = new.picked(new.inputs[1], order)
+        new.reorder(1, order)
     else:
-        lacking = [size for size in target if not is_known(size) and size not in given]
-        _expect(not lacking or (len(lacking) == 1 and math.prod(given) == math.prod(sizes)))
-        held = [given[axis] for axis in new.order]
+        lacking = [size for size in target if not is_known(size) and size not in held]
+        _expect(len(lacking) <= keeps_count)
         numbers = new.constant([size if is_known(size) else -1 for size in target])
-        shape = new.derived("Shape", data, attrs=_AS_INT64)
-        places = [held.index(size) if size in held else len(held) + at for at, size in enumerate(target)]
-        wanted = new.picked(new.derived("ConcatV2", shape, numbers, new.constant(0)), places)
-    new.op, new.inputs, new.attrs = "Reshape", [new.inputs[0], wanted], {}
+        choices = new.derived("ConcatV2", new.derived("Shape", data, attrs=_AS_INT64), numbers, new.constant(0))
+        places = [len(held) + at if is_known(n) or n in lacking else held.index(n) for at, n in enumerate(target)]
+        new.op, new.inputs = "Reshape", [data, new.picked(choices, places)]
+    new.attrs = {}
 
 
 _ALL = slice(None)

@@ -132,6 +132,16 @@ def _pad(builder: GraphBuilder, node: Node) -> Simpler:
     return None if builder.constants[node.inputs[1]].any() else _if_same_shape(builder, node, node.inputs[0])
 
 
+@_rule("ConcatV2")
+def _concatenation(builder: GraphBuilder, node: Node) -> Simpler:
+    """Exporters join empty vectors to lists of sizes."""
+    *parts, axis = node.inputs
+    kept = [part for part in parts if _sizes(builder, part) != [0]]
+    if len(kept) != 1 or len(_sizes(builder, kept[0])) != 1 or len({*map(builder.dtypes.of, parts)}) > 1:
+        return None
+    return kept[0] if builder.constants[axis].item() in (0, -1) else None
+
+
 @_rule("onnx.Slice")
 def _slice(builder: GraphBuilder, node: Node) -> Simpler:
     is_forward = (builder.constants[node.inputs[4]] > 0).all()
@@ -172,7 +182,9 @@ def _scatter(builder: GraphBuilder, node: Node) -> Simpler:
     starts, ends = points[0].tolist(), (points[-1] + 1).tolist()
     box = [end - start for start, end in zip(starts, ends, strict=True)]
     fits = min(starts) >= 0 and min(box) > 0 and all(np.less_equal(ends, sizes[:depth])) and depth <= len(sizes)
-    if not (fits and math.prod(box) == len(points) and _sizes(builder, updates) == [*indices.shape[:-1], *sizes[depth:]]):
+    if not (
+        fits and math.prod(box) == len(points) and _sizes(builder, updates) == [*indices.shape[:-1], *sizes[depth:]]
+    ):
         return None
     if not np.array_equal(np.indices(box).reshape(depth, -1).T + starts, points):
         return None
@@ -293,7 +305,11 @@ def _with_weights_on_the_right(builder: GraphBuilder, node: Node) -> Node | None
     sizes = _sizes(builder, b)
     columns = 1 if len(sizes) == 1 else sizes[-2 if attrs["transpose_b"] else -1]
     rows = builder.constants[a].shape[-1 if attrs["transpose_a"] else -2]
-    if builder.constants[a].ndim != 2 or builder.dtypes.of(a) is not dtypes.FLOAT32 or not columns < _FEW_COLUMNS <= rows:
+    if (
+        builder.constants[a].ndim != 2
+        or builder.dtypes.of(a) is not dtypes.FLOAT32
+        or not columns < _FEW_COLUMNS <= rows
+    ):
         return None
     if _sizes(builder, a)[not attrs["transpose_a"]] != sizes[-1 if len(sizes) == 1 or attrs["transpose_b"] else -2]:
         return None  # the error should speak of the author's operands

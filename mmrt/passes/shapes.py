@@ -232,12 +232,18 @@ def _laid_out(sliding: Sliding, batch: Numbers, spatial: Numbers, channels: Any)
     return [*batch, channels, *spatial] if sliding.channels_first else [*batch, *spatial, channels]
 
 
+def _slid(sliding: Sliding, spatial: tuple[Any, ...], window: Any) -> Numbers:
+    """Return the output's spatial sizes. An unknown one keeps its Symbol along an axis whose size never changes."""
+    outputs, probed = (sliding.fit(sizes, window)[0] for sizes in (spatial, (LARGEST,) * len(spatial)))
+    return [size if probe == LARGEST else output for size, output, probe in zip(spatial, outputs, probed, strict=True)]
+
+
 @_rule("_Convolution onnx.IntegerConvolution")
 def _convolution(attrs: Attrs, x: Operand, filters: Operand) -> Numbers:
     sliding, (*window, depth, count) = attrs["sliding"], filters.shape
     batch, spatial, _ = _image(sliding, x, attrs.get("batch_dims", 1))
     return _laid_out(
-        sliding, batch, sliding.fit(spatial, window)[0], depth * count if attrs.get("depthwise") else count
+        sliding, batch, _slid(sliding, spatial, window), depth * count if attrs.get("depthwise") else count
     )
 
 
@@ -257,7 +263,7 @@ def _transposed_convolution(attrs: Attrs, sizes: Operand, filters: Operand, x: O
 def _pool(attrs: Attrs, x: Operand) -> Numbers:
     sliding = attrs["sliding"]
     batch, spatial, channels = _image(sliding, x)
-    return _laid_out(sliding, batch, sliding.fit(spatial, attrs["window"])[0], channels)
+    return _laid_out(sliding, batch, _slid(sliding, spatial, attrs["window"]), channels)
 
 
 @_rule("_MatMul onnx.IntegerMatMul")
@@ -429,6 +435,8 @@ _rule("onnx.Split")(lambda attrs, x: _resized(x, Operand((), [attrs["axis"]]), l
 
 @_rule("onnx.Pad")
 def _pad_axes(attrs: Attrs, x: Operand, pads: Operand, axes: Operand, *fill: Operand) -> Numbers:
+    if pads.followed is None:
+        return [OPEN] * len(x.shape)
     widths = widths_by_axis(len(x.shape), pads.elements, [*map(int, axes.elements)])
     return [size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)]
 
@@ -440,7 +448,8 @@ def _slice_axes(attrs: Attrs, x: Operand, starts: Operand, ends: Operand, axes: 
     for axis, part in enumerate(key):
         if part != slice(None):
             bounds = shape[axis], part.start, part.stop or 0, part.step
-            shape[axis] = len(range(shape[axis])[part]) if all(map(is_known, bounds)) and part.step > 0 else OPEN
+            is_as_python = all(map(is_known, bounds)) and (part.step > 0 or part.start >= -shape[axis])
+            shape[axis] = len(range(shape[axis])[part]) if is_as_python else OPEN
     return shape
 
 
