@@ -25,7 +25,7 @@ _AS_INT64 = {"out_type": dtypes.BY_NAME["int64"]}
 # The ops whose kernels want their input channels-last, and leave their result so.
 IMAGE_OPS = frozenset(
     """_Convolution _TransposedConvolution _Pool ResizeBilinear ResizeNearestNeighbor ResizeBicubic
-    ResizeArea""".split()  # noqa: SIM905
+    ResizeArea onnx.IntegerConvolution""".split()  # noqa: SIM905
 )
 
 
@@ -183,9 +183,14 @@ def _onnx_gather(new: Rewrite) -> Order:
     return _replaced(new.order, new.renumber_attribute("axis"), len(new.sizes(new.inputs[1])))
 
 
-def _onnx_split(new: Rewrite) -> Order:
+def _with_axis_attribute(new: Rewrite) -> Order:
     new.renumber_attribute("axis")
     return new.order
+
+
+def _quantisation(new: Rewrite) -> Order:
+    _expect(not new.attrs["block_size"])
+    return _with_axis_attribute(new)
 
 
 def _listing_axes(position: int, counted: Callable[[Rewrite], int]) -> Callable[[Rewrite], Order]:
@@ -322,7 +327,7 @@ _TABLE = {
     "_TransposedConvolution": Rule(_transposed_convolution, slice(2, 3)),
     "AddN AccumulateNV2": Rule(_unchanged, _ALL, is_free=True),
     """ZerosLike OnesLike FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars DeepCopy
-    GuaranteeConst""": Rule(_unchanged, is_free=True),
+    GuaranteeConst onnx.ToNarrowFloat onnx.ToNarrowInteger""": Rule(_unchanged, is_free=True),
     "Softmax LogSoftmax LRN FakeQuantWithMinMaxVarsPerChannel": Rule(_along_last, is_free=True),
     "BiasAdd BiasAddV1": Rule(_bias_add, is_free=True),
     "onnx.Resize": Rule(_resize),
@@ -341,7 +346,8 @@ _TABLE = {
     "Pack": Rule(_pack, _ALL),
     "Unpack": Rule(_unpack, is_free=True),
     "onnx.Gather": Rule(_onnx_gather),
-    "onnx.Split": Rule(_onnx_split, is_free=True),
+    "onnx.Split": Rule(_with_axis_attribute, is_free=True),
+    "onnx.QuantizeLinear onnx.DequantizeLinear": Rule(_quantisation, is_free=True),
     "onnx.Slice": Rule(_listing_axes(3, lambda new: new.sizes(new.inputs[1])[0]), is_free=True),
     "onnx.Pad": Rule(_listing_axes(2, lambda new: len(new.order))),
     "onnx.Unsqueeze": Rule(_unsqueeze, is_free=True),

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from mmrt import dtypes
+from mmrt.dtypes import DType
 from mmrt.graph.node import WRITTEN_AS, Node, Ref
 from mmrt.ops.common import axis_of, integers
 from mmrt.passes.builder import GraphBuilder
@@ -214,7 +215,8 @@ def _split(builder: GraphBuilder, node: Node) -> Simpler:
 @_rule("Cast")
 def _cast(builder: GraphBuilder, node: Node) -> Simpler:
     """A cast to a tensor's own dtype does nothing, and nor does one back from a dtype that holds all its values."""
-    (x,), target = node.inputs, node.attrs["DstT"]
+    (x,) = node.inputs
+    target: DType = node.attrs["DstT"]
     if builder.dtypes.of(x) is target:
         return x
     before, middle = builder.nodes[x[0]], builder.dtypes.of(x)

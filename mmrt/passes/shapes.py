@@ -476,7 +476,7 @@ def _index(attrs: Attrs, *bounds: Operand) -> list[Any]:
 
 @_rule("StridedSlice")
 def _strided_slice(attrs: Attrs, x: Operand, *bounds: Operand) -> Numbers:
-    index, remaining, shape = _index(attrs, *bounds), x.shape, []
+    index, remaining, shape = _index(attrs, *bounds), x.shape, list[Any]()
     untouched = len(remaining) - sum(item not in (None, ...) for item in index)
     for item in index:
         if item is None:
