@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping
+from functools import partial
 from typing import Any
+from weakref import proxy
 
 import numpy as np
 
@@ -71,7 +73,7 @@ class Passes:
         self.flow = ControlFlow(self.builder, source, self.folding.enabled)
         self.masks = Masks(self.builder, self.folding)
         self.simplifier = Simplifier(self.builder, self.folding)
-        self.widening = Widening(self.builder, self.visit_op)
+        self.widening = Widening(self.builder, partial(Passes.visit_op, proxy(self)))  # a cycle would pin the file
         self.variables = Variables(self.builder, written)
 
     def prepare(
