@@ -203,7 +203,7 @@ cdef class Group(Stage):
 
     cdef int write_anchor(self, Writer writer) except -1:
         if self.anchor.stands_alone:
-            writer.steps += self.anchor.record
+            writer.add(PyBytes_AS_STRING(self.anchor.record), len(self.anchor.record))
             return 0
         cdef PostOpsRecord record = PostOpsRecord(
             out=writer.operand(self.out), instructions=len(self.instructions),
