@@ -54,29 +54,30 @@ def dequantize_linear(x: Array, scale: Array, zero: Array, *, axis: int, block_s
     return y
 
 
-def _wrapped(sums: Array) -> Array:
-    return sums.astype(np.int64).astype(np.int32)
+@plain_op("onnx.IntegerMatMul", returns="int32")
+def integer_mat_mul(a: Array, b: Array, zero: Array) -> Any:
+    """Multiply, as NumPy does, `a` by `b` less its zero points. The sums are exact, and wrap only as int32 does.
 
+    `b` has 8-bit integers. `a` has such integers less their zero points already, in float32.
+    """
 
-@op("onnx.IntegerMatMul", returns="int32")
-def integer_mat_mul(*, transpose_a: bool, transpose_b: bool, batched: bool, vectors: bool) -> Compute:
-    """`_MatMul` of float32 whole numbers from -255 to 255. The sums are exact, and wrap only as int32 does."""
-    require(batched and vectors and not (transpose_a or transpose_b), "it takes its inputs only as NumPy does")
-
-    def compute(a: Array, b: Array) -> Array:
-        fits = min(a.ndim, b.ndim) >= 2 and a.shape[-1] == b.shape[-2]
+    def multiply(left: Array, right: Array) -> Any:
+        fits = min(left.ndim, right.ndim) >= 2 and left.shape[-1] == right.shape[-2]
         require(fits, f"cannot multiply matrices of shapes {list(a.shape)} and {list(b.shape)}")
-        total: Array = (a[..., :_EXACT_DEPTH] @ b[..., :_EXACT_DEPTH, :]).astype(np.int32)
-        for start in range(_EXACT_DEPTH, a.shape[-1], _EXACT_DEPTH):
-            part = slice(start, start + _EXACT_DEPTH)
-            total += (a[..., part] @ b[..., part, :]).astype(np.int32)
-        return total
+        parts = [slice(start, start + _EXACT_DEPTH) for start in range(0, left.shape[-1] or 1, _EXACT_DEPTH)]
+        return sum(
+            (left[..., part] @ (right[..., part, :].astype(np.float32) - zero)).astype(np.int32) for part in parts
+        )
 
-    return taking_vectors(compute, False)
+    return taking_vectors(multiply, False)(a, b)
 
 
 @op("onnx.IntegerConvolution", returns="int32")
 def integer_convolution(*, sliding: Sliding, groups: int) -> Compute:
     """As `onnx.IntegerMatMul`, for `_Convolution`."""
     convolve = create_kernel(Node("", "_Convolution", (), {"sliding": sliding, "groups": groups}))
-    return lambda x, filters: _wrapped(convolve(x.astype(np.float64), filters.astype(np.float64)))
+
+    def compute(x: Array, filters: Array, zero: Array) -> Any:
+        return convolve(x.astype(np.float64), filters.astype(np.float64) - zero).astype(np.int64).astype(np.int32)
+
+    return compute

@@ -73,7 +73,7 @@ class Passes:
         self.flow = ControlFlow(self.builder, source, self.folding.enabled)
         self.masks = Masks(self.builder, self.folding)
         self.simplifier = Simplifier(self.builder, self.folding)
-        self.widening = Widening(self.builder, partial(Passes.visit_op, proxy(self)))  # a cycle would pin the file
+        self.widening = Widening(self.folding, partial(Passes.visit_op, proxy(self)))  # a cycle would pin the file
         self.variables = Variables(self.builder, written)
 
     def prepare(

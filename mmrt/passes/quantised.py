@@ -14,7 +14,8 @@ from mmrt.ops.common import EXACT_IN_FLOAT32, LARGEST_FACTOR, integer_range
 from mmrt.passes.builder import Deps
 from mmrt.passes.widening import Widening
 
-_PRODUCTS = {"onnx.IntegerMatMul": "_MatMul", "onnx.IntegerConvolution": "_Convolution"}
+_AS_NUMPY = {"transpose_a": False, "transpose_b": False, "batched": True, "vectors": True}
+_PRODUCTS = ("onnx.IntegerMatMul", "onnx.IntegerConvolution")
 _OPS = frozenset(("onnx.QuantizeLinear", "onnx.DequantizeLinear", *_PRODUCTS))
 
 
@@ -35,8 +36,7 @@ def split_quantised(widening: Widening, node: Node, deps: Deps) -> bool:
 class _Steps:
     def __init__(self, widening: Widening, node: Node, deps: Deps) -> None:
         self.widening, self.builder, self.node, self.deps = widening, widening.builder, node, deps
-        self.attrs = {WRITTEN_AS: node.attrs.get(WRITTEN_AS, node.op)}
-        widening.attrs.append(self.attrs)
+        self.attrs = widening.lasting({WRITTEN_AS: node.attrs.get(WRITTEN_AS, node.op)})
 
     def add(self, op: str, *inputs: Ref) -> Ref:
         return self.widening.add(f"{self.node.name}#{op}", op, list(inputs), self.attrs, self.deps)
@@ -71,21 +71,24 @@ class _Steps:
         return [self.add("Mul", self.add("Sub", x, zero), scale)]
 
     def product(self) -> list[Ref]:
-        if self.largest_sum() > EXACT_IN_FLOAT32:
-            return []
         node = self.node
-        return self.held(
-            self.widening.add(f"{node.name}#float32", _PRODUCTS[node.op], [*node.inputs], node.attrs, self.deps)
-        )
+        if any(map(self.widening.must_stay_narrow, node.inputs[1:])):
+            return []
+        left, right, zero = self.operands()
+        right = self.add("Sub", right, zero)
+        if self.largest_sum(right) > EXACT_IN_FLOAT32:
+            return []
+        op, attrs = ("_MatMul", _AS_NUMPY) if node.op == "onnx.IntegerMatMul" else ("_Convolution", {})
+        attrs = self.widening.lasting({**attrs, **node.attrs})
+        return self.held(self.widening.add(f"{node.name}#float32", op, [left, right], attrs, self.deps))
 
-    def largest_sum(self) -> float:
+    def largest_sum(self, right: Ref) -> float:
         """Return a bound on every partial sum of a product.
 
         The left factors of one sum lie within 255 of each other, and on both sides of 0 or at it. So a sum is at its
         largest where all the positive weights, or all the negative ones, meet a factor of 255.
         """
-        is_matrix, right = self.node.op == "onnx.IntegerMatMul", self.node.inputs[1]
-        weights = self.builder.constants.get(right)
+        is_matrix, weights = self.node.op == "onnx.IntegerMatMul", self.builder.constants.get(right)
         if weights is None or weights.ndim < 2 or not weights.size:
             sizes = self.builder.shapes.of(right) if is_matrix else None
             depth = sizes[-2:][0] if sizes else -1

@@ -239,7 +239,7 @@ def _slid(sliding: Sliding, spatial: tuple[Any, ...], window: Any) -> Numbers:
 
 
 @_rule("_Convolution onnx.IntegerConvolution")
-def _convolution(attrs: Attrs, x: Operand, filters: Operand) -> Numbers:
+def _convolution(attrs: Attrs, x: Operand, filters: Operand, *zero: Operand) -> Numbers:
     sliding, (*window, depth, count) = attrs["sliding"], filters.shape
     batch, spatial, _ = _image(sliding, x, attrs.get("batch_dims", 1))
     return _laid_out(
@@ -266,7 +266,7 @@ def _pool(attrs: Attrs, x: Operand) -> Numbers:
     return _laid_out(sliding, batch, _slid(sliding, spatial, attrs["window"]), channels)
 
 
-@_rule("_MatMul onnx.IntegerMatMul")
+@_rule("_MatMul")
 def _product(attrs: Attrs, a: Operand, b: Operand) -> Numbers:
     left, right = ([OPEN, OPEN] if x.sizes is None and not attrs.get("batched") else x.shape for x in (a, b))
     if attrs.get("vectors") and 1 in (len(left), len(right)):
@@ -279,6 +279,11 @@ def _product(attrs: Attrs, a: Operand, b: Operand) -> Numbers:
 def _recurrence(attrs: Attrs, x: Operand, weights: Operand, *others: Operand) -> Numbers:
     (steps, batch, _), (_, _, units) = (each.sizes or [OPEN] * 3 for each in (x, weights))
     return [steps, batch, len(attrs["backwards"]), units]
+
+
+@_rule("onnx.IntegerMatMul")
+def _integer_product(attrs: Attrs, a: Operand, b: Operand, zero: Operand) -> Numbers:
+    return _product({"transpose_a": False, "transpose_b": False, "batched": True, "vectors": True}, a, b)
 
 
 @_rule("Einsum")

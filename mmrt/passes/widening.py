@@ -19,7 +19,8 @@ from mmrt import dtypes
 from mmrt.dtypes import FLOAT32, DType
 from mmrt.graph.node import WRITTEN_AS, Node, Ref, tensor_name
 from mmrt.ops import registry
-from mmrt.passes.builder import Deps, GraphBuilder
+from mmrt.passes.builder import Deps
+from mmrt.passes.folding import SMALL_CONSTANT, Folding
 
 Attrs = Mapping[str, Any]
 
@@ -43,10 +44,10 @@ def _shared(**attrs: Any) -> Attrs:
 class Widening:
     """`visit` takes each new node through all the passes, this one included."""
 
-    def __init__(self, builder: GraphBuilder, visit: Callable[[Node, Deps], None]) -> None:
-        self.builder, self.visit = builder, visit
+    def __init__(self, folding: Folding, visit: Callable[[Node, Deps], None]) -> None:
+        self.builder, self.folding, self.visit = folding.builder, folding, visit
         self.made: dict[tuple[str, Deps], Ref] = {}
-        self.attrs: list[Attrs] = []  # of the new nodes. Folding knows them by their `id`, so they must stay alive
+        self.attrs: list[Attrs] = []
 
     def rewrite(self, node: Node, deps: Deps) -> bool:
         """Replace the builder's newest node by work in float32, if it is on narrow tensors. Say whether it is gone."""
@@ -89,6 +90,16 @@ class Widening:
             return self.add(name, "_Rounded", [holder], _shared(precision=dtype.name), deps)
         return holder
 
+    def must_stay_narrow(self, ref: Ref) -> bool:
+        """Say whether a tensor is a weight whose float32 copy would have no home, and so be made again in every run."""
+        weights = self.builder.constants.get(ref)
+        return weights is not None and not self.folding.keep and weights.size * FLOAT32.itemsize > SMALL_CONSTANT
+
+    def lasting(self, attrs: Attrs) -> Attrs:
+        """Keep a new node's attributes alive, as folding knows them by their `id`."""
+        self.attrs.append(attrs)
+        return attrs
+
     def _is_half(self, ref: Ref) -> bool:
         return self.builder.dtypes.of(ref) in HALVES
 
@@ -116,7 +127,7 @@ class Widening:
         dtype_of, count = self.builder.dtypes.of, registry.output_count(node)
         positions = self._widened_inputs(node)
         narrow = {dtype_of(node.inputs[position]) for position in positions}
-        if not count or len(narrow) != 1:
+        if not count or len(narrow) != 1 or any(self.must_stay_narrow(node.inputs[at]) for at in positions):
             return []
         (dtype,), inputs = narrow, list(node.inputs)
         results = [dtype_of((node.name, port)) for port in range(count)]
@@ -160,6 +171,4 @@ class Widening:
 
     def _attrs_in_float32(self, node: Node, narrow: DType) -> Attrs:
         attrs = {key: FLOAT32 if value is narrow else value for key, value in node.attrs.items()}
-        attrs.setdefault(WRITTEN_AS, node.op)
-        self.attrs.append(attrs)
-        return attrs
+        return self.lasting({WRITTEN_AS: node.op, **attrs})

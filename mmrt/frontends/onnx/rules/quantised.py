@@ -15,6 +15,7 @@ from mmrt.frontends.onnx.building import FLOAT32, Value, axes_from, cast, consta
 from mmrt.frontends.onnx.model import dtype_of
 from mmrt.frontends.onnx.rules import normalising, rule, windows
 from mmrt.frontends.onnx.rules.movement import concat
+from mmrt.frontends.onnx.rules.products import mat_mul
 from mmrt.frontends.onnx.rules.reductions import reduced
 from mmrt.ops.registry import require
 from mmrt.ops.windows import Sizes, Sliding
@@ -95,10 +96,9 @@ def _by_row(terms: Value) -> Value:
     return emit("Reshape", terms, constant([-1, 1])) if terms.rank == 1 else terms
 
 
-def _centred(x: Value, zero: Value | None, align: Callable[[Value], Value] = lambda terms: terms) -> Value:
-    """Return 8-bit integers less their zero points, in float32."""
+def _zero_points(x: Value, zero: Value | None) -> Value:
     require(zero is None or zero.dtype is x.dtype, f"a tensor of {x.dtype} has a zero point of another dtype")
-    return cast(x, FLOAT32) if zero is None else cast(x, FLOAT32) - align(_terms(zero))
+    return _terms(zero)
 
 
 def _are_bytes(*operands: Value) -> bool:
@@ -108,9 +108,10 @@ def _are_bytes(*operands: Value) -> bool:
 @rule("MatMulInteger")
 def mat_mul_integer(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
     """QLinearMatMul may also give it 8-bit floats, whose product is float32."""
-    op = "onnx.IntegerMatMul" if _are_bytes(a, b) else "_MatMul"
-    left, right = _centred(a, a_zero, _by_row), _centred(b, b_zero)
-    return emit(op, left, right, transpose_a=False, transpose_b=False, batched=True, vectors=True)
+    left, zero = cast(a, FLOAT32) - _by_row(_zero_points(a, a_zero)), _zero_points(b, b_zero)
+    if _are_bytes(a, b):
+        return emit("onnx.IntegerMatMul", left, b, zero)
+    return mat_mul(left, cast(b, FLOAT32) - zero)
 
 
 @rule("com.microsoft::MatMulIntegerToFloat")
@@ -176,7 +177,8 @@ def _convolved(
 ) -> Value:
     """Return the sums for a channels-last image."""
     require(_are_bytes(image, w), f"it needs 8-bit integers, not {image.dtype} and {w.dtype}")
-    inputs = _centred(image, x_zero and scalar(x_zero)), _centred(windows.filters_of(w, sliding.rank), w_zero)
+    centred = cast(image, FLOAT32) - scalar(_zero_points(image, x_zero))
+    inputs = centred, windows.filters_of(w, sliding.rank), _zero_points(w, w_zero)
     return emit("onnx.IntegerConvolution", *inputs, sliding=sliding, groups=groups)
 
 
