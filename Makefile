@@ -3,6 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find mmrt include -name '*.pyx' -o -name '*.pxd' -o -name '*.pxi' -o -name '*.[ch]')
+VERSION := $(shell sed -n 's/^__version__ = "\(.*\)"/\1/p' mmrt/__init__.py)
+
+# Runs the tests with the marks $(1): a file at a time on every core, and then those that need the machine to themselves.
+# With ARGS, it runs them in one process.
+define run_tests
+	$(if $(ARGS),$(BIN)/python -m pytest -m '$(1)' $(ARGS),\
+	$(BIN)/python -m pytest -m '$(1) and not alone' -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
+	&& $(BIN)/python -m pytest -m '$(1) and alone')
+endef
 
 .PHONY: build demo test test-external test-installs fuzz lint bench bench-weights bench-corpus bench-applications bench-swaps bench-workers
 .PHONY: bench-published bench-scaling bench-fallbacks clean
@@ -14,10 +23,10 @@ demo: build
 	$(BIN)/python -m benchmarks.demo
 
 test: build
-	$(BIN)/python -m pytest $(ARGS)
+	$(call run_tests,not external)
 
 test-external: build $(VENV)/with-external
-	$(BIN)/python -m pytest -m external $(ARGS)
+	$(call run_tests,external)
 
 # Needs python3.10 to python3.14 on the PATH.
 test-installs: build $(VENV)/with-external
@@ -66,12 +75,13 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/built: pyproject.toml setup.py $(NATIVE) | $(BIN)/python
+$(VENV)/built: pyproject.toml setup.py mmrt/__init__.py $(NATIVE) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[test]'
 	@touch $@
 
+# Named so, the installed mmrt gives the extra's packages. By its folder, pip would build the extensions again.
 $(VENV)/with-%: pyproject.toml | $(VENV)/built
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet 'mmrt[$*]==$(VERSION)'
 	@touch $@
 
 # Without its dependencies, as it pins a protobuf older than TensorFlow's.

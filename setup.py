@@ -51,11 +51,13 @@ def extension(name):
     )
 
 
-setup(
-    cmdclass={"build_ext": BuildExtensions},
-    ext_modules=cythonize(
-        [extension(name) for name in MODULES],
-        build_dir="build",
-        compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False, "binding": False},
-    ),
-)
+if __name__ == "__main__":  # the processes that Cython starts may import this file
+    setup(
+        cmdclass={"build_ext": BuildExtensions},
+        ext_modules=cythonize(
+            [extension(name) for name in MODULES],
+            build_dir="build",
+            nthreads=os.cpu_count(),
+            compiler_directives={"language_level": 3, "cdivision": True, "auto_pickle": False, "binding": False},
+        ),
+    )

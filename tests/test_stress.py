@@ -10,6 +10,8 @@ import pytest
 from tests.stress import ACTS
 from tests.support import ROOT
 
+pytestmark = pytest.mark.alone  # races need threads that run at once
+
 
 @pytest.mark.parametrize("lease", ["1", "0"], ids=["leased", "watched"])
 def test_threads_that_run_assign_swap_close_and_fork_at_once_give_no_crash_hang_or_torn_value(tmp_path, lease):

@@ -10,6 +10,8 @@ import mmrt
 from benchmarks.builder import Builder
 from tests.support import assert_close, python
 
+pytestmark = pytest.mark.alone  # its signals are timed
+
 SAME = {"strides": [1, 1, 1, 1], "padding": "SAME"}
 
 

@@ -10,6 +10,8 @@ from mmrt import errors
 from mmrt.threads import default_threads
 from tests.support import assert_close, dense_model, python
 
+pytestmark = pytest.mark.alone  # races need threads that run at once
+
 ANSWER = dense_model()[1]
 LARGE = np.ones((2000, 64), np.float32)
 

@@ -12,6 +12,8 @@ from examples.service import models
 from tests.support import ROOT, assert_close
 from tests.support.manual import blocks, follow
 
+pytestmark = pytest.mark.alone  # its clusters take every core
+
 WIDTH = 2048
 
 

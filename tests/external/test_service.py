@@ -13,6 +13,8 @@ from benchmarks.loopback import Client, eventually, serving
 from examples.service import models
 from tests.support import assert_close, flip_bit, smaps
 
+pytestmark = pytest.mark.alone  # its servers take every core
+
 APP = "examples.service.app:app"
 FILES = {"graph": "graph.mmrt", "torch": "module.mmrt"}
 X = np.linspace(-1, 1, models.INPUTS).tolist()

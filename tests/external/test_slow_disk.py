@@ -3,10 +3,13 @@
 import subprocess
 
 import numpy as np
+import pytest
 
 import mmrt
 from mmrt.storage import copies
 from tests.support import python, require_lease
+
+pytestmark = pytest.mark.alone  # its copy has a deadline
 
 # A page a second, at which the file would take minutes.
 SLOW_DISK = """

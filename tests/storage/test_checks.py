@@ -330,7 +330,9 @@ def test_damage_that_either_thread_finds_is_raised(shared_work, monkeypatch, nam
     assert len(threads) == 2
 
 
-def test_ctrl_c_stops_every_thread_of_a_check_and_passes_nothing(shared_work, monkeypatch):
+def test_ctrl_c_stops_every_thread_of_a_check_and_passes_nothing(shared_work, monkeypatch, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     damage(shared_work, weights()["w5"])
     package, main = mmrt.open(shared_work), threading.current_thread()
     threads = in_step(monkeypatch, lambda: threading.current_thread() is main and signal.raise_signal(signal.SIGINT))
