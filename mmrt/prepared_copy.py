@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from mmrt.formats.opened import Opened
 
 _ONNX_START = b"\x08"  # the tag of its IR version, which few other files start with
-_PURPOSE = "prepared"
 _SOURCES = "sources"  # the section that has what identifies the model to a pickle, and each other file's version
 _SOURCES_FORM = {"identity": str, "siblings": {str: str}}
 _GROWTH = 2  # about how many times larger than its model a package is, with its layouts
@@ -51,6 +50,7 @@ def prepared(package: Package) -> Package:
     copy = _Copy(source.file, source.path)
     if (found := copy.find(source.siblings.__getitem__)) is None and (found := copy.make(source)) is None:
         return package
+    found.origin = package.origin
     return found
 
 
@@ -84,7 +84,9 @@ class _Copy:
 
     def find(self, sibling: Callable[[str], Allocation]) -> IndexedPackage | None:
         """`sibling` gives the bytes of a file that the model names."""
-        return self._if_current(copies.find_file(_PURPOSE, self._source, self._version, part=self._part), sibling)
+        return self._if_current(
+            copies.find_file(copies.PREPARED, self._source, self._version, part=self._part), sibling
+        )
 
     def make(self, model: ListedPackage) -> IndexedPackage | None:
         """Return None if no home has room, or if the model cannot be prepared whole.
@@ -94,7 +96,7 @@ class _Copy:
         nbytes, siblings = _GROWTH * sum(file.nbytes for file in model.files), model.siblings
         write = partial(_write, model, siblings)
         try:
-            copy = copies.shared_file(_PURPOSE, self._source, self._version, nbytes, write, part=self._part)
+            copy = copies.shared_file(copies.PREPARED, self._source, self._version, nbytes, write, part=self._part)
         except _UnpreparedError:
             return None
         return self._if_current(copy, siblings.__getitem__)

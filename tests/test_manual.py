@@ -36,7 +36,7 @@ def test_the_table_of_ops_is_the_registrys():
 def test_the_api_gives_each_public_signature_as_it_is(of_torch):
     table = (ROOT / "docs/api.md").read_text().split("## Signatures")[1].split("## ")[0]
     documented = dict(re.findall(r"`([\w.]+)(\(.*?\))`", table))
-    assert {name.split(".")[0] for name in documented} == {*mmrt.__all__, "torch"} - {"errors"}
+    assert {name.split(".")[0] for name in documented} == {*mmrt.__all__, "ort", "torch"} - {"errors"}
     for name in [name for name in documented if name.startswith("torch.") == of_torch]:
         with suppress(ValueError):  # a compiled callable has no signature to compare with
             found = inspect.signature(resolve_name(f"mmrt.{name}"))

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import sys
+from itertools import chain
 from typing import Any
 
 from mmrt import formats
@@ -32,7 +33,8 @@ def _examine(model: str) -> list[census.File]:
     if os.path.exists(path) and not os.path.isfile(path):
         raise InvalidArgumentError(f"{path} is a pipe, socket or device, not a regular file")
     main = census.examine(path)
-    others = dict.fromkeys(map(os.path.realpath, _named_by(path)))
+    stand_ins = [each.files for each in copies.entries() if (each.purpose, each.source) == (copies.PREPARED, main.path)]
+    others = dict.fromkeys(map(os.path.realpath, chain(_named_by(path), *stand_ins)))
     return [main, *(census.examine(other) for other in others if other != main.path)]
 
 

@@ -87,9 +87,9 @@ def convert(
 
 
 def write_runnable(package: Package, path: str, sections: Mapping[str, bytes]) -> None:
-    """Write a model that is open already as `convert` does when `strict`, and add `sections`."""
+    """Write a model that is open already as `convert` does when `strict`, and add `sections`. It is not synced."""
     spill = Spill(os.path.dirname(path), package.files)
-    with spill, Writer(path, package.metadata) as writer, package.guard:
+    with spill, Writer(path, package.metadata, fsync=False) as writer, package.guard:
         writer.file.after_block.append(spill.release)
         _write_graph(package, spill, writer, Report(path, DEFAULT_MIN_BYTES), None, layouts=True, strict=True)
         for name, content in sections.items():

@@ -37,11 +37,11 @@ def open(
 def open_expecting(
     source: Any,
     identity: str | None,
-    mode: Mode,
-    offset: int,
-    length: int | None,
-    huge_pages: bool,
-    stage: Any,
+    mode: Mode = "auto",
+    offset: int = 0,
+    length: int | None = None,
+    huge_pages: bool = True,
+    stage: Any = None,
     verify: bool = True,
     foreign: Callable[[Opened], Package] | None = None,
 ) -> Package:

@@ -16,6 +16,7 @@ FORM = {
     "overridable": [_PORT],
     "outputs": [_PORT],
     "about": {**dict.fromkeys(ABOUT, str), "version": int},
+    "metadata": {str: str},
     "has_foreign_ops": bool,
     "has_seeds": bool,
 }
@@ -48,8 +49,8 @@ class Port:
 class Interface:
     """The ports of a model by name, in the order of their declaration, from a dict in the form `FORM`.
 
-    `overridable` are the inputs that have a default, and `inputs` the others. `about` is what its author says of it.
-    It `has_foreign_ops` if any op is not built in, and `has_seeds` if it draws a fixed series of random numbers.
+    `overridable` are the inputs that have a default, and `inputs` the others. `about` and `metadata` are what its
+    author says of it. It `has_foreign_ops` if any op is not built in, and `has_seeds` if any random op is seeded.
     """
 
     def __init__(self, described: dict[str, Any]) -> None:
@@ -59,6 +60,7 @@ class Interface:
         )
         self.output_names: list[str] = [port["name"] for port in described["outputs"]]  # one may come twice
         self.about: dict[str, Any] = described["about"]
+        self.metadata: dict[str, str] = described["metadata"]
         self.has_foreign_ops: bool = described["has_foreign_ops"]
         self.has_seeds: bool = described["has_seeds"]
 

@@ -124,7 +124,8 @@ class InferenceSession:
         return NodeArg(name=port.name, type=type_name(port.dtype, port.containers), shape=shape)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return ModelMetadata(**self._runner.interface.about, custom_metadata_map=self._runner.package.metadata)
+        interface = self._runner.interface
+        return ModelMetadata(**interface.about, custom_metadata_map=dict(interface.metadata))
 
     def get_session_options(self) -> SessionOptions:
         return self._sess_options

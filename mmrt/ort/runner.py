@@ -13,7 +13,7 @@ from mmrt import formats, prepared_copy
 from mmrt.errors import InvalidArgumentError, UnimplementedError
 from mmrt.graph.interface import Port
 from mmrt.runtime.session import Session
-from mmrt.storage.package import IndexedPackage, Package
+from mmrt.storage.package import Package
 
 _MOST_CALLS = 64  # that a Runner keeps, one for each order of outputs and inputs
 _runners: WeakValueDictionary[Hashable, Runner] = WeakValueDictionary()
@@ -23,9 +23,8 @@ def runner_of(model: Any, threads: int | None) -> Runner:
     """`model` is anything that `mmrt.open` takes, or a Package. One that may keep state between runs is not shared."""
     if isinstance(model, Package):
         package = prepared_copy.prepared(model)
-        package.origin = model.origin
     else:
-        package = formats.open_expecting(model, None, "auto", 0, None, True, None, True, prepared_copy.read)
+        package = formats.open_expecting(model, None, foreign=prepared_copy.read)
     key = package.path, threads, os.environ.get("MMRT_ISA"), *map(prepared_copy.version_of, package.files)
     if (runner := _runners.get(key)) is not None:
         return runner
@@ -42,7 +41,6 @@ class Runner:
         if session.interface is None:
             raise InvalidArgumentError(f"{package.path} is not an ONNX model. Run it with mmrt.Session.")
         self.interface = session.interface
-        self.package = package.duplicate() if isinstance(package, IndexedPackage) else package
         self.calls: dict[Hashable, Callable[..., list[Any]]] = {}
         if self.interface.has_foreign_ops and (missing := session.missing_ops()):
             from mmrt.ops.registry import describe_missing

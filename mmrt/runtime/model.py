@@ -218,6 +218,8 @@ def _feed(name: str, declared: tuple[dtypes.DType | None, tuple[int, ...] | None
         from mmrt.graph.node import Shape
 
         array = coerce(value, dtype, f"the feed {name!r}")
+        if named_sizes == () and array.size == 1:  # ONNX Runtime's callers often give [x] for a scalar
+            return array.reshape(())
         if sizes is not None and not (shape := Shape(sizes)).admits(array.shape):
             from mmrt.graph.interface import shape_text
 

@@ -27,6 +27,7 @@ from mmrt.errors import InvalidArgumentError
 from mmrt.text import printable, size_of
 
 STAGED = "staged"  # the purpose of a download, which serves on when its source is out of reach
+PREPARED = "prepared"  # the purpose of a converted model, which workers map in place of its source
 KEPT_UNUSED = 30 * 24 * 3600  # seconds
 
 _SHARE_OF_DISK = 0.1  # that a home's copies may take, unless MMRT_STAGE_BYTES says

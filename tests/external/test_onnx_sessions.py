@@ -82,6 +82,14 @@ def test_a_wrong_feed_is_named_as_the_model_names_it(path, feeds, kind, message)
         mmrt.Session(path).run(None, feeds)
 
 
+def test_a_scalar_input_takes_one_element_of_any_rank(tmp_path, ready):
+    g = Graph()
+    session = mmrt.Session(ready(g.save(g.Mul(g.input(1, name="rate"), [1, 2]), tmp_path / "model.onnx")))
+    assert session.run(None, {"rate": np.array([3])})[0].tolist() == [3, 6]
+    with pytest.raises(errors.InvalidArgumentError, match=r"'rate' has shape \[2\], but needs \[\]"):
+        session.run(None, {"rate": np.array([3, 4])})
+
+
 def test_an_input_that_the_fetches_do_not_need_may_be_left_out(path):
     assert mmrt.Session(path).run("total", {"mask": FEEDS["mask"]}) == 5
 

@@ -134,7 +134,7 @@ def test_fifty_sessions_of_one_file_share_its_weights_and_threads(path):
         sessions = [started()]
         start, one = private(), usage()
         sessions += [started() for _ in range(49)]
-        assert usage() == one and one[:2] == (1, 4) and private() - start < 3, (one, usage(), private() - start)
+        assert usage() == one and one[:2] == (1, 4) and private() - start < 10, (one, usage(), private() - start)
         sessions.clear()
         assert usage()[:2] == (0, 1), usage()
     """

@@ -14,11 +14,12 @@ from pathlib import Path
 import mmrt
 from benchmarks.mobilenet import mobilenet_v2
 from tests.support import ROOT
+from tests.support.onnx_models import embedder
 from tests.support.saved_models import write_saved_model
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 
-_EXTERNAL = r"import (keras|torch|mmrt\.torch)|pip install (fastapi|ray)|pytest -m external"
+_EXTERNAL = r"import (keras|torch|mmrt\.torch|mmrt\.ort)|pip install (fastapi|ray)|pytest -m external"
 _SHELL = f"""set -euo pipefail
 mmrt() {{ python -m mmrt "$@"; }}
 make() {{ command make --dry-run --directory '{ROOT}' "$@"; }}
@@ -55,7 +56,9 @@ def _furnish(folder, page):
     for name in ["examples", *clone]:
         shutil.copytree(ROOT / name, folder / name)
     shutil.copy(ROOT / "pyproject.toml", folder)
-    if "run in order, beside" in text:
+    if "beside a `model.onnx`" in text:
+        embedder(folder / "model.onnx")
+    elif "run in order, beside" in text:
         mmrt.convert((g := mobilenet_v2()).save(folder / "frozen.pb"), folder / "model.mmrt")
         signature = {"inputs": {"image": "image:0"}, "outputs": {"logits": "logits:0"}}
         write_saved_model(folder / "saved_model", g.graph, {}, {"serving_default": signature})

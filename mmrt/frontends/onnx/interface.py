@@ -33,6 +33,7 @@ def interface_of(message: Message, values: Mapping[str, Value], nodes: Collectio
             "overridable": [_port(each, values) for each in graph.input if each.name in overridable],
             "outputs": [_port(each, values) for each in graph.output],
             "about": {**dict(zip(ABOUT, map(text, texts), strict=True)), "version": version},
+            "metadata": {text(pair.key): text(pair.value) for pair in message.metadata_props},
             "has_foreign_ops": any("::" in node.op for node in nodes),
             "has_seeds": any(node.attrs.get("seed") is not None for node in nodes),
         }
