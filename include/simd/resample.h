@@ -23,8 +23,23 @@ INLINE void resample_pixels(const ResampleRow *given, const int count, const int
     }
 }
 
+/* Pixels of one channel would each take a whole vector. */
+INLINE void resample_plane(const ResampleRow r, const int count) {
+    const ptrdiff_t each = count ? count : r.count;
+    const Tap *tap = r.taps;
+    for (ptrdiff_t pixel = 0; pixel < r.out_width; pixel++) {
+        float sum = -0.0f;
+        for (ptrdiff_t t = 0; t < each; t++, tap++)
+            if (tap->weight != 0) sum += r.x[tap->at] * tap->weight;
+        r.out[pixel * r.out_pixel] = sum;
+    }
+}
+
 INLINE void resample_any(const ResampleRow *r, const int count) {
-    r->out_width == 1 ? resample_pixels(r, count, 1) : resample_pixels(r, count, RESAMPLED_PIXELS);
+    const Epilogue *e = r->epilogue;
+    if (r->out_width == 1) return resample_pixels(r, count, 1);
+    if (r->x_pixel == 1 && !(e->bias || e->scale || e->residual || e->clamps)) return resample_plane(*r, count);
+    resample_pixels(r, count, RESAMPLED_PIXELS);
 }
 
 static void resample(const ResampleRow *r) {

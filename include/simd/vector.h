@@ -55,17 +55,29 @@ INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) 
 INLINE vec load_first(const float *p, ptrdiff_t n) { return _mm512_maskz_loadu_ps(0xFFFF >> (16 - n), p); }
 INLINE void store_first(float *p, vec x, ptrdiff_t n) { _mm512_mask_storeu_ps(p, 0xFFFF >> (16 - n), x); }
 #else
+#ifdef X86
+INLINE vec load_few(const float *p, ptrdiff_t n) { return _mm256_maskload_ps(p, (__m256i)((ivec){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)n)); }
+#else
 static __attribute__((noinline)) vec load_few(const float *p, ptrdiff_t n) {
     vec x = {0};
     UNROLL for (int i = 0; i < LANES - 1; i++) if (i < n) x[i] = p[i];
     return x;
 }
+#endif
 static __attribute__((noinline)) void store_few(float *p, vec x, ptrdiff_t n) {
     UNROLL for (int i = 0; i < LANES - 1; i++) if (i < n) p[i] = x[i];
 }
 INLINE vec load_first(const float *p, ptrdiff_t n) { return __builtin_expect(n == LANES, 1) ? load(p) : load_few(p, n); }
 INLINE void store_first(float *p, vec x, ptrdiff_t n) { __builtin_expect(n == LANES, 1) ? store(p, x) : store_few(p, x, n); }
 #endif
+
+/* Keeps the compiler from loading a value again for each of its uses. */
+INLINE vec in_register(vec x) {
+#ifdef X86
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
 
 /* A NaN in `x` passes through these bounds. */
 #ifdef X86

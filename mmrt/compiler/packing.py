@@ -10,7 +10,14 @@ import numpy as np
 
 from mmrt.compiler import winograd
 from mmrt.compiler._codegen import GATE_PANELS, PANEL, gate_panels, panels_key, winograd_keys
-from mmrt.compiler.lowering.conv import FILLER, LEAST_WIDTH_FOR_PATCH, pixel_packed_key, pixel_packed_shape
+from mmrt.compiler.lowering.conv import (
+    FILLER,
+    LEAST_WIDTH_FOR_PATCH,
+    groups_merged,
+    merged_key,
+    pixel_packed_key,
+    pixel_packed_shape,
+)
 from mmrt.compiler.lowering.conv_transpose import by_phase, phases_key, phases_shape
 from mmrt.dtypes import Array
 from mmrt.graph.model import Graph
@@ -67,9 +74,10 @@ def _filter_layouts(node: Node, weights: Array, result: TensorType, sensitive: b
     strides = sliding.strides
     if node.attrs.get("depthwise") or weights.ndim != sliding.rank + 2:
         return
-    if (groups := node.attrs.get("groups") or 1) > 1:  # a GEMM reads panels only where none straddles two groups
-        if node.op == "_Convolution" and weights.shape[-2] > 1 and weights.shape[-1] // groups % PANEL == 0:
-            yield from _panels(weights.reshape(-1, weights.shape[-1]), False)
+    if (groups := node.attrs.get("groups") or 1) > 1:
+        is_depthwise = weights.shape[-2] == 1 and sliding.rank <= 2
+        if node.op == "_Convolution" and not is_depthwise and weights.shape[-1] % groups == 0:
+            yield from _grouped_layouts(weights, groups)
     elif node.op == "_TransposedConvolution":
         if math.prod(phases_shape(weights.shape, strides)) <= _MOST_GROWTH * weights.size:
             yield phases_key(strides), lambda: _pack_filters(by_phase(weights + 0, strides))
@@ -82,6 +90,21 @@ def _filter_layouts(node: Node, weights: Array, result: TensorType, sensitive: b
         yield from _panels(weights.reshape(-1, weights.shape[-1]), False)
         if _pixel_packed_pays(weights, strides[-1]):
             yield pixel_packed_key(strides[-1]), lambda: _pack_filters(_pixel_packed(weights, strides[-1]))
+
+
+def _grouped_layouts(weights: Array, groups: int) -> Layouts:
+    """A GEMM reads panels only where none straddles two groups. So narrow groups are merged, with filler between."""
+    if (merged := groups_merged(groups, weights.shape[-1])) > 1:
+        yield merged_key(merged), lambda: _pack_filters(_block_diagonal(weights + 0, groups, merged))
+    elif weights.shape[-1] // groups % PANEL == 0:
+        yield from _panels(weights.reshape(-1, weights.shape[-1]), False)
+
+
+def _block_diagonal(weights: Array, groups: int, merged: int) -> Array:
+    *taps, depth, count = weights.shape
+    place = np.arange(count) // (count // groups) % merged  # of each channel's group, among those that it merges with
+    blocks = np.where(place == np.arange(merged)[:, None, None], weights[..., None, :, :], np.float32(FILLER))
+    return blocks.reshape(*taps, merged * depth, count)
 
 
 def _winograd_patches(sliding: Sliding, weights: Array, result: TensorType) -> list[int]:

@@ -25,6 +25,16 @@ def pixel_packed_shape(filters: Sizes, stride: int) -> Sizes:
     return (*taps, width + (pixels - 1) * stride, depth, pixels * count)
 
 
+def groups_merged(groups: int, count: int) -> int:
+    """Return how many groups it takes to fill a panel with their channels, or 1 if no number of them does."""
+    merged = groups if count <= PANEL else PANEL // (count // groups)
+    return merged if count <= PANEL or (merged * count == PANEL * groups and groups % merged == 0) else 1
+
+
+def merged_key(merged: int) -> str:
+    return f"groups merged {merged}"
+
+
 def _zero_border(x: Value, pads: Pads) -> tuple[Value, Pads]:
     """Take a spatial border of zeros off `x`, and add it to `pads`."""
     if x.source is not None and x.fill == 0 and not any((*x.widths[0], *x.widths[-1])):
@@ -77,6 +87,9 @@ def convolution(sliding: Sliding, x: Value, w: Value, depthwise: bool, has_fille
     out = None
     if is_depthwise:
         out = _window("depthwise", x, w, taps, sliding._replace(pads=pads), outputs)
+    elif depth < channels and (merged := groups_merged(channels // depth, count)) > 1:
+        wide = stored_filters(w, merged_key(merged), (*taps, depth * merged, count))
+        out = wide and _direct(x, wide, strides, dilations, pads, outputs, True)
     elif depth == channels and max(dilations) == 1:
         if count < PANEL:
             out = _pixel_packed(x, w, strides, pads, outputs)

@@ -28,7 +28,9 @@ def sliding(d, window, dilates=True):
 def channels(d):
     """Return the groups, and each one's input and output channels."""
     return d.pick(
-        (1, d.pick(1, 3, 16, 19), d.pick(1, 5, 16, 34)), (d.pick(3, 20), 1, d.pick(1, 1, 2)), ints(d, 3, 2, 5)
+        (1, d.pick(1, 3, 16, 19), d.pick(1, 5, 16, 34)),
+        (d.pick(3, 20), 1, d.pick(1, 1, 2)),
+        (d.pick(2, 3, 8), d.between(2, 5), d.pick(1, 4, 5, 16)),
     )
 
 

@@ -70,9 +70,10 @@ def batch_norm(
 @rule("InstanceNormalization")
 def instance_norm(given: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
     x, axes = widened(given), axes_from(given, 2)
-    centred = x - reduced("Mean", x, axes)
-    factor = inverse_root_mean_square(centred, axes, epsilon) * _per_channel(scale, x)
-    return cast(centred * factor + _per_channel(bias, x), given.dtype)
+    mean = reduced("Mean", x, axes)
+    variance = reduced("Mean", emit("SquaredDifference", x, mean), axes)  # so that no centred image is ever stored
+    factor = emit("Rsqrt", variance + epsilon) * _per_channel(scale, x)
+    return cast(factor * (x - mean) + _per_channel(bias, x), given.dtype)
 
 
 @rule("GroupNormalization")
