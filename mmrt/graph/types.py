@@ -5,8 +5,8 @@ from __future__ import annotations
 from mmrt.dtypes import DType
 from mmrt.graph.node import Shape
 
-# None is an unknown dtype or rank, and -1 an unknown size. A graph may declare what is not so, so a type only chooses
-# how a node is run: a run checks what it is given.
+# None is an unknown dtype or rank, and -1 an unknown size. Shapes follow from constants and from what feeds declare,
+# which a run checks. A graph may declare a wrong dtype, so a run checks what each step is given.
 TensorType = tuple[DType | None, Shape | None]
 
 UNKNOWN: TensorType = None, None

@@ -6,7 +6,7 @@ A rule changes no value, and drops a check only if the shapes prove that it pass
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ _RESHAPES = ("Reshape", "Squeeze", "ExpandDims", "onnx.Reshape", "onnx.Flatten",
 _LEAST_FACTOR = 2**-8  # that is merged with another, which then costs tiny values few of their bits
 _FEW_COLUMNS = 8  # of a product, below which they fill under half of the widest vector
 _MOST_SCATTERED = 1 << 18  # floats up to which a copy of a tensor costs less than a call of NumPy and its indices
+_MOST_SLICES = 16  # that take the place of one gather
 _MOST_VIEWS = 4  # that a factor is moved back through
 
 _RULES: dict[str, Rule] = {}
@@ -151,24 +152,39 @@ def _slice(builder: GraphBuilder, node: Node) -> Simpler:
 
 @_rule("GatherV2 onnx.Gather")
 def _gather(builder: GraphBuilder, node: Node) -> Simpler:
-    """Floats at constant indices that are evenly spaced are a slice, which is only a view."""
-    x, indices = node.inputs[0], builder.constants[node.inputs[1]]
-    if builder.dtypes.of(x) is not dtypes.FLOAT32 or indices.ndim > 1 or node.attrs.get("batch_dims"):
+    """Floats at constant indices that are evenly spaced are a slice, which is a view. Unfolding stacks a few such."""
+    x, indices = node.inputs[0], builder.constants[node.inputs[1]].astype(np.int64, casting="safe", copy=False)
+    if builder.dtypes.of(x) is not dtypes.FLOAT32 or indices.ndim > 2 or node.attrs.get("batch_dims"):
         return None
     sizes = _sizes(builder, x)
     axis = axis_of(node.attrs["axis"] if node.op == "onnx.Gather" else builder.constants[node.inputs[2]], len(sizes))
-    flat = indices.reshape(-1).astype(np.int64, casting="safe")
-    first, last, step = int(flat[0]), int(flat[-1]), int(flat[1] - flat[0]) if flat.size > 1 else 1
-    if indices.ndim:  # a slice would take indices past the end without a word
-        is_slice = first >= 0 and last < sizes[axis] and step > 0 and (np.diff(flat) == step).all()
-    else:
-        is_slice = (first >= 0 or node.op == "onnx.Gather") and not (first >= sizes[axis] or first < -sizes[axis])
-    if not is_slice:
+    size, whole = sizes[axis], (1 << axis) - 1
+
+    def bounds(start: int, stop: int, step: int) -> Iterable[Ref]:
+        return map(builder.integers, ([0] * axis + [start], [0] * axis + [stop], [1] * axis + [step]))
+
+    if not indices.ndim:
+        index = int(indices)
+        if (index < 0 and node.op != "onnx.Gather") or index >= size or index < -size:
+            return None
+        masks = {"begin_mask": whole, "end_mask": whole, "shrink_axis_mask": 1 << axis}
+        return _instead(node, "StridedSlice", x, *bounds(index, index + 1, 1), **masks)
+    rows = np.atleast_2d(indices)
+    if not 0 < len(rows) <= _MOST_SLICES:
         return None
-    bounds = ([0] * axis + [first], [0] * axis + [last + 1], [1] * axis + [step])
-    whole = (1 << axis) - 1
-    masks = {"begin_mask": whole, "end_mask": whole, "shrink_axis_mask": (not indices.ndim) << axis}
-    return _instead(node, "StridedSlice", x, *map(builder.integers, bounds), **masks)
+    runs = [range(row[0], row[-1] + 1, max(row[1] - row[0], 1) if len(row) > 1 else 1) for row in rows]
+    fit = all(run.start >= 0 and run.stop <= size and len(run) == rows.shape[1] for run in runs)
+    if not (fit and np.array_equal(rows, runs)):  # a slice would take indices past the end without a word
+        return None
+    slices, masks = (
+        [(x, *bounds(run.start, run.stop, run.step)) for run in runs],
+        {"begin_mask": whole, "end_mask": whole},
+    )
+    if indices.ndim == 1:
+        return _instead(node, "StridedSlice", *slices[0], **masks)
+    return _instead(
+        node, "Pack", *(_added(builder, node, "StridedSlice", *each, **masks) for each in slices), axis=axis
+    )
 
 
 @_rule("onnx.ScatterND")

@@ -32,7 +32,7 @@ from mmrt.passes.sizes import LARGEST, OPEN, Numbers, Symbol, is_known
 Attrs = Mapping[str, Any]
 Rule = Callable[..., Numbers]
 
-FOLLOWED_DTYPES = ("bool", "int32", "int64")
+FOLLOWED_DTYPES = frozenset(map(np.dtype, ("bool", "int32", "int64")))
 
 _MOST_ELEMENTS = 2 * MAX_RANK  # of a tensor that is followed: enough for the paddings of every axis
 # Other rules speak only of the first output.
@@ -76,6 +76,7 @@ class Shapes:
     def __init__(self, nodes: Mapping[str, Node], constants: Mapping[Ref, Array]) -> None:
         self._nodes, self._constants = nodes, constants
         self._results: dict[str, Operand] = {}
+        self.origins: dict[Symbol, tuple[str, int]] = {}  # the node and axis from which others have each size
         self._parts: dict[Ref, Operand] = {}
         for node in nodes.values():
             self.add(node)
@@ -85,7 +86,7 @@ class Shapes:
         self._results.pop(node.name, None)
         with suppress(*_FAILURES):
             inputs = [*map(self._operand, live_sides(node, self._nodes) if node.op == "Merge" else node.inputs)]
-            shape = _named(_bounded(_shape_rule(node.op)(node.attrs, *inputs), 0, MAX_RANK))
+            shape = self._named(node.name, _bounded(_shape_rule(node.op)(node.attrs, *inputs), 0, MAX_RANK))
             self._results[node.name] = Operand(shape)
             if node.op == "_Recurrence":  # its last states
                 _, batch, directions, units = shape
@@ -97,7 +98,7 @@ class Shapes:
 
     def declare(self, name: str, shape: Shape | None) -> None:
         """Let a node's first output have this shape, whatever its rule says."""
-        self._results[name] = Operand(None if shape is None else _named(_bounded(shape, 0, MAX_RANK)))
+        self._results[name] = Operand(None if shape is None else self._named(name, _bounded(shape, 0, MAX_RANK)))
 
     def of(self, ref: Ref) -> tuple[int, ...] | None:
         """Return a tensor's sizes, with -1 for each that is unknown, or None if its rank is."""
@@ -112,25 +113,36 @@ class Shapes:
         """Return the elements of a short tensor of integers or bools, if anything is known of them."""
         return self._operand(ref).followed
 
+    def _named(self, name: str, sizes: Numbers) -> Numbers:
+        """Give a new Symbol to each size of a node's first output that has none."""
+        named = list(sizes)
+        for axis, size in enumerate(sizes):
+            if size is OPEN:
+                named[axis] = Symbol()
+                self.origins[named[axis]] = name, axis
+        return named
+
     def _operand(self, ref: Ref) -> Operand:
         if (array := self._constants.get(ref)) is not None:
-            is_followed = array.dtype.name in FOLLOWED_DTYPES and array.size <= _MOST_ELEMENTS
+            is_followed = array.size <= _MOST_ELEMENTS and array.dtype in FOLLOWED_DTYPES
             return Operand(array.shape, [*map(int, array.reshape(-1).tolist())] if is_followed else None, array)
         if ref in self._parts:
             return self._parts[ref]
         name, port = ref
         has_rule = name in self._results and (port == 0 or self._nodes[name].op in _OUTPUTS_ALIKE)
-        if has_rule and self._nodes[name].op == "SplitV":
+        if has_rule and self._nodes[name].op in ("SplitV", "onnx.Split"):
             return self._part(ref)
         return self._results[name] if has_rule else Operand()
 
     def _part(self, ref: Ref) -> Operand:
-        """Return what is known of one result of a SplitV, whose sizes differ along one axis."""
-        shape, (_, sizes, axis) = self._results[ref[0]].shape, self._nodes[ref[0]].inputs
-        given = self._constants.get(sizes)
-        size = given.item(ref[1]) if given is not None and 0 <= ref[1] < given.size else OPEN
-        shape[self._operand(axis).axis_in(len(shape))] = size if is_known(size) and size >= 0 else Symbol()
-        self._parts[ref] = Operand(shape)
+        """Return what is known of one result of a split into parts that may differ in size."""
+        if ref not in self._parts:
+            node, shape, size = self._nodes[ref[0]], self._results[ref[0]].shape, OPEN
+            axis = self._operand(node.inputs[2]).axis_in(len(shape)) if node.op == "SplitV" else node.attrs["axis"]
+            if node.op == "SplitV" and (given := self._constants.get(node.inputs[1])) is not None:
+                size = given.item(ref[1]) if 0 <= ref[1] < given.size else OPEN
+            shape[axis] = size if is_known(size) and size >= 0 else Symbol()
+            self._parts[ref] = Operand(shape)
         return self._parts[ref]
 
 
@@ -143,10 +155,6 @@ def _bounded(numbers: Numbers, least: int, most: int) -> Numbers:
     if len(numbers) > most:
         raise ValueError("there are too many")
     return [n if type(n) is Symbol or (is_known(n) and least <= n < LARGEST) else OPEN for n in numbers]
-
-
-def _named(sizes: Numbers) -> Numbers:
-    return [Symbol() if size is OPEN else size for size in sizes]
 
 
 def is_elementwise(op: str) -> bool:
@@ -171,9 +179,15 @@ def _broadcast_shapes(*shapes: Numbers) -> Numbers:
     """A known size other than 1 is the result's. Failing that, an unknown one may be anything."""
     result = []
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
-        others = {size for size in sizes if size != 1}
-        known = [size for size in sizes if is_known(size) and size != 1]
-        result.append(known[0] if known else math.prod(others) if len(others) <= 1 else OPEN)
+        found: Any = 1
+        for size in sizes:
+            if found is size or (is_known(size) and size == 1):
+                continue
+            if is_known(size) or (is_known(found) and found == 1):
+                found = size
+            elif not is_known(found) and found != size:
+                found = OPEN
+        result.append(found)
     return result[::-1]
 
 

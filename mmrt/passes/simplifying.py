@@ -17,9 +17,9 @@ from mmrt.graph.node import WRITTEN_AS, Node, Ref
 from mmrt.ops import registry
 from mmrt.passes.builder import NO_DEPS, Deps, GraphBuilder
 from mmrt.passes.folding import Folding
-from mmrt.passes.identities import simpler
+from mmrt.passes.identities import Simpler, simpler
 from mmrt.passes.shapes import FOLLOWED_DTYPES
-from mmrt.passes.sizes import Symbol, is_known
+from mmrt.passes.sizes import is_known
 
 _SHARED_BYTES = 256  # up to which constants with the same value become one
 
@@ -51,9 +51,9 @@ class Simplifier:
             return False
         if self._fold(node, deps):
             return True
-        found = None
+        found: Simpler = self._size_at_origin(node, deps)
         with suppress(Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-            found = simpler(builder, node)  # a node with a mistake is left to report it
+            found = found or simpler(builder, node)  # a node with a mistake is left to report it
         if isinstance(found, tuple):
             return self._replace(node, [found], deps)
         if found is not None:
@@ -68,7 +68,7 @@ class Simplifier:
         if elements is None or not all(map(is_known, elements)):
             return False
         dtype = builder.dtypes.of(ref)
-        if dtype is None or dtype.name not in FOLLOWED_DTYPES:
+        if dtype is None or dtype.numpy not in FOLLOWED_DTYPES:
             return False
         value = np.array(elements, np.int64).astype(dtype.numpy).reshape(builder.shapes.sizes(ref))
         value.flags.writeable = False
@@ -76,33 +76,42 @@ class Simplifier:
         self.folding.take(node, [value], deps)
         return True
 
+    def _size_at_origin(self, node: Node, deps: Deps) -> Node | None:
+        """Read one size from the first tensor that has it, so that all nodes which read that size are alike.
+
+        Every other tensor with that size is made from that one, so a run needs nothing that it did not.
+        """
+        builder, ref = self.builder, (node.name, 0)
+        elements = builder.shapes.elements(ref)
+        if node.op == "Shape" or elements is None or len(elements) != 1 or elements[0] not in builder.shapes.origins:
+            return None
+        (name, axis), dtype = builder.shapes.origins[elements[0]], builder.dtypes.of(ref)
+        if dtype is None or dtype.numpy.kind != "i" or name not in builder.nodes or not builder.deps[name] <= deps:
+            return None
+        if (shape := f"{name}#shape_{dtype.name}") not in builder.nodes:
+            builder.add(shape, "Shape", [(name, 0)], {"out_type": dtype}, builder.deps[name])
+        index = builder.integers([axis] if builder.shapes.sizes(ref) else axis)
+        return Node(node.name, "onnx.Gather", ((shape, 0), index), {"axis": 0})
+
     def _reuse(self, node: Node, deps: Deps) -> bool:
         """Read an earlier node in place of this one, if it gives the same and runs whenever this one would."""
         count = registry.output_count(node)
-        if not (count and node.inputs and (key := self._key(node))):
+        if not (count and node.inputs and (key := _key(node))):
             return False
         first = self.computed.get((key, NO_DEPS)) or self.computed.setdefault((key, deps), node.name)
         return first != node.name and self._replace(node, [(first, port) for port in range(count)], deps)
-
-    def _key(self, node: Node) -> Hashable:
-        """Return what two nodes share only if their results are equal, or None."""
-        shapes, ref = self.builder.shapes, (node.name, 0)
-        elements, dtype = shapes.elements(ref), self.builder.dtypes.of(ref)
-        if (
-            elements
-            and dtype
-            and dtype.name in FOLLOWED_DTYPES
-            and all(is_known(n) or type(n) is Symbol for n in elements)
-        ):
-            return dtype, shapes.of(ref), tuple(elements)
-        key = node.op, node.inputs, tuple(item for item in node.attrs.items() if item[0] != WRITTEN_AS)
-        try:
-            hash(key)
-        except TypeError:  # an attribute is an array
-            return None
-        return key
 
     def _replace(self, node: Node, refs: list[Ref], deps: Deps) -> bool:
         del self.builder.nodes[node.name]
         self.builder.forward(node.name, refs, deps)
         return True
+
+
+def _key(node: Node) -> Hashable:
+    """Return what two nodes share only if they do the same to the same tensors, or None."""
+    key = node.op, node.inputs, tuple([item for item in node.attrs.items() if item[0] != WRITTEN_AS])
+    try:
+        hash(key)
+    except TypeError:  # an attribute is an array
+        return None
+    return key

@@ -37,7 +37,7 @@ class Symbol(float):
         return _terms(self) == _terms(other)
 
     def __ne__(self, other: object) -> bool:
-        return not self == other
+        return _terms(self) != _terms(other)
 
     def __hash__(self) -> int:
         return hash(_terms(self))

@@ -52,7 +52,8 @@ def any_step(d, x, pool):
         return d.Conv(x, filters, pads=[1] * 2 * (rank - 2))
     axis, alike = d.axis(rank), d.pick(*(name for name in pool if pool[name] == shape))
     size = shape[axis]
-    picked = d.pick(np.int64(d.between(-size, size - 1)), ints(*range(0, size, 2)), ints([-1, 0]))
+    windows = np.arange(min(size, 2))[:, None] + np.arange(max(size - 1, 1))
+    picked = d.pick(np.int64(d.between(-size, size - 1)), ints(*range(0, size, 2)), ints([-1, 0]), windows)
     growing = [
         lambda: d.Unsqueeze(x, d.pick(ints(axis), ints(-1, d.between(0, rank)))),
         lambda: d.Concat(x, alike, axis=axis),
@@ -91,6 +92,13 @@ def test_a_random_chain_of_ops_gives_onnx_runtimes_answers(tmp_path):
         path = d.save(list({x: None, d.pick(*pool): None}), tmp_path / "model.onnx")
         for got, want in zip(our_answers(path, d.feeds), their_session(path).run(None, d.feeds), strict=True):
             assert_close(got, want, 1e-4, f"seed {seed}")
+
+
+def test_the_parts_of_an_uneven_split_have_sizes_of_their_own(tmp_path):
+    g = Graph(18)
+    parts = g.Split(g.input(np.zeros((5, 2), "f"), "open"), num_outputs=2, outputs=2)
+    path = g.save([g.Gather(g.Shape(part), np.int64(0)) for part in parts], tmp_path / "model.onnx")
+    assert our_answers(path, g.feeds) == [3, 2]
 
 
 @pytest.mark.parametrize(

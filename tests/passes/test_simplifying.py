@@ -130,6 +130,14 @@ def test_equal_work_is_done_once_but_random_numbers_are_not_shared(tmp_path):
     assert session.run("y", {"x": np.ones(8, "f")}).any()
 
 
+def test_a_size_is_never_read_from_a_tensor_that_a_fetch_does_not_need(start):
+    g = Builder()
+    x = g.input("x", [-1, 4])
+    size(g, g.AddV2(x, g.input("other", [4])), 0)
+    g.Fill(g.Pack(size(g, g.Tanh(x), 0)), 1.0, name="y")
+    assert start(g).run("y", {"x": np.ones((3, 4), "f")}).tolist() == [1, 1, 1]
+
+
 @pytest.mark.parametrize("taken", [False, True])
 def test_work_on_one_branch_is_not_taken_for_the_other(start, taken):
     g = Builder()
