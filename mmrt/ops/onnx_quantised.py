@@ -18,8 +18,7 @@ _EXACT_DEPTH = EXACT_IN_FLOAT32 // LARGEST_FACTOR**2  # products that float32 ca
 
 
 def _spread(terms: Array, shape: tuple[int, ...], axis: int, block_size: int) -> Array:
-    """Return scales or zero points, which are one for all, one for each index of `axis` or one for each block of it,
-    in a shape that broadcasts to `shape`."""
+    """Make scales or zero points broadcast to `shape`. There is one in all, or one per index or block of `axis`."""
     if terms.size == 1:
         return terms.reshape(())
     at = axis_of(axis, len(shape))

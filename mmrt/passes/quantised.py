@@ -78,8 +78,8 @@ class _Steps:
         right = self.add("Sub", right, zero)
         if self.largest_sum(right) > EXACT_IN_FLOAT32:
             return []
-        op, attrs = ("_MatMul", _AS_NUMPY) if node.op == "onnx.IntegerMatMul" else ("_Convolution", {})
-        attrs = self.widening.lasting({**attrs, **node.attrs})
+        op, fixed = ("_MatMul", _AS_NUMPY) if node.op == "onnx.IntegerMatMul" else ("_Convolution", {})
+        attrs = self.widening.lasting({**fixed, **node.attrs})
         return self.held(self.widening.add(f"{node.name}#float32", op, [left, right], attrs, self.deps))
 
     def largest_sum(self, right: Ref) -> float:

@@ -222,12 +222,14 @@ def _(d, op):
 
 @case("com.microsoft::MatMulNBits", since=13)
 def _(d, op):
-    k, n, size, bits, dtype = d.between(1, 70), d.between(1, 20), d.pick(16, 32), d.pick(2, 4, 4, 8), d.pick("f4", "f2")
+    """ONNX Runtime ignores packed zero points when the blocks are reordered, so those two never meet here."""
+    k, n, size = d.pick(64, d.between(1, 70)), d.between(1, 20), d.pick(16, 32)
+    bits, dtype = d.pick(2, 4, 4, 8), d.pick("f4", "f2")
     blocks = -(-k // size)
     b, factors = integers(d, (n, blocks, size * bits // 8), "u1"), scales(d, n, blocks).astype(dtype)
     zeros = [None, integers(d, (n, -(-blocks * bits // 8)), "u1"), *[d.array(n, blocks, dtype=dtype)] * (bits == 4)]
     order = d.rng.permutation(np.arange(k, dtype="i4") // size) if bits == 4 and not k % size else None
-    inputs = b, factors, d.pick(*zeros), order, d.pick(None, d.array(n, dtype=dtype))
+    inputs = b, factors, d.pick(*(zeros if order is None else zeros[::2])), order, d.pick(None, d.array(n, dtype=dtype))
     given = [x if x is None else d.constant(x) for x in inputs]
     return d[op](d.data(*d.shape(1, 2), k, dtype=dtype), *given, K=k, N=n, block_size=size, bits=bits)
 

@@ -172,8 +172,7 @@ def q_embed_layer_norm(
     *terms: Value,
     epsilon: float = _EPSILON,
 ) -> list[Value]:
-    """`terms` are the scales of the five quantised inputs, and then their zero points. Only rows that are picked are
-    dequantised."""
+    """`terms` are the scales of the five quantised inputs, and then their zero points."""
     require(len(terms) == 10, "it needs five scales and five zero points")
 
     def real(x: Value, number: int) -> Value:

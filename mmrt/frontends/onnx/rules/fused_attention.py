@@ -49,9 +49,8 @@ def _refuse(**settings: object) -> None:
     """Refuse the first of these attributes and inputs that is set."""
     for name, setting in settings.items():
         if setting:
-            raise UnimplementedError(
-                f"its {'input' if isinstance(setting, Value) else 'attribute'} {name} is not handled"
-            )
+            kind = "input" if isinstance(setting, Value) else "attribute"
+            raise UnimplementedError(f"its {kind} {name} is not handled")
 
 
 def _padding(given: Value, k: Value, filter_value: float) -> Value:
