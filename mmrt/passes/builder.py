@@ -24,8 +24,7 @@ from mmrt.dtypes import Array
 from mmrt.graph.node import Node, Ref
 from mmrt.ops import registry
 from mmrt.passes.canonicalise import canonical
-from mmrt.passes.inference import Dtypes
-from mmrt.passes.shapes import Shapes
+from mmrt.passes.inference import Dtypes, Shapes
 
 Deps = frozenset[str]
 

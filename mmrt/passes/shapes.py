@@ -1,17 +1,13 @@
 """The rules that give each op's result a rank and sizes, from what is known of its inputs.
 
-An unknown size is a NaN here, as `sizes.py` says. The elements of short integer tensors are followed in the
-same way, since graphs compute the sizes for a Reshape or a resize from those of other tensors.
-
-A rule takes the attributes and an `Operand` for each input. It checks nothing: if it raises, the rank is unknown.
+A rule takes the attributes and an `Operand` for each input, in which an unknown size is a NaN, as `sizes.py` says.
+It checks nothing, but must be right for every valid input. If it raises, the rank is unknown.
 """
 
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
@@ -19,8 +15,7 @@ import numpy as np
 
 from mmrt._core import MAX_RANK
 from mmrt.dtypes import Array
-from mmrt.errors import Error
-from mmrt.graph.node import Node, Ref, Shape
+from mmrt.graph.node import Shape
 from mmrt.ops import registry
 from mmrt.ops.common import axis_of, einsum_labels
 from mmrt.ops.movement import slicing
@@ -32,15 +27,8 @@ from mmrt.passes.sizes import LARGEST, OPEN, Numbers, Symbol, is_known
 Attrs = Mapping[str, Any]
 Rule = Callable[..., Numbers]
 
-FOLLOWED_DTYPES = frozenset(map(np.dtype, ("bool", "int32", "int64")))
-
-_MOST_ELEMENTS = 2 * MAX_RANK  # of a tensor that is followed: enough for the paddings of every axis
-# Other rules speak only of the first output.
-_OUTPUTS_ALIKE = frozenset(("Split", "SplitV", "Unpack", "onnx.Split", "TopKV2"))
-_FAILURES = (Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
-
+MOST_ELEMENTS = 2 * MAX_RANK  # of a tensor that is followed: enough for the paddings of every axis
 _SHAPE_RULES: dict[str, Rule] = {}
-_ELEMENT_RULES: dict[str, Rule] = {}
 
 
 class Operand:
@@ -61,7 +49,7 @@ class Operand:
     def elements(self) -> list[Any]:
         if self.followed is not None:
             return list(self.followed)
-        if not math.prod(self.shape) <= _MOST_ELEMENTS:
+        if not math.prod(self.shape) <= MOST_ELEMENTS:
             raise LookupError("its length is unknown, or too great to follow")
         return [OPEN] * math.prod(self.shape)
 
@@ -70,106 +58,19 @@ class Operand:
         return axis_of(int(axis), rank)
 
 
-class Shapes:
-    """The shapes of a graph's tensors. `nodes` are in order. What a loop carries may change its shape, so has none."""
-
-    def __init__(self, nodes: Mapping[str, Node], constants: Mapping[Ref, Array]) -> None:
-        self._nodes, self._constants = nodes, constants
-        self._results: dict[str, Operand] = {}
-        self.origins: dict[Symbol, tuple[str, int]] = {}  # the node and axis from which others have each size
-        self._parts: dict[Ref, Operand] = {}
-        for node in nodes.values():
-            self.add(node)
-
-    def add(self, node: Node) -> None:
-        """Take in a node that has been added to the graph since."""
-        self._results.pop(node.name, None)
-        with suppress(*_FAILURES):
-            inputs = [*map(self._operand, live_sides(node, self._nodes) if node.op == "Merge" else node.inputs)]
-            shape = self._named(node.name, _bounded(_shape_rule(node.op)(node.attrs, *inputs), 0, MAX_RANK))
-            self._results[node.name] = Operand(shape)
-            if node.op == "_Recurrence":  # its last states
-                _, batch, directions, units = shape
-                self._parts |= {(node.name, port): Operand([directions, batch, units]) for port in (1, 2)}
-            if node.op in _ELEMENT_RULES and len(shape) <= 1 and math.prod(shape) <= _MOST_ELEMENTS:
-                elements = _ELEMENT_RULES[node.op](node.attrs, *inputs)
-                if len(elements) == math.prod(shape):
-                    self._results[node.name] = Operand(shape, _bounded(elements, -LARGEST, _MOST_ELEMENTS))
-
-    def declare(self, name: str, shape: Shape | None) -> None:
-        """Let a node's first output have this shape, whatever its rule says."""
-        self._results[name] = Operand(None if shape is None else self._named(name, _bounded(shape, 0, MAX_RANK)))
-
-    def of(self, ref: Ref) -> tuple[int, ...] | None:
-        """Return a tensor's sizes, with -1 for each that is unknown, or None if its rank is."""
-        sizes = self._operand(ref).sizes
-        return None if sizes is None else tuple([size if is_known(size) else -1 for size in sizes])
-
-    def sizes(self, ref: Ref) -> Numbers | None:
-        """As `of`, with a Symbol for each size that is unknown."""
-        return self._operand(ref).sizes
-
-    def elements(self, ref: Ref) -> Numbers | None:
-        """Return the elements of a short tensor of integers or bools, if anything is known of them."""
-        return self._operand(ref).followed
-
-    def _named(self, name: str, sizes: Numbers) -> Numbers:
-        """Give a new Symbol to each size of a node's first output that has none."""
-        named = list(sizes)
-        for axis, size in enumerate(sizes):
-            if size is OPEN:
-                named[axis] = Symbol()
-                self.origins[named[axis]] = name, axis
-        return named
-
-    def _operand(self, ref: Ref) -> Operand:
-        if (array := self._constants.get(ref)) is not None:
-            is_followed = array.size <= _MOST_ELEMENTS and array.dtype in FOLLOWED_DTYPES
-            return Operand(array.shape, [*map(int, array.reshape(-1).tolist())] if is_followed else None, array)
-        if ref in self._parts:
-            return self._parts[ref]
-        name, port = ref
-        has_rule = name in self._results and (port == 0 or self._nodes[name].op in _OUTPUTS_ALIKE)
-        if has_rule and self._nodes[name].op in ("SplitV", "onnx.Split"):
-            return self._part(ref)
-        return self._results[name] if has_rule else Operand()
-
-    def _part(self, ref: Ref) -> Operand:
-        """Return what is known of one result of a split into parts that may differ in size."""
-        if ref not in self._parts:
-            node, shape, size = self._nodes[ref[0]], self._results[ref[0]].shape, OPEN
-            axis = self._operand(node.inputs[2]).axis_in(len(shape)) if node.op == "SplitV" else node.attrs["axis"]
-            if node.op == "SplitV" and (given := self._constants.get(node.inputs[1])) is not None:
-                size = given.item(ref[1]) if 0 <= ref[1] < given.size else OPEN
-            shape[axis] = size if is_known(size) and size >= 0 else Symbol()
-            self._parts[ref] = Operand(shape)
-        return self._parts[ref]
-
-
-def live_sides(merge: Node, nodes: Mapping[str, Node]) -> list[Ref]:
-    """Return the inputs of a Merge, less those that stand for a branch that is never taken."""
-    return [ref for ref in merge.inputs if not (side := nodes.get(ref[0])) or side.op != "_Pass" or side.inputs]
-
-
-def _bounded(numbers: Numbers, least: int, most: int) -> Numbers:
-    if len(numbers) > most:
-        raise ValueError("there are too many")
-    return [n if type(n) is Symbol or (is_known(n) and least <= n < LARGEST) else OPEN for n in numbers]
-
-
 def is_elementwise(op: str) -> bool:
     """Say whether each element of an op's result comes from the elements in the same place of its broadcast inputs."""
     family = getattr(registry.find(op), "family", None)
     return op == "SelectV2" or (family in ("elementwise", "special") and op != "Bitcast")
 
 
-def _shape_rule(op: str) -> Rule:
+def shape_rule(op: str) -> Rule:
     return _broadcast if op not in _SHAPE_RULES and is_elementwise(op) else _SHAPE_RULES[op]
 
 
-def _rule(ops: str, rules: dict[str, Rule] = _SHAPE_RULES) -> Callable[[Rule], Rule]:
+def _rule(ops: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        rules.update(dict.fromkeys(ops.split(), rule))
+        _SHAPE_RULES.update(dict.fromkeys(ops.split(), rule))
         return rule
 
     return register
@@ -487,7 +388,7 @@ _WHOLE = slice(None, None, 1)
 _make_slicer = slicing(lambda slicer: slicer)
 
 
-def _index(attrs: Attrs, *bounds: Operand) -> list[Any]:
+def slice_index(attrs: Attrs, *bounds: Operand) -> list[Any]:
     """Return the NumPy index that a StridedSlice comes to, if its bounds are known."""
     slicer = _make_slicer(**registry.bind(_make_slicer, attrs, {}))
     return list(slicer(*(np.array([*map(int, bound.elements)], np.int64) for bound in bounds)))
@@ -495,7 +396,7 @@ def _index(attrs: Attrs, *bounds: Operand) -> list[Any]:
 
 @_rule("StridedSlice")
 def _strided_slice(attrs: Attrs, x: Operand, *bounds: Operand) -> Numbers:
-    index, remaining, shape = _index(attrs, *bounds), x.shape, list[Any]()
+    index, remaining, shape = slice_index(attrs, *bounds), x.shape, list[Any]()
     untouched = len(remaining) - sum(item not in (None, ...) for item in index)
     for item in index:
         if item is None:
@@ -580,63 +481,3 @@ def _batch_to_space(attrs: Attrs, x: Operand, blocks: Operand, crops: Operand) -
         shape[0] //= block
         shape[axis + 1] = shape[axis + 1] * block - widths[2 * axis] - widths[2 * axis + 1]
     return shape
-
-
-# The elements of results of rank 0 or 1. Only integers and bools are ever known, so any other dtype's are all OPEN.
-
-_rule("Shape", _ELEMENT_RULES)(lambda attrs, x: x.shape)
-_rule("Size", _ELEMENT_RULES)(lambda attrs, x: [math.prod(x.shape)])
-_rule("Rank", _ELEMENT_RULES)(lambda attrs, x: [len(x.shape)])
-_rule("Prod", _ELEMENT_RULES)(lambda attrs, x, axes: [math.prod(_vector(x))] if axes.elements else x.elements)
-_rule("Pack", _ELEMENT_RULES)(lambda attrs, *parts: [part.elements[0] for part in parts])
-_rule("ConcatV2", _ELEMENT_RULES)(lambda attrs, *inputs: [each for part in inputs[:-1] for each in part.elements])
-_rule("Identity Reshape Squeeze ExpandDims onnx.Reshape onnx.Squeeze onnx.Unsqueeze", _ELEMENT_RULES)(
-    lambda attrs, x, *others: x.elements
-)
-_rule("Cast", _ELEMENT_RULES)(lambda attrs, x: _vector(x if attrs["DstT"].name in ("int32", "int64") else Operand()))
-_rule("onnx.Gather", _ELEMENT_RULES)(lambda attrs, x, indices: [_vector(x)[index] for index in indices.elements])
-_rule("GatherV2", _ELEMENT_RULES)(
-    lambda attrs, x, indices, axis: [dict(enumerate(_vector(x)))[index] for index in indices.elements]
-)
-
-
-def _vector(x: Operand) -> list[Any]:
-    if len(x.shape) > 1:
-        raise LookupError("only the elements of a scalar or a vector are followed")
-    return x.elements
-
-
-@_rule("StridedSlice", _ELEMENT_RULES)
-def _sliced_elements(attrs: Attrs, x: Operand, *bounds: Operand) -> Numbers:
-    elements = np.array(x.elements, object).reshape(x.shape)
-    return list(elements[tuple(_index(attrs, *bounds))].flat)
-
-
-@_rule("onnx.Slice", _ELEMENT_RULES)
-def _elements_between(attrs: Attrs, x: Operand, *bounds: Operand) -> Numbers:
-    (part,) = slices_by_axis(1, *([*map(int, bound.elements)] for bound in bounds))
-    return x.elements[part] if part.step > 0 else Operand().elements
-
-
-def _of_each(function: Callable[..., Any]) -> Rule:
-    def rule(attrs: Attrs, *inputs: Operand) -> Numbers:
-        columns = [x.elements for x in inputs]
-        (length,) = {*map(len, columns)} - {1} or {1}
-        return [function(*(column[at % len(column)] for column in columns)) for at in range(length)]
-
-    return rule
-
-
-def _equal(a: Any, b: Any) -> Any:
-    """A Symbol is a size, so it is never negative."""
-    if a == b or (is_known(a) and is_known(b)):
-        return int(a == b)
-    return 0 if Symbol in (type(a), type(b)) and (a < 0 or b < 0) else OPEN
-
-
-_rule("Mul", _ELEMENT_RULES)(_of_each(operator.mul))
-_rule("Add AddV2", _ELEMENT_RULES)(_of_each(operator.add))
-_rule("Sub", _ELEMENT_RULES)(_of_each(operator.sub))
-_rule("Div FloorDiv", _ELEMENT_RULES)(_of_each(lambda a, b: a // b if b > 0 and not a < 0 else OPEN))
-_rule("Equal", _ELEMENT_RULES)(_of_each(_equal))
-_rule("SelectV2", _ELEMENT_RULES)(_of_each(lambda test, a, b: (a if test else b) if is_known(test) else OPEN))

@@ -16,9 +16,10 @@ from mmrt.graph.model import PLACEHOLDERS
 from mmrt.graph.node import WRITTEN_AS, Node, Ref
 from mmrt.ops import registry
 from mmrt.passes.builder import NO_DEPS, Deps, GraphBuilder
+from mmrt.passes.elements import FOLLOWED_DTYPES
 from mmrt.passes.folding import Folding
-from mmrt.passes.identities import Simpler, simpler
-from mmrt.passes.shapes import FOLLOWED_DTYPES
+from mmrt.passes.identities import simpler
+from mmrt.passes.identities.common import Simpler
 from mmrt.passes.sizes import is_known
 
 _SHARED_BYTES = 256  # up to which constants with the same value become one

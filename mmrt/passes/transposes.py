@@ -24,7 +24,7 @@ from mmrt.ops import registry
 from mmrt.passes.axis_rules import IMAGE_OPS, NO_ATTRS, Order, Rewrite, plain_order, rule_of
 from mmrt.passes.builder import NO_DEPS
 from mmrt.passes.folding import Folding
-from mmrt.passes.shapes import Shapes
+from mmrt.passes.inference import Shapes
 from mmrt.passes.sizes import Numbers
 
 Controls = tuple[str, ...]

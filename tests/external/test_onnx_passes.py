@@ -62,6 +62,8 @@ def any_step(d, x, pool):
         lambda: d.Expand(x, d.pick(d.Shape(alike), ints(1), ints(*[2 if n == 1 else 1 for n in shape]))),
         lambda: d.Gather(x, picked, axis=axis),
         lambda: d.MatMul(d.array(9, shape[-2]) / 3, x),
+        lambda: d.MatMul(d.array(9, np.prod(shape)) / 9, d.Reshape(x, ints(-1))),
+        lambda: d.Gemm(d.array(shape[-1], 9), d.Flatten(x, axis=-1), transA=1, transB=1),
     ]
     return d.pick(
         *(growing if np.prod(shape) < 1000 and rank < 5 else []),

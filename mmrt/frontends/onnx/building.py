@@ -20,8 +20,7 @@ from mmrt.graph.names import node_name
 from mmrt.graph.node import WRITTEN_AS, Node, Ref, Shape
 from mmrt.limits import MAX_NODES, within
 from mmrt.ops import registry
-from mmrt.passes.inference import Dtypes
-from mmrt.passes.shapes import Shapes
+from mmrt.passes.inference import Dtypes, Shapes
 
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(dtypes.lookup, ("bool", "int32", "int64", "float32", "float64"))
 
