@@ -80,7 +80,18 @@ static void copy_strided(ptrdiff_t rows, ptrdiff_t columns, Matrix out, Matrix a
         }
 }
 
+/* With so few columns known, as a complex number's two are, the compiler gives each row a lane. */
+INLINE void sum_short_rows(ptrdiff_t rows, const int columns, float *out, const float *a) {
+    for (ptrdiff_t i = 0; i < rows; i++) {
+        float sum = 0;
+        UNROLL for (int j = 0; j < columns; j++) sum += a[i * columns + j];
+        out[i] = sum;
+    }
+}
+
 INLINE void reduce_rows(const Opcode combine, float neutral, ptrdiff_t rows, ptrdiff_t columns, Matrix out, Matrix a) {
+#define SHORT(count) if (columns == count) return sum_short_rows(rows, count, out.data, a.data);
+    if (combine == OP_ADD && a.row == columns && out.row == 1) { SHORT(2) SHORT(3) SHORT(4) }
     ivec lane;
     UNROLL for (int i = 0; i < LANES; i++) lane[i] = i;
     for (; rows > 0; rows--, out.data += out.row, a.data += a.row) {

@@ -11,8 +11,8 @@ from mmrt.graph.node import Node, Ref, ordered
 from mmrt.limits import MAX_DEPTH, within
 from mmrt.ops import registry
 
-_LENGTHEN = frozenset(("Concat", "ConcatV2", "Pad", "PadV2"))
-_SHORTEN = frozenset(("Slice", "StridedSlice"))
+_LENGTHEN = frozenset(("Concat", "ConcatV2", "Pad", "PadV2", "onnx.Pad"))
+_SHORTEN = frozenset(("Slice", "StridedSlice", "onnx.Slice"))
 
 
 class Body(NamedTuple):

@@ -10,7 +10,7 @@ from collections.abc import Container
 
 from mmrt import dtypes
 from mmrt.compiler._codegen import SHAPE_CONSTANT
-from mmrt.compiler.lowering import LOWERINGS, WEIGHTED, matmul
+from mmrt.compiler.lowering import LOWERINGS, WEIGHTED, matmul, placing
 from mmrt.graph.model import Graph
 from mmrt.graph.node import PASSED_ON, Node, Ref
 from mmrt.graph.types import UNKNOWN
@@ -46,7 +46,7 @@ def schedule(
             from_shapes.add(node.name)
             values = NO_VALUES
         elif gives_float32(graph, node):
-            lowering = LOWERINGS.get(node.op)
+            lowering = None if node.op in placing.LOWERINGS else LOWERINGS.get(node.op)
             values = lowering[1] if lowering else _moved(graph, node, from_shapes)
         level = 0
         for name, _ in node.inputs:
@@ -129,6 +129,9 @@ def _has_weights(graph: Graph, node: Node) -> bool:
 def _moved(graph: Graph, node: Node, from_shapes: set[str]) -> slice | None:
     """Return the inputs that `node` only moves, unless data says where: each value would need a program."""
     moved = None if node.op in PASSED_ON else registry.view_inputs(node.op)
+    if node.op in placing.LOWERINGS and len(node.inputs) > 1:
+        suits = placing.may_lower(node.op, node.attrs, graph.constants.get(node.inputs[1]))
+        moved = placing.LOWERINGS[node.op][1] if suits else None
     if moved is not None:
         others = list(node.inputs)
         del others[moved]

@@ -17,6 +17,7 @@ cdef enum:
     MAX_WINDOW = 1 << 20
     MAX_INSTRUCTIONS = 64  # in one fused elementwise kernel, which bounds its scratch memory
     PACKED_DEPTH = 768     # rows of packed weights in one pass: two strips, one in use and one arriving, stay in L2
+    MOST_SEQUENCES = 48    # in one task of a recurrence, whose states and gates then stay in the cache
     CACHE_LINE = 64        # bytes
     FLOAT32 = 1            # a dtype, by its code in `mmrt.dtypes`
 
@@ -112,6 +113,7 @@ ctypedef struct RecurrenceRecord:
     OperandId x, weights, out, hidden, memory, bias, peepholes, lengths
     word kind, steps, batch, units, directions
     word backwards  # a bit for each direction
+    word keeps_memories, quantises
 
 
 cdef inline Py_ssize_t item_size(word dtype) noexcept nogil:

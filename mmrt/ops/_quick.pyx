@@ -8,7 +8,7 @@ a mistake. For any input but the plainest it returns None, and the op's definiti
 cimport cython
 cimport numpy as cnp
 from libc.math cimport sqrt
-from libc.stdint cimport int32_t, int64_t, uint64_t
+from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
 from libc.string cimport memcmp, memset
 
 from mmrt._arrays cimport byte_size
@@ -124,6 +124,8 @@ cdef dict ATTEMPTS = {
     "onnx.Gather": (gather_along, {"axis": 0}),
     "onnx.GatherND": (gather_points, {"batch_dims": 0}),
     "onnx.Range": (integer_range, {}),
+    "onnx.Slice": (slice_one_axis, {}),
+    "onnx.Unsqueeze": (unsqueeze, {}),
 }
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops.common import axis_of, count_of, narrow, widen
+from mmrt.ops.common import axis_of, count_of, narrow, padded, widen
 from mmrt.ops.movement import FIRST
 from mmrt.ops.registry import plain_op, require
 
@@ -23,8 +23,29 @@ def dft(x: Array, axis: Array, length: Array | None = None, *, inverse: bool, on
     signal = (parts if x.shape[-1] == 1 else np.ascontiguousarray(parts).view(pairs))[..., 0]
     if onesided and inverse:
         return narrow(np.fft.irfft(signal, size, at)[..., None], x)
-    transform = np.fft.rfft if onesided else np.fft.ifft if inverse else np.fft.fft
-    return narrow(np.ascontiguousarray(transform(signal, size, at), pairs)[..., None].view(parts.dtype), x)
+    spectrum = np.fft.ifft(signal, size, at) if inverse else _spectrum(signal, size or x.shape[at], at, onesided)
+    return narrow(np.ascontiguousarray(spectrum, pairs)[..., None].view(parts.dtype), x)
+
+
+def _spectrum(signal: Array, size: int, axis: int, onesided: bool) -> Array:
+    transform = np.fft.rfft if onesided else np.fft.fft
+    if size & (size - 1):
+        return _off_the_real_axis(transform(signal, size, axis), axis)
+    # NumPy keeps to float32, and does several signals at once, only if it scales them and need not pad them.
+    widths = [(0, max(size - signal.shape[axis], 0) if each == axis else 0) for each in range(signal.ndim)]
+    spectrum = transform(padded(signal, widths), size, axis, "forward")
+    spectrum *= size
+    return spectrum
+
+
+def _off_the_real_axis(spectrum: Array, axis: int) -> Array:
+    """Unless a signal is silent, replace each imaginary part of 0 by the least positive number.
+
+    The formula that torch exports for a phase gives -pi for a negative real number, where torch itself gives +pi, and
+    NaN for 0. Vocoders get by on ONNX Runtime, which leaves rounding errors there unless the length is a power of two.
+    """
+    np.copyto(spectrum.imag, np.finfo(np.float32).tiny, where=(spectrum.imag == 0) & spectrum.any(axis, keepdims=True))
+    return spectrum
 
 
 @plain_op("onnx.Frames")

@@ -2,14 +2,15 @@
 
 With T steps, a batch of B, D directions, and G gates of H units, it takes that product, of [T, B, D * G * H], and the
 recurrent weights, of [D, G * H, H]. It gives the hidden states, of [T, B, D, H], and then the last hidden state and the
-last cell state, each of [D, B, H]. Only an LSTM's cell state means anything.
+last cell state, each of [D, B, H]. Only an LSTM's cell state means anything. With `keeps_memories`, it is
+given for every step, as the hidden states are.
 
 Its other inputs are optional, and the attribute `given` lists those that it has:
 
     hidden, memory  [D, B, H]   the first hidden state and cell state, which are otherwise zero
     bias            [D, G * H]  added to the product of the hidden state, where a GRU's reset gate scales it too
     peepholes       [D, 3 * H]  an LSTM's, for its input, output and forget gates
-    lengths         [B]         of each sequence, from `onnx.SequenceLengths`. Past its end, the hidden states are zero
+    lengths         [B] or []   of the sequences, from `onnx.SequenceLengths`. Past its end, the hidden states are zero
 """
 
 from __future__ import annotations
@@ -59,6 +60,7 @@ class Cell(NamedTuple):
     memory_clip: float = 0.0  # the same for an LSTM's cell state
     couples_gates: bool = False  # an LSTM's forget gate is one less its input gate
     resets_product: bool = False  # a GRU's reset gate scales the hidden state's product, and not the state
+    keeps_memories: bool = False
     quantises: bool = False  # the hidden state is rounded to 256 levels before its product
 
     def sizes(self, x: Any, weights: Any, optional: dict[str, Any]) -> tuple[int, int, int]:
@@ -72,7 +74,7 @@ class Cell(NamedTuple):
             **dict.fromkeys(("hidden", "memory"), (directions, batch, units)),
             "bias": (directions, width),
             "peepholes": (directions, 3 * units),
-            "lengths": (batch,),
+            "lengths": (batch,) * ("lengths" in optional and optional["lengths"].ndim > 0),
         }
         for name, tensor in {"recurrent weights": weights, "input weights": x, **optional}.items():
             require(
@@ -144,10 +146,10 @@ def parsed(attrs: dict[str, Any]) -> Cell:
 
 @plain_op("onnx.SequenceLengths", returns="float32")
 def sequence_lengths(lengths: Array, steps: Array) -> Array:
-    """Check the lengths, which a native step could not refuse, and give them in the dtype that it reads."""
+    """Check lengths against the first of `steps`, as a native step could not, and give them in the dtype that it reads."""
     if lengths.size:
         shortest, longest = extremes(lengths)
-        require(shortest >= 0 and longest <= steps.item(), f"a sequence's length is not in [0, {steps}]")
+        require(shortest >= 0 and longest <= steps.item(0), f"a sequence's length is not in [0, {steps.item(0)}]")
         within(longest, _LONGEST, "a sequence's length is")
     return lengths.astype(np.float32)
 
@@ -160,9 +162,9 @@ def recurrence(**attrs: Any) -> Compute:
         like, x, weights = x, widen(x), widen(weights)
         optional = dict(zip(cell.given, map(widen, others), strict=True))
         (steps, batch, units), directions = cell.sizes(x, weights, optional), len(cell.backwards)
-        lengths = optional.get("lengths", np.full(batch, steps)).clip(0, steps).astype(np.int64)
+        lengths = np.broadcast_to(optional.get("lengths", steps), batch).clip(0, steps).astype(np.int64)
         x = x.reshape(steps, batch, directions, GATES[cell.kind] * units)
-        y = np.zeros((steps, batch, directions, units), x.dtype)
+        y, memories = np.zeros((2, steps, batch, directions, units), x.dtype)
         last = np.zeros((2, directions, batch, units), x.dtype)
         for direction, is_backwards in enumerate(cell.backwards):
             step = getattr(_Direction(cell, direction, weights, optional), cell.kind.lower())
@@ -174,7 +176,7 @@ def recurrence(**attrs: Any) -> Compute:
                 (rows,) = np.nonzero(lengths > done)
                 times = lengths[rows] - 1 - done if is_backwards else done
                 hidden[rows], memory[rows] = step(x[times, rows, direction], hidden[rows], memory[rows])
-                y[times, rows, direction] = hidden[rows]
-        return [narrow(result, like) for result in (y, *last)]
+                y[times, rows, direction], memories[times, rows, direction] = hidden[rows], memory[rows]
+        return [narrow(result, like) for result in (y, last[0], memories if cell.keeps_memories else last[1])]
 
     return compute

@@ -114,6 +114,8 @@ class Shapes:
             if node.op == "_Recurrence":  # its last states
                 _, batch, directions, units = shape
                 self._parts |= {(node.name, port): Operand([directions, batch, units]) for port in (1, 2)}
+                if node.attrs.get("keeps_memories"):
+                    self._parts[node.name, 2] = Operand(shape)
             if node.op in ELEMENT_RULES and len(shape) <= 1 and math.prod(shape) <= MOST_ELEMENTS:
                 elements = ELEMENT_RULES[node.op](node.attrs, *inputs)
                 if len(elements) == math.prod(shape):

@@ -180,7 +180,7 @@ class Passes:
             return
         elif not self.simplifier.simplify(node.name, deps):
             self.masks.add_select(self.builder.nodes[node.name], deps)
-            split(self.builder, node, deps)
+            split(self.folding, node, deps)
 
     def take_constant(self, node: Node, deps: Deps) -> bool:
         if node.op not in ("Const", "ImmutableConst"):

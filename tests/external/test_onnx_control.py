@@ -1,12 +1,14 @@
-"""What ONNX's branches, loops, sequences, optionals and random ops do beyond giving ONNX Runtime's answers."""
+"""What ONNX's branches, loops, sequences, recurrent layers and random ops do beyond giving the right answers."""
 
 import numpy as np
 import pytest
 
 import mmrt
 from mmrt.errors import InvalidArgumentError
-from tests.support import assert_close
-from tests.support.onnx_models import Graph, assert_as_onnx_runtime
+from mmrt.executor._executor import instruction_sets
+from tests.support import assert_close, onnx_cases
+from tests.support.onnx_models import Graph, assert_as_onnx_runtime, assert_same_answers, their_session
+from tests.support.programs import against_a_wall, steps_of
 
 X = np.linspace(-1, 1, 200, dtype=np.float32).reshape(2, 100)
 W = np.sin(np.arange(10_000, dtype=np.float32)).reshape(100, 100) / 10
@@ -147,3 +149,55 @@ def test_random_numbers_are_new_in_each_run_and_follow_their_seed(converted, op,
     assert not any(map(np.array_equal, first, second)) and not np.array_equal(*first[:2])
     numbers = first[0].astype(float)
     assert np.allclose([numbers.mean(), numbers.std()], [mean, deviation], atol=0.04 * deviation)
+
+
+@pytest.mark.parametrize("op", ["LSTM", "GRU", "RNN"])
+def test_recurrent_layers_run_natively_on_every_instruction_set(op, tmp_path, monkeypatch):
+    onnx_cases.import_all()
+    make, opsets = onnx_cases.CASES[op]
+    for seed in range(8):
+        d = onnx_cases.Draw(seed, opsets)
+        path = d.save(outputs := make(d, op), tmp_path / f"{seed}.onnx")
+        wanted = their_session(path).run(None, d.feeds)
+        feeds = {name: against_a_wall(x) if x.dtype == "f" else x for name, x in d.feeds.items()}
+        is_usual = "activations" not in str(d.nodes[-1])
+        if seed % 2:  # with packed weights
+            mmrt.convert(path, path := path.with_suffix(".mmrt"))
+        for isa in instruction_sets():
+            monkeypatch.setenv("MMRT_ISA", isa)
+            with mmrt.Session(path, threads=1 + seed % 3) as session:
+                assert_same_answers(session.run(None, feeds), wanted, f"seed {seed} on {isa}")
+                assert not is_usual or any(step.startswith(op.lower()) for step in steps_of(session, outputs, feeds))
+
+
+@pytest.mark.parametrize("length", [-1, 3])
+def test_a_sequence_length_out_of_range_is_refused(converted, length):
+    g = Graph()
+    y = g.RNN(g.input(X[:, None], name="x"), W[None], W[None], None, g.input(np.int32([0]), name="n"), hidden_size=100)
+    with pytest.raises(InvalidArgumentError, match=r"\(RNN\).*length is not in \[0, 2\]"):
+        converted(g, y).run(None, {"x": X[:, None], "n": np.int32([length])})
+
+
+def test_windows_and_assignments_to_slices_run_natively(converted):
+    g = Graph()
+    taps = np.arange(3)[:, None] + np.arange(0, 90, 2)
+    box = np.stack(np.meshgrid([1], [0, 1], range(5, 50), indexing="ij"), -1)
+    windows = g.Gather(g.input(X, "open", "x"), taps, axis=-1)
+    y = g.ScatterND(g.input(W.reshape(2, 50, 100), name="w"), box, g.Slice(windows, *np.int64([[0, 0], [1, 2]])))
+    session, feeds, want = converted(g, y), {"x": X, "w": W.reshape(2, 50, 100)}, W.reshape(2, 50, 100).copy()
+    want[1, :2, 5:50] = X[0, taps[:2]]
+    assert np.array_equal(session.run(y, feeds), want) and "NumPy" not in str(steps_of(session, y, feeds))
+    with pytest.raises(InvalidArgumentError, match=r"index 90 is not in"):
+        session.run(y, feeds | {"x": X[:, :90]})
+
+
+def test_the_phase_that_torch_exports_is_torchs_own_for_a_constant_signal(converted):
+    g = Graph()
+    spectrum = g.STFT(g.input(np.zeros((1, 20, 1), "f"), name="x"), np.int64(5), None, np.int64(20))
+    real, imaginary = (g.Gather(spectrum, np.int64(part), axis=-1) for part in (0, 1))
+    angle, pi, zero = g.Atan(g.Div(imaginary, real)), np.float32(np.pi), np.float32(0)
+    turned = g.Where(g.Greater(imaginary, zero), g.Add(angle, pi), g.Sub(angle, pi))
+    session = converted(g, [g.Where(g.Less(real, zero), turned, angle), spectrum])
+    phases = session.run(None, {"x": np.full((1, 20, 1), -0.5)})[0]
+    assert np.isfinite(phases).all() and phases.flat[0] == pi
+    assert not session.run(None, {"x": np.zeros((1, 20, 1))})[1].any()

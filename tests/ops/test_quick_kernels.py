@@ -73,7 +73,21 @@ CASES = {
     "Tile": lambda d: ([d.array(d.size(4), 1, dtype="?"), np.int32([1, d.pick(0, 1, 5)])], {}),
     "Unique": lambda d: ([ints(d, -9, 9, d.pick(0, 1, 40), dtypes=["i8"]) << d.pick(0, 50)], {}),
     "Where": lambda d: ([d.array(d.pick(0, 1, 9), dtype="?")], {}),
-    "onnx.Gather": lambda d: ([values(d, 4, *d.shape(0, 2)), ints(d, 0, 4, *d.shape(0, 2))], {"axis": 0}),
+    "onnx.Gather": lambda d: d.pick(
+        ([values(d, 4, *d.shape(0, 2)), ints(d, 0, 4, *d.shape(0, 2))], {"axis": 0}),
+        ([values(d, 4, 4, 4), ints(d, -4, 4)], {"axis": d.pick(-3, -1, 1, 2)}),
+    ),
+    "onnx.Slice": lambda d: (
+        [
+            values(d, 4, 5),
+            ints(d, -6, 6, 1),
+            ints(d, -6, 6, 1),
+            ints(d, -2, 2, d.pick(0, 1)),
+            ints(d, 1, 2, d.pick(0, 1)),
+        ],
+        {},
+    ),
+    "onnx.Unsqueeze": lambda d: ([values(d, 2, 3), ints(d, -3, 3, 1)], {}),
     "onnx.GatherND": lambda d: (
         [values(d, 4, 5, 4), ints(d, 0, 4, *d.shape(0, 2), d.pick(1, 2, 3))],
         {"batch_dims": 0},

@@ -316,6 +316,36 @@ def anything(c):
     return [*(name for name in pool if c.chance(0.15)), made]
 
 
+def recurrent(c):
+    op = c.pick("BlockLSTM", "BlockLSTMV2", "LSTMBlockCell", "GRUBlockCell")
+    steps, batch, depth, units = c.size(9), c.pick(c.size(9), c.size(9), 50), c.size(33), c.size()
+
+    def weights(*shape):
+        return c.g.const((c.rng.standard_normal(shape) * shape[0] ** -0.5).astype("f"))
+
+    if op == "GRUBlockCell":
+        terms = weights(depth + units, 2 * units), weights(depth + units, units), weights(2 * units), weights(units)
+        cell, ports = c.g.GRUBlockCell(c.feed(batch, depth), c.feed(batch, units), *terms, T=np.float32), range(4)
+    else:
+        is_cell = op == "LSTMBlockCell"
+        x = [c.feed(batch, depth)] if is_cell else [np.int64(c.pick(steps, steps // 2)), c.feed(steps, batch, depth)]
+        terms = weights(depth + units, 4 * units), weights(units), weights(units), weights(units), weights(4 * units)
+        attrs = {"use_peephole": c.chance(), "T": np.float32} | c.pick({}, {"cell_clip": 0.5}, {"cell_clip": -1.0})
+        cell = getattr(c.g, op)(*x, c.operand(batch, units), c.feed(batch, units), *terms, **attrs)
+        ports = range(7) if is_cell else (1, 6)
+    return [f"{cell.partition(':')[0]}:{port}" for port in ports]
+
+
+def placed(c):
+    """A scatter to a box, and a reversal of whole sequences."""
+    shape = [c.size(9) for _ in range(c.pick(2, 3, 4))]
+    box = [sorted(c.rng.choice(size + 1, 2, replace=False)) for size in shape[: c.rng.integers(1, len(shape) + 1)]]
+    indices = np.stack(np.meshgrid(*(np.arange(*ends) for ends in box), indexing="ij"), -1)
+    indices = indices.reshape(-1, len(box)) if c.chance() else indices
+    y = c.g.TensorScatterUpdate(c.feed(*shape), indices, c.g.Neg(c.feed(*indices.shape[:-1], *shape[len(box) :])))
+    return c.ending(c.g.ReverseSequence(y, np.full(shape[0], shape[1]), seq_dim=1) if c.chance() else y)
+
+
 GENERATORS = (
     mat_mul,
     batch_mat_mul,
@@ -336,4 +366,6 @@ GENERATORS = (
     group_norm,
     anything,
     pooling_3d,
+    recurrent,
+    placed,
 )

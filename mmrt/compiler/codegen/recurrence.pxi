@@ -30,19 +30,19 @@ cdef Activation activation_of(tuple described) except *:
 
 @primitive
 def recur(
-    str kind, tuple backwards, tuple activations, float clip, float memory_clip, Value x not None,
-    Value weights not None, Value hidden, Value memory, Value bias, Value peepholes, Value lengths,
+    str kind, tuple backwards, tuple activations, float clip, float memory_clip, bint keeps_memories, bint quantises,
+    Value x not None, Value weights not None, Value hidden, Value memory, Value bias, Value peepholes, Value lengths,
 ):
     """Record a `_Recurrence`, and return its three results. An activation is an elementwise op and a ramp's terms."""
     expect(x.axes.rank == weights.axes.rank == 3 and len(backwards) == weights.axes.sizes[0] <= 2)
     cdef CellKind code = <CellKind><int>CELL_KINDS[kind]
     cdef ssize steps = x.axes.sizes[0], batch = x.axes.sizes[1], directions = len(backwards)
     cdef ssize units = weights.axes.sizes[2], gates = gate_count(code), panels = ceil_div(units, MMRT_PANEL)
-    expect(weights.axes.sizes[1] == gates * units)
+    expect(weights.axes.sizes[1] == gates * units and not (quantises and batch > MOST_SEQUENCES))
     cdef Value packed = stored_layout(weights, GATE_PANELS, (directions * gates * panels, units, MMRT_PANEL))
     if packed is None or not weights.is_row_major():
         packed = gate_panels(weights, gates)
-    cdef Value out = x.recorder.new_of((steps + 2, batch * directions * units))
+    cdef Value out = x.recorder.new_of((steps + 1 + (steps if keeps_memories else 1), batch * directions * units))
     cdef ssize states = out.axes.sizes[1]
     cdef list reads = []
     cdef RecurrenceRecord record = RecurrenceRecord(
@@ -51,6 +51,7 @@ def recur(
         memory=whole_operand(memory, states, reads), bias=whole_operand(bias, directions * gates * units, reads),
         peepholes=whole_operand(peepholes, directions * 3 * units, reads), lengths=whole_operand(lengths, batch, reads),
         kind=code, steps=steps, batch=batch, units=units, directions=directions,
+        keeps_memories=keeps_memories, quantises=quantises,
         backwards=sum([bool(each) << direction for direction, each in enumerate(backwards)]),
     )
     cdef CellTerms terms
@@ -58,5 +59,6 @@ def recur(
     terms.output, terms.clip, terms.memory_clip, terms.unused = activation_of(activations[2]), clip, memory_clip, 0
     words = (<char*>&record)[: sizeof(record)] + (<char*>&terms)[: sizeof(terms)]
     add_anchor(RECURRENCE_STEP, out, words, tuple(reads), 1).stands_alone = True
-    last = [out.part(0, steps + state, 1).reshape((directions, batch, units)) for state in range(2)]
-    return out.part(0, 0, steps).reshape((steps, batch, directions, units)), *last
+    cdef tuple every = (steps, batch, directions, units), last = (directions, batch, units)
+    memories = out.part(0, steps + 1, steps if keeps_memories else 1).reshape(every if keeps_memories else last)
+    return out.part(0, 0, steps).reshape(every), out.part(0, steps, 1).reshape(last), memories

@@ -8,7 +8,7 @@ whatever it raises, the definition runs. Any other exception, on inputs that the
 from collections.abc import Callable
 from importlib import import_module
 
-from mmrt.compiler.lowering import elementwise, matmul
+from mmrt.compiler.lowering import elementwise, matmul, placing
 from mmrt.graph.node import Node
 from mmrt.ops import registry
 from mmrt.ops.registry import Compute, Factory
@@ -18,7 +18,7 @@ WEIGHTED = matmul.LOWERINGS | {"_Convolution": "conv.convolution_op", "_Pool": "
 WEIGHTED["_Recurrence"] = "recurrent.recurrence"
 
 # Per op, its lowering and which of its inputs are values. The others are known arrays, such as axes.
-LOWERINGS = elementwise.LOWERINGS | {op: (lower, slice(None)) for op, lower in WEIGHTED.items()}
+LOWERINGS = elementwise.LOWERINGS | placing.LOWERINGS | {op: (lower, slice(None)) for op, lower in WEIGHTED.items()}
 LOWERINGS["_TransposedConvolution"] = "conv_transpose.transposed", slice(1, None)
 LOWERINGS["onnx.Resize"] = "resize.resize", slice(1)
 

@@ -26,10 +26,13 @@ def recurrence(**attrs: Any) -> Compute:
     clips = [bound if bound > 0 else inf for bound in (cell.clip, cell.memory_clip)]
 
     def lower(x: Value, weights: Value, *others: Value) -> tuple[Value, Value, Value]:
-        expect(cell.activations == own * len(cell.backwards) and not cell.quantises)
+        expect(cell.activations == own * len(cell.backwards))
         optional = dict(zip(cell.given, others, strict=True))
         cell.sizes(x, weights, optional)
         activations = tuple([_native(*each) for each in (own * 3)[:3]])
-        return recur(kind, cell.backwards, activations, *clips, x, weights, *map(optional.get, OPTIONAL_INPUTS))
+        if "lengths" in optional:
+            optional["lengths"] = optional["lengths"].broadcast_to(x.shape[1:2])
+        tensors = x, weights, *map(optional.get, OPTIONAL_INPUTS)
+        return recur(kind, cell.backwards, activations, *clips, cell.keeps_memories, cell.quantises, *tensors)
 
     return lower

@@ -3,23 +3,24 @@
 #   post_ops.pxi: term_address; gemm.pxi: TILE_ROWS, Strips, cut_strips, strip_start.
 
 cdef enum:
-    MOST_SEQUENCES = 48  # in one task, whose states and gates then stay in the cache
-    GATE_COST = 16       # of one gate's activation, in elementwise ops
+    GATE_COST = 16  # of one gate's activation, in elementwise ops
 
 CELL_KINDS = {
     "RNN": RNN_CELL, "LSTM": LSTM_CELL, "coupled LSTM": COUPLED_LSTM_CELL, "GRU": GRU_CELL,
     "GRU resetting product": GRU_RESETTING_PRODUCT_CELL,
 }
 
-# The sequences of one task, in one direction. Its scratch has a row of each state and of the product for each.
+# The sequences of one task, in one direction. Its scratch has, for each, a row of each of the last four.
 ctypedef struct Sequences:
     ssize direction, first, count
     ssize lengths[MOST_SEQUENCES]
     const float* x
     const float* weights
     float* y
+    float* memories  # in the result
     float* hidden
     float* memory
+    float* rounded
     float* product
 
 
@@ -55,7 +56,7 @@ cdef class RecurrenceStep(Step):
         cdef double weights = units * self.gates * self.padded_units
         self.x = reader.readable(record.x, 1, elements(states * record.steps * self.gates))
         self.weights = reader.readable(record.weights, 1, elements(weights))
-        cdef ssize written = product(states * (record.steps + 2))
+        cdef ssize written = product(states * (record.steps + 1 + (record.steps if record.keeps_memories else 1)))
         self.out = reader.row_for_row(record.out, 1, written, elements(written), True)
         self.hidden = whole_operand(reader, record.hidden, states)
         self.memory = whole_operand(reader, record.memory, states)
@@ -66,8 +67,11 @@ cdef class RecurrenceStep(Step):
         cdef double cost = weights * max(record.batch, TILE_ROWS) + states * self.gates * GATE_COST * ELEMENT_COST
         cdef ssize wanted = min(self.tasks_for(cost * record.steps), self.threads)  # as each reads all the weights
         self.parts = max(min(ceil_div(wanted, record.directions), record.batch), ceil_div(record.batch, MOST_SEQUENCES))
+        if record.quantises:  # all the sequences share one scale
+            require(record.batch <= MOST_SEQUENCES, "a recurrence quantises too many sequences")
+            self.parts = 1
         self.tasks = record.directions * self.parts
-        self.scratch = product(<double>ceil_div(record.batch, self.parts) * (2 + self.gates) * self.padded_units)
+        self.scratch = product(<double>ceil_div(record.batch, self.parts) * (3 + self.gates) * self.padded_units)
 
     cdef str label(self):
         name, record = {1: "rnn", 3: "gru", 4: "lstm"}[self.gates], self.record
@@ -79,8 +83,10 @@ cdef class RecurrenceStep(Step):
         own.direction, own.first = task // self.parts, share(record.batch, self.parts, task % self.parts)
         own.count = share(record.batch, self.parts, task % self.parts + 1) - own.first
         own.hidden, own.memory = scratch, scratch + own.count * self.padded_units
-        own.product = own.memory + own.count * self.padded_units
+        own.rounded = own.memory + own.count * self.padded_units
+        own.product = own.rounded + own.count * self.padded_units
         own.x, own.y = row_address(self.x, frame, 0), row_address(self.out, frame, 0)
+        own.memories = own.y + (record.steps + 1) * record.batch * record.directions * record.units
         own.weights = row_address(self.weights, frame, 0) + own.direction * self.gates * self.padded_units * record.units
         cdef Cell cell
         cell.kind, cell.terms = <CellKind>record.kind, &self.terms
@@ -94,7 +100,7 @@ cdef class RecurrenceStep(Step):
                 self.each_cell(self.kernels.reset_hidden, &cell, &own, done)
                 self.multiply(&own, own.memory, 2, 3, done)
             else:
-                self.multiply(&own, own.hidden, 0, self.gates, done)
+                self.multiply(&own, self.quantised(&own, done) if record.quantises else own.hidden, 0, self.gates, done)
             self.each_cell(self.kernels.cell, &cell, &own, done)
         self.finish(&own)
 
@@ -151,16 +157,36 @@ cdef class RecurrenceStep(Step):
                 cell.hidden, cell.memory = own.hidden + row * self.padded_units, own.memory + row * self.padded_units
                 cell.product = own.product + row * self.gates * self.padded_units
                 kernel(cell)
+                if self.record.keeps_memories:
+                    copy_floats(own.memories + place, cell.memory, cell.units)
 
     cdef void finish(self, const Sequences* own) noexcept nogil:
         """Write the zeros past each sequence's end, and the last states."""
-        cdef ssize row, time, units = self.record.units, states = self.record.directions * self.record.batch * units
-        cdef float* last = own.y + self.record.steps * states + (own.direction * self.record.batch + own.first) * units
+        cdef ssize row, time, state, units = self.record.units, batch = self.record.batch
+        cdef float* last_hidden = own.memories - self.record.directions * batch * units
         for row in range(own.count):
             for time in range(own.lengths[row], self.record.steps):
                 memset(own.y + self.place(own, time, row), 0, units * sizeof(float))
-            copy_floats(last + row * units, own.hidden + row * self.padded_units, units)
-            copy_floats(last + states + row * units, own.memory + row * self.padded_units, units)
+                if self.record.keeps_memories:
+                    memset(own.memories + self.place(own, time, row), 0, units * sizeof(float))
+            state = (own.direction * batch + own.first + row) * units
+            copy_floats(last_hidden + state, own.hidden + row * self.padded_units, units)
+            if not self.record.keeps_memories:
+                copy_floats(own.memories + state, own.memory + row * self.padded_units, units)
+
+    cdef const float* quantised(self, const Sequences* own, ssize done) noexcept nogil:
+        """Return the hidden states of the sequences that go on, rounded to 256 levels from their least to their most."""
+        cdef float low = 0, high = 0, scale, zero
+        cdef ssize row, at
+        for row in range(own.count):
+            for at in range(row * self.padded_units, row * self.padded_units + self.record.units):
+                if done < own.lengths[row]:
+                    low, high = min(low, own.hidden[at]), max(high, own.hidden[at])
+        scale = (high - low) / 255 if high > low else 1
+        zero = rintf(-low / scale)
+        for at in range(own.count * self.padded_units):
+            own.rounded[at] = (min(max(rintf(own.hidden[at] / scale) + zero, <float>0), <float>255) - zero) * scale
+        return own.rounded
 
 
 cdef inline void copy_floats(float* target, const float* source, ssize count) noexcept nogil:

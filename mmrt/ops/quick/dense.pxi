@@ -105,7 +105,32 @@ def gather(long batch_dims, ndarray params, ndarray indices, ndarray axis=None):
 
 
 def gather_along(long axis, ndarray params, ndarray indices):
+    """A scalar picks a view, so a loop over any axis of any tensor reads each element once."""
+    if not (is_index(indices) and -params.ndim <= axis < params.ndim and cnp.PyArray_SIZE(params)):
+        return None
+    axis += params.ndim if axis < 0 else 0
+    if not indices.ndim:
+        return params[(slice(None),) * axis + (index_at(indices, 0), ...)]
     return None if axis else rows_at(params, indices, indices.ndim, 1)
+
+
+def unsqueeze(ndarray x, ndarray axes):
+    cdef int64_t[MOST_AXES] listed
+    if read_sizes(axes, listed) != 1 or not -x.ndim - 1 <= listed[0] <= x.ndim:
+        return None
+    return x[(slice(None),) * (listed[0] + (x.ndim + 1 if listed[0] < 0 else 0)) + (None, ...)]
+
+
+def slice_one_axis(ndarray x, ndarray start, ndarray end, ndarray axis, ndarray step):
+    cdef int64_t[MOST_AXES] starts, ends, axes, steps
+    axes[0], steps[0] = 0, 1
+    if not read_sizes(start, starts) == read_sizes(end, ends) == 1:
+        return None
+    if read_sizes(axis, axes) not in (0, 1) or read_sizes(step, steps) not in (0, 1):
+        return None
+    if steps[0] != 1 or not -x.ndim <= axes[0] < x.ndim or ends[0] == INT32_MAX:
+        return None
+    return x[(slice(None),) * (axes[0] + (x.ndim if axes[0] < 0 else 0)) + (slice(starts[0], ends[0]), ...)]
 
 
 def gather_points(long batch_dims, ndarray params, ndarray indices):

@@ -191,6 +191,19 @@ def _(d, op):
     return d[op](*inputs, hidden_size=units, outputs=2 + (op == "LSTM"), **recurrent_attributes(d, op, directions))
 
 
+@case("com.microsoft::DynamicQuantizeLSTM", since=13)
+def _(d, op):
+    """Few steps and units, as a state that lies between two levels may be rounded either way."""
+    steps, batch, depth, units, directions = (d.between(1, most) for most in (3, 2, 4, 3, 2))
+    dtype, columns = d.pick(np.int8, np.uint8), d.pick((), (4 * units,))
+    weights = [d.constant(d.rng.integers(0, 64, (directions, size, 4 * units), dtype)) for size in (depth, units)]
+    scale = d.constant(d.rng.uniform(0.005, 0.02, (directions, *columns)).astype("f"))
+    zero = d.constant(np.full((directions, *columns), 32 * (dtype is np.uint8), dtype))
+    bias, hidden = d.array(directions, 8 * units) / 4, d.array(directions, batch, units) / 4
+    inputs = [d.data(steps, batch, depth), *weights, bias, None, hidden, None, None, scale, zero, scale, zero]
+    return d[op](*inputs, hidden_size=units, direction=("forward", "bidirectional")[directions - 1], outputs=3)
+
+
 @case("DFT", since=17)
 def _(d, op):
     shape, onesided = [size + 1 for size in d.shape(2, 3)], d.between(0, 1)

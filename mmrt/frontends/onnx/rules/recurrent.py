@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from mmrt.frontends.onnx.building import Value, cast, constant, emit, emit_all, size_along, transposed, widened
+from mmrt.frontends.onnx.building import FLOAT32, Value, cast, constant, emit, emit_all, size_along, transposed, widened
 from mmrt.frontends.onnx.rules import rule
+from mmrt.frontends.onnx.rules.quantised import dequantised, dynamic_quantize_linear
 from mmrt.ops.recurrence import ACTIVATIONS, ACTIVATIONS_PER_DIRECTION, Activation
 from mmrt.ops.registry import check_choice, require
 
@@ -119,3 +120,41 @@ def gru_or_rnn(
     cell = cell_attributes(kind, direction, activations, activation_alpha, activation_beta, clip)
     cell["resets_product"] = bool(linear_before_reset)
     return recurrent_layer(x, w, r, b, layout, cell, lengths=lengths, hidden=hidden)[:2]
+
+
+def _dequantised_weights(weights: Value, scale: Value, zero: Value) -> Value:
+    """From [directions, depth, columns], with terms for each direction or each of its columns, to an LSTM's layout."""
+    scale, zero = (emit("onnx.Reshape", cast(terms, FLOAT32), constant([0, 1, -1])) for terms in (scale, zero))
+    return transposed((cast(weights, FLOAT32) - zero) * scale, [0, 2, 1])
+
+
+@rule("com.microsoft::DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    b: Value | None,
+    lengths: Value | None,
+    hidden: Value | None,
+    memory: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+    *,
+    direction: str = "forward",
+    input_forget: int = 0,
+    hidden_size: int | None = None,
+    activations: Names = (),
+    activation_alpha: Numbers = (),
+    activation_beta: Numbers = (),
+    clip: float | None = None,
+) -> list[Value]:
+    """The input is quantised as a whole, and the hidden state at each step. The products are then done in float32."""
+    cell = cell_attributes("LSTM", direction, activations, activation_alpha, activation_beta, clip)
+    cell |= {"couples_gates": bool(input_forget), "quantises": True}
+    x = dequantised(*dynamic_quantize_linear(x))
+    w, r = _dequantised_weights(w, w_scale, w_zero), _dequantised_weights(r, r_scale, r_zero)
+    _check_units(r, hidden_size)
+    return recurrent_layer(x, w, r, b, 0, cell, lengths=lengths, hidden=hidden, memory=memory, peepholes=peepholes)
