@@ -53,7 +53,7 @@ INLINE void pool_known(const WindowRow *w, vec *sums, const float *x, ptrdiff_t 
 INLINE void slide_any(const WindowRow *w, vec *sums, const float *x, const float *weights, ptrdiff_t first,
                       ptrdiff_t live, ptrdiff_t lanes, const WindowKind kind) {
     const ptrdiff_t step = w->stride * w->x_pixel, weight_row = w->taps * w->weight_pixel;
-    for (ptrdiff_t t = 0, column = first; t < w->taps; t++, column += w->dilation, weights += w->weight_pixel) {
+    for (ptrdiff_t t = 0, column = first; t < w->taps && column < w->width; t++, column += w->dilation, weights += w->weight_pixel) {
         const int is_inside = live == PIXELS && column >= 0 && column + (PIXELS - 1) * w->stride < w->width;
         const float *pixel = x + column * w->x_pixel;
 #define TAKE_TAP(condition)                                                                                       \

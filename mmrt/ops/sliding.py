@@ -174,7 +174,12 @@ def dilation_2d(*, strides: Sizes, rates: Sizes, padding: str) -> Compute:
 def _fold(sliding: Sliding, x: Array, window: Sizes, combine: np.ufunc, neutral: Any) -> Array:
     outputs, pads = sliding.fit(x.shape[1:-1], window)
     result = filled((len(x), *outputs, x.shape[-1]), neutral, x.dtype)
-    for _, part in _taps(sliding, _pad(x, pads, neutral), window, outputs):
+    # With `ceil_mode`, a window may be far larger than the image. Its taps that never meet that are left out.
+    useful, widths = [], []
+    for axis, (size, (before, after)) in enumerate(zip(x.shape[1:-1], pads, strict=True)):
+        useful.append(min(window[axis], -(-(before + size) // sliding.dilations[axis])))
+        widths.append((before, max(after - (window[axis] - useful[-1]) * sliding.dilations[axis], 0)))
+    for _, part in _taps(sliding, _pad(x, tuple(widths), neutral), tuple(useful), outputs):
         combine(result, part, out=result)
     return result
 

@@ -73,6 +73,13 @@ def test_nan_reaches_no_further_than_a_filter_or_its_group(op, tmp_path, rng):
     assert np.isnan(got).sum() == {"Conv": 4 * 2 * 2, "ConvTranspose": 4 * 3 * 3, "Resize": 5 * 5}[op]
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_a_window_far_larger_than_its_image_costs_no_more_than_one_that_fits(dtype, tmp_path, rng):
+    g, x = Graph(), rng.standard_normal((1, 3, 7, 7)).astype(dtype)
+    y = g.AveragePool(g.input(x), kernel_shape=[10**6] * 2, strides=[10**6] * 2, ceil_mode=1, count_include_pad=1)
+    assert_close(our_answers(g.save(y, tmp_path / "model.onnx"), g.feeds)[0], x.mean((2, 3), keepdims=True), 1e-3)
+
+
 def group_norm(x, scale, bias, groups):
     split = x.reshape(len(x), -1, groups, x.shape[-1] // groups)
     normal = (split - split.mean((1, 3), keepdims=True)) / np.sqrt(split.var((1, 3), keepdims=True) + 1e-5)

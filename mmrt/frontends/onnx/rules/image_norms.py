@@ -15,7 +15,6 @@ from mmrt.frontends.onnx.building import (
 )
 from mmrt.frontends.onnx.model import dtype_of
 from mmrt.frontends.onnx.rules import rule
-from mmrt.frontends.onnx.rules.normalising import inverse_root_mean_square
 from mmrt.frontends.onnx.rules.reductions import reduced
 from mmrt.frontends.onnx.rules.windows import to_channels_first, to_channels_last
 from mmrt.ops.registry import require
@@ -67,13 +66,19 @@ def batch_norm(
     return [emit("Reshape", y, shape_of(given)) if is_flat else y, *statistics]
 
 
-@rule("InstanceNormalization")
-def instance_norm(given: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
-    x, axes = widened(given), axes_from(given, 2)
+def _standardised(x: Value, epsilon: float, scale: Value | None = None) -> Value:
+    """Give all the axes from the third on a mean of 0 and a variance of 1, or of `scale` squared."""
+    axes = axes_from(x, 2)
     mean = reduced("Mean", x, axes)
     variance = reduced("Mean", emit("SquaredDifference", x, mean), axes)  # so that no centred image is ever stored
-    factor = emit("Rsqrt", variance + epsilon) * _per_channel(scale, x)
-    return cast(factor * (x - mean) + _per_channel(bias, x), given.dtype)
+    factor = emit("Rsqrt", variance + epsilon)
+    return (factor if scale is None else factor * _per_channel(scale, x)) * (x - mean)
+
+
+@rule("InstanceNormalization")
+def instance_norm(given: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
+    x = widened(given)
+    return cast(_standardised(x, epsilon, scale) + _per_channel(bias, x), given.dtype)
 
 
 @rule("GroupNormalization")
@@ -82,10 +87,12 @@ def group_norm(
 ) -> Value:
     """Before opset 21, the scale and the bias have a value for each group."""
     require(num_groups > 0, f"num_groups is {num_groups}, which is not positive")
-    x, axes = cast(given, FLOAT64) if dtype_of(stash_type) is FLOAT64 else widened(given), constant([2])
-    groups = emit("onnx.Reshape", x, constant([0, num_groups, -1]))
-    centred = groups - reduced("Mean", groups, axes)
-    y = centred * inverse_root_mean_square(centred, axes, epsilon)
+    x = cast(given, FLOAT64) if dtype_of(stash_type) is FLOAT64 else widened(given)
+    # The spatial axes stay as they are, so that the image can stay channels-last.
+    batch, spatial = (emit("onnx.Gather", shape_of(x), axes, axis=0) for axes in (constant([0]), axes_from(x, 2)))
+    y = _standardised(
+        emit("Reshape", x, emit("ConcatV2", batch, constant([num_groups, -1]), spatial, constant(0))), epsilon
+    )
     if opset >= 21:
         y = emit("Reshape", y, shape_of(x))
     y = cast(y * _per_channel(scale, y) + _per_channel(bias, y), given.dtype)
