@@ -32,6 +32,8 @@ _MOST_GROWTH = 8  # of a transposed convolution's filters, when they are padded 
 _LEAST_PIXEL_GAIN = 1.9  # pixel-packing must about halve the work
 _MOST_PIXEL_PACKED = 64 * _FITS_L1  # floats
 _MOST_NARROW = 8 * _FITS_L1  # floats in the one panel of a very narrow matrix, which is mostly padding
+_LEAST_DILATED_CHANNELS = 32  # from which Winograd's transform repays copying an image apart and together
+_MOST_BLIND_DILATION = 4  # that leaves an image of unknown size wide enough for that transform
 _NARROW_FILTERS = 256 * 256  # depth times count, up to which the larger patch's weights cost a small image little
 
 
@@ -110,10 +112,16 @@ def _block_diagonal(weights: Array, groups: int, merged: int) -> Array:
 def _winograd_patches(sliding: Sliding, weights: Array, result: TensorType) -> list[int]:
     """Return the sizes of patch that suit a convolution. If its width is open, the lowering chooses once it knows."""
     *taps, depth, count = weights.shape
-    if taps != [3, 3] or max(*sliding.strides, *sliding.dilations) > 1 or min(depth, count) < PANEL:
+    if taps != [3, 3] or max(sliding.strides) > 1 or min(depth, count) < PANEL:
         return []
     _, shape = result
-    width = -1 if shape is None else shape[-1 if sliding.channels_first else -2]
+    sizes = (-1, -1) if shape is None else shape[-2:] if sliding.channels_first else shape[-3:-1]
+    # With a dilation it runs as smaller images, which are copied there and back.
+    height, width = parts = [n if n < 0 else -(-n // step) for n, step in zip(sizes, sliding.dilations, strict=True)]
+    if max(sliding.dilations) > 1:
+        is_blind = min(parts) < 0 and max(sliding.dilations) > _MOST_BLIND_DILATION
+        if is_blind or min(depth, count) < _LEAST_DILATED_CHANNELS or 0 <= height < LEAST_WIDTH_FOR_PATCH[2]:
+            return []
     if width < 0:
         return [4] if depth * count <= _NARROW_FILTERS else [4, 2]
     return [patch for patch, least in LEAST_WIDTH_FOR_PATCH.items() if width >= least][:1]

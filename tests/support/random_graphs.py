@@ -180,11 +180,12 @@ def pooling_3d(c):
 
 def winograd(c):
     depth, count = c.pick(16, 17, 32, 70, 130), c.pick(16, 24, 33, 64, 150)
-    height, width = c.size(33) + 2, c.pick(7, 8, 13, 16, 30)
+    height, width = c.size(33) + 2, c.pick(7, 8, 13, 16, 30, 37)
     x = c.feed(c.size(3), height, width, depth, declared=True)
     x = c.g.Pad(x, [[0, 0], [2, 0], [1, 3], [0, 0]]) if c.chance(0.2) else x
     w = c.g.const(c.rng.standard_normal((3, 3, depth, count), "f") / depth)
-    return c.ending(c.g.Conv2D(x, w, strides=[1] * 4, padding=c.pick("SAME", "VALID")))
+    dilations = [1, c.size(min(3, (height - 1) // 2)), c.size(3), 1] if c.chance(0.4) else [1] * 4
+    return c.ending(c.g.Conv2D(x, w, strides=[1] * 4, dilations=dilations, padding=c.pick("SAME", "VALID")))
 
 
 def bottleneck(c):

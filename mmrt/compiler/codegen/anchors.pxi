@@ -186,6 +186,11 @@ def winograd_keys(size):
 
 
 @primitive
+def has_winograd_filters(Value w not None):
+    return winograd_keys(0)[1] in (w.memory().layouts or ())
+
+
+@primitive
 def winograd(Value x not None, Value w not None, ssize size, tuple pads, tuple outputs):
     """Convolve through the transformed filters that the package has for `w`, or return None."""
     cdef ssize depth = size_from_end(&w.axes, 2), count = size_from_end(&w.axes, 1)

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from math import prod
 
-from mmrt.compiler._codegen import PANEL, Value, apply, convolve, expect, stored_filters, window, winograd
+from mmrt.compiler._codegen import (
+    PANEL,
+    Value,
+    apply,
+    convolve,
+    expect,
+    has_winograd_filters,
+    stored_filters,
+    window,
+    winograd,
+)
 from mmrt.ops.registry import Compute
 from mmrt.ops.windows import Pads, Sizes, Sliding, convolution_from
 
@@ -75,6 +85,34 @@ def _window(
     return out.reshape((batch, *outputs, channels))
 
 
+def _winograd(x: Value, w: Value, pads: Pads, outputs: Sizes) -> Value | None:
+    best, other = (4, 2) if outputs[-1] >= LEAST_WIDTH_FOR_PATCH[4] else (2, 4)
+    return winograd(x, w, best, pads, outputs) or winograd(x, w, other, pads, outputs)
+
+
+def _dilated_winograd(x: Value, w: Value, dilations: Sizes, pads: Pads, outputs: Sizes) -> Value | None:
+    """The pixels that lie whole dilations apart are an image of their own, over which the filter has no gaps."""
+    if not has_winograd_filters(w):
+        return None
+    batch, *sizes, depth = x.shape
+    written = [
+        (before % step, -(before + size) % step) for (before, _), size, step in zip(pads, sizes, dilations, strict=True)
+    ]
+    x = x.padded(((0, 0), *written, (0, 0))) if any(map(any, written)) else x
+    (down, across), (height, width) = (
+        dilations,
+        [size // step for size, step in zip(x.shape[1:], dilations, strict=False)],
+    )
+    x = x.reshape((batch, height, down, width, across, depth)).transpose((0, 2, 4, 1, 3, 5))
+    rows, columns = [-(-size // step) for size, step in zip(outputs, dilations, strict=True)]
+    implied = tuple([(before // step, 0) for (before, _), step in zip(pads, dilations, strict=True)])
+    y = _winograd(x.reshape((batch * down * across, height, width, depth)), w, implied, (rows, columns))
+    if y is None:
+        return None
+    y = y.reshape((batch, down, across, rows, columns, w.shape[-1])).transpose((0, 3, 1, 4, 2, 5))
+    return y.reshape((batch, rows * down, columns * across, w.shape[-1]))[:, : outputs[0], : outputs[1]]
+
+
 def convolution(sliding: Sliding, x: Value, w: Value, depthwise: bool, has_filler: bool = False) -> Value:
     """Convolve channels-last images, by the quickest step that suits them and whose weights the package has."""
     strides, dilations, channels = sliding.strides, sliding.dilations, x.shape[-1]
@@ -90,12 +128,12 @@ def convolution(sliding: Sliding, x: Value, w: Value, depthwise: bool, has_fille
     elif depth < channels and (merged := groups_merged(channels // depth, count)) > 1:
         wide = stored_filters(w, merged_key(merged), (*taps, depth * merged, count))
         out = wide and _direct(x, wide, strides, dilations, pads, outputs, True)
-    elif depth == channels and max(dilations) == 1:
-        if count < PANEL:
-            out = _pixel_packed(x, w, strides, pads, outputs)
-        elif (*taps, *strides) == (3, 3, 1, 1):
-            best, other = (4, 2) if outputs[-1] >= LEAST_WIDTH_FOR_PATCH[4] else (2, 4)
-            out = winograd(x, w, best, pads, outputs) or winograd(x, w, other, pads, outputs)
+    elif depth == channels and count < PANEL and max(dilations) == 1:
+        out = _pixel_packed(x, w, strides, pads, outputs)
+    elif depth == channels and (*taps, *strides) == (3, 3, 1, 1):
+        out = (
+            _winograd(x, w, pads, outputs) if max(dilations) == 1 else _dilated_winograd(x, w, dilations, pads, outputs)
+        )
     return out or _direct(x, w, strides, dilations, pads, outputs, has_filler)
 
 

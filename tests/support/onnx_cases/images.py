@@ -243,3 +243,12 @@ def _(d, op):
     if op == "SpaceToDepth":
         return d[op](d.data(n, c, h * b, w * b), blocksize=b)
     return d[op](d.data(n, c * b * b, h, w), blocksize=b, **(some(d, mode="CRD") if d.opset >= 11 else {}))
+
+
+@case("com.microsoft::CausalConvWithState")
+def _(d, op):
+    channels, taps, length = d.pick(1, 5, 20), d.between(2, 4), d.between(1, 9)
+    others = [d.array(channels), d.data(2, channels, taps - 1)][: d.between(0, 2)]
+    return d[op](
+        d.data(2, channels, length), d.array(channels, 1, taps), *others, outputs=2, **some(d, activation="silu")
+    )

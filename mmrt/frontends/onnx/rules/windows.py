@@ -5,10 +5,20 @@ from __future__ import annotations
 from math import prod
 
 from mmrt.errors import UnimplementedError
-from mmrt.frontends.onnx.building import Value, axes_from, cast, constant, emit, shape_of, transposed, widened
+from mmrt.frontends.onnx.building import (
+    Value,
+    axes_from,
+    cast,
+    constant,
+    emit,
+    shape_of,
+    size_along,
+    transposed,
+    widened,
+)
 from mmrt.frontends.onnx.rules import rule
 from mmrt.frontends.onnx.rules.reductions import reduced
-from mmrt.ops.registry import require
+from mmrt.ops.registry import check_choice, require
 from mmrt.ops.windows import Sizes, Sliding
 
 
@@ -58,6 +68,35 @@ def conv(
     sliding = Sliding.of_onnx(rank, strides, dilations, pads, auto_pad)
     y = emit("_Convolution", to_channels_last(x, rank), filters_of(w, rank), sliding=sliding, groups=group)
     return to_channels_first(y if bias is None else emit("BiasAdd", y, bias), rank)
+
+
+@rule("CausalConvWithState", "com.microsoft::CausalConvWithState")
+def causal_conv(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    past: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+    ndim: int = 1,
+) -> list[Value]:
+    """A depthwise convolution of a signal that follows `past`, or zeros. Also return the next step's past."""
+    if ndim != 1:
+        raise UnimplementedError(f"its attribute ndim={ndim} is not handled")
+    if past is None:
+        history = (size_along(w, 2) - 1) * dilation
+        whole = emit("onnx.Pad", x, emit("Pack", history, constant(0)), constant([2]), mode="constant")
+    else:
+        whole = emit("ConcatV2", past, x, constant(2))
+    sliding = Sliding.of_onnx(1, dilations=(dilation,))
+    filters = transposed(w, (2, 0, 1))
+    y = emit("_Convolution", to_channels_last(whole, 1), filters, sliding=sliding, depthwise=True)
+    y = widened(y if bias is None else emit("BiasAdd", y, bias))
+    if check_choice("activation", activation, ("none", "silu", "swish")) != "none":
+        y = y * emit("Sigmoid", y)
+    start, end = (emit("Pack", size_along(each, 2)) for each in (x, whole))
+    return [to_channels_first(cast(y, x.dtype), 1), emit("onnx.Slice", whole, start, end, constant([2]), constant([]))]
 
 
 @rule("DeformConv")
