@@ -8,7 +8,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
-from mmrt.ops.common import axis_of, check_indices, extremes
+from mmrt.ops.common import axis_of, check_indices, extremes, is_integer
 from mmrt.ops.indexing import locate, take
 from mmrt.ops.registry import plain_op, require
 from mmrt.ops.scatter import combine_rows
@@ -63,6 +63,18 @@ def gather_nd(x: Array, indices: Array, *, batch_dims: int) -> Array:
     return table.take(rows, 0).reshape(indices.shape[:-1] + table.shape[1:])
 
 
+def _reduce_rows(target: Array, rows: Array, updates: Array, reduction: str) -> None:
+    """As `combine_rows`. A mean counts the row's own value too, and for integers is rounded down."""
+    if reduction != "mean":
+        return combine_rows(target, rows, updates, _COMBINERS[reduction])
+    touched, places, counts = np.unique(rows, return_inverse=True, return_counts=True)
+    wide = object if is_integer(target) else np.float64  # in which no sum overflows
+    totals, terms = target[touched].astype(wide), (counts + 1).astype(wide).reshape(-1, *[1] * (target.ndim - 1))
+    combine_rows(totals, places, updates.astype(wide), np.add)
+    target[touched] = totals // terms if is_integer(target) else totals / terms
+    return None
+
+
 @plain_op("onnx.ScatterElements", donated_input=0)
 def scatter_elements(
     x: Array, indices: Array, updates: Array, donate: bool = False, *, axis: int, reduction: str
@@ -72,7 +84,7 @@ def scatter_elements(
         np.ravel_multi_index(_points(x, indices, axis), x.shape).reshape(-1) if indices.size else indices.ravel()
     )
     result = x if donate else x.copy()
-    combine_rows(result.reshape(-1), positions, updates.reshape(-1), _COMBINERS[reduction])
+    _reduce_rows(result.reshape(-1), positions, updates.reshape(-1), reduction)
     return result
 
 
@@ -82,7 +94,7 @@ def scatter_nd(x: Array, indices: Array, updates: Array, donate: bool = False, *
     table, rows = _rows(result, indices)
     if updates.shape != (shape := indices.shape[:-1] + table.shape[1:]):
         raise InvalidArgumentError(f"the updates have shape {list(updates.shape)}, not {list(shape)}")
-    combine_rows(table, rows, updates.reshape((len(rows), *table.shape[1:])), _COMBINERS[reduction])
+    _reduce_rows(table, rows, updates.reshape((len(rows), *table.shape[1:])), reduction)
     return result
 
 

@@ -35,3 +35,15 @@ def test_tensorflows_packages_run_as_they_are_and_converted(shared, tmp_path, na
 def test_public_text_graphs_convert(shared, tmp_path):
     reports = {path.stem: mmrt.convert(path, tmp_path / "out") for path in (shared / "corpus/files/pbtxt").iterdir()}
     assert len(reports) == 6 and not reports["dl4j__mlp_00"].missing_ops and not reports["dl4j__conv_0"].missing_ops
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+def test_every_onnx_model_gives_onnx_runtimes_answer(shared, isa, tmp_path):
+    """Those that must be downloaded or derived are left to `run_onnx.py` itself."""
+    models = sorted((shared / "corpus/onnx").glob("*/model.onnx"))
+    for model in models:
+        (tmp_path / model.parent.name).symlink_to(model.parent)
+    command = [sys.executable, shared / "tools/run_onnx.py", tmp_path]
+    settings = {"MMRT_ISA": isa, "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | settings)
+    assert done.stdout == f"{len(models)} passed, 0 failed\n", done.stderr

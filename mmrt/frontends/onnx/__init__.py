@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import partial
 
-from mmrt.formats.onnx import text
 from mmrt.frontends import SourceGraph
 from mmrt.frontends.onnx.building import Builder
 from mmrt.frontends.onnx.interface import as_written, interface_of
@@ -24,21 +23,21 @@ def load(package: Package, env: Env | None, keep: Keep | None) -> SourceGraph:
     model = Model(package, keep)
     with Builder() as builder:
         values = translate_model(model)
-    table = {text(name): value.ref for name, value in values.items()}
+    table = {name: value.ref for name, value in values.items()}
     names = Names(table)
 
     def interface(chosen: list[Ref] | None) -> Interface:
         message = model.message if chosen is None else pruned(model.message, [*map(names.of, chosen)])
         return interface_of(message, values, builder.nodes.values())
 
-    outputs = [table[text(output.name)] for output in model.message.graph.output]
+    outputs = [table[output.name] for output in model.message.graph.output]
     return SourceGraph(
         inline(builder.body, builder.functions),
         builder.body,
         names,
         partial(store, model),
         outputs=outputs.copy,
-        inputs=[table[text(declared.name)] for declared in model.required_inputs()],
+        inputs=[table[declared.name] for declared in model.required_inputs()],
         interface=interface,
         as_written=partial(as_written, model.message),
         functions=builder.functions,

@@ -13,7 +13,6 @@ import numpy as np
 from mmrt import dtypes
 from mmrt._core import MAX_RANK
 from mmrt.dtypes import Array, DType
-from mmrt.formats.onnx import text
 from mmrt.graph.function import Function
 from mmrt.graph.model import declared
 from mmrt.graph.names import node_name
@@ -105,7 +104,7 @@ class Builder:
     def on_behalf_of(self, name: str, op: str) -> Iterator[None]:
         """Let the nodes that are added meanwhile give this name and op in their errors."""
         before = self._author, self._written_as
-        self._author, self._written_as = node_name(text(name)[:_LONGEST_NAME]) or text(op), text(op)
+        self._author, self._written_as = node_name(name[:_LONGEST_NAME]) or op, op
         try:
             yield
         finally:

@@ -8,7 +8,6 @@ from typing import Any
 
 from mmrt._proto import Message
 from mmrt.errors import Error
-from mmrt.formats.onnx import text
 from mmrt.frontends.onnx.building import Value
 from mmrt.frontends.onnx.declarations import declared_by
 from mmrt.frontends.onnx.model import initialisers
@@ -32,8 +31,8 @@ def interface_of(message: Message, values: Mapping[str, Value], nodes: Collectio
             "inputs": [_port(each, values) for each in graph.input if each.name not in defaults],
             "overridable": [_port(each, values) for each in graph.input if each.name in overridable],
             "outputs": [_port(each, values) for each in graph.output],
-            "about": {**dict(zip(ABOUT, map(text, texts), strict=True)), "version": version},
-            "metadata": {text(pair.key): text(pair.value) for pair in message.metadata_props},
+            "about": {**dict(zip(ABOUT, texts, strict=True)), "version": version},
+            "metadata": {pair.key: pair.value for pair in message.metadata_props},
             "has_foreign_ops": any("::" in node.op for node in nodes),
             "has_seeds": any(node.attrs.get("seed") is not None for node in nodes),
         }
@@ -45,8 +44,8 @@ def as_written(message: Message) -> Iterator[tuple[str, list[str]]]:
     bodies = [message.graph, *message.functions]
     for position, body in enumerate(bodies):  # which grows
         for node in body.node:
-            op = f"{domain}::{node.op_type}" if (domain := domain_of(node)) else text(node.op_type)
-            yield op, [] if position else [*map(text, node.output)]
+            op = f"{domain}::{node.op_type}" if (domain := domain_of(node)) else node.op_type
+            yield op, [] if position else list(node.output)
             bodies += [graph for each in node.attribute for graph in (each.g, *each.graphs) if graph.node]
 
 
@@ -55,7 +54,7 @@ def _port(declaration: Message, values: Mapping[str, Value]) -> dict[str, Any]:
     with suppress(Error):  # an output need not declare its type
         sizes = declared_by(declaration.type).sizes
     return {
-        "name": text(declaration.name),
+        "name": declaration.name,
         "dtype": value.dtype.name,
         "containers": value.containers,
         "sizes": sizes,

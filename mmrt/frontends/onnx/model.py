@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from mmrt.errors import DataLossError, UnimplementedError
 from mmrt.extras import library
 from mmrt.formats.bundle import array_of
 from mmrt.formats.listed import ListedPackage, reading
+from mmrt.formats.onnx import text
 from mmrt.passes.folding import SMALL_CONSTANT, Keep
 from mmrt.storage.package import ONNX_GRAPH, IndexedPackage, Package
 
@@ -45,6 +47,7 @@ class Model:
         self.arrays: dict[str, Array] = {}
         with package.guard, reading(package.path, "ONNX"):
             self.message: Message = onnx.ModelProto.FromString(_graph_bytes(package))
+            _escape_names(self.message)
 
     def required_inputs(self) -> list[Message]:
         """Return the graph's inputs, less those that an initialiser gives a default."""
@@ -80,6 +83,28 @@ def _graph_bytes(package: Package) -> Any:
     section = package.section(ONNX_GRAPH) if isinstance(package, IndexedPackage) else None
     assert section is not None
     return bytes(section.raw())
+
+
+def messages_in(outermost: Message) -> Iterator[Message]:
+    """Yield a message and all that it holds."""
+    pending = [outermost]
+    while pending:
+        yield (message := pending.pop())
+        for field, value in message.ListFields():
+            if field.message_type:
+                pending.extend([value] if hasattr(value, "ListFields") else value)
+
+
+def _escape_names(model: Message) -> None:
+    """Make text of each string that is not UTF-8, as the names of the package's weights are."""
+    for message in messages_in(model):
+        for field, value in message.ListFields():
+            if field.type != field.TYPE_STRING or isinstance(value, str):
+                continue
+            if isinstance(value, bytes):
+                setattr(message, field.name, text(value))
+            elif bytes in map(type, value):
+                value[:] = [*map(text, value)]
 
 
 def weight_name(tensor: Message) -> str | None:

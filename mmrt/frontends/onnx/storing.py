@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from mmrt._proto import Message
 from mmrt.frontends import Offsets, SourceGraph, Tally
-from mmrt.frontends.onnx.model import Model, onnx, weight_name
+from mmrt.frontends.onnx.model import Model, messages_in, onnx, weight_name
 from mmrt.frontends.onnx.structure import in_order, names_read
 from mmrt.graph.node import Ref
 from mmrt.storage.package import ONNX_GRAPH, Package
@@ -19,7 +17,7 @@ def store(
     message, names, offsets = model.message, list(package), []
     if outputs is not None:
         message = pruned(message, [source.names.of(ref) for ref in outputs])
-        kept = set(_weights_in(message))
+        kept = {weight_name(each) for each in messages_in(message) if isinstance(each, onnx.TensorProto)}
         names = [name for name in names if name in kept]
     for name in names:
         entry, array = package.entry(name), model.arrays.get(name)
@@ -49,12 +47,3 @@ def pruned(whole: Message, outputs: list[str]) -> Message:
         getattr(graph, part).extend(items)
     message.ClearField("training_info")
     return message
-
-
-def _weights_in(message: Message) -> Iterator[str | None]:
-    if isinstance(message, onnx.TensorProto):
-        yield weight_name(message)
-    for field, value in message.ListFields():
-        if field.message_type:
-            for item in [value] if hasattr(value, "ListFields") else value:
-                yield from _weights_in(item)

@@ -12,7 +12,6 @@ from mmrt import dtypes
 from mmrt._proto import Message
 from mmrt.errors import Error, InvalidArgumentError, UnimplementedError, blame
 from mmrt.formats import narrow
-from mmrt.formats.onnx import text
 from mmrt.frontends.onnx import rules, schemas
 from mmrt.frontends.onnx.building import FLOAT32, Value, builder, emit
 from mmrt.frontends.onnx.declarations import Declared, declared_by
@@ -188,7 +187,7 @@ class Scope:
         for node in in_order(nodes):
             name = node.name or next(iter(node.output), "")
             with (
-                nullcontext() if self.is_standard else _working_on(f"node {name!r:.200} ({text(node.op_type):.200})"),
+                nullcontext() if self.is_standard else _working_on(f"node {name!r:.200} ({node.op_type:.200})"),
                 nullcontext() if self.is_standard else builder().on_behalf_of(name, node.op_type),
             ):
                 self._translate_node(node)
@@ -308,8 +307,8 @@ class Scope:
 
 def _resolved(node: Message, inputs: list[Value | None], attributes: Mapping[str, tuple[Message, Scope]]) -> Message:
     """Return a node as the onnx library should see it, with nothing left that depends on its function's caller."""
-    names = [text(name) if value else "" for name, value in zip(node.input, inputs, strict=True)]
-    resolved = onnx.NodeProto(op_type=node.op_type, domain=domain_of(node), input=names, output=map(text, node.output))
+    names = [name if value else "" for name, value in zip(node.input, inputs, strict=True)]
+    resolved = onnx.NodeProto(op_type=node.op_type, domain=domain_of(node), input=names, output=node.output)
     for name, (attribute, _) in attributes.items():
         resolved.attribute.append(attribute)
         resolved.attribute[-1].name = name

@@ -17,7 +17,7 @@ from mmrt.frontends.onnx.building import (
 from mmrt.frontends.onnx.rules import rule
 from mmrt.ops.registry import check_choice
 
-_REDUCTIONS = ("none", "add", "mul", "max", "min")
+_REDUCTIONS = ("none", "add", "mul", "max", "min", "mean")
 
 
 @rule("Gather")

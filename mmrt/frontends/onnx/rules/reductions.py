@@ -64,7 +64,12 @@ def _scan(op: str, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Va
     return emit(op, x, axis, exclusive=bool(exclusive), reverse=bool(reverse))
 
 
+@rule("LogCumSumExp")
+def log_cumulative_sum_exp(x: Value, *, axis: int) -> Value:
+    return emit("CumulativeLogsumexp", x, constant(axis))
+
+
 for _name, _reduce in _REDUCTIONS.items():
     rule(f"Reduce{_name}")(partial(_reduction, _reduce))
-for _name, _op in {"CumSum": "Cumsum", "CumProd": "Cumprod", "LogCumSumExp": "CumulativeLogsumexp"}.items():
+for _name, _op in {"CumSum": "Cumsum", "CumProd": "Cumprod"}.items():
     rule(_name)(partial(_scan, _op))
