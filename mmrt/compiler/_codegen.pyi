@@ -12,7 +12,7 @@ PANEL: int
 GATE_PANELS: str
 SHAPE_CONSTANT: int
 ANYTHING: int
-SOME_VALUE: int
+NOT_NONE: int
 PRIMITIVES: dict[str, Callable[..., Any]]
 
 _Sizes = tuple[int, ...]

@@ -59,7 +59,7 @@ class Partition:
     def tracing(self) -> Tracing:
         from mmrt.compiler.tracing import Tracing  # which a model that meets few shapes does without
 
-        return Tracing(self)
+        return Tracing()
 
     def specialise(self, replan: Replan, arrays: list[Array]) -> Program | Plan:
         """Return the program for inputs like `arrays` or, if some nodes cannot be lowered, a plan that demotes them."""
@@ -80,7 +80,7 @@ class Partition:
         self._lowered += 1
         if self._lowered >= self._next_trace:
             self._next_trace *= 2
-            self._recipe = self.tracing.trace([*arrays]).recipe
+            self._recipe = self.tracing.trace(self, [*arrays]).recipe
         return program
 
     def _lower(self, arrays: list[Array], demoted: Demoted) -> Program | None:

@@ -2,6 +2,9 @@
 
 Nodes fall into alternating levels. An even level holds calls of NumPy kernels. An odd level holds runs of native
 nodes, one for each set of predicates, with the arithmetic on shapes that they need, done once per set of shapes.
+
+A decoder that is fed its past has a new shape at every step, but only in its attention. That takes every other native
+level, so that the levels between, which have the weights, keep their programs.
 """
 
 from __future__ import annotations
@@ -35,6 +38,8 @@ def schedule(
     level_of: dict[str, int] = {}
     values_of: dict[str, slice] = {}  # of the native nodes
     from_shapes: set[str] = set()
+    attention = _reading_a_past(graph, nodes, given)
+    period = 4 if attention else 2  # of the levels that a native node may take
     for node in nodes:
         values = None
         if growing and any(name in growing for name, _ in node.inputs) and not _has_weights(graph, node):
@@ -53,13 +58,15 @@ def schedule(
             level = max(level, level_of.get(name, 0))
         for name in node.controls:
             level = max(level, level_of.get(name, 0))
-        is_native_level = level % 2 == 1
-        level_of[node.name] = level if is_native_level == (values is not None) else level + 1
-        if values is not None:
-            values_of[node.name] = values
+        if values is None:
+            level_of[node.name] = level + level % 2
+        else:
+            first, step = 3 if node.name in attention else 1, 2 if node.name in from_shapes else period
+            level_of[node.name], values_of[node.name] = level + (first - level) % step, values
     depth = max(level_of.values(), default=0) // 2 + 1
     if depth > 1:
-        _delay(nodes, _movable(graph, nodes, values_of, from_shapes), level_of)
+        scores, light = _movable(graph, nodes, values_of, from_shapes)
+        _delay(nodes, dict.fromkeys(scores | light, period) | dict.fromkeys(light - attention, 2), level_of)
 
     branches = {node.name for node in nodes if node.op == "_Branch"}
     calls: list[list[tuple[Node | Run, Predicates]]] = [[] for _ in range(depth)]
@@ -78,11 +85,31 @@ def schedule(
     return stages
 
 
-def _movable(graph: Graph, nodes: list[Node], values_of: dict[str, slice], from_shapes: set[str]) -> set[str]:
+def _reading_a_past(graph: Graph, nodes: list[Node], given: Container[Ref]) -> set[str]:
+    """Return the nodes that lengthen a fed tensor along an open axis, and what follows up to the next weights."""
+    views: set[str] = set()  # of fed tensors
+    found: set[str] = set()
+    for node in nodes:
+        is_fed = [ref in given or ref[0] in views for ref in node.inputs]
+        if any(name in found for name, _ in node.inputs):
+            if not _has_weights(graph, node) and node.op not in SHAPE_OPS:
+                found.add(node.name)
+        elif node.op == "ConcatV2" and any(is_fed) and not all(is_fed[:-1]) and gives_float32(graph, node):
+            axis, (_, shape) = graph.constants.get(node.inputs[-1]), graph.types[node.name, 0]
+            if shape and axis is not None and axis.size == 1 and shape[int(axis.item()) % len(shape)] < 0:
+                found.add(node.name)
+        elif is_fed[:1] == [True] and registry.view_inputs(node.op):
+            views.add(node.name)
+    return found
+
+
+def _movable(
+    graph: Graph, nodes: list[Node], values_of: dict[str, slice], from_shapes: set[str]
+) -> tuple[set[str], set[str]]:
     """Return the native nodes that are better run late, as what passes between two levels is written out whole.
 
-    Those are attention's scores, which then wait for a mask that NumPy makes, with what follows from them; views;
-    light work on tensors that are whole already, such as a decoder's past; and the few sizes that those need.
+    The first set has attention's scores, which then wait for a mask that NumPy makes, with what follows from them. The
+    second has views, light work on tensors that are whole already, such as a past, and the few sizes that those need.
     """
     scores: set[str] = set()
     light: set[str] = set()
@@ -98,7 +125,7 @@ def _movable(graph: Graph, nodes: list[Node], values_of: dict[str, slice], from_
         elif node.name not in from_shapes or node.op in SHAPE_OPS or all(_is_fixed(graph, ref) for ref in node.inputs):
             light.add(node.name)
     views = {node.name for node in nodes if node.name in values_of and registry.view_inputs(node.op) == slice(1)}
-    return scores | light | (views - from_shapes)
+    return scores, light | (views - from_shapes)
 
 
 def _is_fixed(graph: Graph, ref: Ref) -> bool:
@@ -106,13 +133,13 @@ def _is_fixed(graph: Graph, ref: Ref) -> bool:
     return shape is not None and -1 not in shape
 
 
-def _delay(nodes: list[Node], movable: set[str], level_of: dict[str, int]) -> None:
-    """Move each of the `movable` nodes to the last native level that will do."""
+def _delay(nodes: list[Node], movable: dict[str, int], level_of: dict[str, int]) -> None:
+    """Move each of the `movable` nodes to the last level that will do, by steps of the size that it has there."""
     needed_at: dict[str, int] = {}
     for node in reversed(nodes if movable else []):
         if node.name in movable and node.name in needed_at:
             latest = needed_at[node.name]
-            level_of[node.name] = latest if latest % 2 else latest - 1
+            level_of[node.name] = latest - (latest - level_of[node.name]) % movable[node.name]
         for name in (*(name for name, _ in node.inputs), *node.controls):
             needed_at[name] = min(needed_at.get(name, level_of[node.name]), level_of[node.name])
 

@@ -63,9 +63,9 @@ class Examples:
         """Return the recipe from the example that suits the partition best, once every example has shown its paths."""
         traces, failures = [], []
         for example in self._examples:
-            traces.append(partial(partition.tracing.trace, example.inputs(partition), example.guess))
+            traces.append(partial(partition.tracing.trace, partition, example.inputs(partition), example.guess))
             traced = traces[-1]()
             example.learn(partition.outputs, traced.examples)
             failures.append(traced.failures)
-        best = min(failures)
-        return (traced if failures[-1] == best else traces[failures.index(best)]()).recipe
+        suits_earlier = len(failures) > 1 and failures[-2] < failures[-1]  # the first's ones take unusual paths
+        return (traces[-2]() if suits_earlier else traced).recipe

@@ -136,6 +136,8 @@ class _Describer:
     def __init__(self, placed: _Placed, attrs: Mapping[str, Any]) -> None:
         self.graph, self.arrays, self.attrs = placed.graph, placed.described, attrs
         self.examples, self.kernels = Examples(self.graph), SessionKernels(None, "convert", Runtime(1))
+        self.recipes: dict[bytes, int] = {}  # the number of each that has been described
+        self.functions: dict[bytes, Any] = {}  # one node stands for all that differ only in name
 
     def plan(self, nodes: list[Node], inputs: list[Ref], outputs: list[Ref]) -> Any:
         types = [declared(self.graph.nodes[name]) for name, _ in inputs]
@@ -151,7 +153,11 @@ class _Describer:
         if isinstance(work := stage.work, Partition):
             recipe = self.examples.recipe(work)
             literals = [self._literal(literal, work) for literal in recipe.literals]
-            return "recipe", recipe.names, literals, recipe.code, recipe.by_value, recipe.outputs
+            described = "recipe", recipe.names, literals, recipe.code, recipe.by_value, recipe.outputs
+            if (packed := pack(described)) in self.recipes:  # as each layer's attention is, in a decoder
+                return "again", self.recipes[packed]
+            self.recipes[packed] = len(self.recipes)
+            return described
         if stage.body is not None:
             return "loop", str(work), self._outline(stage.body), work.attrs["body"].carried, work.attrs["body"].exits
         return "node", *self._node(work)
@@ -168,7 +174,8 @@ class _Describer:
         if not callable(literal):
             return literal
         node, on_values = partition.tracing.functions[id(literal)]
-        return {"lowering" if on_values else "kernel": self._node(node)}
+        described = self._node(node)
+        return {"lowering" if on_values else "kernel": self.functions.setdefault(pack(described[1:]), described)}
 
     def _array(self, array: Array) -> Described:
         """An array that tracing has made is stored in the plan itself."""

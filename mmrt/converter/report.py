@@ -19,7 +19,7 @@ class Report:
     inline: dict[str, tuple[int, int]] = field(default_factory=dict)  # by reason, the count and bytes left in the graph
     prepared_bytes: int = 0  # the prepared graph, with the constants that folding derived
     layout_bytes: int = 0  # second copies of weights, in the kernels' layouts
-    program_bytes: int = 0  # native steps, ready to run on the declared shapes
+    program_bytes: int = 0  # stored plans, with the recipes of their native steps
     file_bytes: int = 0
     missing_ops: dict[str, str] = field(default_factory=dict)  # each op that mmrt cannot run, with a node that uses it
 
@@ -39,7 +39,7 @@ class Report:
         added = (
             ("prepared", self.prepared_bytes, "the optimised graph and its derived constants"),
             ("layouts", self.layout_bytes, "weights repacked for the kernels"),
-            ("programs", self.program_bytes, "native steps for the declared input shapes"),
+            ("programs", self.program_bytes, "plans of the usual calls, for any input shapes"),
         )
         lines += [f"  {label:<10}{size_of(size):>10}  {meaning}" for label, size, meaning in added if size]
         if self.missing_ops:

@@ -23,7 +23,7 @@ import numpy as np
 
 from mmrt.errors import (
     DataLossError, Error, FailedPreconditionError, InvalidArgumentError, NotFoundError, ResourceExhaustedError,
-    UnimplementedError, blame,
+    blame,
 )
 
 cdef extern from "Python.h":

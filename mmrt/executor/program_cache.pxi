@@ -1,5 +1,5 @@
 # ProgramCache: the programs of one partition, for the shapes that it has met.
-# Uses runtime.pxi: Runtime; program.pxi: Program; plan.pxi: Plan.
+# Uses reader.pxi: require; runtime.pxi: Runtime; program.pxi: Program; plan.pxi: Plan.
 
 from weakref import ref
 
@@ -37,6 +37,7 @@ cdef class ProgramCache:
     cdef bytes key(self, list inputs):
         cdef ssize size = 0
         cdef cnp.ndarray array
+        require(len(inputs) == len(self.by_value), "a recipe has the wrong number of inputs")
         for item in inputs:
             if not cnp.PyArray_CheckExact(item):
                 problem = f"a {type(item).__name__} was given where a tensor is needed"

@@ -13,7 +13,9 @@ SCALAR_OPS = {
     "_Branch": BRANCH,
 }
 
-cdef tuple TRUTHS = (np.broadcast_to(False, ()), np.broadcast_to(True, ()))
+cdef tuple TRUTHS = (np.array(False), np.array(True))
+cnp.PyArray_CLEARFLAGS(TRUTHS[0], cnp.NPY_ARRAY_WRITEABLE)
+cnp.PyArray_CLEARFLAGS(TRUTHS[1], cnp.NPY_ARRAY_WRITEABLE)
 
 
 cdef inline int scalar_of(object item, int64_t* value) noexcept:

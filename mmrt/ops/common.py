@@ -43,7 +43,7 @@ def integers(tensor: Array) -> list[int]:
 
 def any_negative(sizes: Sequence[int]) -> bool:
     """Unlike `min`, this compares no size with another, which would hold a traced lowering to their order."""
-    return True in [size < 0 for size in sizes]
+    return any(size < 0 for size in sizes)
 
 
 def count_of(tensor: Array, name: str) -> int:

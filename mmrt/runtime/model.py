@@ -1,4 +1,4 @@
-"""Model: makes a Session's callables, from the programs that its package stores or else from its graph."""
+"""Model: makes a Session's callables, from the plans that its package stores or else from its graph."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ OPENED: ContextVar[list[Model] | None] = ContextVar("opened", default=None)
 
 
 class Model:
-    """While stored programs answer every call, the graph is not read, and the code that plans is not imported."""
+    """While stored plans answer every call, the graph is not read, and the code that plans is not imported."""
 
     def __init__(
         self, package: Package, env: Env | None, runtime: Runtime, segment: OpSegment | None, handle: str
@@ -46,7 +46,7 @@ class Model:
         self._lock = Lock(reentrant=True)
         self._callables: WeakKeyDictionary[Callable, tuple[list[str], list[str]]] = WeakKeyDictionary()
         self._planner: Planner | None = None
-        self._stored: IndexedPackage | None = None  # the package, for as long as its programs hold
+        self._stored: IndexedPackage | None = None  # the package, for as long as its plans hold
         self._guard, self._changes_at_start = package.guard, 0
         self.interface = _stored_interface(package)
         if segment is not None:  # whose owner may look for the hold

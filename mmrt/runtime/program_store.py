@@ -83,7 +83,7 @@ def load(
         return None
     except (*MALFORMED, InvalidArgumentError) as error:
         raise DataLossError(f"a stored program is not valid: {error}") from None
-    reader.check(reader.spans)
+    _check(package, runtime, reader.spans)
     return plan, declared
 
 
@@ -108,10 +108,7 @@ class _Reader:
     def __init__(self, package: IndexedPackage, runtime: Runtime, kernels: Callable[[], SessionKernels]) -> None:
         self.package, self.file, self.runtime, self.kernels = package, package.file, runtime, kernels
         self.spans: list[tuple[int, int]] = []
-
-    def check(self, spans: list[tuple[int, int]]) -> None:
-        for checks in self.package.pending_checks:
-            checks.require_spans(spans, threads=self.runtime.threads)
+        self.caches: list[ProgramCache] = []  # one for each recipe, which serves all the partitions that have it
 
     def parts(self, outline: Any, inputs: Sequence[int] = ()) -> tuple[list[Call], list[Any], list[int]]:
         """Return the calls, slots and results of a plan, whose first slots are renumbered as `inputs`."""
@@ -131,10 +128,10 @@ class _Reader:
         kind, *fields = work
         if kind == "recipe":
             recipe = self._recipe(*fields)
-            if len(recipe.by_value) != len(slots[0]):
-                raise ValueError("a recipe has the wrong number of inputs")
-            programs = ProgramCache(self.runtime, partial(self._program, recipe), map(bool, recipe.by_value))
-            return Call(programs, "native steps", *slots)
+            specialise = partial(_program, self.package, self.runtime, recipe)
+            self.caches.append(ProgramCache(self.runtime, specialise, map(bool, recipe.by_value)))
+        if kind in ("recipe", "again"):
+            return Call(self.caches[fields[0] if kind == "again" else -1], "native steps", *slots)
         if kind == "loop":
             label, body, carried, exits = fields
             return Call(Loop(Plan(*self.parts(body)), carried, exits), label, *slots)
@@ -180,9 +177,15 @@ class _Reader:
             raise ValueError(f"it runs {op}, which has state")
         return Node(name, op, (("", 0),) * inputs, stored_attrs(attrs, self.file))
 
-    def _program(self, recipe: Recipe, arrays: list[dtypes.Array]) -> Program:
-        spans: list[tuple[int, int]] | None = [] if self.package.pending_checks else None
-        if (program := recipe.program(self.runtime, arrays, self.file, spans)) is None:
-            raise UnforeseenError
-        self.check(spans or [])
-        return program
+
+def _check(package: IndexedPackage, runtime: Runtime, spans: list[tuple[int, int]]) -> None:
+    for checks in package.pending_checks:
+        checks.require_spans(spans, threads=runtime.threads)
+
+
+def _program(package: IndexedPackage, runtime: Runtime, recipe: Recipe, arrays: list[dtypes.Array]) -> Program:
+    spans: list[tuple[int, int]] | None = [] if package.pending_checks else None
+    if (program := recipe.program(runtime, arrays, package.file, spans)) is None:
+        raise UnforeseenError
+    _check(package, runtime, spans or [])
+    return program

@@ -11,6 +11,7 @@ from mmrt.compiler import _codegen
 from mmrt.compiler.lowering import LOWERINGS
 from mmrt.compiler.partition import Partition
 from mmrt.errors import InvalidArgumentError
+from mmrt.executor._executor import ProgramCache
 from tests.support import assert_close, by_definition
 from tests.support.open_graphs import decoder, decoder_feeds, reshuffled
 from tests.support.programs import is_planned
@@ -30,7 +31,9 @@ def replays(monkeypatch):
 
     def compared(partition, arrays, demoted):
         if (program := lower(partition, arrays, demoted)) is not None:
-            recipe = recipes.get(partition) or recipes.setdefault(partition, partition.tracing.trace(arrays).recipe)
+            if partition not in recipes:
+                recipes[partition] = partition.tracing.trace(partition, arrays).recipe
+            recipe = recipes[partition]
             held.append(recipe.program(partition.runtime, arrays) is not None)
             has_addresses_of_new_arrays = "call" in recipe.names or "make_array" in recipe.names
             assert not held[-1] or written[-1] == written[-2] or has_addresses_of_new_arrays
@@ -94,6 +97,19 @@ def test_a_lowering_that_takes_a_size_for_a_number_is_called_for_each_shape(lowe
     for size in (1, 2, 3, 4, 50):
         assert_close(session.run("y", {"x": np.ones(size, "f")}), np.full(size, size))
     assert not is_planned(session)
+
+
+def test_a_growing_past_needs_new_programs_only_for_attention_whose_layers_share_them(tmp_path, rng):
+    g, fetches = decoder(layers=4)
+    mmrt.convert(g.graph.SerializeToString(), tmp_path / "m.mmrt", outputs=fetches)
+    call = mmrt.Session(tmp_path / "m.mmrt", 1).make_callable(fetches, decoder_feeds(rng, 1, 1, 1, layers=4))
+    for past in range(1, 6):
+        feeds = decoder_feeds(rng, 1, 1, past, layers=4)
+        for got, want in zip(call(*feeds.values()), by_definition(g, fetches, feeds), strict=True):
+            assert_close(got, want, 1e-4)
+    caches = dict.fromkeys(each.kernel for each in call.plan.calls if isinstance(each.kernel, ProgramCache))
+    # The arithmetic on shapes, the first attention, which also makes the mask, and the other three; and the weights.
+    assert sorted(len(cache.programs) for cache in caches) == [1, 1, 1, 1, 1, 5, 5, 5]
 
 
 def test_a_size_that_wraps_in_int32_is_left_to_the_definitions(start):

@@ -4,6 +4,7 @@ import os
 import random
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import mmrt
 from benchmarks.builder import Builder
 from benchmarks.mobilenet import mobilenet_v2
+from mmrt.compiler import _codegen
 from mmrt.compiler._codegen import pack, unpack
 from mmrt.errors import DataLossError, Error, FailedPreconditionError, InvalidArgumentError
 from mmrt.executor._executor import instruction_sets
@@ -177,17 +179,30 @@ def test_one_recipe_serves_any_number_of_threads(tmp_path):
             assert not is_planned(session)
 
 
+def damaged_bytecode(bytecode, rng):
+    """Change a few words to values at which checks and arithmetic go wrong."""
+    words = np.frombuffer(bytecode, np.int64).tolist()
+    for at in rng.choices(range(len(words)), k=rng.randint(1, 2)):
+        word = words[at] % 2**48
+        words[at] = rng.choice([0, 1, -1, 2, word + 1, word - 1, word * 2, -word, word + 64, 2**20, 2**40, *words[:9]])
+    return np.array(words, np.int64).tobytes()
+
+
 def run_damaged(generate, folder):
-    refused = 0
-    for seed in range(SEEDS // 3):
+    """Damage the plan, or else the bytecode that it gives, which stands for whatever a cleverer recipe could."""
+    refused, fuse = 0, _codegen.fuse
+    for seed in range(SEEDS // 4):
         feeds, fetches, _ = converted(generate, seed, path := Path(folder, "m.mmrt"))
         name = program_section(sorted(f"{name}:0" for name in feeds), sorted({*fetches}))
         os.environ["MMRT_ISA"] = instruction_sets()[seed % len(instruction_sets())]
         section, file, rng = mmrt.open(path).section(name), path.read_bytes(), random.Random(seed)
-        for _ in range(0 if section is None else 3 * SEEDS):
+        for attempt in range(0 if section is None else 4 * SEEDS):
             refused += 1
+            plan = bytes(section.raw()) if attempt % 2 else damaged_plan(bytes(section.raw()), rng)
+            spoiled = lambda *given, rng=rng: damaged_bytecode(fuse(*given), rng)  # noqa: E731
             with (
-                replaced(joined(file, name.encode(), damaged_plan(bytes(section.raw()), rng))) as package,
+                mock.patch.object(_codegen, "fuse", spoiled if attempt % 2 else fuse),
+                replaced(joined(file, name.encode(), plan)) as package,
                 mmrt.Session(package, 1 + seed % 2) as session,
                 suppress(Error, MemoryError, ZeroDivisionError),
             ):

@@ -11,34 +11,36 @@ def _size(g, x, axis):
     return g.GatherV2(g.Shape(x), axis, 0)
 
 
-def decoder():
-    """Return one layer of a language model that is fed its past, and the names of its scores and its present."""
+def decoder(layers=1):
+    """Return a language model that is fed its past, and the names of its scores and each layer's present."""
     g, rng = Builder(), np.random.default_rng(0)
     weights = lambda *shape: rng.standard_normal(shape, "f") / 4  # noqa: E731
     ids, mask = g.input("ids", [-1, -1], np.int64), g.input("mask", [-1, -1], np.int64)
-    past = g.input("past", [-1, HEADS, -1, WIDTH // HEADS])
-    batch, length, before = _size(g, ids, 0), _size(g, ids, 1), _size(g, past, 2)
+    pasts = [g.input(f"past{layer}", [-1, HEADS, -1, WIDTH // HEADS]) for layer in range(layers)]
+    batch, length, before = _size(g, ids, 0), _size(g, ids, 1), _size(g, pasts[0], 2)
     positions = g.Range(before, total := g.AddV2(before, length), 1)
     x = g.AddV2(g.GatherV2(weights(WORDS, WIDTH), ids, 0), g.GatherV2(weights(600, WIDTH), positions, 0))
+    is_earlier = g.LessEqual(g.Range(0, total, 1), g.ExpandDims(positions, 1))
+    is_seen = g.LogicalAnd(is_earlier, g.Cast(g.Reshape(mask, g.Pack(batch, 1, 1, total)), DstT=np.bool_))
 
     def heads(y):
         y = g.Reshape(g.BatchMatMulV2(y, weights(WIDTH, WIDTH)), g.Pack(batch, length, HEADS, -1))
         return g.Transpose(y, [0, 2, 1, 3])
 
-    present = g.ConcatV2(past, heads(x), 2, name="present")
-    is_earlier = g.LessEqual(g.Range(0, total, 1), g.ExpandDims(positions, 1))
-    is_seen = g.LogicalAnd(is_earlier, g.Cast(g.Reshape(mask, g.Pack(batch, 1, 1, total)), DstT=np.bool_))
-    scores = g.SelectV2(is_seen, g.BatchMatMulV2(heads(x), present, adj_y=True), -1e9)
-    mixed = g.Transpose(g.BatchMatMulV2(g.Softmax(scores), present), [0, 2, 1, 3])
-    y = g.BatchMatMulV2(g.AddV2(g.Reshape(mixed, g.Shape(x)), x), weights(WIDTH, WORDS), name="scores")
-    return g, [y, present]
+    presents = []
+    for past in pasts:
+        presents.append(present := g.ConcatV2(past, heads(x), 2))
+        scores = g.SelectV2(is_seen, g.BatchMatMulV2(heads(x), present, adj_y=True), -1e9)
+        mixed = g.Transpose(g.BatchMatMulV2(g.Softmax(scores), present), [0, 2, 1, 3])
+        x = g.AddV2(g.BatchMatMulV2(g.Reshape(mixed, g.Pack(batch, length, WIDTH)), weights(WIDTH, WIDTH)), x)
+    return g, [g.BatchMatMulV2(x, weights(WIDTH, WORDS)), *presents]
 
 
-def decoder_feeds(rng, batch, length, past):
+def decoder_feeds(rng, batch, length, past, layers=1):
     return {
         "ids": rng.integers(WORDS, size=(batch, length)),
         "mask": (rng.random((batch, past + length)) < 0.8).astype(np.int64),
-        "past": rng.standard_normal((batch, HEADS, past, WIDTH // HEADS), "f"),
+        **{f"past{layer}": rng.standard_normal((batch, HEADS, past, WIDTH // HEADS), "f") for layer in range(layers)},
     }
 
 

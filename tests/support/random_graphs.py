@@ -298,7 +298,7 @@ def _any_step(c, x, pool):
         *anything,
         *(growing if np.prod(shape) < 20_000 and rank < 5 else []),
         lambda: c.pick(g.Softmax, g.LogSoftmax)(x),
-        lambda: c.pick(g.Mean, g.Max)(x, axes, keep_dims=c.chance()),
+        lambda: c.pick(g.Mean, g.Max, g.Min)(x, axes, keep_dims=c.chance()),
         lambda: binary(x, c.pick(g.Mean, g.Max, g.Sum)(x, [c.pick(axis, -1)], keep_dims=True)),
         lambda: g.Transpose(x, c.rng.permutation(rank).astype(np.int32)),
         lambda: g.StridedSlice(x, *np.array(bounds, np.int32).T.copy()),

@@ -5,7 +5,7 @@
 
 # What a call's result must be, where that is not the literal in some slot.
 cpdef enum:
-    ANYTHING = -1, SOME_VALUE = -2
+    ANYTHING = -1, NOT_NONE = -2
 
 cdef enum:
     MOST_FIXED = 16  # arguments of a primitive, unless it takes any number
@@ -184,7 +184,7 @@ cdef class Recipe:
             else:
                 result = function(*[slots[next[position]] for position in range(count)])
             if wanted != ANYTHING:
-                expect(type(result) is Value if wanted == SOME_VALUE else is_same(result, slots[wanted]))
+                expect(result is not None if wanted == NOT_NONE else is_same(result, slots[wanted]))
             slots.append(result)
             next += count
         return [slots[slot] for slot in self.outputs]

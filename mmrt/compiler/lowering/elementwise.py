@@ -23,6 +23,15 @@ def _power(x: Value, exponent: Value) -> Value:
     return apply("pow", x, exponent)
 
 
+def _negated(x: Value) -> Value:
+    return apply("mul", x, -1.0)
+
+
+def _floor(x: Value) -> Value:
+    nearest = apply("round", x)
+    return apply("sub", nearest, apply("less", x, nearest))
+
+
 def _add_n(*xs: Value) -> Value:
     expect(all(x.shape == xs[0].shape for x in xs))
     return reduce(partial(apply, "add"), xs)
@@ -75,8 +84,10 @@ _PLAIN: dict[str, Compute] = {
     "Pow": _power,
     "SquaredDifference": lambda a, b: _square(apply("sub", a, b)),
     "Square": _square,
-    "Neg": lambda x: apply("mul", x, -1.0),
+    "Neg": _negated,
     "Abs": partial(apply, "abs"),
+    "Floor": _floor,
+    "Ceil": lambda x: _negated(_floor(_negated(x))),
     "Round Rint": partial(apply, "round"),
     "Sqrt": partial(apply, "sqrt"),
     "Rsqrt": lambda x: _reciprocal(apply("sqrt", x)),
@@ -130,8 +141,13 @@ def _reduction(kind: str) -> Factory:
     return build
 
 
+def _minimum(*, keep_dims: bool = False) -> Compute:
+    return lambda x, axis: _negated(_reduction("max")(keep_dims=keep_dims)(_negated(x), axis))
+
+
 _FACTORIES: dict[str, Factory] = {names: without_attributes(compute) for names, compute in _PLAIN.items()}
 _FACTORIES.update({"_Mask": _mask, "_Rounded": _rounded, "LeakyRelu": _leaky_relu, "BiasAdd BiasAddV1": _bias_add})
 
 LOWERINGS = {op: (factory, slice(None)) for names, factory in _FACTORIES.items() for op in names.split()}
 LOWERINGS |= {op: (_reduction(op.lower()), slice(1)) for op in ("Sum", "Mean", "Max")}
+LOWERINGS["Min"] = _minimum, slice(1)

@@ -64,7 +64,7 @@ def _resampled(x: Value, axis: int, first: Sampling, second: Sampling | None) ->
         sizes, both = (1, own), (_unchanged(1), first)
     else:
         sizes, both = (own, 1), (first, _unchanged(1))
-    expect(max(each.size * each.taps for each in both) <= _MOST_TAPS)
+    expect(all(each.size * each.taps <= _MOST_TAPS for each in both))
     out = resample(x.reshape((prod(before), *sizes, prod(after))), *map(tuple, both))
     return out.reshape((*before, *[each.size for each in (first, second) if each], *after))
 

@@ -42,15 +42,14 @@ class Traced(NamedTuple):
 class Tracing:
     """The traces of one partition. `functions` has, by its `id`, the node of each function that a recipe may call."""
 
-    def __init__(self, partition: Partition) -> None:
-        self.partition = partition
+    def __init__(self) -> None:
         self.functions: dict[int, tuple[Node, bool]] = {}  # and whether it takes values
         self._paths: dict[str, list[Any] | None] = {}  # each node's decisions, or None once they have varied
 
-    def trace(self, arrays: list[Array | None], guess: Guess = lambda ref: None) -> Traced:
+    def trace(self, partition: Partition, arrays: list[Array | None], guess: Guess = lambda ref: None) -> Traced:
         """Trace the partition on inputs like `arrays`. After a node that fails on them, go on from a `guess`."""
         with np.errstate(all="ignore"), Ceiling():
-            return _Trace(self, guess).run(arrays)
+            return _Trace(self, partition, guess).run(arrays)
 
     def keeps_its_path(self, node: Node, decisions: list[Any]) -> bool:
         if self._paths.setdefault(node.name, decisions) != decisions:
@@ -59,8 +58,8 @@ class Tracing:
 
 
 class _Trace:
-    def __init__(self, tracing: Tracing, guess: Guess) -> None:
-        self.tracing, self.partition, self.guess = tracing, tracing.partition, guess
+    def __init__(self, tracing: Tracing, partition: Partition, guess: Guess) -> None:
+        self.tracing, self.partition, self.guess = tracing, partition, guess
         self.tracer = Tracer()
         self.arithmetic = Arithmetic(self.tracer)
         self.known: dict[Ref, Any] = dict(self.partition.constants)

@@ -32,7 +32,7 @@ def _unsigned(operation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 
 def _elementwise(tracer: Tracer) -> dict[str, Callable[..., Any]]:
     """Return what each op does to single integers. None of them leaves a guard on which is the greater."""
-    less, equal, choose = (partial(tracer.compute, name) for name in ("less", "equal", "choose"))
+    choose = partial(tracer.compute, "choose")
     table: dict[str, Callable[..., Any]] = {
         "Add AddV2": operator.add,
         "Sub": operator.sub,
@@ -42,11 +42,15 @@ def _elementwise(tracer: Tracer) -> dict[str, Callable[..., Any]]:
         "FloorMod": operator.mod,
         "Div RealDiv TruncateDiv": partial(_unsigned, operator.floordiv),
         "Mod TruncateMod": partial(_unsigned, operator.mod),
-        "Maximum": lambda a, b: choose(less(a, b), b, a),
-        "Minimum": lambda a, b: choose(less(a, b), a, b),
-        "Less": less,
-        "Greater": lambda a, b: less(b, a),
-        "Equal": equal,
+        "Maximum": lambda a, b: choose(a < b, b, a),
+        "Minimum": lambda a, b: choose(a < b, a, b),
+        "Less": operator.lt,
+        "LessEqual": operator.le,
+        "Greater": operator.gt,
+        "GreaterEqual": operator.ge,
+        "Equal": operator.eq,
+        "NotEqual": operator.ne,
+        "LogicalNot": lambda a: a == 0,
         "SelectV2": choose,
         "Cast": lambda a: a,
     }

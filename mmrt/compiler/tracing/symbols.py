@@ -1,7 +1,7 @@
 """Symbols: what a lowering is given, in place of sizes, Values and arrays, while it is traced.
 
-A symbol never gives up its example. Arithmetic on it makes another symbol, a comparison leaves a guard, and any other
-use raises. So whatever passes the guards would have taken the lowering along the same path.
+A symbol never gives up its example. Arithmetic and comparisons make other symbols, a branch on one leaves a guard, and
+any other use raises. So whatever passes the guards would have taken the lowering along the same path.
 """
 
 from __future__ import annotations
@@ -38,8 +38,8 @@ class Tracer(Terms):
             return Size(self, self.pure(name, *integers))
         return PRIMITIVES[name](*integers)
 
-    def decide(self, comparison: str, a: Any, b: Any) -> bool:
-        answer: bool = self._symbol(self.require(self.compute(comparison, a, b).term))
+    def decide(self, truth: Term) -> bool:
+        answer: bool = self._symbol(self.require(truth))
         return answer
 
     def sizes_in(self, sequence: Term, length: int) -> list[Size]:
@@ -82,7 +82,7 @@ def _operators(name: str, neutral: int | None = None) -> tuple[Callable[..., Any
 
 
 class Size(Symbol):
-    """An integer that follows from the inputs' shapes."""
+    """An integer or a bool that follows from the inputs' shapes."""
 
     __array_ufunc__ = None
     __add__, __radd__ = _operators("add", 0)
@@ -90,6 +90,7 @@ class Size(Symbol):
     __mul__, __rmul__ = _operators("multiply", 1)
     __floordiv__, __rfloordiv__ = _operators("floor_divide", 1)
     __mod__, __rmod__ = _operators("modulo")
+    __lt__, __gt__ = _operators("less")
 
     def __init__(self, tracer: Tracer, term: Term) -> None:
         self.tracer, self.term = tracer, term
@@ -97,23 +98,20 @@ class Size(Symbol):
     def __neg__(self) -> Any:
         return self.tracer.compute("subtract", 0, self)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Symbol | Number | np.ndarray) and bool(self.tracer.decide("equal", self, other))
-
     def __bool__(self) -> bool:
-        return self != 0
+        return bool(self.tracer.decide(self.term) if type(self.term.example) is bool else not self == 0)  # noqa: SIM201
 
-    def __lt__(self, other: Any) -> bool:
-        return bool(self.tracer.decide("less", self, other))
+    def __eq__(self, other: object) -> Any:
+        return isinstance(other, Symbol | Number | np.ndarray) and self.tracer.compute("equal", self, other)
 
-    def __gt__(self, other: Any) -> bool:
-        return bool(self.tracer.decide("less", other, self))
+    def __ne__(self, other: object) -> Any:
+        return (self == other) == 0
 
-    def __le__(self, other: Any) -> bool:
-        return not self > other
+    def __le__(self, other: Any) -> Any:
+        return (self > other) == 0
 
-    def __ge__(self, other: Any) -> bool:
-        return not self < other
+    def __ge__(self, other: Any) -> Any:
+        return (self < other) == 0
 
 
 def _refuse(*arguments: object, **keywords: object) -> NoReturn:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from mmrt.compiler._codegen import ANYTHING, PRIMITIVES, SOME_VALUE, Recipe, Recorder, Symbol, Value
+from mmrt.compiler._codegen import ANYTHING, NOT_NONE, PRIMITIVES, Recipe, Recorder, Symbol, Value
 
 NO_EXAMPLE: Any = object()
 _CHECKED = (type(None), bool, float)  # results that a lowering may have branched on, so they must come out the same
-_SCALARS = (*_CHECKED, int, str, type(...))
+_SCALARS = (*_CHECKED, int, str, bytes, type(...))
 
 
 class UntraceableError(Exception):
@@ -110,7 +110,7 @@ class Terms:
             if term in guarded:
                 wanted = slots[_key(term.example)]
             else:
-                wanted = SOME_VALUE if type(term.example) is Value and term in self.required else ANYTHING
+                wanted = NOT_NONE if type(term.example) is Value and term in self.required else ANYTHING
             code.extend([names.setdefault(term.name, len(names)), wanted, len(term.arguments)])
             code.extend([slots[_key(argument)] for argument in term.arguments])
         return Recipe(names, literals.values(), code.tobytes(), by_value, [slots[_key(each)] for each in outputs])
