@@ -110,7 +110,7 @@ def run(data: bytes, folder: Path) -> None:
         if choice % 3:
             use_converted(source, folder, (), may_loop)
         else:
-            with mmrt.open(source) as package:
+            with mmrt.open(source, mode="copy") as package:  # which is run as it is, and not converted for the host
                 use(package, (), may_loop)
 
     on_a_small_machine(work, MMRT_FOLD="1" if choice & 3 else "0")

@@ -33,7 +33,7 @@ _GROWTH = 2  # about how many times larger than its model a package is, with its
 
 def read(opened: Opened) -> Package:
     """Read a file that is not a `.mmrt`. An ONNX model gives the host's copy of it, if it can have one."""
-    if memoryview(opened.file)[:1] == _ONNX_START and _is_wanted(opened.mode):
+    if memoryview(opened.file)[:1] == _ONNX_START and opened.mode == "auto" and _is_wanted():
         found = _Copy(opened.file, opened.path).find(lambda name: opened.sibling(name, may_be_empty=True).file)
         if found is not None:
             return found
@@ -45,10 +45,11 @@ def prepared(package: Package) -> Package:
     if isinstance(package, IndexedPackage) or not package.has_graph(ONNX_GRAPH):
         return package
     source: ListedPackage = package  # type: ignore[assignment]
-    if not _is_wanted(source.mode):
+    if not (source.may_be_prepared and _is_wanted()):
         return package
     copy = _Copy(source.file, source.path)
     if (found := copy.find(source.siblings.__getitem__)) is None and (found := copy.make(source)) is None:
+        source.may_be_prepared = False
         return package
     found.origin = package.origin
     return found
@@ -64,12 +65,12 @@ def version_of(file: Allocation) -> str:
         return xxhash.xxh3_128_hexdigest(memoryview(file))
 
 
-def _is_wanted(mode: str) -> bool:
-    return mode == "auto" and os.environ.get("MMRT_FOLD") != "0"
+def _is_wanted() -> bool:
+    return os.environ.get("MMRT_FOLD") != "0"
 
 
 class _UnpreparedError(Exception):
-    """The model is at fault, so no other home would do better."""
+    """The model can have no copy, in this home or any other."""
 
 
 class _Copy:
@@ -135,8 +136,8 @@ def _write(model: Package, siblings: Mapping[str, Allocation], path: str) -> Non
     from mmrt.converter import write_runnable
     from mmrt.ops import registry
 
-    if registry.has_pure_additions():  # they would be folded in, and another worker may define them otherwise
-        raise _UnpreparedError
+    if any("::" in op for op in registry.pure_additions()):
+        raise _UnpreparedError  # what they give would be folded in, and another worker may define them otherwise
     versions = {name: version_of(file) for name, file in siblings.items()}
     sources = pack({"identity": formats.identity_of(model), "siblings": versions})
     try:

@@ -116,7 +116,7 @@ def bench(args: argparse.Namespace) -> None:
             start = time.perf_counter()
             call(*values)
             times.append(time.perf_counter() - start)
-        after = process_memory(args.model)
+        after = process_memory(session.mapped_path)
         figures: dict[str, Any] = {
             "inputs": {name: value.shape for name, value in feeds.items()},
             "threads": session.threads,

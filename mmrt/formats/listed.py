@@ -54,7 +54,8 @@ class ListedPackage(Package):
         siblings: Mapping[str, Opened] | None = None,
     ) -> None:
         super().__init__(opened.file, opened.path, format)
-        self.graph, self.serving, self._graph_section, self.mode = graph, serving, graph_section, opened.mode
+        self.graph, self.serving, self._graph_section = graph, serving, graph_section
+        self.may_be_prepared = opened.mode == "auto"  # into a copy for the host, until that has failed
         self._entries, self._metadata, self._siblings = entries, metadata, siblings or {}
         self._checks, self._has_checksums = checks, complete and bool(checks)
         self._copies: dict[str, Tensor] = {}

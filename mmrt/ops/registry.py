@@ -142,9 +142,9 @@ def register_kernel(name: str, *, pure: bool = False, outputs: Sequence[str] = (
     return register
 
 
-def has_pure_additions() -> bool:
-    """Say whether `register_kernel` has added an op that may be folded."""
-    return any(definition.pure and not definition.family for definition in list(_OPS.values()))
+def pure_additions() -> list[str]:
+    """Return the ops that `register_kernel` has added, and that may be folded."""
+    return [name for name, definition in list(_OPS.items()) if definition.pure and not definition.family]
 
 
 @cache

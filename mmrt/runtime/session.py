@@ -15,7 +15,7 @@ from mmrt.errors import FailedPreconditionError, InvalidArgumentError
 from mmrt.executor._executor import Callable, Runtime
 from mmrt.formats.opened import Opened
 from mmrt.runtime.model import Model
-from mmrt.storage.package import Package
+from mmrt.storage.package import IndexedPackage, Package
 
 if TYPE_CHECKING:
     from collections.abc import Hashable, Iterable, Iterator
@@ -36,7 +36,8 @@ class Session:
 
     Any number of threads may run one Session. `threads` is how many a single run may use. ImmutableConst nodes
     reach files outside the package only through `env`. Kernels and variables are kept in `op_segment`.
-    `verify` is as in `mmrt.open`, and a Package keeps what it was opened with.
+    An ONNX model runs from the host's prepared copy of it. `verify` is as in `mmrt.open`, and a Package keeps
+    what it was opened with.
     """
 
     def __init__(
@@ -51,14 +52,15 @@ class Session:
         if threads is not None and not (isinstance(threads, int | np.integer) and 1 <= threads <= MAX_THREADS):
             raise InvalidArgumentError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
         if isinstance(model, Package):
-            package = model
+            package = model if isinstance(model, IndexedPackage) else _prepared(model)
         elif env is not None and isinstance(model, str) and "://" in model:
             opened = Opened(env.new_read_only_memory_region_from_file(model), model, False, "auto", True)
             opened.verify = verify
-            package = formats.read(opened)
+            package = formats.read(opened, _read_foreign)
         else:
-            package = formats.open(model, verify=verify)
+            package = formats.open_expecting(model, None, verify=verify, foreign=_read_foreign)
         self.path = package.path
+        self.mapped_path: str = getattr(package.file.root, "name", package.path)  # which may be the host's copy
         self._recipe = package.origin if env is None else None, threads
         self.handle = f"session-{next(_handles)}"
         if threads is None:
@@ -178,6 +180,19 @@ class Session:
 
     def __repr__(self) -> str:
         return f"<mmrt.Session {self.path!r}{', closed' * self._runtime.closed}>"
+
+
+def _prepared(package: Package) -> Package:
+    from mmrt.prepared_copy import prepared  # which a .mmrt does without
+
+    return prepared(package)
+
+
+def _read_foreign(opened: Opened) -> Package:
+    """Pickles name this function."""
+    from mmrt.prepared_copy import read
+
+    return read(opened)
 
 
 def _type_of(port: Port) -> TensorType:

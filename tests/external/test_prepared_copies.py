@@ -1,6 +1,8 @@
 """An ONNX model is prepared once on a host, and its sessions share what they can."""
 
+import json
 import os
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ import pytest
 
 import mmrt
 from mmrt import errors, ort, prepared_copy
+from mmrt.cli import main
 from mmrt.ops import registry
 from mmrt.storage import copies
 from tests.support import assert_close, flip_bit, python
@@ -51,6 +54,25 @@ def test_a_later_worker_maps_the_copy_and_imports_no_onnx(path, home, given, sav
     assert python(WORKER, path, given).stdout == "2.0 False False\n"
     (entry,) = [entry for entry in copies.entries([home]) if entry.purpose == "prepared"]
     assert not entry.is_outdated
+
+
+def test_a_session_its_pickle_and_the_commands_use_the_same_copy(path, home, capsys):
+    embedder(path, **EXTERNAL)
+    path.with_suffix(".handle").write_bytes(pickle.dumps(session := mmrt.Session(path)))
+    code = """
+        import mmrt, pickle, sys
+        for session in mmrt.Session(sys.argv[1]), pickle.load(open(sys.argv[2], "rb")):
+            print(session.run("total", {"mask": [[2.0]]}), "onnx" in sys.modules)
+    """
+    assert python(code, path, path.with_suffix(".handle")).stdout == "2.0 False\n" * 2
+    assert made(home) == [session.mapped_path] == [mmrt.Session(mmrt.open(path)).mapped_path]
+    assert mmrt.Session(mmrt.open(path, mode="copy")).mapped_path not in made(home)
+    assert (
+        not main(["bench", str(path), "--seconds", "0", "--json"])
+        and json.loads(capsys.readouterr().out)["shared_bytes"]
+    )
+    assert not main(["memory", str(path), "--json"])
+    assert session.mapped_path in [file["path"] for file in json.loads(capsys.readouterr().out)["files"]]
 
 
 def test_one_worker_prepares_while_the_others_wait(path, monkeypatch):
@@ -108,6 +130,21 @@ def test_a_host_with_no_room_runs_the_model_itself(path, home, monkeypatch):
     monkeypatch.setattr(prepared_copy, "_GROWTH", 2**40)
     assert_close(pooled(path), want)
     assert not made(home)
+
+
+def test_a_disk_that_fills_as_the_copy_is_written_is_left_clean(path, home):
+    embedder(path)
+    limit = "\n        import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000))"
+    assert python(limit + WORKER, path, "path").stdout == "2.0 True True\n"
+    assert not list(home.glob("mmrt-prepared-*"))
+
+
+def test_sessions_of_a_seeded_model_each_start_its_series(path):
+    g = Graph()
+    g.save(g.RandomUniform(shape=[3], seed=1.0), path)
+    first, second = ort.InferenceSession(path), ort.InferenceSession(path)
+    draws = [session.run(None, {})[0].tolist() for session in (first, first, second, second)]
+    assert draws[:2] == draws[2:] and draws[0] != draws[1]
 
 
 def test_what_a_users_pure_kernel_gave_is_not_kept_for_other_workers(path, monkeypatch):
