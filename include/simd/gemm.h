@@ -2,6 +2,11 @@
 #include "epilogue.h"
 
 enum { TILE_VECTORS = REGISTERS / 8, TILE_ROWS = 8, WIDEST_TILE_ROWS = 6, CHAINS = 4 };
+enum { SUMS_IN_FLIGHT = 8 }; /* two multiply-adds start in each cycle, and take four */
+
+#define FOR_CHAINS UNROLL for (int j = 0; j < chains; j++)
+#define PART parts[j][i * vectors + v]
+#define WEIGHTS(row) load(row + v * LANES / MMRT_PANEL * b_panel + v * LANES % MMRT_PANEL)
 
 typedef struct {
     const char *at;
@@ -22,11 +27,13 @@ INLINE void gemm_tile(const Strip *s, ptrdiff_t row, ptrdiff_t ahead, Walk walk,
         const float *a[TILE_ROWS];
         FOR_ROWS a[i] = s->a[row + i] + span->offset + span->length;
         ptrdiff_t k = -span->length;
-        if (rows * vectors == 1 && k < -CHAINS) { /* a lone sum would wait for itself */
-            vec parts[CHAINS] = {0};
-            for (; k < -CHAINS; k += CHAINS)
-                UNROLL for (int j = 0; j < CHAINS; j++, b += b_row) parts[j] += a[0][k + j] * load(b);
-            UNROLL for (int j = 0; j < CHAINS; j++) sums[0] += parts[j];
+        const int chains = (int)least(CHAINS, SUMS_IN_FLIGHT / (rows * vectors));
+        if (chains > 1 && k < -chains) { /* so few sums would each wait for itself */
+            vec parts[CHAINS][SUMS_IN_FLIGHT / 2];
+            FOR_CHAINS FOR_ROWS FOR_VECTORS PART = splat(0);
+            for (; k < -chains; k += chains, b += chains * b_row)
+                FOR_CHAINS FOR_ROWS FOR_VECTORS PART += a[i][k + j] * WEIGHTS(b + j * b_row);
+            FOR_CHAINS FOR_ROWS FOR_VECTORS SUM += PART;
         }
         do {
             vec weights[TILE_VECTORS];
@@ -35,7 +42,7 @@ INLINE void gemm_tile(const Strip *s, ptrdiff_t row, ptrdiff_t ahead, Walk walk,
                 __builtin_prefetch(walk.at);
                 walk.at += walk.step;
             }
-            FOR_VECTORS weights[v] = load(b + v * LANES / MMRT_PANEL * b_panel + v * LANES % MMRT_PANEL);
+            FOR_VECTORS weights[v] = WEIGHTS(b);
             FOR_ROWS {
                 vec x = splat(a[i][k]);
                 FOR_VECTORS SUM += x * weights[v];

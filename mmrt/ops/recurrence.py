@@ -146,7 +146,7 @@ def parsed(attrs: dict[str, Any]) -> Cell:
 
 @plain_op("onnx.SequenceLengths", returns="float32")
 def sequence_lengths(lengths: Array, steps: Array) -> Array:
-    """Check lengths against the first of `steps`, as a native step could not, and give them in the dtype that it reads."""
+    """Check lengths against the first of `steps`, as a native step could not, and give them as it reads them."""
     if lengths.size:
         shortest, longest = extremes(lengths)
         require(shortest >= 0 and longest <= steps.item(0), f"a sequence's length is not in [0, {steps.item(0)}]")

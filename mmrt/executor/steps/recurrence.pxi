@@ -143,6 +143,7 @@ cdef class RecurrenceStep(Step):
             column = strip_start(&strips, part)
             strip.n, strip.c = strip_start(&strips, part + 1) - column, own.product + column
             strip.b = own.weights + column // MMRT_PANEL * strip.b_panel + column % MMRT_PANEL
+            strip.next_b = strip.b + (-1 if done % 2 else 1) * ceil_div(strip.n, MMRT_PANEL) * strip.b_panel
             self.kernels.gemm(&strip)
 
     cdef inline void each_cell(
