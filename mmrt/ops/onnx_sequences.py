@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,24 +11,17 @@ from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 from mmrt.graph.node import Shape
 from mmrt.ops.common import along, axis_of, items, zeros
-from mmrt.ops.elements import ElementType, stacked
+from mmrt.ops.elements import stacked
 from mmrt.ops.movement import split_into
 from mmrt.ops.registry import plain, plain_op, require
-from mmrt.ops.variants import Fed, Optional, TensorList, Variant
+from mmrt.ops.variants import Optional, TensorList, sequence_of
 
-_UNCHECKED = ElementType(np.dtype(object), None)  # dtypes are checked as a graph is translated
-
-
-def _sequence(tensors: Iterable[Any]) -> TensorList:
-    return TensorList(_UNCHECKED, list(tensors))
-
-
-plain("onnx.Sequence", lambda *tensors: _sequence(tensors), "variant")
+plain("onnx.Sequence", lambda *tensors: sequence_of(tensors), "variant")
 
 
 @plain_op("onnx.FromPython", returns="variant")
-def from_python(fed: Variant, *, containers: tuple[str, ...], element_dtype: np.dtype[Any]) -> Any:
-    """Turn the lists and Nones that a user fed into sequences and optionals."""
+def from_python(fed: Any, *, containers: tuple[str, ...], element_dtype: np.dtype[Any]) -> Any:
+    """Check what a user fed for a sequence or an optional, and give its tensors their dtype."""
 
     def converted(value: Any, depth: int) -> Any:
         if depth == len(containers):
@@ -37,9 +29,9 @@ def from_python(fed: Variant, *, containers: tuple[str, ...], element_dtype: np.
         if containers[depth] == "optional":
             return Optional(None if value is None else (converted(value, depth + 1),))
         require(isinstance(value, list | tuple), f"a sequence is fed as a list, not as {type(value).__name__}")
-        return _sequence([converted(item, depth + 1) for item in value])
+        return sequence_of([converted(item, depth + 1) for item in value])
 
-    return converted(fed.value, 0) if isinstance(fed, Fed) else fed
+    return converted(fed.fetched() if isinstance(fed, Optional | TensorList) else fed, 0)
 
 
 def _index(position: Array, size: int, last: int) -> int:
@@ -55,7 +47,7 @@ def insert(sequence: TensorList, item: Array, position: Array | None = None) -> 
     index = size if position is None else _index(position, size, size)
     if index == size:
         return sequence.set(size, item)
-    return _sequence([*sequence.items()[:index], item, *sequence.items()[index:]])
+    return sequence_of([*sequence.items()[:index], item, *sequence.items()[index:]])
 
 
 @plain_op("onnx.SequenceErase", returns="variant")
@@ -63,7 +55,7 @@ def erase(sequence: TensorList, position: Array) -> TensorList:
     index = _index(position, sequence.size, sequence.size - 1)
     if index == sequence.size - 1:
         return sequence.without_last()
-    return _sequence(sequence.items()[:index] + sequence.items()[index + 1 :])
+    return sequence_of(sequence.items()[:index] + sequence.items()[index + 1 :])
 
 
 @plain_op("onnx.SequenceAt", returns="dtype")
@@ -77,13 +69,13 @@ def split(x: Array, sizes: Array | None = None, *, axis: int, keep_dims: bool) -
     axis = axis_of(axis, x.ndim)
     length = x.shape[axis]
     if sizes is None and not keep_dims:
-        return _sequence(x[along(axis, index)] for index in range(length))
+        return sequence_of(x[along(axis, index)] for index in range(length))
     if sizes is not None and sizes.ndim:
         require(sizes.min(initial=0) >= 0, f"the sizes {sizes} are negative")
-        return _sequence(split_into(x, items(sizes), axis))
+        return sequence_of(split_into(x, items(sizes), axis))
     size = 1 if sizes is None else sizes.item()
     require(size > 0, f"it cannot split into parts of size {size}")
-    return _sequence(x[along(axis, slice(start, start + size))] for start in range(0, length, size))
+    return sequence_of(x[along(axis, slice(start, start + size))] for start in range(0, length, size))
 
 
 @plain_op("onnx.Stack", returns="dtype")

@@ -12,6 +12,7 @@ from mmrt.errors import InvalidArgumentError
 from mmrt.ops.elements import ElementType, rows_of
 
 _SHORT_WALK = 8  # versions that a read looks through before a copy is the cheaper way
+_ANY_ITEMS = ElementType(np.dtype(object), None)
 
 
 class Variant:
@@ -20,18 +21,6 @@ class Variant:
     __slots__ = ()
     shape = ()
     dtype = np.dtype(object)
-
-
-class Fed(Variant):
-    """What a user fed for a sequence or an optional, until the graph has checked it."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def fetched(self) -> Any:
-        return self.value
 
 
 class Optional(Variant):
@@ -151,3 +140,13 @@ class TensorList(Variant):
         shorter.items().pop()
         shorter.size -= 1
         return shorter
+
+
+def sequence_of(tensors: Iterable[Any]) -> TensorList:
+    """Return a list whose items may have any shapes, as ONNX's do. Their dtype is checked as a graph is translated."""
+    return TensorList(_ANY_ITEMS, list(tensors))
+
+
+def from_feed(value: Any) -> Any:
+    """Return what a user fed for a sequence or an optional, as kernels take it."""
+    return Optional(None) if value is None else sequence_of(value) if isinstance(value, list | tuple) else value

@@ -208,9 +208,9 @@ def _with_nones(arrange: Arrange, silent: list[bool], results: Iterator[Any]) ->
 def _feed(name: str, declared: tuple[dtypes.DType | None, tuple[int, ...] | None], named_sizes: Any) -> Feed:
     kind, sizes = declared
     if kind is dtypes.BY_NAME["variant"]:
-        from mmrt.ops.variants import Fed
+        from mmrt.ops.variants import from_feed
 
-        return Feed(None, None, Fed)
+        return Feed(None, None, from_feed)
     dtype = kind.numpy if kind and (kind.itemsize or kind is dtypes.STRING) else None
 
     def convert(value: Any) -> dtypes.Array:

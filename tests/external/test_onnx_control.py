@@ -74,6 +74,21 @@ def test_loops_and_branches_nest_and_read_every_outer_scope(tmp_path):
     assert_as_onnx_runtime(g, g.Loop(count, None, x, body=graph, outputs=2), tmp_path)
 
 
+def test_deep_loops_whose_variables_change_rank_are_not_translated_over_and_over(converted):
+    """Twice at each level would pass the limit on nodes."""
+    one = np.ones(1, np.float32)
+
+    def add_loop(g, depth):
+        body, going, state = loop_body(f"level{depth}_", one)
+        total = body.Add(state, add_loop(body, depth - 1) if depth else one)
+        graph = body.graph([body.Identity(going), body.Flatten(total)])
+        return g.Reshape(g.Loop("count", None, one, body=graph), np.array([1]))
+
+    g = Graph()
+    g.input(np.int64(1), name="count")
+    assert converted(g, add_loop(g, 23)).run(None, {"count": 1}) == [25]
+
+
 def test_an_error_inside_a_branch_names_its_node(converted):
     g, first, second = Graph(), Graph(prefix="first"), Graph(prefix="second")
     x = g.input(X, "open", name="x")
@@ -108,6 +123,7 @@ def test_a_sequence_is_fed_and_fetched_as_a_list_of_its_own(converted):
     assert all(item.dtype == np.float32 and item.flags.writeable for item in longer)
     assert not np.shares_memory(same[0], fed[0]) and not np.shares_memory(same[0], longer[0])
     assert session.run(None, {"items": []})[1] == []
+    assert session.run(session.outputs[0], {session.outputs[0]: [X]})[0].tolist() == X.tolist()
     for wrong, message in ((X, "fed as a list"), ([["a"]], "needs float32")):
         with pytest.raises(InvalidArgumentError, match=f"'items'.*{message}"):
             session.run(None, {"items": wrong})

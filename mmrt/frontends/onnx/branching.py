@@ -7,6 +7,7 @@ Function, which the passes see through, so a weight stays a constant.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ from mmrt.graph.node import FunctionName, Node, Ref, Shape
 from mmrt.ops.registry import require
 
 Ranks = list[int | None]
+
+# While a body is emitted again, the loops inside it assume no ranks, or each level of them would double the work.
+_IS_RETRY = ContextVar("is_retry", default=False)
 
 
 class _Body(NamedTuple):
@@ -47,13 +51,17 @@ def repeat(goes_on: Callable[..., Value], step: Callable[..., list[Value]], init
     A variable is first assumed to keep its rank. The body is emitted again for those that turn out not to, and if
     that is not enough, once more with no rank assumed.
     """
-    ranks, is_retry = _ranks(initial), False
-    while True:
-        body = _traced(step, initial, ranks)
-        _check_alike(initial, body.results, "its variables enter and leave a round as")
-        if (kept := _agreed(ranks, _ranks(body.results))) == ranks:
-            break
-        ranks, is_retry = [None] * len(ranks) if is_retry else kept, True
+    ranks: Ranks = [None] * len(initial) if _IS_RETRY.get() else _ranks(initial)
+    functions = builder().functions
+    known_functions, body = len(functions), _traced(step, initial, ranks)
+    _check_alike(initial, body.results, "its variables enter and leave a round as")
+    for is_last in (False, True):
+        if (kept := _agreed(ranks, _ranks(body.results))) != ranks:
+            while len(functions) > known_functions:  # those of the body that is dropped
+                functions.popitem()
+            ranks, retrying = [None] * len(ranks) if is_last else kept, copy_context()
+            retrying.run(_IS_RETRY.set, True)
+            body = retrying.run(_traced, step, initial, ranks)
     test = _traced(lambda *variables: [goes_on(*variables)], initial, ranks)
     captured = list(dict.fromkeys(test.captured() + body.captured()))
     attrs = {"cond": _defined(test, captured), "body": _defined(body, captured, passed_on=captured)}
