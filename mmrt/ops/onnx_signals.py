@@ -74,7 +74,8 @@ def mel_weight_matrix(
     hertz, bins = np.array([low.item(), high.item()], float), np.arange(length // 2 + 1)[:, None]
     edges = np.floor((length + 1) * hertz / rate)
     require(np.all((edges >= 0) & (edges < len(bins))), f"the edges {hertz.tolist()} lie outside the spectrum")
-    mels = np.linspace(*2595 * np.log10(1 + hertz / 700), count + 2, endpoint=False)
+    lowest, highest = 2595 * np.log10(1 + hertz / 700)
+    mels = np.linspace(lowest, highest, count + 2, endpoint=False)
     corners = np.floor((length + 1) * 700 * (10 ** (mels / 2595) - 1) / rate)
     left, peak, right = corners[:-2], corners[1:-1], corners[2:]
     rising, falling = (bins - left) / np.maximum(peak - left, 1), (right - bins) / np.maximum(right - peak, 1)

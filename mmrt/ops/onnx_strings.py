@@ -20,7 +20,8 @@ _CASES: dict[str, Callable[[str], str]] = {"LOWER": str.lower, "UPPER": str.uppe
 def split(x: Array, *, delimiter: str, maxsplit: int) -> tuple[Array, Array]:
     """Without a delimiter it splits at runs of white space. Rows are padded with empty strings."""
     separator = as_bytes(delimiter) or None
-    rows = [(text if separator else text.strip()).split(separator, maxsplit) if text else [] for text in items(x)]
+    texts: list[bytes] = items(x)
+    rows = [(text if separator else text.strip()).split(separator, maxsplit) if text else [] for text in texts]
     counts = tensor(map(len, rows), x.shape, np.int64)
     parts = zeros((len(rows), counts.max(initial=0)), x.dtype)
     for target, row in zip(parts, rows, strict=True):

@@ -154,7 +154,8 @@ def dynamic_quantize_lstm(
     """The input is quantised as a whole, and the hidden state at each step. The products are then done in float32."""
     cell = cell_attributes("LSTM", direction, activations, activation_alpha, activation_beta, clip)
     cell |= {"couples_gates": bool(input_forget), "quantises": True}
-    x = dequantised(*dynamic_quantize_linear(x))
+    levels, scale, zero = dynamic_quantize_linear(x)
+    x = dequantised(levels, scale, zero)
     w, r = _dequantised_weights(w, w_scale, w_zero), _dequantised_weights(r, r_scale, r_zero)
     _check_units(r, hidden_size)
     return recurrent_layer(x, w, r, b, 0, cell, lengths=lengths, hidden=hidden, memory=memory, peepholes=peepholes)
