@@ -117,6 +117,7 @@ _rule("onnx.DequantizeGguf onnx.UnpackBits")(
     lambda attrs, x: attrs["shape"] if "shape" in attrs else [*x.shape[:-1], x.shape[-1] * 8 // attrs["bits"]]
 )
 _rule("onnx.AppendToCache")(lambda attrs, new, *others: [*new.shape[:2], OPEN, new.shape[3]])
+_rule("TensorScatterUpdate")(lambda attrs, x, *others: x.shape)
 _rule("Select")(lambda attrs, condition, a, b: a.shape)
 
 
