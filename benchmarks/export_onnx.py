@@ -29,7 +29,8 @@ def _mixed() -> list[Sizes]:
 
 def main(folder: str, name: str, *loads: str) -> None:
     task, stem = MODELS[name.removeprefix("onnx-")].load(), Path(folder, name)
-    export(task, stem.with_suffix(".onnx"))
+    if not stem.with_suffix(".onnx").exists():
+        export(task, stem.with_suffix(".onnx"))
     cases = {f"{stem}": [Sizes(1, 1, 8) if isinstance(task, Decoder) else Sizes(1, 64)]}
     for load in loads:
         cases[f"{stem}@{load}"] = _mixed() if load == "mixed" else [Sizes(*map(int, load.split("x")))]
