@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+from tests.support import ROOT
+
 OUT_OF_SCOPE = "ai.onnx.ml", "ai.onnx.preview.training"
 
 
@@ -19,6 +21,13 @@ def test_every_op_of_the_standard_has_a_rule_or_a_function():
         and f"{schema.domain or 'ai.onnx'}::{schema.name}" not in all_rules()
     ]
     assert lacking == []
+
+
+def test_the_manual_lists_the_ops_of_onnx_runtimes_own_domain():
+    from mmrt.frontends.onnx.rules import all_rules
+
+    names = sorted(op.removeprefix("com.microsoft::") for op in all_rules() if op.startswith("com.microsoft::"))
+    assert " ".join(f"`{name}`" for name in names) in " ".join((ROOT / "docs/ops.md").read_text().split())
 
 
 def test_no_answer_to_the_standards_node_tests_is_wrong(shared):

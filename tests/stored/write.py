@@ -1,6 +1,6 @@
-"""Add packages that this version writes to those that every later one must read. It needs TensorFlow.
+"""Add packages that this version writes to those that every later one must read. It needs the external extra.
 
-python -m tests.stored.write graph saved_model weights
+python -m tests.stored.write graph saved_model onnx weights
 
 Run it when the format, the prepared graph or the stored programs change. A file that is here already is never replaced.
 """
@@ -66,6 +66,24 @@ def saved_model(path, scratch):
     mmrt.convert(scratch, path)
 
 
+def onnx(path, scratch):
+    """A channels-first convolution, a branch with weights of its own, and a recurrent layer."""
+    from tests.support.onnx_models import Graph, their_session
+
+    g, taken, other = Graph(), Graph(prefix="then"), Graph(prefix="else")
+    x = g.input(_random(2, 4, 6, 6) * 8, ["batch", 4, 6, 6], "x")
+    rows = g.Reshape(g.Relu(g.Conv(x, _random(8, 4, 3, 3), _random(8), pads=[1] * 4)), [0, 8, 36])
+    sides = {
+        "then_branch": taken.graph(taken.MatMul(rows, _random(36, 36))),
+        "else_branch": other.graph(other.Neg(rows)),
+    }
+    chosen = g.If(g.Greater(g.ReduceSum(rows, keepdims=0), np.float32(0)), **sides)
+    y = g.GRU(g.Transpose(chosen, perm=[1, 0, 2]), _random(1, 15, 36), _random(1, 15, 5), hidden_size=5)
+    source = g.save(y, Path(scratch, "model.onnx"))
+    np.savez(path.with_suffix(".npz"), x=g.feeds[x], y=their_session(source).run(None, g.feeds)[0])
+    mmrt.convert(source, path)
+
+
 def _random(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32) / 8
 
@@ -76,4 +94,4 @@ if __name__ == "__main__":
         if path.exists():
             sys.exit(f"{path} exists, and must stay as it was written")
         with tempfile.TemporaryDirectory() as scratch:
-            {"weights": weights, "graph": graph, "saved_model": saved_model}[name](path, scratch)
+            {"weights": weights, "graph": graph, "saved_model": saved_model, "onnx": onnx}[name](path, scratch)
