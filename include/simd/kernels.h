@@ -39,8 +39,10 @@ typedef struct {
     const Epilogue *epilogue; /* NULL while more of k is to come */
 } Strip;
 
-/* WINDOW_MAX passes NaN on, as a reduction does. WINDOW_MAX_POOL passes over it, and starts at the lowest finite float. */
-typedef enum { WINDOW_DEPTHWISE = 0, WINDOW_MAX = 1, WINDOW_SUM = 2, WINDOW_MEAN = 3, WINDOW_MAX_POOL = 4 } WindowKind;
+/* WINDOW_MAX passes NaN on, as a reduction does. The pools pass over it, and the finite one starts at the lowest finite float. */
+typedef enum {
+    WINDOW_DEPTHWISE = 0, WINDOW_MAX = 1, WINDOW_SUM = 2, WINDOW_MEAN = 3, WINDOW_FINITE_MAX_POOL = 4, WINDOW_MAX_POOL = 5
+} WindowKind;
 
 /* One output row of a depthwise convolution or a pooling, channels last. */
 typedef struct {

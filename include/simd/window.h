@@ -12,7 +12,12 @@ INLINE vec pooled(const WindowKind kind, vec so_far, vec value) {
 }
 
 /* What changes nothing when it is pooled. */
-INLINE float neutral(const WindowKind kind) { return kind == WINDOW_MAX_POOL ? -FLT_MAX : kind == WINDOW_MAX ? -INFINITY : 0; }
+INLINE float neutral(const WindowKind kind) { return is_maximum(kind) ? -INFINITY : 0; }
+
+/* The two max pools share their loops, and differ only in this. */
+INLINE float first_value(const WindowRow *w, const WindowKind kind) {
+    return kind == WINDOW_MAX_POOL && w->kind == WINDOW_FINITE_MAX_POOL ? -FLT_MAX : neutral(kind);
+}
 
 /* Whether the output pixel that meets input `j` with its tap `t` is one of a block's. */
 #define MEETS(j, t) (j >= t && (j - t) % stride == 0 && (j - t) / stride < PIXELS)
@@ -79,7 +84,7 @@ INLINE ptrdiff_t columns_inside(const WindowRow *w, ptrdiff_t first) {
 INLINE float pooling_term(const WindowRow *w, ptrdiff_t first, const WindowKind kind) {
     const ptrdiff_t inside = columns_inside(w, first);
     if (kind == WINDOW_MEAN) return (float)most(inside * w->rows, 1);
-    return w->zero_padded && (w->clipped || inside < w->taps) ? 0 : neutral(kind);
+    return w->zero_padded && (w->clipped || inside < w->taps) ? 0 : first_value(w, kind);
 }
 
 /* `taps` is 0 where the window's width is not known at compile time. A known pool is square. */
@@ -95,7 +100,7 @@ INLINE void window_row(const WindowRow *given, const WindowKind kind, const int 
             const ptrdiff_t lanes = least(LANES, w->channels - channel);
             const float *x = w->x + channel, *weights = w->weights + channel;
             vec sums[PIXELS];
-            UNROLL for (int p = 0; p < PIXELS; p++) sums[p] = splat(is_maximum(kind) && has_terms ? terms[p] : neutral(kind));
+            UNROLL for (int p = 0; p < PIXELS; p++) sums[p] = splat(is_maximum(kind) && has_terms ? terms[p] : first_value(w, kind));
             if (!taps) slide_any(w, sums, x, weights, first, live, lanes, kind);
             else if (kind != WINDOW_DEPTHWISE) pool_known(w, sums, x, first, lanes, kind, taps, stride);
             else if (is_inside && lanes == LANES) convolve_known(w, sums, x, weights, first, LANES, taps, stride, 1);
@@ -163,9 +168,10 @@ static void window(const WindowRow *w) {
     const int is_column = w->out_width == 1 && w->taps == 1 && w->left == 0 && !w->zero_padded;
     if (is_column && w->kind == WINDOW_SUM) return reduce_column(w, WINDOW_SUM);
     if (is_column && w->kind == WINDOW_MAX) return reduce_column(w, WINDOW_MAX);
+    const WindowKind kind = w->kind == WINDOW_FINITE_MAX_POOL ? WINDOW_MAX_POOL : w->kind;
     const int may_be_known = w->dilation == 1 && (w->kind == WINDOW_DEPTHWISE || w->rows == w->taps);
-#define TRY_ROW(name, width, step)                                                                 \
-    if (w->kind == WINDOW_##name && (!width || (may_be_known && w->taps == width && w->stride == step))) \
+#define TRY_ROW(name, width, step)                                                                    \
+    if (kind == WINDOW_##name && (!width || (may_be_known && w->taps == width && w->stride == step))) \
         return row_##name##_##width##_##step(w);
     KNOWN_ROWS(TRY_ROW)
     OTHER_ROWS(TRY_ROW)

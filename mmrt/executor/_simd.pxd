@@ -30,7 +30,7 @@ cdef extern from "simd/kernels.h" nogil:
         const Epilogue* epilogue
 
     ctypedef enum WindowKind:
-        WINDOW_DEPTHWISE, WINDOW_MAX, WINDOW_SUM, WINDOW_MEAN, WINDOW_MAX_POOL
+        WINDOW_DEPTHWISE, WINDOW_MAX, WINDOW_SUM, WINDOW_MEAN, WINDOW_FINITE_MAX_POOL, WINDOW_MAX_POOL
 
     ctypedef struct WindowRow:
         WindowKind kind

@@ -66,7 +66,7 @@ def scaled_size(size: int, scale: float) -> int:
 def _sources(transform: str, stretch: Stretch) -> Array:
     """Return where each new pixel falls among the old."""
     old, new, scale, start, end = map(np.float32, stretch._replace(scale=stretch.ratio))
-    at = np.arange(stretch.new, dtype=np.float32)
+    at: Array = np.arange(stretch.new, dtype=np.float32)
     if new == 1 and transform in ("align_corners", "pytorch_half_pixel", CROPPING):
         at += _HALF * (start + end) * (old - 1) if transform == CROPPING else 0
     elif transform == CROPPING:

@@ -40,10 +40,9 @@ def _interpolate(images: Array, along_axes: Sequence[Taps]) -> Array:
         pixels = (pixels[:, None] * size + at.astype(np.int32)).reshape(shape)
         weights = (weights[:, None] * own).reshape(shape)
         is_inside = (is_inside[:, None] & (at >= 0) & (at < size)).reshape(shape)
-    pixels, weights = (
-        each.reshape(len(each), math.prod(points)).T for each in (np.where(is_inside, pixels, -1), weights)
-    )
-    return resample_axis(images.reshape(math.prod(sizes), channels), 0, (pixels, weights)).reshape(*points, channels)
+    by_tap = len(pixels), math.prod(points)
+    taps = np.where(is_inside, pixels, -1).reshape(by_tap).T, weights.reshape(by_tap).T
+    return resample_axis(images.reshape(math.prod(sizes), channels), 0, taps).reshape(*points, channels)
 
 
 def _reflected(at: Array, size: int, align_corners: bool) -> Array:

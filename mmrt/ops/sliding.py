@@ -13,7 +13,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import UnimplementedError
-from mmrt.ops.common import filled, integers, limits, narrow, padded, widen
+from mmrt.ops.common import extreme, filled, integers, limits, narrow, padded, widen
 from mmrt.ops.registry import Compute, Rewrite, check_choice, op, require
 from mmrt.ops.windows import Pads, Sizes, Sliding, convolution_from, transposed_convolution_from
 
@@ -185,14 +185,17 @@ def _fold(sliding: Sliding, x: Array, window: Sizes, combine: np.ufunc, neutral:
 
 
 @op("_Pool")
-def pool(*, sliding: Sliding, window: Sizes, average: bool, divisor: str = "inside") -> Compute:
-    """An average divides by the count of a window's pixels "inside" the image, or the "padded" one, or by "one"."""
+def pool(*, sliding: Sliding, window: Sizes, average: bool, divisor: str = "inside", is_finite: bool = True) -> Compute:
+    """An average divides by the count of a window's pixels "inside" the image, or the "padded" one, or by "one".
+
+    A maximum passes over NaN. One that `is_finite`, as TensorFlow's is, is never below the lowest finite value.
+    """
     check_choice("divisor", divisor, ("inside", "padded", "one"))
 
     def compute(given: Array) -> Array:
         x = widen(sliding.to_channels_last(given))
-        if not average:  # as in TensorFlow, NaN is passed over, and no result is below the lowest finite value
-            result = _fold(sliding, x, window, np.fmax, limits(given.dtype).min)
+        if not average:
+            result = _fold(sliding, x, window, np.fmax, limits(given.dtype).min if is_finite else extreme(x, -1))
         else:
             result = _fold(sliding, x, window, np.add, 0)
             if divisor != "one":

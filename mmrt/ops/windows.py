@@ -19,7 +19,8 @@ class Sliding(NamedTuple):
     """How a window moves over the spatial axes.
 
     With `pads` of None, it is padded to give one output per stride. An odd one of those pads goes last, or first if
-    `extra_pad_first`. With `ceil_mode`, a last window may hang over the padding, if it starts before that.
+    `extra_pad_first`. With `ceil_mode`, a last window may hang over the padding, if it starts before that. With
+    `keeps_one`, an only window may, by less than a stride.
     """
 
     strides: Sizes
@@ -28,6 +29,7 @@ class Sliding(NamedTuple):
     channels_first: bool = False
     extra_pad_first: bool = False
     ceil_mode: bool = False
+    keeps_one: bool = False
 
     @classmethod
     def of_onnx(
@@ -74,6 +76,8 @@ class Sliding(NamedTuple):
             if self.ceil_mode:
                 last_start = -((reach - before - size - after) // stride) * stride
                 after = last_start + reach - before - size - stride * (last_start >= before + size)
+            elif self.keeps_one and 0 < reach - before - size - after < stride:
+                after = reach - before - size
             room = before + size + after - reach + stride
             if room <= -stride or taps < 1:
                 raise InvalidArgumentError(f"a window of {list(window)} does not fit an input of {list(sizes)}")
@@ -83,7 +87,7 @@ class Sliding(NamedTuple):
 
     def counted_pads(self, pads: Pads) -> Pads:
         """Return the pads that `fit` gave, less what `ceil_mode` added."""
-        return tuple(map(min, pads, self.pads or pads))
+        return tuple(map(min, pads, self.pads or pads)) if self.ceil_mode else pads
 
     def spread(self, sizes: Sizes, window: Sizes, extra: Sizes, wanted: Sizes = ()) -> tuple[Sizes, Sizes]:
         """Return the spatial sizes of a transposed convolution's result, and how much is cut from the start of each.

@@ -12,7 +12,7 @@ from mmrt.errors import InvalidArgumentError
 from mmrt.executor._executor import instruction_sets
 from tests.support import assert_close
 from tests.support.onnx_cases import CASES, Draw, images  # noqa: F401  (it adds its cases)
-from tests.support.onnx_models import Graph, assert_same_answers, our_answers, their_session
+from tests.support.onnx_models import Graph, assert_as_onnx_runtime, assert_same_answers, our_answers, their_session
 from tests.support.programs import against_a_wall, steps_of
 
 
@@ -78,6 +78,21 @@ def test_a_window_far_larger_than_its_image_costs_no_more_than_one_that_fits(dty
     g, x = Graph(), rng.standard_normal((1, 3, 7, 7)).astype(dtype)
     y = g.AveragePool(g.input(x), kernel_shape=[10**6] * 2, strides=[10**6] * 2, ceil_mode=1, count_include_pad=1)
     assert_close(our_answers(g.save(y, tmp_path / "model.onnx"), g.feeds)[0], x.mean((2, 3), keepdims=True), 1e-3)
+
+
+@pytest.mark.parametrize("attrs", [{}, {"count_include_pad": 0}, {"count_include_pad": 1}])
+def test_a_pool_keeps_one_window_that_hangs_over_by_less_than_a_stride(attrs, tmp_path, rng):
+    g = Graph(12)
+    x = g.input(rng.standard_normal((1, 4, 2, 6), "f"), "open")
+    y = g["AveragePool" if attrs else "MaxPool"](x, kernel_shape=[3, 2], strides=[3, 2], **attrs)
+    assert_as_onnx_runtime(g, y, tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4"])
+def test_the_maximum_of_masked_pixels_is_minus_infinity(dtype, tmp_path):
+    g = Graph()
+    y = g.MaxPool(g.input(np.full((1, 2, 5, 5), -np.inf, dtype)), kernel_shape=[3, 3], pads=[1] * 4)
+    assert (our_answers(g.save(y, tmp_path / "model.onnx"), g.feeds)[0] == -np.inf).all()
 
 
 def group_norm(x, scale, bias, groups):

@@ -150,9 +150,9 @@ def _pool_images(kind: str, x: Value, taps: Sizes, sliding: Sliding, outputs: Si
         return _pool_images(kind, rows, (taps[0], 1), across, (outputs[0], pixels)).reshape(
             (batch, *outputs, plane[-1])
         )
-    if kind != "max pool" and max(taps) == 1 and not is_padded:
+    if "max" not in kind and max(taps) == 1 and not is_padded:
         return x[(slice(None), *[slice(None, n * stride, stride) for n, stride in zip(outputs, strides, strict=True)])]
-    source, pads = _zero_border(x, pads) if kind == "max pool" and not is_padded else (x, pads)
+    source, pads = _zero_border(x, pads) if "max" in kind and not is_padded else (x, pads)
     return _window(kind, source, None, taps, sliding._replace(pads=pads), outputs, source is not x)
 
 
@@ -166,7 +166,8 @@ def _counts(x: Value, taps: Sizes, sliding: Sliding, counted: Pads, outputs: Siz
     return apply("max", _pool_images("sum", ones, taps, sliding._replace(pads=rest), outputs), 1.0)
 
 
-def pool(*, sliding: Sliding, window: Sizes, average: bool, divisor: str = "inside") -> Compute:
+def pool(*, sliding: Sliding, window: Sizes, average: bool, divisor: str = "inside", is_finite: bool = True) -> Compute:
+    kind = "mean" if average else "finite max pool" if is_finite else "max pool"
     expect(divisor in ("inside", "padded", "one"))
 
     def lower(given: Value) -> Value:
@@ -174,7 +175,7 @@ def pool(*, sliding: Sliding, window: Sizes, average: bool, divisor: str = "insi
         outputs, pads = sliding.fit(x.shape[1:-1], window)
         fitted = Sliding(sliding.strides, sliding.dilations, pads)
         if not average or (divisor == "inside" and sliding.rank <= 2):  # a mean of means would be rounded twice
-            pooled = _pool_images("mean" if average else "max pool", x, window, fitted, outputs)
+            pooled = _pool_images(kind, x, window, fitted, outputs)
         elif divisor == "one":
             pooled = _pool_images("sum", x, window, fitted, outputs)
         else:

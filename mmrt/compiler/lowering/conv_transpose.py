@@ -36,13 +36,14 @@ def by_phase(filters: Any, strides: Sizes) -> Any:
 
 def _depthwise_phases(x: Value, w: Value, ordinary: Sliding, strides: Sizes) -> Value:
     """Convolve once for each phase, with only the taps that it has."""
-    parts, most = [], phases_shape(w.shape, strides)[:-2]
+    parts: list[Any] = []
+    most = phases_shape(w.shape, strides)[:-2]
     for phase in np.ndindex(strides):
         own = w[tuple(map(slice, phase, [None] * len(phase), strides))][(slice(None, None, -1),) * len(phase)]
         along_axes = zip(ordinary.pads or (), most, own.shape, strict=False)
         border = tuple([(before - (longest - taps), after) for (before, after), longest, taps in along_axes])
         parts.append(convolution(ordinary._replace(pads=border), x, own, True))
-    return np.concatenate(parts, -1) if len(parts) > 1 else parts[0]  # type: ignore[call-overload, no-any-return]
+    return np.concatenate(parts, -1) if len(parts) > 1 else parts[0]  # type: ignore[return-value]
 
 
 def _grouped_phases(x: Value, filters: Value, ordinary: Sliding, groups: int, count: int, has_filler: bool) -> Value:

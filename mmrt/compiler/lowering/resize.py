@@ -73,8 +73,13 @@ def _resize(x: Value, method: Method, changes: dict[int, Stretch], fill: float) 
     expect(method.transform != CROPPING and all(0 < stretch.new <= _MOST_TAPS for stretch in changes.values()))
     samplings = {axis: _sampling_of(method, stretch) for axis, stretch in changes.items()}
     while samplings:
-        axis = min(samplings)
-        x = _resampled(x, axis, samplings.pop(axis), samplings.pop(axis + 1, None))
+        axis = max(samplings)
+        last = samplings.pop(axis)
+        # Pixels of one channel are summed one by one, so that is done while there are the fewest rows.
+        if axis - 1 in samplings and not (prod(x.shape[axis + 1 :]) == 1 and changes[axis - 1].new > x.shape[axis - 1]):
+            x = _resampled(x, axis - 1, samplings.pop(axis - 1), last)
+        else:
+            x = _resampled(x, axis, last, None)
     return x
 
 

@@ -4,7 +4,7 @@
 
 WINDOW_KINDS = {
     "depthwise": WINDOW_DEPTHWISE, "max": WINDOW_MAX, "sum": WINDOW_SUM, "mean": WINDOW_MEAN,
-    "max pool": WINDOW_MAX_POOL,
+    "finite max pool": WINDOW_FINITE_MAX_POOL, "max pool": WINDOW_MAX_POOL,
 }
 
 
@@ -78,7 +78,7 @@ cdef class WindowStep(Step):
         self.tasks = min(wanted, self.rows) * self.column_parts
 
     cdef str label(self):
-        kind = {number: name for name, number in WINDOW_KINDS.items()}[self.template.kind]
+        kind = {number: name for name, number in WINDOW_KINDS.items()}[self.template.kind].removeprefix("finite ")
         sizes = f"{self.down.taps}x{self.template.taps} to {output_label(&self.images, self.images.channels)}"
         return f"{kind} {sizes}{self.post_ops.label()}"
 

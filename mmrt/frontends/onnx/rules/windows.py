@@ -157,7 +157,9 @@ def _pool_sliding(
 ) -> Sliding:
     require(min(window, default=0) > 0, f"kernel_shape {list(window)} must be positive")
     sliding = Sliding.of_onnx(len(window), strides, dilations, pads, auto_pad)
-    return sliding._replace(ceil_mode=bool(ceil_mode) and sliding.pads is not None)
+    return sliding._replace(
+        ceil_mode=bool(ceil_mode) and sliding.pads is not None, keeps_one=True
+    )  # as in ONNX Runtime
 
 
 def _pool(x: Value, sliding: Sliding, window: Sizes, **attrs: object) -> Value:
@@ -179,7 +181,7 @@ def max_pool(
     outputs: tuple[bool, ...] = (True,),
 ) -> list[Value]:
     sliding = _pool_sliding(kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    y = _pool(x, sliding, kernel_shape, average=False)
+    y = _pool(x, sliding, kernel_shape, average=False, is_finite=False)
     if not any(outputs[1:]):
         return [y]
     sliding = sliding._replace(channels_first=True)
@@ -202,8 +204,7 @@ def average_pool(
     if count_include_pad and sliding.ceil_mode and max(sliding.dilations) > 1 and not any(pads):
         # The standard counts all of such a window, and ONNX Runtime only what is inside. No exporter writes one.
         return cast(_pool(widened(x), sliding, kernel_shape, average=True, divisor="one") / prod(kernel_shape), x.dtype)
-    counts_padding = count_include_pad and (any(pads) or sliding.pads is None)
-    return _pool(x, sliding, kernel_shape, average=True, divisor="padded" if counts_padding else "inside")
+    return _pool(x, sliding, kernel_shape, average=True, divisor="padded" if count_include_pad else "inside")
 
 
 def _powers(x: Value, p: float) -> Value:
