@@ -80,6 +80,7 @@ class _Sinking:
         self.shared: dict[Hashable, Ref] = {}
         self.from_images: set[str] = set()  # nodes whose results still lie as an op on images left them
         self.to_images = _leading_to_images(nodes)
+        self.read = {name for node in nodes.values() for name, _ in node.inputs}
         self.awaited = {name for node in nodes.values() for name in node.controls}
         self.awaited.update(name for name, port in results if port == TARGET)
 
@@ -111,6 +112,8 @@ class _Sinking:
             order = (0, *range(2, rank), 1)
         elif node.op in IMAGE_OPS or not any(ref in self.held for ref in data):
             raise LookupError("there is no transpose to sink")
+        elif node.op == "onnx.Resize" and node.name not in self.read:
+            raise LookupError("a result that is enlarged last of all is cheaper to transpose before")
         else:
             order = self.best_order(data)
         near_images = node.name in self.from_images or node.name in self.to_images
