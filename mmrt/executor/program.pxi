@@ -78,6 +78,7 @@ cdef class Program:
         cdef Step step
         cdef double total = 0
         for step in self.steps:
+            self.nbytes += step.table_bytes
             require(0 < step.tasks <= INT32_MAX and 0 <= step.scratch <= MAX_SIZE, "a step is too large")
             self.scratch = max(self.scratch, round_up(step.scratch, 2 * MMRT_PANEL))
             self.shared_cost += step.cost if runtime.threads > 1 and step.tasks > 1 else 0

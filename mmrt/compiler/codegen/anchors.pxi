@@ -247,7 +247,7 @@ cdef Sampling sampling(bytes table, ssize taps, ssize advance) except *:
 @primitive
 def resample(Value x not None, tuple down, tuple across):
     """Resize `x`, which is channels last. Each axis has its new size, and a Sampling's table, taps and advance."""
-    expect(x.axes.rank == 4)
+    expect(x.axes.rank == 4 and max(x.axes.sizes[1], x.axes.sizes[2]) <= INT32_MAX)
     x = x.with_unit_columns()
     if x.axes.sizes[2] > 1 and x.axes.strides[2] != x.axes.sizes[3]:
         x = x.recorder.copy(x, None)

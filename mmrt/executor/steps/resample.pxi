@@ -5,8 +5,9 @@
 cdef Tap* read_taps(Reader reader, Sampling sampling, ssize inputs, ssize outputs) except NULL:
     """Return the taps of every output, for the caller to free. Each lies inside the input."""
     require(min(sampling.taps, sampling.period) > 0 and 0 <= sampling.advance <= MAX_WINDOW, "a sampling is unsound")
-    require(inputs <= INT32_MAX and sampling.taps <= MAX_WINDOW, "a sampling is too large")
-    cdef ssize listed = product(<double>sampling.taps * sampling.period), total = product(<double>sampling.taps * outputs)
+    cdef ssize listed = product(<double>sampling.taps * sampling.period)
+    cdef ssize total = product(<double>sampling.taps * outputs)
+    require(inputs <= INT32_MAX and total <= MAX_WINDOW, "a sampling is too large")
     cdef const Tap* given = <const Tap*>reader.skip(listed)
     cdef Tap* taps = <Tap*>allocate(total, sizeof(Tap))
     cdef ssize number, position = 0, moved = 0
@@ -34,15 +35,10 @@ cdef class ResampleStep(Step):
         cdef Images images = record.images
         self.images, self.x = images, checked_images(reader, &images)
         require(images.pixel_stride == images.channels or images.width == 1, "an image's rows are not contiguous")
-        cdef const word* tables = reader.next  # are expanded only once the result is known to exist
-        reader.skip(product(<double>record.down.taps * record.down.period))
-        reader.skip(product(<double>record.across.taps * record.across.period))
-        self.post_ops = PostOps(reader, output_pixels(&images), images.channels, images.out_width)
-        cdef const word* following = reader.next
-        reader.next = tables
         self.down = read_taps(reader, record.down, images.height, images.out_height)
         self.across = read_taps(reader, record.across, images.width, images.out_width)
-        reader.next = following
+        self.table_bytes = (record.down.taps * images.out_height + record.across.taps * images.out_width) * sizeof(Tap)
+        self.post_ops = PostOps(reader, output_pixels(&images), images.channels, images.out_width)
         self.down_count, self.across_count = record.down.taps, record.across.taps
         self.rows = images.count * images.out_height
         self.scratch = max(self.post_ops.scratch, images.width * images.channels)

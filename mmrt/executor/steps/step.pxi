@@ -72,6 +72,7 @@ cdef class Step:
     cdef const Microkernels* kernels
     cdef ssize threads, tasks
     cdef ssize scratch  # floats that each thread needs to itself
+    cdef size_t table_bytes  # that it holds, if they outgrow its records
     cdef double cost
     cdef double flops
     cdef Weights weights_read  # if they are packed
