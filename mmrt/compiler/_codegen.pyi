@@ -11,6 +11,7 @@ from mmrt.graph.node import Node, Ref
 PANEL: int
 GATE_PANELS: str
 SHAPE_CONSTANT: int
+MOST_ELEMENTS: int
 ANYTHING: int
 NOT_NONE: int
 PRIMITIVES: dict[str, Callable[..., Any]]

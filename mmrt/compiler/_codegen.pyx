@@ -14,7 +14,7 @@ from libc.math cimport INFINITY, fabs, frexp
 from libc.stdint cimport INT32_MAX, int32_t
 from libc.string cimport memcmp, memcpy, memset
 
-from mmrt._core cimport Allocation, as_results
+from mmrt._core cimport MAX_RANK, Allocation, as_results
 from mmrt.executor._simd cimport *
 from mmrt.executor._bytecode cimport *
 

@@ -94,7 +94,7 @@ class Loop:
 
 class Feed:
     def __init__(
-        self, dtype: np.dtype[Any] | None, shape: Iterable[int] | None, convert: _Function[[Any], Array]
+        self, dtype: np.dtype[Any] | None, shape: Iterable[int] | None, convert: _Function[[Any], Any]
     ) -> None: ...
 
 class Callable:

@@ -125,10 +125,7 @@ cdef class Program:
             if type(shape := results[position]) is tuple:
                 for axis in range(len(<tuple>shape)):
                     dims[axis] = (<tuple>shape)[axis]
-                if self.origin:  # a stored program could leave part of it unwritten, and so show freed memory
-                    array = results[position] = cnp.PyArray_ZEROS(len(<tuple>shape), dims, cnp.NPY_FLOAT32, False)
-                else:
-                    array = results[position] = cnp.PyArray_EMPTY(len(<tuple>shape), dims, cnp.NPY_FLOAT32, False)
+                array = results[position] = cnp.PyArray_EMPTY(len(<tuple>shape), dims, cnp.NPY_FLOAT32, False)
                 bases[used] = array.data
                 used += 1
         if not self.steps:

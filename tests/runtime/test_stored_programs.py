@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 from contextlib import suppress
 from pathlib import Path
 from unittest import mock
@@ -191,6 +192,7 @@ def damaged_bytecode(bytecode, rng):
 def run_damaged(generate, folder):
     """Damage the plan, or else the bytecode that it gives, which stands for whatever a cleverer recipe could."""
     refused, fuse = 0, _codegen.fuse
+    signal.signal(signal.SIGVTALRM, lambda *_: 1 / 0)  # a valid program may be a long one
     for seed in range(SEEDS // 4):
         feeds, fetches, _ = converted(generate, seed, path := Path(folder, "m.mmrt"))
         name = program_section(sorted(f"{name}:0" for name in feeds), sorted({*fetches}))
@@ -207,7 +209,11 @@ def run_damaged(generate, folder):
                 suppress(Error, MemoryError, ZeroDivisionError),
             ):
                 session._model._plan_only = lambda *_: 1 / 0  # in place of the planner, which is slow
-                session.run(fetches, feeds)
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
+                try:
+                    session.run(fetches, feeds)
+                finally:
+                    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
                 refused -= 1
     return refused
 

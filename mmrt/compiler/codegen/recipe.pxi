@@ -7,6 +7,9 @@
 cpdef enum:
     ANYTHING = -1, NOT_NONE = -2
 
+cpdef enum:
+    MOST_ELEMENTS = 2 * MAX_RANK  # of an array whose elements are followed: enough for the paddings of every axis
+
 cdef enum:
     MOST_FIXED = 16  # arguments of a primitive, unless it takes any number
 
@@ -73,7 +76,7 @@ def attribute(Value value not None, str name):
 
 
 def elements(cnp.ndarray array not None, str dtype):
-    expect(array.dtype == dtype)
+    expect(array.dtype == dtype and array.size <= MOST_ELEMENTS)
     return array.ravel().tolist()
 
 
@@ -90,7 +93,14 @@ def call(function, *tensors):
 
 
 def reshape(tensor, tuple shape):
-    return (<Value>tensor).reshape(shape) if type(tensor) is Value else (<cnp.ndarray?>tensor).reshape(shape)
+    if type(tensor) is Value:
+        return (<Value>tensor).reshape(shape)
+    if cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray?>tensor):
+        return tensor.reshape(shape)
+    from mmrt._ceiling import Ceiling
+
+    with Ceiling():  # it may write out a broadcast view
+        return tensor.reshape(shape)
 
 
 def transpose(tensor, tuple order):

@@ -14,12 +14,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mmrt._core import MAX_RANK
 from mmrt.compiler._codegen import PRIMITIVES, Symbol, Value
 from mmrt.compiler.tracing.terms import Term, Terms, UntraceableError, example_of
 from mmrt.dtypes import Array
 
-MOST_ELEMENTS = 2 * MAX_RANK  # of an array whose elements are followed: enough for the paddings of every axis
 FOLLOWED_DTYPES = ("int32", "int64", "bool")
 
 
@@ -211,7 +209,7 @@ class TracedArray(TracedTensor):
         if self._elements is not None:
             return self._elements
         tracer, example = self.tracer, example_of(self.term)
-        if example.size > MOST_ELEMENTS or example.dtype.name not in FOLLOWED_DTYPES:
+        if example.dtype.name not in FOLLOWED_DTYPES:
             raise UntraceableError
         tracer.require(tracer.pure("fitting", self, example.shape))
         listed = tracer.require(tracer.pure("elements", self, example.dtype.name))
