@@ -10,7 +10,7 @@ import mmrt
 from fuzz._graphs import Editor, example, for_at_most, on_a_small_machine
 from fuzz._sections import edited, random_packages
 from mmrt.executor._executor import instruction_sets
-from mmrt.runtime.program_store import PROGRAMS
+from mmrt.runtime.program_store import ANY_THREADS, PROGRAMS
 from tests.support.forged import damaged_plan, input_for, replaced
 from tests.support.open_graphs import reshuffled
 from tests.support.random_graphs import Case
@@ -18,17 +18,21 @@ from tests.support.random_graphs import Case
 THREADS = 2
 
 
-def _first_program(package: mmrt.Package) -> str:
-    return next((name for name in package.index.names(True) if name.startswith(f"{PROGRAMS} (")), "")
+def _sections(package: mmrt.Package) -> list[str]:
+    """Return the names of the plan of a package's one call, and of its first program if it has one."""
+    starts = f"{PROGRAMS} (", *(f"{PROGRAMS} first {threads} " for threads in (THREADS, ANY_THREADS))
+    return [name for name in package.index.names(True) if name.startswith(starts)][:2]
 
 
 def seeds(folder: Path) -> Iterator[bytes]:
-    for path in random_packages(folder, 4):
-        yield from input_for(path, _first_program(mmrt.open(path)))
+    for path in random_packages(folder, 2):
+        for name in _sections(mmrt.open(path)):
+            yield from input_for(path, name)
     for seed in range(8):
         g, y = reshuffled(Case(seed))
         mmrt.convert(g.graph.SerializeToString(), path := folder / "seed.mmrt", outputs=[y])
-        yield from input_for(path, _first_program(mmrt.open(path)))
+        for name in _sections(mmrt.open(path)):
+            yield from input_for(path, name)
 
 
 def _edit(data: bytes, editor: Editor) -> bytes:
@@ -51,5 +55,5 @@ def run(data: bytes, folder: Path) -> None:
 
     with replaced(data) as package:
         package.verify()  # only the program is under test
-        feeds, fetches = ast.literal_eval(_first_program(package).split(" ", 1)[1])
+        feeds, fetches = ast.literal_eval(_sections(package)[0].split(" ", 1)[1])
         on_a_small_machine(work, MMRT_ISA=instruction_sets()[zlib.crc32(data) % len(instruction_sets())])

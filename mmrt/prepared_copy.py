@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import mmrt
 from mmrt import formats
 from mmrt._core import Allocation, Guard, MMapAllocation, discard_copy, find_index
-from mmrt.compiler._codegen import pack
 from mmrt.errors import DataLossError, Error, UnimplementedError
+from mmrt.executor._executor import pack
 from mmrt.runtime.program_store import PROGRAMS, packed_section
 from mmrt.storage import copies
 from mmrt.storage.package import ONNX_GRAPH, IndexedPackage, Package

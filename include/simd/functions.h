@@ -2,8 +2,8 @@
 #ifndef MMRT_FUNCTIONS_H
 #define MMRT_FUNCTIONS_H
 
-/* Each op's code, name, number of inputs, and result from the vectors `a` and `b`. Stored recipes hold the names,
-   so one never changes its meaning. WHEN and UNLESS give -0, as adding that changes no number. */
+/* Each op's code, name, number of inputs, and result from the vectors `a` and `b`. Stored programs hold the codes,
+   so one is never changed or used again. WHEN and UNLESS give -0, as adding that changes no number. */
 #define MMRT_ELEMENTWISE_OPS(OP)                             \
     OP(0, COPY, 1, a)                                        \
     OP(1, ADD, 2, a + b)                                     \

@@ -111,8 +111,8 @@ typedef struct {
     ptrdiff_t row, column;
 } Matrix;
 
-/* A coupled LSTM forgets as much as it takes in. A GRU resets either its hidden state
-   or, after the multiplication, that state's product. */
+/* Stored programs hold these numbers. A coupled LSTM forgets as much as it takes in. A GRU resets either its hidden
+   state or, after the multiplication, that state's product. */
 typedef enum { RNN_CELL = 0, LSTM_CELL = 1, COUPLED_LSTM_CELL = 2, GRU_CELL = 3, GRU_RESETTING_PRODUCT_CELL = 4 } CellKind;
 
 static inline int mmrt_gate_count(CellKind kind) { return kind == RNN_CELL ? 1 : kind < GRU_CELL ? 4 : 3; }

@@ -14,11 +14,11 @@ from tqdm import tqdm
 
 from mmrt import formats, frontends
 from mmrt._core import Tensor
-from mmrt.compiler._codegen import pack
 from mmrt.converter import plan_writer
 from mmrt.converter.report import Report
 from mmrt.converter.spill import Spill
 from mmrt.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from mmrt.executor._executor import pack
 from mmrt.formats import numpy, safetensors
 from mmrt.formats.tensorflow import graphdef
 from mmrt.runtime import needs

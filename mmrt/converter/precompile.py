@@ -1,4 +1,4 @@
-"""Writing the plans for a model's usual calls, with a recipe for each partition. `runtime/program_store.py` reads them.
+"""Writing the plans for a model's usual calls, with a recipe for each partition. `runtime/stored_plans.py` reads them.
 
 Those calls are the signatures, or else the outputs, together and, if they are few, one by one. No op may have state.
 """
@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from copy import copy
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -16,26 +16,29 @@ import numpy as np
 
 from mmrt import dtypes
 from mmrt._ceiling import call_under
-from mmrt.compiler._codegen import SHAPE_CONSTANT, UnsupportedError, expect, pack
+from mmrt.compiler._codegen import SHAPE_CONSTANT, Recipe, UnsupportedError, expect
 from mmrt.compiler.partition import Partition
 from mmrt.converter.examples import Examples
 from mmrt.dtypes import Array
 from mmrt.errors import Error
-from mmrt.executor._executor import Runtime
+from mmrt.executor._executor import Program, Runtime, pack
 from mmrt.graph.model import Graph, declared
 from mmrt.graph.node import TARGET, Node, Ref, ordered
 from mmrt.ops import registry
 from mmrt.runtime import program_store
 from mmrt.runtime.kernels import SessionKernels
 from mmrt.runtime.plan_builder import Outline, PlanBuilder, Stage, outline
-from mmrt.runtime.program_store import PROGRAMS, is_storable
+from mmrt.runtime.program_store import ANY_THREADS, PROGRAMS
+from mmrt.runtime.stored_plans import is_storable
 from mmrt.storage.writer import Writer
 
 Described = list[Any]  # an array's dtype, shape and offset in the file, and perhaps axes to transpose it by
 
+_THREADS = (1, 2, 4, 8, 16)  # that a first program is fused for
 _MOST_SIGNATURES = 64
 _FEW_OUTPUTS = 4
 _MOST_NODES = 50_000  # of all plans together, which takes some seconds to trace
+_MOST_BYTECODE = 1 << 20  # bytes of a first program. Beside a larger one's run, its recipe takes no time
 _MOST_EXAMPLE_BYTES = 64 << 20  # of an array that tracing works out from an example's shapes
 
 
@@ -54,20 +57,24 @@ def store_programs(
     sections: dict[str, bytes] = {}
     for feeds, fetches in _usual_calls(graph):
         feeds, fetches = sorted(feeds, key=names.of), sorted(set(fetches), key=names.of)
-        section = program_store.program_section([*map(names.of, feeds)], [*map(names.of, fetches)])
-        if section in sections:
+        call = [*map(names.of, feeds)], [*map(names.of, fetches)]
+        if (section := program_store.program_section(*call)) in sections:
             continue
         try:
             nodes = _needed(graph, feeds, fetches)
             expect(len(nodes) <= nodes_left)
             nodes_left -= len(nodes)
-            describe = partial(_Describer(placed, attrs).plan, nodes, graph.resolved(feeds), graph.resolved(fetches))
-            sections[section] = pack(call_under(_MOST_EXAMPLE_BYTES, describe))
+            describer = _Describer(placed, attrs, nodes, graph.resolved(feeds), graph.resolved(fetches))
+            sections[section] = pack(call_under(_MOST_EXAMPLE_BYTES, describer.plan))
         except (UnsupportedError, Error):
             continue  # a Session plans it, and reports any mistake
         named.update(feeds, fetches)
+        with suppress(Exception):  # the plan will do without, and a run will report any mistake
+            for threads, first in call_under(_MOST_EXAMPLE_BYTES, describer.first_programs).items():
+                sections[program_store.first_section(threads, *call)] = first
+    distinct = {packed: np.frombuffer(packed, np.uint8) for packed in sections.values()}  # the writer stores each once
     for section, packed in sections.items():
-        writer.add_section(section, packed)
+        writer.add_section(section, distinct[packed])
     for full, *synonyms in map(names.all_of, sorted(named)):
         for synonym in synonyms:
             writer.add_section(program_store.synonym_section(synonym), full.encode(errors="surrogateescape"))
@@ -133,17 +140,37 @@ def _needed(graph: Graph, feeds: list[Ref], fetches: list[Ref]) -> list[Node]:
 class _Describer:
     """Describes one plan as plain data."""
 
-    def __init__(self, placed: _Placed, attrs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, placed: _Placed, attrs: Mapping[str, Any], nodes: list[Node], inputs: list[Ref], outputs: list[Ref]
+    ) -> None:
         self.graph, self.arrays, self.attrs = placed.graph, placed.described, attrs
-        self.examples, self.kernels = Examples(self.graph), SessionKernels(None, "convert", Runtime(1))
-        self.recipes: dict[bytes, int] = {}  # the number of each that has been described
+        self.examples, kernels = Examples(self.graph), SessionKernels(None, "convert", Runtime(1))
+        self.types = [declared(self.graph.nodes[name]) for name, _ in inputs]
+        self.whole = outline(self.graph, nodes, inputs, outputs, kernels)
+        PlanBuilder(self.graph, kernels, {}).build(self.whole)  # which fails if a node is malformed
+        self.recipes: list[Recipe] = []
+        self.numbers: dict[bytes, int] = {}  # of each recipe that has been described
         self.functions: dict[bytes, Any] = {}  # one node stands for all that differ only in name
 
-    def plan(self, nodes: list[Node], inputs: list[Ref], outputs: list[Ref]) -> Any:
-        types = [declared(self.graph.nodes[name]) for name, _ in inputs]
-        whole = outline(self.graph, nodes, inputs, outputs, self.kernels)
-        PlanBuilder(self.graph, self.kernels, {}).build(whole)  # which fails if a node is malformed
-        return [(dtype and dtype.code, shape) for dtype, shape in types], self._outline(whole)
+    def plan(self) -> Any:
+        return [(dtype and dtype.code, shape) for dtype, shape in self.types], self._outline(self.whole)
+
+    def first_programs(self) -> dict[int, bytes]:
+        """Return, by their threads, the programs for a batch of one. Raise unless the plan is only one program."""
+        (stage,), (recipe,) = self.whole.stages, self.recipes
+        shapes = [shape for dtype, shape in self.types if dtype is dtypes.FLOAT32 and shape is not None]
+        expect(len(shapes) == len(self.types) and all(min(shape[1:], default=1) > 0 for shape in shapes))
+        expect(not any(recipe.by_value))
+        order = [[slot for _, slot in stage.writes].index(slot) for slot in self.whole.results]
+        arrays = [np.broadcast_to(np.float32(0), [*map(abs, shapes[slot])]) for slot in stage.reads]
+        places = {key: described[2] for key, described in self.arrays.items()}
+        programs = {}
+        for threads in _THREADS:
+            reads, results, bytecode = recipe.bytecode(arrays, places, threads)
+            expect(all(isinstance(result, tuple) for result in results) and len(bytecode) <= _MOST_BYTECODE)
+            Program(Runtime(threads), bytecode, reads, [arrays[read].size for read in reads], results, [])  # checks it
+            programs[threads] = pack((shapes, [stage.reads[read] for read in reads], results, order, bytecode))
+        return {ANY_THREADS: programs[1]} if len(set(programs.values())) == 1 else programs
 
     def _outline(self, outline: Outline) -> Any:
         stages = [(self._work(each), each.reads, each.writes, each.frees, each.predicates) for each in outline.stages]
@@ -154,9 +181,10 @@ class _Describer:
             recipe = self.examples.recipe(work)
             literals = [self._literal(literal, work) for literal in recipe.literals]
             described = "recipe", recipe.names, literals, recipe.code, recipe.by_value, recipe.outputs
-            if (packed := pack(described)) in self.recipes:  # as each layer's attention is, in a decoder
-                return "again", self.recipes[packed]
-            self.recipes[packed] = len(self.recipes)
+            if (packed := pack(described)) in self.numbers:  # as each layer's attention is, in a decoder
+                return "again", self.numbers[packed]
+            self.numbers[packed] = len(self.recipes)
+            self.recipes.append(recipe)
             return described
         if stage.body is not None:
             return "loop", str(work), self._outline(stage.body), work.attrs["body"].carried, work.attrs["body"].exits

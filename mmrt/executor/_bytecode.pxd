@@ -1,7 +1,7 @@
-# The bytecode: a program as records of 64-bit words. `_codegen` writes it, and `_executor` checks and reads it.
-# It is a Header, the numbers that the compiler made, the operands, and then each step's kind and records.
+# The bytecode: a program as records of 64-bit words. `_codegen` writes it, `_executor` reads it, and a package may
+# store it. It is a Header, the numbers that the compiler made, the operands, and then each step's kind and records.
 #
-# Sizes and strides count elements.
+# Sizes and strides count elements. Changing a record or a number here calls for a new version of stored programs.
 
 from libc.stdint cimport int64_t
 

@@ -8,10 +8,10 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport PyObject
 from libc.math cimport INFINITY, ceil, rintf
 from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint32_t, uint64_t
-from libc.string cimport memmove, memset
+from libc.string cimport memcpy, memmove, memset
 
 from mmrt._arrays cimport is_unshared, references
-from mmrt._core cimport Allocation, Guard, as_results, enter_gate, leave_gate, root_of
+from mmrt._core cimport MAX_RANK, Allocation, Guard, as_results, enter_gate, leave_gate, root_of
 from mmrt._ceiling cimport LARGE_ALLOCATION
 from mmrt.executor._simd cimport *
 from mmrt.executor._bytecode cimport *
@@ -55,6 +55,7 @@ include "program_cache.pxi"
 include "scalars.pxi"
 include "plan.pxi"
 include "callable.pxi"
+include "packed.pxi"
 
 
 def thread_class(threads):

@@ -3,7 +3,7 @@
 
 
 class UnforeseenError(Exception):
-    """A stored recipe does not hold for the shapes that it has met."""
+    """What a package stores does not hold for the shapes that it has met, or needs a later mmrt."""
 
 
 cdef ssize* terminated(values) except NULL:

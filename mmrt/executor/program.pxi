@@ -42,12 +42,13 @@ cdef class Program:
     cdef char* origin
     cdef ssize scratch
     cdef double shared_cost  # of the steps that threads could share
-    cdef bint is_long
+    cdef bint is_long, is_stored
 
     def __cinit__(
         self, Runtime runtime not None, bytes words not None, reads, sizes, results, constants, size_t derived_bytes=0,
-        list spans=None,
+        list spans=None, bint is_stored=False,
     ):
+        self.is_stored = is_stored
         self.runtime, self.reads, self.results, self.constants = runtime, tuple(reads), tuple(results), constants
         cdef Reader reader = Reader(words)
         reader.kernels, reader.threads = runtime.kernels, runtime.threads
@@ -56,6 +57,8 @@ cdef class Program:
         require(header.arena_lines >= 0, "its arena has a negative size")
         self.arena_bytes = header.arena_lines * CACHE_LINE
         self.numbers = reader.skip(header.number_words)[: header.number_words * sizeof(word)]
+        for result in self.results if is_stored else ():
+            require(len(result) <= MAX_RANK and all([0 < size <= MAX_SIZE for size in result]), "a result has no shape")
         filled = [prod(result) * sizeof(float) for result in self.results if type(result) is tuple]
         if (needed := self.arena_bytes + sum(filled)) > MEMORY:  # the system might grant it, and then kill the process
             raise ResourceExhaustedError(f"this run needs {needed} bytes, but the machine has {MEMORY}")
@@ -125,7 +128,10 @@ cdef class Program:
             if type(shape := results[position]) is tuple:
                 for axis in range(len(<tuple>shape)):
                     dims[axis] = (<tuple>shape)[axis]
-                array = results[position] = cnp.PyArray_EMPTY(len(<tuple>shape), dims, cnp.NPY_FLOAT32, False)
+                if self.is_stored:  # bytecode from a file could leave part of it unwritten, and so show freed memory
+                    array = results[position] = cnp.PyArray_ZEROS(len(<tuple>shape), dims, cnp.NPY_FLOAT32, False)
+                else:
+                    array = results[position] = cnp.PyArray_EMPTY(len(<tuple>shape), dims, cnp.NPY_FLOAT32, False)
                 bases[used] = array.data
                 used += 1
         if not self.steps:

@@ -1,4 +1,4 @@
-# Reader: reads bytecode. A recipe in a file may have made that, so no step is built unless it keeps inside its memory.
+# Reader: reads bytecode. That may come from a file, so no step is built unless it keeps inside its memory.
 # Uses no other include.
 
 # The elements that a step touches, counted from some start. As doubles, they cannot overflow.

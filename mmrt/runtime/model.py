@@ -125,15 +125,24 @@ class Model:
             kernels.release()
         return kernels
 
-    def _load(self, fetches: list[str], feeds: list[str]) -> Planned | None:
-        if self._stored is None:
+    def _load(self, fetches: list[str], feeds: list[str], first: bool = True) -> Planned | None:
+        """Return the call's first program, if that is wanted, or else its stored plan."""
+        if (package := self._stored) is None:
             return None
-        kernels, fallback = lambda: self.kernels, partial(self._plan_only, fetches, feeds)
         try:
-            found = program_store.load(self._stored, self._runtime, fetches, feeds, kernels, fallback)
+            later = partial(self._other_shapes, fetches, feeds)
+            if not (found := first and program_store.load_first(package, self._runtime, fetches, feeds, later)):
+                from mmrt.runtime.stored_plans import load
+
+                later = partial(self._plan_only, fetches, feeds)
+                found = load(package, self._runtime, fetches, feeds, lambda: self.kernels, later)
         except DataLossError as error:
             raise blame(error, self.path) from None
         return found and (*found, [])
+
+    def _other_shapes(self, fetches: list[str], feeds: list[str]) -> Plan:
+        with FORK_GATE, self._lock:
+            return (self._load(fetches, feeds, first=False) or self._plan(fetches, feeds))[0]
 
     def _feed(self, name: str, declared: tuple[dtypes.DType | None, tuple[int, ...] | None]) -> Feed:
         port = self.interface and (self.interface.inputs.get(name) or self.interface.overridable.get(name))

@@ -17,8 +17,8 @@ from mmrt.graph.names import Names
 from mmrt.graph.node import TARGET, Node, Ref, Shape
 from mmrt.limits import MAX_TENSORS
 from mmrt.ops import registry
-from mmrt.runtime.program_store import PREPARED, SMALL_CONSTANTS
-from mmrt.runtime.stored_values import MALFORMED, stored_array, stored_attrs
+from mmrt.runtime.program_store import MALFORMED, PREPARED, SMALL_CONSTANTS
+from mmrt.runtime.stored_values import stored_array, stored_attrs
 from mmrt.storage.forms import SIGNATURES, conforms
 from mmrt.storage.package import IndexedPackage, Package
 

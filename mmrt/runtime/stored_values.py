@@ -12,9 +12,6 @@ from mmrt._core import Allocation, Tensor
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-# What reading a stored form raises if it is not what mmrt writes.
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
-
 
 def stored_array(stored: Sequence[Any], file: Allocation) -> dtypes.Array:
     """`stored` has a dtype, a shape, and an offset in `file` or else the elements themselves.

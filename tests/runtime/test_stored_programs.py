@@ -4,8 +4,8 @@ import os
 import random
 import signal
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,13 +13,11 @@ import pytest
 import mmrt
 from benchmarks.builder import Builder
 from benchmarks.mobilenet import mobilenet_v2
-from mmrt.compiler import _codegen
-from mmrt.compiler._codegen import pack, unpack
 from mmrt.errors import DataLossError, Error, FailedPreconditionError, InvalidArgumentError
-from mmrt.executor._executor import instruction_sets
-from mmrt.runtime.program_store import PREPARED, program_section
+from mmrt.executor._executor import OPCODES, instruction_sets, pack, unpack
+from mmrt.runtime.program_store import ANY_THREADS, PREPARED, first_section, program_section
 from tests.support import assert_close, by_definition, dense_model, flip_bit, python
-from tests.support.forged import damaged_plan, joined, replaced
+from tests.support.forged import SEPARATOR, damaged_plan, input_for, joined, replaced
 from tests.support.open_graphs import decoder, decoder_feeds
 from tests.support.programs import converted, is_planned
 from tests.support.random_graphs import GENERATORS
@@ -44,6 +42,15 @@ def test_the_first_answer_imports_nothing_that_plans(model):
     code = """
         import sys, numpy, mmrt
         mmrt.Session(sys.argv[1]).run("y", {"x": numpy.ones((1, 64), "f")})
+        print([name for name in sys.modules if name.startswith(("mmrt.ops", "mmrt.compiler", "json", "google.p"))])
+    """
+    assert python(code, model).stdout.strip() == "[]"
+
+
+def test_another_batch_imports_no_op_and_no_graph(model):
+    code = """
+        import sys, numpy, mmrt
+        mmrt.Session(sys.argv[1]).run("y", {"x": numpy.ones((7, 64), "f")})
         print([name for name in sys.modules if name.startswith(("mmrt.ops", "mmrt.graph", "json", "google.p"))])
     """
     assert python(code, model).stdout.strip() == "[]"
@@ -152,7 +159,7 @@ def test_a_plan_with_something_from_a_later_version_is_planned_instead(name, tmp
 
     def from_a_later_version(writer, section, data):
         is_plan = section.endswith("['y:0'])")
-        return add_section(writer, section, data.replace(name, name.upper()) if is_plan else data)
+        return add_section(writer, section, bytes(data).replace(name, name.upper()) if is_plan else data)
 
     with monkeypatch.context() as patch:
         patch.setattr(mmrt.Writer, "add_section", from_a_later_version)
@@ -162,12 +169,31 @@ def test_a_plan_with_something_from_a_later_version_is_planned_instead(name, tmp
     assert is_planned(session)
 
 
-def test_a_flipped_bit_in_a_stored_program_is_refused(model):
+def test_a_first_program_with_an_opcode_from_a_later_version_gives_way_to_its_plan(tmp_path):
+    g = Builder()
+    g.Softplus(g.input("x", [3]), name="y")
+    mmrt.convert(g.graph.SerializeToString(), tmp_path / "m.mmrt")
+    data = next(input_for(tmp_path / "m.mmrt", first_section(ANY_THREADS, ["x:0"], ["y:0"])))
+    rest, _, section = data.rpartition(SEPARATOR)
+    later = section.replace(np.int64(OPCODES["softplus"]).tobytes(), np.int64(127).tobytes())
+    with replaced(joined(rest, later)) as package, mmrt.Session(package) as session:
+        assert_close(session.run("y", {"x": [0, 0, 0]}), np.log([2, 2, 2]))
+        assert later != section and not is_planned(session)
+
+
+def test_the_opcodes_that_stored_programs_hold_keep_their_numbers():
+    released = "copy add sub mul div max min pow leaky less at_most equal when unless gate ramp elu abs sqrt exp log"
+    numbered = {name: code for code, name in enumerate(f"{released} tanh sigmoid erf erfc softplus".split())}
+    assert OPCODES.items() >= (numbered | {"row_sum": 128, "row_max": 129}).items()
+
+
+@pytest.mark.parametrize(("rows", "section"), [(1, partial(first_section, ANY_THREADS)), (2, program_section)])
+def test_a_flipped_bit_in_a_stored_program_is_refused(model, rows, section):
     with mmrt.open(model) as package:
-        offset = package.section(program_section(["x:0"], ["y:0"])).offset
+        offset = package.section(section(["x:0"], ["y:0"])).offset
     flip_bit(model, offset + 20)
     with pytest.raises(DataLossError, match="checksum"):
-        mmrt.Session(model, 1).run("y", {"x": np.ones((1, 64), "f")})
+        mmrt.Session(model, 1).run("y", {"x": np.ones((rows, 64), "f")})
 
 
 def test_one_recipe_serves_any_number_of_threads(tmp_path):
@@ -180,32 +206,21 @@ def test_one_recipe_serves_any_number_of_threads(tmp_path):
             assert not is_planned(session)
 
 
-def damaged_bytecode(bytecode, rng):
-    """Change a few words to values at which checks and arithmetic go wrong."""
-    words = np.frombuffer(bytecode, np.int64).tolist()
-    for at in rng.choices(range(len(words)), k=rng.randint(1, 2)):
-        word = words[at] % 2**48
-        words[at] = rng.choice([0, 1, -1, 2, word + 1, word - 1, word * 2, -word, word + 64, 2**20, 2**40, *words[:9]])
-    return np.array(words, np.int64).tobytes()
-
-
 def run_damaged(generate, folder):
-    """Damage the plan, or else the bytecode that it gives, which stands for whatever a cleverer recipe could."""
-    refused, fuse = 0, _codegen.fuse
+    refused = 0
     signal.signal(signal.SIGVTALRM, lambda *_: 1 / 0)  # a valid program may be a long one
     for seed in range(SEEDS // 4):
         feeds, fetches, _ = converted(generate, seed, path := Path(folder, "m.mmrt"))
-        name = program_section(sorted(f"{name}:0" for name in feeds), sorted({*fetches}))
         os.environ["MMRT_ISA"] = instruction_sets()[seed % len(instruction_sets())]
-        section, file, rng = mmrt.open(path).section(name), path.read_bytes(), random.Random(seed)
-        for attempt in range(0 if section is None else 4 * SEEDS):
+        threads, rng = 1 + seed % 2, random.Random(seed)
+        call = sorted(f"{name}:0" for name in feeds), sorted({*fetches})
+        names = program_section(*call), first_section(threads, *call), first_section(ANY_THREADS, *call)
+        for data in [data for name in names for data in input_for(path, name)] * (2 * SEEDS):
             refused += 1
-            plan = bytes(section.raw()) if attempt % 2 else damaged_plan(bytes(section.raw()), rng)
-            spoiled = lambda *given, rng=rng: damaged_bytecode(fuse(*given), rng)  # noqa: E731
+            rest, _, section = data.rpartition(SEPARATOR)
             with (
-                mock.patch.object(_codegen, "fuse", spoiled if attempt % 2 else fuse),
-                replaced(joined(file, name.encode(), plan)) as package,
-                mmrt.Session(package, 1 + seed % 2) as session,
+                replaced(joined(rest, damaged_plan(section, rng))) as package,
+                mmrt.Session(package, threads) as session,
                 suppress(Error, MemoryError, ZeroDivisionError),
             ):
                 session._model._plan_only = lambda *_: 1 / 0  # in place of the planner, which is slow

@@ -14,7 +14,7 @@ import xxhash
 
 import mmrt
 from mmrt._core import FOOTER_SIZE, MAGIC
-from mmrt.compiler._codegen import pack, unpack
+from mmrt.executor._executor import pack, unpack
 from mmrt.runtime.program_store import PREPARED, PROGRAMS
 from mmrt.storage.package import SERVING, IndexedPackage
 
@@ -58,7 +58,7 @@ def _leaves(item: Any) -> list[Any]:
 
 
 def damaged_plan(packed: bytes, rng: Random) -> bytes:
-    """Return a stored plan in which a few values are ones at which checks and arithmetic go wrong."""
+    """Return a stored plan or first program, in which a few values are ones at which checks and arithmetic go wrong."""
     leaves = _leaves(plan := unpack(packed))
     weights = [len(leaf) // 8 + 1 if isinstance(leaf, bytes) else 1 for leaf in leaves]
     chosen, positions = rng.choices(range(len(leaves)), weights, k=rng.randint(1, 2)), iter(range(len(leaves)))
@@ -70,9 +70,11 @@ def damaged_plan(packed: bytes, rng: Random) -> bytes:
             return [*map(changed, item)]
         if next(positions) not in chosen:
             return item
-        if isinstance(item, bytes) and len(item) >= 4:  # a recipe's code
+        if isinstance(item, bytes) and len(item) >= 4:  # a recipe's code, or bytecode
             at, other = (4 * rng.randrange(len(item) // 4) for _ in range(2))
-            word = rng.choice([item[other : other + 4], bytes([item[at] ^ rng.choice([1, 2, 3]), 0, 0, 0])])
+            old = int.from_bytes(item[at : at + 4], "little")
+            new = rng.choice([0, 1, -1, old + 1, old - 1, old ^ 2, old * 2, old + 64, 256, 2**20])
+            word = rng.choice([item[other : other + 4], (new % 2**32).to_bytes(4, "little")])
             return item[:at] + word + item[at + 4 :]
         near = item % 2**48 if isinstance(item, int) else 3
         numbers = 0, 1, -1, 2, near + 1, near - 1, near * 2, -near, near + 64, 2**20, 2**40, 2**63 - 1, -(2**63)
@@ -82,6 +84,7 @@ def damaged_plan(packed: bytes, rng: Random) -> bytes:
 
 
 _READ_INSTEAD = {PREPARED: (PROGRAMS,), SERVING: (PROGRAMS, PREPARED)}
+_FIRST = f"{PROGRAMS} first "  # which is read instead of its plan
 
 
 def input_for(path: Path, name: str) -> Iterator[bytes]:
@@ -98,7 +101,8 @@ def replaced(data: bytes) -> Iterator[mmrt.Package]:
     def section(self: IndexedPackage, asked: str, **options: bool) -> mmrt.Tensor | None:
         if asked.encode() == name:
             return mmrt.Tensor(mmrt.MemoryAllocation(content), "uint8", [len(content)])
-        return None if asked in hidden else stored(self, asked, **options)
+        is_hidden = asked in hidden or (asked.startswith(_FIRST) and name.startswith(f"{PROGRAMS} (".encode()))
+        return None if is_hidden else stored(self, asked, **options)
 
     with mock.patch.object(IndexedPackage, "section", section):
         yield mmrt.open(package, mode="copy")

@@ -164,18 +164,26 @@ cdef class Recipe:
         cdef Recorder recorder = Recorder(file)
         try:
             inputs = recorder.inputs(arrays, self.by_value)
-            if self.uses_numpy:
-                from mmrt._ceiling import Ceiling
-
-                with np.errstate(all="ignore"), Ceiling():
-                    outputs = self.replay([recorder, *inputs, *self.literals])
-            else:
-                outputs = self.replay([recorder, *inputs, *self.literals])
-            return program_of(recorder, runtime, inputs, outputs, self.literals, spans)
+            return program_of(recorder, runtime, inputs, self.record(recorder, inputs), self.literals, spans)
         except ResourceExhaustedError:
             raise
         except Exception:  # the lowerings will find another way, or the definitions say what is wrong
             return None
+
+    def bytecode(self, list arrays, dict places not None, threads):
+        """Return the inputs that the program for `arrays` reads, its results and its bytecode, for a file to store."""
+        cdef Recorder recorder = Recorder(None, places)
+        inputs = recorder.inputs(arrays, self.by_value)
+        results = [recorder.output(output) for output in self.record(recorder, inputs)]
+        return positions_read(inputs), results, fuse(recorder, threads)
+
+    cdef list record(self, Recorder recorder, list inputs):
+        if not self.uses_numpy:
+            return self.replay([recorder, *inputs, *self.literals])
+        from mmrt._ceiling import Ceiling
+
+        with np.errstate(all="ignore"), Ceiling():
+            return self.replay([recorder, *inputs, *self.literals])
 
     cdef list replay(self, list slots):
         cdef const int32_t* next = <const int32_t*><const char*>self.code
@@ -200,9 +208,13 @@ cdef class Recipe:
         return [slots[slot] for slot in self.outputs]
 
 
+cdef list positions_read(list inputs):
+    return [position for position in range(len(inputs)) if type(inputs[position]) is Value]
+
+
 def program_of(Recorder recorder not None, runtime, list inputs, list outputs, shared, list spans=None):
     """Return the program that does the recorded work. Of the arrays that it holds, the `shared` ones cost it nothing."""
-    reads = [position for position in range(len(inputs)) if type(inputs[position]) is Value]
+    reads = positions_read(inputs)
     sizes, results = [inputs[read].size for read in reads], [recorder.output(output) for output in outputs]
     bytecode = fuse(recorder, thread_class(runtime.threads))
     derived_bytes = bytes_behind(recorder.arrays + results, shared)

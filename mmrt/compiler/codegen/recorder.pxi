@@ -88,16 +88,20 @@ cdef inline void swap_axes(Axes* axes, ssize at) noexcept:
 
 @cython.final
 cdef class Recorder:
-    """With a `file`, the bytecode names constants by their offsets in it, so that the executor can check each read."""
+    """With a `file`, the bytecode names constants by their offsets in it, so that the executor can check each read.
+
+    While the file is still being written, `places` has those offsets instead, by each constant's `id`.
+    """
 
     cdef Allocation file
+    cdef dict places
     cdef list work
     cdef list arrays  # the constants that the bytecode holds only by their addresses
     cdef Writer writer
     cdef ssize next_base
 
-    def __cinit__(self, Allocation file=None):
-        self.file = file
+    def __cinit__(self, Allocation file=None, dict places=None):
+        self.file, self.places = file, places
         self.work, self.arrays, self.writer, self.next_base = [], [], Writer(), FIRST_ARRAY
 
     cdef Value new(self, const Axes* shape):
@@ -183,10 +187,12 @@ cdef class Recorder:
         for axis in range(array.ndim):
             add_axis(&axes, array.shape[axis], array.strides[axis] // <ssize>sizeof(float))
         cdef Buffer buffer = new_buffer(count_elements(&axes, axes.rank), CONSTANT)
-        if self.file is None:
+        if self.places is not None and id(array) in self.places:
+            buffer.offset = self.places[id(array)]
+        elif self.places is None and self.file is None:
             buffer.offset = <size_t>array.data
             self.arrays.append(array)
-        elif <size_t>array.data - <size_t>self.file.data < <size_t>self.file.nbytes:
+        elif self.file is not None and <size_t>array.data - <size_t>self.file.data < <size_t>self.file.nbytes:
             buffer.offset = array.data - self.file.data
         elif 0 in (<object>array).strides and buffer.size > 1:  # worked out from shapes, so it goes in the bytecode
             distinct = array[tuple([slice(None if stride else 1) for stride in (<object>array).strides])]

@@ -36,7 +36,8 @@ cdef class FusedElementwise:
         cdef InstructionRecord record
         reader.read(&record, sizeof(record))
         cdef OpInfo info = op_info(record.op)
-        require(info.name != NULL, "it has an unknown opcode")
+        if not info.name:
+            raise UnforeseenError(f"a stored program uses the opcode {record.op}, which a later mmrt added")
         cdef const Operand* out = self.argument(reader, record.out, rows, 1, True)
         cdef const Operand* a = self.argument(reader, record.a, rows, 1, False)
         cdef const Operand* b = self.argument(reader, record.b, rows, RAMP_TERMS if record.op == OP_RAMP else 1, False)
