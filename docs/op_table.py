@@ -12,7 +12,7 @@ from mmrt.passes.splitting import SPLITS
 
 PAGE = Path(__file__).with_name("ops.md")
 _HEADER = "| family | native in float32 | the rest |\n"
-_NATIVE = {*LOWERINGS, *VARIANTS, *SPLITS} - {"DepthwiseConv2dNativeBackpropInput"}
+_NATIVE = {*LOWERINGS, *VARIANTS, *SPLITS}
 
 
 def table() -> str:

@@ -34,7 +34,9 @@
     OP(25, SOFTPLUS, 1, softplus(a))                         \
     OP(26, ROUND, 1, nearest_integer(a))                     \
     OP(27, FLOAT16, 1, nearest_float16(a))                   \
-    OP(28, BFLOAT16, 1, nearest_bfloat16(a))
+    OP(28, BFLOAT16, 1, nearest_bfloat16(a))                 \
+    OP(29, SIN, 1, sinusoid(a, 0))                           \
+    OP(30, COS, 1, sinusoid(a, 1))
 
 /* Each row op's code and name, the op that combines two partial results, and what those start from. */
 #define MMRT_ROW_OPS(OP) OP(128, ROW_SUM, OP_ADD, 0) OP(129, ROW_MAX, OP_MAX, -INFINITY)
@@ -143,6 +145,23 @@ INLINE vec nearest_float16(vec x) {
 INLINE vec nearest_bfloat16(vec x) {
     ivec bits = (ivec)choose(x == x, absolute(x), splat(NAN));
     return with_sign_of(x, (vec)((bits + 0x7FFF + (bits >> 16 & 1)) & ~0xFFFF));
+}
+
+static __attribute__((noinline)) vec sinusoid_by_lanes(vec x, int is_cosine) {
+    for (int i = 0; i < LANES; i++) x[i] = is_cosine ? cosf(x[i]) : sinf(x[i]);
+    return x;
+}
+
+/* Either is +-sin(x - n pi / 2), for the nearest even or odd n. Each part of pi / 2 but the last has 11 bits or fewer, so its
+   product with n is exact. */
+INLINE vec sinusoid(vec x, const int is_cosine) {
+    const float rounder = 12582912.0f, largest_reduced = 8192.0f, pi_inverse = 0.318309886f;
+    if (any_lane(~(absolute(x) < largest_reduced))) return sinusoid_by_lanes(x, is_cosine);
+    const vec shifted = (is_cosine ? x * pi_inverse + 0.5f : x * pi_inverse) + rounder;
+    const vec n = (shifted - rounder) * 2.0f - (float)is_cosine;
+    const vec r = x - n * 0x1.92p0f - n * 0x1.fb4p-12f - n * 0x1.444p-24f - n * 0x1.68c234p-39f, z = r * r;
+    const vec y = r * POLYNOMIAL(z, -1.0f / 39916800, 1.0f / 362880, -1.0f / 5040, 1.0f / 120, -1.0f / 6, 1.0f);
+    return (vec)((ivec)y ^ (-((ivec)shifted & 1) & INT32_MIN));
 }
 
 static vec power(vec x, vec y) {

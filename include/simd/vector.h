@@ -102,6 +102,16 @@ INLINE vec interleave_high(vec a, vec b) { return SHUFFLE(a, b, HIGH_HALVES); }
 
 INLINE vec absolute(vec x) { return (vec)((ivec)x & INT32_MAX); }
 
+INLINE int any_lane(ivec mask) {
+#if defined(__AVX512F__)
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
+#elif defined(X86)
+    return _mm256_movemask_ps((vec)mask);
+#else
+    return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
 INLINE float sum_of_lanes(vec x) {
     UNROLL for (int round = 1; round < LANES; round *= 2) x = interleave_low(x, x) + interleave_high(x, x);
     return x[0];

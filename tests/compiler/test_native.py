@@ -45,7 +45,7 @@ def test_random_graphs_run_natively_and_match_their_definitions(generate, tmp_pa
 
 EDGES = [0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 88.7, 89, -87, -104, 1e30, -1e30, 1e-30, 3e38]
 UNARY = "Exp Log Tanh Sigmoid Erf Erfc Softplus Elu Selu Sqrt Rsqrt Reciprocal Relu Relu6 LeakyRelu Abs Neg Square"
-UNARY += " Round"
+UNARY += " Round Sin Cos"
 
 
 @pytest.mark.parametrize("op", UNARY.split())
@@ -126,11 +126,11 @@ def test_attention_takes_no_memory_for_its_scores(start, rng):
 
 def test_only_the_ops_without_a_native_step_run_in_numpy(start, rng):
     g = Builder()
-    y = g.Relu(g.Mean(g.Sin(g.Tanh(g.input("x", None)), name="sine"), [0], name="long"))
+    y = g.Relu(g.Mean(g.Atan(g.Tanh(g.input("x", None)), name="angle"), [0], name="long"))
     session, x = start(g), rng.random((100_000, 2), "f")
     kinds = [step.split(" (")[0] for step in steps_of(session, y, {"x": x})]
-    assert kinds == ["tanh 6250x32", "NumPy: node 'sine'", "NumPy: node 'long'", "max 1x2"]
-    assert_close(session.run(y, {"x": x}), np.sin(np.tanh(x)).mean(0, float), 1e-6)
+    assert kinds == ["tanh 6250x32", "NumPy: node 'angle'", "NumPy: node 'long'", "max 1x2"]
+    assert_close(session.run(y, {"x": x}), np.arctan(np.tanh(x)).mean(0, float), 1e-6)
 
 
 def test_buffers_are_reused_by_liveness(start):

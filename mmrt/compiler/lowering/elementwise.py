@@ -94,6 +94,8 @@ _PLAIN: dict[str, Compute] = {
     "Reciprocal Inv": _reciprocal,
     "Exp": partial(apply, "exp"),
     "Log": partial(apply, "log"),
+    "Sin": partial(apply, "sin"),
+    "Cos": partial(apply, "cos"),
     "Tanh": partial(apply, "tanh"),
     "Sigmoid": partial(apply, "sigmoid"),
     "Erf": partial(apply, "erf"),
