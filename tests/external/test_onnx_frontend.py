@@ -133,6 +133,28 @@ def test_wrong_declarations_and_nodes_out_of_order_are_taken_as_onnx_runtime_tak
     assert_close(our_answers(path, g.feeds)[0], Y)
 
 
+LAX = {
+    "a tool's note on a node": (21, lambda g: g.Relu(g.input(X), __origin="layer 1")),
+    "a deprecated op": (18, lambda g: g.GroupNormalization(g.input(X.reshape(2, 6, 5)), B[1:3], B[:2], num_groups=2)),
+    "an op from before it was standard": (9, lambda g: g.ThresholdedRelu(g.input(X), alpha=0.25)),
+    "a pad that crops all there was": (21, lambda g: g.Pad(g.input(X), np.array([-2, 0, 1, 0]))),
+}
+
+
+@pytest.mark.parametrize("oddity", LAX)
+def test_what_onnx_runtime_lets_pass_runs(oddity, tmp_path):
+    opset, make = LAX[oddity]
+    assert_as_onnx_runtime(g := Graph(opset), make(g), tmp_path)
+
+
+def test_a_model_that_imports_no_standard_opset_has_the_newest(onnx, path):
+    g = Graph()
+    model = g.model(dense(g)[1])
+    model.opset_import[0].CopyFrom(onnx.helper.make_opsetid("ai.onnx.ml", 2))
+    onnx.save(model, path)
+    assert_close(our_answers(path, g.feeds)[0], Y)
+
+
 def test_names_that_are_not_utf_8_are_escaped(path):
     g = Graph(prefix="name")
     g.save(dense(g)[1], path)

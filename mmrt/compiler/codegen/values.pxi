@@ -261,6 +261,7 @@ cdef class Value:
             picked, stride = range(self.axes.sizes[axis])[item], self.axes.strides[axis]
             if isinstance(picked, range):
                 add_axis(&axes, len(picked), picked.step * stride if len(picked) > 1 else 0)
+                expect(len(picked) > 0)
                 picked = picked[0]
             shift, axis = shift + picked * stride, axis + 1
         return self.view(shift, &axes)

@@ -33,8 +33,11 @@ def defaults_of(schema: Any) -> dict[str, Message]:
 
 
 def checked_output_types(schema: Any, node: Message, inputs: Sequence[Value | None]) -> dict[str, Message]:
-    """Refuse a node whose attributes or inputs' dtypes do not suit its op. Return the types of some of its outputs."""
-    if any(attribute.type in _HOLD_DATA for attribute in node.attribute):
+    """Refuse a node whose attributes or inputs' dtypes do not suit its op. Return the types of some of its outputs.
+
+    The library refuses every node of a deprecated op, such as opset 18's GroupNormalization, so those go unchecked.
+    """
+    if schema.deprecated or any(attribute.type in _HOLD_DATA for attribute in node.attribute):
         return {}
     types = {name: type_message(x.dtype, x.containers) for name, x in zip(node.input, inputs, strict=True) if x}
     try:

@@ -26,6 +26,7 @@ Values = MutableMapping[str, Value]
 
 _KINDS = onnx.AttributeProto
 _NUMBERS = (_KINDS.FLOAT, _KINDS.INT, _KINDS.FLOATS, _KINDS.INTS)
+_NOTE = "__"  # starts the name of an attribute that is no part of its op
 
 
 def translate_model(model: Model) -> Values:
@@ -33,7 +34,7 @@ def translate_model(model: Model) -> Values:
     message, values = model.message, dict[str, Value]()
     functions = {(domain_of(each), each.name, each.overload): each for each in message.functions}
     check_expansion(message.graph.node, functions)
-    scope = Scope(_Whole(model, functions), values, _opsets(message))
+    scope = Scope(_Whole(model, functions), values, {"": schemas.NEWEST_OPSET} | _opsets(message))
     placeholders = {}
     for given in model.required_inputs():
         with _working_on(f"its input {given.name!r}"), builder().on_behalf_of(given.name, "Input"):
@@ -234,9 +235,11 @@ class Scope:
         )
 
     def _attributes_of(self, node: Message) -> dict[str, tuple[Message, Scope]]:
-        """One that refers to an attribute which the call lacks is left out."""
+        """One that refers to an attribute which the call lacks is left out, as are the notes that tools leave."""
         found = {}
         for attribute in node.attribute:
+            if attribute.name.startswith(_NOTE):
+                continue
             if not attribute.ref_attr_name:
                 found[attribute.name] = attribute, self
             elif attribute.ref_attr_name in self.attributes:
