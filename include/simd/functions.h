@@ -81,6 +81,14 @@ INLINE vec exponential(vec x) {
     return scale_by_power(small_expm1(x - n * LN2_HIGH - n * LN2_LOW) + 1.0f, n);
 }
 
+/* e^x for x <= 0, in fewer steps. Most results that would be subnormal are 0. */
+INLINE vec decay(vec x) {
+    const float rounder = 12582912.0f + 127; /* as above, and it leaves a float's exponent in the lowest bits */
+    x = at_least(x, splat(-88.0f));
+    const vec rounded = x * 1.44269504f + rounder, n = rounded - rounder, power = (vec)((uvec)rounded << 23);
+    return small_expm1(x - n * LN2_HIGH - n * LN2_LOW) * power + power;
+}
+
 /* ln(1 + u) for -0.3 <= u <= 1, from the series of 2 atanh(u / (2 + u)). */
 INLINE vec small_log1p(vec u) {
     vec s = u / (u + 2.0f);

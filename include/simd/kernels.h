@@ -31,7 +31,7 @@ typedef struct {
     const float *b; /* B[k, j] lies at b[k * b_row + j / 16 * b_panel + j % 16] */
     ptrdiff_t b_row, b_panel;
     const float *next_b; /* the block that follows this one, to prefetch; or NULL */
-    const char *later;   /* weights of a later step, to prefetch meanwhile */
+    const char *later;   /* what else to prefetch meanwhile: later rows of A, or a later step's weights */
     ptrdiff_t later_bytes;
     float *c;
     ptrdiff_t c_row;
@@ -88,18 +88,20 @@ typedef struct {
 } Patch;
 
 #define MMRT_OPCODE(code, name, ...) OP_##name = code,
-typedef enum { MMRT_ELEMENTWISE_OPS(MMRT_OPCODE) MMRT_ROW_OPS(MMRT_OPCODE) } Opcode;
+/* OP_SOFTMAX is of each row of `a`. A row that would be NaN throughout is filled with its first `b`. */
+typedef enum { MMRT_ELEMENTWISE_OPS(MMRT_OPCODE) MMRT_ROW_OPS(MMRT_OPCODE) OP_SOFTMAX = 192 } Opcode;
 
 typedef struct {
     const char *name; /* NULL for a code that means nothing */
-    int inputs, reduces;
+    int inputs, reduces, reads_rows; /* it gives one value for a row; it needs whole rows, which are contiguous */
 } OpInfo;
 
 static inline OpInfo mmrt_op_info(ptrdiff_t code) {
-#define MMRT_ELEMENTWISE_INFO(code, name, inputs, result) case code: return (OpInfo){#name, inputs, 0};
-#define MMRT_ROW_INFO(code, name, combine, start) case code: return (OpInfo){#name, 1, 1};
+#define MMRT_ELEMENTWISE_INFO(code, name, inputs, result) case code: return (OpInfo){#name, inputs, 0, 0};
+#define MMRT_ROW_INFO(code, name, combine, start) case code: return (OpInfo){#name, 1, 1, 1};
     switch (code) { MMRT_ELEMENTWISE_OPS(MMRT_ELEMENTWISE_INFO) MMRT_ROW_OPS(MMRT_ROW_INFO) }
-    return (OpInfo){NULL, 0, 0};
+    if (code == OP_SOFTMAX) return (OpInfo){"SOFTMAX", 2, 0, 1};
+    return (OpInfo){NULL, 0, 0, 0};
 }
 
 /* OP_RAMP is clamp((a + before) * factor + after, floor, ceiling). Its `b` holds those terms. */

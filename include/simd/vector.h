@@ -34,6 +34,7 @@ enum { LANES = 4, REGISTERS = 16 };
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 #ifdef __clang__
@@ -114,6 +115,12 @@ INLINE int any_lane(ivec mask) {
 
 INLINE float sum_of_lanes(vec x) {
     UNROLL for (int round = 1; round < LANES; round *= 2) x = interleave_low(x, x) + interleave_high(x, x);
+    return x[0];
+}
+
+/* It may pass over a NaN. */
+INLINE float largest_of_lanes(vec x) {
+    UNROLL for (int round = 1; round < LANES; round *= 2) x = at_least(interleave_low(x, x), interleave_high(x, x));
     return x[0];
 }
 

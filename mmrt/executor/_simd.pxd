@@ -66,12 +66,14 @@ cdef extern from "simd/kernels.h" nogil:
 
     ctypedef enum Opcode:  # only those that the compiler treats specially
         OP_COPY, OP_ADD, OP_MUL, OP_DIV, OP_MAX, OP_MIN, OP_GATE, OP_RAMP, OP_SIGMOID, OP_ROW_SUM, OP_ROW_MAX
+        OP_SOFTMAX, OP_UNLESS_NAN
 
     ctypedef struct OpInfo:
         const char* name
         int inputs
-        bint reduces
+        bint reduces, reads_rows
 
+    void prefetch "__builtin_prefetch"(const void* address)
     OpInfo op_info "mmrt_op_info"(ptrdiff_t code)
     enum: RAMP_BEFORE, RAMP_FACTOR, RAMP_AFTER, RAMP_FLOOR, RAMP_CEILING, RAMP_TERMS
 

@@ -79,6 +79,40 @@ def test_nan_and_infinity_pass_through_fused_steps(isa, tmp_path):
         np.testing.assert_allclose(got, want, rtol=1e-6)
 
 
+@pytest.mark.parametrize("columns", [1, 3, 8, 16, 37, 2500])
+def test_softmax_is_accurate_and_keeps_each_nan_to_its_row(columns, isa, start, rng):
+    x = (rng.standard_normal((21, columns)) * np.logspace(-2, 2, 21)[:, None]).astype(np.float32)
+    x[1, 0], x[2, -1], x[3, -1], x[4, 0], x[5], x[6] = np.nan, np.nan, np.inf, -np.inf, -np.inf, -3e38
+    g = Builder()
+    plain, inner = g.Softmax(g.input("x", None)), g.Softmax(g.input("y", None))
+    guarded = g.SelectV2(g.IsNan(inner), 0.25, inner)
+    with np.errstate(invalid="ignore"):
+        powers = np.exp(x - x.max(1, keepdims=True), dtype=np.float64)
+    want, session = powers / powers.sum(1, keepdims=True), start(g)
+    assert steps_of(session, guarded, {"y": x}) == [f"softmax 21x{columns}"]
+    np.testing.assert_allclose(session.run(plain, {"x": x}), want, rtol=3e-6, atol=2e-38)
+    np.testing.assert_allclose(session.run(guarded, {"y": x}), np.nan_to_num(want, nan=0.25), rtol=3e-6, atol=2e-38)
+
+
+def test_softmax_spreads_a_repeated_score_over_its_row(start, rng):
+    g = Builder()
+    y = g.Softmax(g.BroadcastTo(g.Tanh(g.input("x", None)), [3, 20]))
+    assert_close(start(g).run(y, {"x": rng.random((3, 1), "f")}), np.full((3, 20), 0.05, np.float32))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 12, 330])
+def test_a_large_dense_layer_and_its_norm_match_their_definitions(rows, isa, tmp_path, rng):
+    g = Builder()
+    hidden = g.Tanh(g.MatMul(g.input("x", [rows, 300]), rng.standard_normal((300, 900), "f") / 20))
+    summed = g.MatMul(hidden, rng.standard_normal((900, 300), "f"))
+    y = g.Sub(summed, g.Mean(summed, [1], keep_dims=True))
+    mmrt.convert(g.save(tmp_path / "g.pb"), tmp_path / "g.mmrt")
+    feeds = {"x": rng.standard_normal((rows, 300), "f")}
+    session = mmrt.Session(tmp_path / "g.mmrt", threads=2)
+    assert len(steps_of(session, y, feeds)) == (2 if rows >= 300 else 3)
+    assert_close(session.run(y, feeds), by_definition(g, [y], feeds)[0], 1e-4)
+
+
 def test_a_convolution_takes_its_padding_batch_norm_residual_and_activation(start, rng):
     g = Builder()
     x = g.input("x", [1, 8, 8, 16])

@@ -96,7 +96,7 @@ def test_long_attention_takes_no_memory_for_its_scores(start, rng, masked, by_ei
     feeds = {"x": rng.standard_normal((2, length, 128), "f"), "keep": rng.integers(0, 2, length).astype("f")}
     call = start(g).make_callable(y, feeds)
     assert_close(call(*feeds.values()), by_definition(g, [y], feeds)[0])
-    assert any("row_sum" in label and " > gemm" in label for label, *_ in call.profile(*feeds.values()))
+    assert any("softmax > gemm" in label for label, *_ in call.profile(*feeds.values()))
     programs = [p for each in call.plan.calls for p in getattr(each.kernel, "programs", {}).values()]
     assert sum(program.arena_bytes for program in programs) < 3 * feeds["x"].nbytes
 

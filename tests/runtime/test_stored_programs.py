@@ -184,7 +184,7 @@ def test_a_first_program_with_an_opcode_from_a_later_version_gives_way_to_its_pl
 def test_the_opcodes_that_stored_programs_hold_keep_their_numbers():
     released = "copy add sub mul div max min pow leaky less at_most equal when unless gate ramp elu abs sqrt exp log"
     numbered = {name: code for code, name in enumerate(f"{released} tanh sigmoid erf erfc softplus".split())}
-    assert OPCODES.items() >= (numbered | {"row_sum": 128, "row_max": 129}).items()
+    assert OPCODES.items() >= (numbered | {"row_sum": 128, "row_max": 129, "softmax": 192}).items()
 
 
 @pytest.mark.parametrize(("rows", "section"), [(1, partial(first_section, ANY_THREADS)), (2, program_section)])

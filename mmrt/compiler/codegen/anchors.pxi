@@ -110,7 +110,9 @@ cdef Value gemm(
     cdef bint is_long_attention = not has_small_b and b.buffer.base != CONSTANT and m >= SCORES_OVER_KEYS * min(k, n)
     anchor.is_one_gemm = batches == groups == 1
     anchor.runs_in_bands = groups == 1 and (has_small_b or is_long_attention)
-    anchor.has_whole_rows = anchor.runs_in_bands and (m >= n or batches > 1 or n <= NARROW_RESULT or is_long_attention)
+    anchor.has_whole_rows = groups == 1 and m >= n or anchor.runs_in_bands and (
+        batches > 1 or n <= NARROW_RESULT or is_long_attention
+    )
     if a.offset == 0 and a.steps_by(k) and starts == [0]:
         anchor.pixels, anchor.pixel_count, anchor.depth = a.buffer, anchor.rows, k
     return out

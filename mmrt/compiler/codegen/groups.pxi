@@ -1,6 +1,6 @@
 # Group: the work that fuses into one step. Consecutive instructions over the same rows become one elementwise kernel.
 # After an anchor they are its post-ops: the first become its epilogue, and the rest run on each block as it is
-# finished. Layer norm, softmax and GELU fuse by this rule alone, however a graph spells them.
+# finished. Layer norm and GELU fuse by this rule alone, however a graph spells them.
 # Uses operands.pxi: Buffer, Rows, strided_rows, one_row; writer.pxi: Writer; recorder.pxi: MOST_NUMBERS, Work,
 #   Instruction, Recorder; anchors.pxi: Anchor.
 

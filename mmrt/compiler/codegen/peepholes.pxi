@@ -22,6 +22,8 @@ cdef list merge_instructions(list instructions, Recorder recorder):
         follows = follows and last.columns == item.columns
         if follows and last.op == OP_SIGMOID and item.op == OP_MUL and item.other_than(last.out) is not None:
             last.op, last.b, last.out = OP_GATE, item.other_than(last.out), item.out
+        elif follows and is_guarded_softmax(last, item):
+            last.b, last.out = item.b, item.out
         elif follows and first_source is not None and last.out.equals(source) and extend(&ramp, item.op, number):
             last.op, last.out, last.a = OP_RAMP, item.out, first_source
             last.b = strided_rows(recorder.keep(ramp.terms, RAMP_TERMS, 1), 0, item.rows, 0, 0)
@@ -31,6 +33,14 @@ cdef list merge_instructions(list instructions, Recorder recorder):
             if source is not None:
                 extend(&ramp, item.op, number)
     return kept
+
+
+cdef bint is_guarded_softmax(Instruction first, Instruction second) noexcept:
+    """Say whether `second` puts a number in place of a softmax's NaNs, as attention does where all is masked."""
+    return (
+        first.op == OP_SOFTMAX and first.b.buffer.number != first.b.buffer.number
+        and second.op == OP_UNLESS_NAN and first.out.equals(second.a) and second.b.buffer.is_number
+    )
 
 
 cdef Rows by_number(Instruction item, float* number):

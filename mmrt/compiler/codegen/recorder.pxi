@@ -21,7 +21,7 @@ cdef class Instruction(Work):
     cdef Rows a, b
 
     cdef inline bint needs_whole_rows(self, ssize columns) noexcept:
-        return self.columns != columns or op_info(self.op).reduces
+        return self.columns != columns or op_info(self.op).reads_rows
 
     cdef inline Rows other_than(self, Rows one):
         """Return the second input, if `one` is either of two."""
@@ -35,7 +35,11 @@ def apply(str op, Value a not None, b=None):
     expect(op_info(code).inputs == 1 + (b is not None) and code != OP_RAMP)
     if op_info(code).reduces:
         return a.recorder.reduce_rows(code, a)
-    return a.recorder.elementwise(code, a, a.recorder.scalar(b) if type(b) is float else b)
+    cdef Value other = a.recorder.scalar(b) if type(b) is float else b
+    if op_info(code).reads_rows:
+        expect(a.axes.rank > 0 and other.is_number())
+        return a.recorder.record_elementwise(code, a.with_unit_columns(), other)
+    return a.recorder.elementwise(code, a, other)
 
 
 cdef bint has_exact_reciprocal(float number) noexcept:

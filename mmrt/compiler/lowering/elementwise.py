@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial, reduce
+from math import nan
 
 from mmrt.compiler._codegen import Value, apply, expect, reduce_axes
 from mmrt.ops.common import SELU_ALPHA, SELU_SCALE, reduction_axes
@@ -37,17 +38,8 @@ def _add_n(*xs: Value) -> Value:
     return reduce(partial(apply, "add"), xs)
 
 
-def _below_maximum(x: Value) -> Value:
-    return apply("sub", x, apply("row_max", x))
-
-
-def _softmax(x: Value) -> Value:
-    powers = apply("exp", _below_maximum(x))
-    return apply("mul", powers, _reciprocal(apply("row_sum", powers)))
-
-
 def _log_softmax(x: Value) -> Value:
-    shifted = _below_maximum(x)
+    shifted = apply("sub", x, apply("row_max", x))
     is_largest = apply("equal", shifted, 0.0)
     below = apply("row_sum", apply("unless", apply("exp", shifted), is_largest))
     others = apply("add", below, apply("add", apply("row_sum", is_largest), -1.0))
@@ -110,7 +102,7 @@ _PLAIN: dict[str, Compute] = {
     "SelectV2": _choose,
     "_UnlessNan": partial(apply, "unless_nan"),
     "onnx.PRelu": partial(apply, "leaky"),
-    "Softmax": _softmax,
+    "Softmax": lambda x: apply("softmax", x, nan),
     "LogSoftmax": _log_softmax,
 }
 

@@ -46,8 +46,9 @@ cdef class FusedElementwise:
         else:
             require(b.column in (0, 1), "an instruction has a stride")
         if self.columns > 1 and not record.is_narrow:
-            require((a if info.reduces else out).column == 1, "an instruction's rows are not contiguous")
-        self.whole_rows |= info.reduces or record.is_narrow and self.columns > 1
+            is_contiguous = (info.reduces or out.column == 1) and (not info.reads_rows or a.column == 1)
+            require(is_contiguous, "an instruction's rows are not contiguous")
+        self.whole_rows |= info.reads_rows or record.is_narrow and self.columns > 1
         return Instruction(<Opcode>record.op, record.is_narrow != 0, [out, a, b])
 
     cdef const Operand* argument(self, Reader reader, OperandId number, ssize rows, int each, bint writes) except NULL:

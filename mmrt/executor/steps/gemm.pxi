@@ -9,6 +9,8 @@ cdef enum:
     BLOCK_FLOATS = 48 * 1024     # of a block's A and C together
     COUNTED_COLUMNS = 256        # of C in that, as no more are in the cache at once
     REREADING_GROWTH = 4         # of a block that must read or copy all its B again
+    UNCACHED_B_FLOATS = 256 * 1024  # each block reads so large a B from beyond L2, and so has more rows
+    FEWEST_ROWS_FOR_UNCACHED_B = 144
     COPIED_DEPTH = 256           # rows of B in one pass
     STREAMED_DEPTH = 16          # few enough rows of an unpacked B for the CPU to prefetch each
     FEW_ROWS = 8                 # up to here B is used once, and so is not worth copying
@@ -59,6 +61,7 @@ cdef class GemmStep(Step):
     cdef Pass* passes
     cdef Access access
     cdef bint has_filler
+    cdef bint fetches_a  # each block prefetches the next one's rows
     cdef Weights later  # of a later step, which it prefetches
     cdef double later_rate
     cdef ssize batches, m, n, k, b_row, groups, group_stride, pass_count, block_rows, row_parts, column_parts
@@ -92,7 +95,11 @@ cdef class GemmStep(Step):
         self.scratch = max(self.post_ops.scratch, 0 if self.access == PACKED else depth * self.kernels.strip_columns)
         cdef double results = <double>round_up(self.n, MMRT_PANEL) * self.groups * self.batches * max(m, TILE_ROWS)
         cdef ssize wanted = self.tasks_for(results * (self.k + (self.post_ops.length + 2) * ELEMENT_COST))
-        self.plan_tasks(ceil_div(wanted, product(<double>self.batches * self.groups)))
+        cdef bint is_dense_layer = self.access == PACKED and len(spans) == 1 and self.groups == 1
+        cdef bint has_uncached_b = is_dense_layer and self.k * n >= UNCACHED_B_FLOATS
+        self.plan_tasks(ceil_div(wanted, product(<double>self.batches * self.groups)), has_uncached_b)
+        if is_dense_layer and not has_uncached_b and m > self.block_rows:
+            self.fetches_a = is_dense(self.a, rows, self.k) and self.a.base != reader.source_band
 
     cdef list read_a(self, Reader reader, const GemmRecord* record, ssize rows):
         cdef list spans = []
@@ -137,7 +144,7 @@ cdef class GemmStep(Step):
                     self.passes[current] = Pass(count, done)
                     current += 1
 
-    cdef plan_tasks(self, ssize wanted):
+    cdef plan_tasks(self, ssize wanted, bint has_uncached_b):
         """Cut each matrix into about `wanted` tasks. Threads share the smaller of A and B, and split the other."""
         cdef ssize panels = ceil_div(self.n, MMRT_PANEL), threads = self.threads
         cdef bint by_columns = wanted > 1 and self.m < self.n and panels >= 2 * threads and not self.post_ops.whole_rows
@@ -150,7 +157,8 @@ cdef class GemmStep(Step):
         cdef ssize tallest = BLOCK_FLOATS // row_floats
         if by_columns or self.access == COPIED:
             tallest *= REREADING_GROWTH
-        self.block_rows = min(max(tallest, FEWEST_BLOCK_ROWS), MOST_BLOCK_ROWS)
+        cdef ssize fewest = FEWEST_ROWS_FOR_UNCACHED_B if has_uncached_b else FEWEST_BLOCK_ROWS
+        self.block_rows = min(max(tallest, fewest), MOST_BLOCK_ROWS)
         self.row_parts = ceil_div(self.m, self.block_rows)
         if wanted > 1 and not by_columns:
             fewest_rows = ROWS_PER_COPYING_TASK if self.access == COPIED else ROWS_PER_TASK
@@ -208,7 +216,8 @@ cdef class GemmStep(Step):
     ) noexcept nogil:
         cdef const float* b = row_address(self.b, frame, row // self.m)
         cdef Strips strips = cut_strips(self.kernels, first, end)
-        cdef bint across = self.access == STREAMED  # a few rows of B, right across; or else a strip of C at a time
+        # A few rows of B, right across; or else a strip of C at a time.
+        cdef bint across = self.access == STREAMED or self.access == IN_PLACE and self.m <= FEW_ROWS
         cdef ssize outer, inner, part, column
         for outer in range(self.pass_count if across else strips.count):
             for inner in range(strips.count if across else self.pass_count):
@@ -226,7 +235,7 @@ cdef class GemmStep(Step):
         cdef bint last = number + 1 == self.pass_count
         cdef Epilogue epilogue
         cdef Matrix source, copy
-        cdef double done
+        cdef double done, rate
         strip.spans, strip.span_count = self.spans + this.span, following.span - this.span
         strip.c = self.post_ops.locate(&epilogue, frame, row, column)
         strip.accumulate, strip.epilogue = number > 0, &epilogue if last else NULL
@@ -236,6 +245,10 @@ cdef class GemmStep(Step):
             done += <double>k * strip.m * strip.n
             strip.later = frame.own[CONSTANT] + self.later.offset + <ssize>(done * self.later_rate)
             strip.later_bytes = <ssize>(<double>strip.m * strip.n * depth * self.later_rate)
+        elif self.fetches_a:
+            done, rate = <double>column * self.k + k * strip.n, <double>strip.m * sizeof(float) / <double>self.n
+            strip.later = <const char*>(strip.a[strip.m - 1] + self.k) + <ssize>(done * rate)
+            strip.later_bytes = <ssize>(strip.n * depth * rate)
         if self.access == PACKED:
             strip.b_row, strip.b_panel = MMRT_PANEL, self.k * MMRT_PANEL
             b += column // MMRT_PANEL * strip.b_panel

@@ -1,10 +1,18 @@
 # GemmPairStep: two GEMMs, run a band of rows at a time. Attention's scores then never leave one core's cache, and its
 # memory grows with the number of tokens, not with its square.
-# Uses reader.pxi: require, product, Reader; step.pxi: Frame, share, round_up, Step; gemm.pxi: GemmStep; conv_block.pxi:
-#   BAND_FLOATS.
+# Uses reader.pxi: require, product, row_stride, Reader; step.pxi: Frame, row_address, share and more; gemm.pxi:
+#   GemmStep; conv_block.pxi: BAND_FLOATS.
 
 cdef enum:
     PAIRED_ROWS = 48  # at least, so that a band is worth a pass over each GEMM's B
+
+
+cdef inline void prefetch_rows(const float* start, ssize rows, ssize columns, ssize stride) noexcept nogil:
+    """One head's queries or values are short rows that lie far apart, which the CPU does not fetch ahead by itself."""
+    cdef ssize row, line
+    for row in range(rows):
+        for line in range(ceil_div(columns, MMRT_PANEL)):
+            prefetch(start + row * stride + line * MMRT_PANEL)
 
 
 @cython.final
@@ -40,5 +48,9 @@ cdef class GemmPairStep(Step):
         cdef ssize m = self.first.m, above = task // self.bands * m, band = task % self.bands
         cdef ssize row = above + share(m, self.bands, band), end = above + share(m, self.bands, band + 1)
         frame.own[OUTPUT_BAND] = <char*>(scratch - row * self.first.n)
+        cdef const Operand* a = self.first.a
+        if self.first.batches > 1 and self.bands == 1:
+            prefetch_rows(row_address(a, &frame, row), m, self.first.k, row_stride(a))
+            prefetch_rows(row_address(self.second.b, &frame, task), self.second.k, self.second.n, self.second.b_row)
         self.first.compute(&frame, scratch + self.band_floats, row, end, 0, self.first.n)
         self.second.compute(&frame, scratch + self.band_floats, row, end, 0, self.second.n)
