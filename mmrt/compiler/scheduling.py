@@ -96,7 +96,8 @@ def _reading_a_past(graph: Graph, nodes: list[Node], given: Container[Ref]) -> s
                 found.add(node.name)
         elif node.op == "ConcatV2" and any(is_fed) and not all(is_fed[:-1]) and gives_float32(graph, node):
             axis, (_, shape) = graph.constants.get(node.inputs[-1]), graph.types[node.name, 0]
-            if shape and axis is not None and axis.size == 1 and shape[int(axis.item()) % len(shape)] < 0:
+            axes = axis.ravel().tolist() if axis is not None and axis.dtype.kind == "i" and axis.size == 1 else []
+            if shape and axes and shape[axes[0] % len(shape)] < 0:
                 found.add(node.name)
         elif is_fed[:1] == [True] and registry.view_inputs(node.op):
             views.add(node.name)

@@ -18,6 +18,7 @@ from mmrt.graph.types import UNKNOWN
 # For an open first axis, and for any other. Between them they have ones, odd sizes, and sizes that halve evenly.
 _OPEN_SIZES = ((1, 1), (2, 37), (3, 256))
 _MOST_ELEMENTS = 1 << 40
+_MOST_BYTES = 256 << 20  # of the arrays that follow from one example's shapes
 
 
 class _Example:
@@ -62,6 +63,7 @@ class Examples:
     def recipe(self, partition: Partition) -> Recipe:
         """Return the recipe from the example that suits the partition best, once every example has shown its paths."""
         traces, failures = [], []
+        partition.tracing.most_bytes = _MOST_BYTES
         for example in self._examples:
             traces.append(partial(partition.tracing.trace, partition, example.inputs(partition), example.guess))
             traced = traces[-1]()

@@ -66,7 +66,7 @@ def store_programs(
             nodes_left -= len(nodes)
             describer = _Describer(placed, attrs, nodes, graph.resolved(feeds), graph.resolved(fetches))
             sections[section] = pack(call_under(_MOST_EXAMPLE_BYTES, describer.plan))
-        except (UnsupportedError, Error):
+        except (UnsupportedError, Error, MemoryError, OverflowError):
             continue  # a Session plans it, and reports any mistake
         named.update(feeds, fetches)
         with suppress(Exception):  # the plan will do without, and a run will report any mistake

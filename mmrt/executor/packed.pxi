@@ -4,7 +4,7 @@
 # Uses no other include.
 
 cdef enum:
-    DEEPEST_PACKED = 400  # each of a graph's nested loops takes a few levels
+    DEEPEST_PACKED = 600  # each of a graph's nested loops takes four levels
     LOWER_CASE = 0x20     # the bit that a capital letter lacks
 
 cdef tuple SINGLETONS = (None, False, True, ...)

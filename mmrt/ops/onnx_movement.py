@@ -62,7 +62,7 @@ def expand(x: Array, shape: Array) -> Array:
     pairs = [*zip_longest(x.shape[::-1], integers(shape)[::-1], fillvalue=1)][::-1]
     if any((own - 1) * (size - 1) * (own - size) or size < 0 for own, size in pairs):  # neither is 1, and they differ
         raise InvalidArgumentError(f"cannot broadcast {list(x.shape)} with {integers(shape)}")
-    return np.broadcast_to(x, [own + (own == 1) * (size - 1) for own, size in pairs])  # which traces with no guard
+    return np.broadcast_to(x, [own + (own == 1) * (size - 1) for own, size in pairs])  # which needs no branch
 
 
 @plain_op("onnx.Split", returns="T*num_split", view_inputs=FIRST)

@@ -105,6 +105,14 @@ def test_a_call_with_state_has_no_stored_plan(tmp_path):
     assert not mmrt.convert(g.graph.SerializeToString(), tmp_path / "m.mmrt").program_bytes
 
 
+def test_a_graph_that_makes_much_of_an_examples_sizes_is_converted_without_a_plan(tmp_path):
+    g = Builder()
+    x = g.input("x", [-1])
+    counts = [g.Range(start, g.Mul(g.Size(x), 5_000_000), 1) for start in range(50)]
+    g.AddV2(x, g.Cast(g.AddN(*[g.Max(count, 0) for count in counts]), DstT=np.float32), name="y")
+    assert not mmrt.convert(g.graph.SerializeToString(), tmp_path / "m.mmrt").program_bytes
+
+
 def test_packed_data_comes_back_and_any_cut_is_refused():
     data = (None, True, ..., -1, 255, 256, -(2**63), -0.0, "é\udc80", b"\0" * 300, {"a": ((), {})})
     packed = pack(data)

@@ -1,5 +1,5 @@
 # Recipe: what a partition's lowerings do, as a straight line of calls of primitives. It holds for any input shapes that
-# pass its guards, and records their work in a fraction of the time that the lowerings take.
+# meet its conditions, and records their work in a fraction of the time that the lowerings take.
 # Uses operands.pxi: expect; primitives.pxi: PRIMITIVES; values.pxi: Value; recorder.pxi: Recorder, results_of,
 #   bytes_behind; fusion.pxi: fuse.
 
@@ -108,7 +108,9 @@ def transpose(tensor, tuple order):
 
 
 def broadcast_to(tensor, tuple shape):
-    return tensor.broadcast_to(shape) if type(tensor) is Value else np.broadcast_to(<cnp.ndarray?>tensor, shape)
+    if type(tensor) is Value:
+        return tensor.broadcast_to(shape)
+    return tensor if shape == tensor.shape else np.broadcast_to(<cnp.ndarray?>tensor, shape)
 
 
 def subscript(tensor, tuple key):
@@ -213,7 +215,7 @@ cdef list positions_read(list inputs):
 
 
 def program_of(Recorder recorder not None, runtime, list inputs, list outputs, shared, list spans=None):
-    """Return the program that does the recorded work. Of the arrays that it holds, the `shared` ones cost it nothing."""
+    """Return the program that does the recorded work. The `shared` arrays do not count towards its size."""
     reads = positions_read(inputs)
     sizes, results = [inputs[read].size for read in reads], [recorder.output(output) for output in outputs]
     bytecode = fuse(recorder, thread_class(runtime.threads))

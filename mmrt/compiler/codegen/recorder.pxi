@@ -126,7 +126,7 @@ cdef class Recorder:
         return value
 
     def inputs(self, arrays, by_value):
-        """Return what stands for each of a partition's inputs. Of an array that is not `by_value`, only the type counts."""
+        """Return what stands for each of a partition's inputs. Unless one is `by_value`, only its type counts."""
         cdef list found = []
         cdef cnp.ndarray array
         expect(len(arrays) == len(by_value))

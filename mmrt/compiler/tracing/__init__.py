@@ -1,12 +1,13 @@
 """Tracing: running a partition's lowerings on symbols, to get a recipe that serves other input shapes too.
 
-An example of the inputs only chooses each lowering's path, and the recipe guards every choice. A node that cannot be
-traced, or whose path differs between examples, is left as a call of its lowering or its kernel. So there is a recipe
-even where no example is known, and a poor example makes it slower, never wrong.
+An example of the inputs only chooses each lowering's path, and each choice becomes a condition of the recipe. A node
+that cannot be traced, or whose path differs between examples, is left as a call of its lowering or its kernel. So there
+is a recipe even where no example is known, and a poor example makes it slower, never wrong.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -16,7 +17,7 @@ import numpy as np
 
 from mmrt._ceiling import Ceiling
 from mmrt._core import as_results
-from mmrt.compiler._codegen import PRIMITIVES, Recipe, UnsupportedError, Value
+from mmrt.compiler._codegen import PRIMITIVES, Recipe, UnsupportedError, Value, expect
 from mmrt.compiler.tracing.arithmetic import Arithmetic
 from mmrt.compiler.tracing.symbols import TracedArray, TracedTensor, TracedValue, Tracer
 from mmrt.compiler.tracing.terms import NO_EXAMPLE, Term, UntraceableError, example_of
@@ -43,6 +44,7 @@ class Tracing:
     """The traces of one partition. `functions` has, by its `id`, the node of each function that a recipe may call."""
 
     def __init__(self) -> None:
+        self.most_bytes = math.inf  # of the arrays that one trace works out from shapes, past which it gives up
         self.functions: dict[int, tuple[Node, bool]] = {}  # and whether it takes values
         self._paths: dict[str, list[Any] | None] = {}  # each node's decisions, or None once they have varied
 
@@ -63,7 +65,7 @@ class _Trace:
         self.tracer = Tracer()
         self.arithmetic = Arithmetic(self.tracer)
         self.known: dict[Ref, Any] = dict(self.partition.constants)
-        self.failures = 0
+        self.failures, self.bytes_left = 0, tracing.most_bytes
 
     def run(self, arrays: list[Array | None]) -> Traced:
         partition = self.partition
@@ -85,10 +87,16 @@ class _Trace:
                 results = results or self._attempt(node, partial(self._viewed, node), function, arguments)
             for port, result in enumerate(results or self._called(node, function, arguments, bool(symbolic))):
                 ref = node.name, port
+                self._count_bytes(result.example if type(result) is Term else result)
                 self.known[ref] = self._symbol(ref, result) if type(result) is Term else result
         outputs = [_term(self.known[ref]) for ref in partition.outputs]
         examples = [output.example if type(output) is Term else output for output in outputs]
         return Traced(self.tracer.recipe(inputs, partition.by_value, outputs), examples, self.failures)
+
+    def _count_bytes(self, example: Any) -> None:
+        if type(example) is np.ndarray and example.flags.c_contiguous:
+            self.bytes_left -= example.nbytes
+            expect(self.bytes_left >= 0)
 
     def _example(self, array: Array | None, by_value: bool) -> Any:
         if array is not None:

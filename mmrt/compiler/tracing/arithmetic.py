@@ -32,7 +32,7 @@ def _unsigned(operation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 
 
 def _elementwise(tracer: Tracer) -> dict[str, Callable[..., Any]]:
-    """Return what each op does to single integers. None of them leaves a guard on which is the greater."""
+    """Return what each op does to single integers. None of them leaves a condition on which is the greater."""
     choose = partial(tracer.compute, "choose")
     table: dict[str, Callable[..., Any]] = {
         "Add AddV2": operator.add,

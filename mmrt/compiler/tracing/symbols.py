@@ -1,7 +1,7 @@
 """Symbols: what a lowering is given, in place of sizes, Values and arrays, while it is traced.
 
-A symbol never gives up its example. Arithmetic and comparisons make other symbols, a branch on one leaves a guard, and
-any other use raises. So whatever passes the guards would have taken the lowering along the same path.
+A symbol never gives up its example. Arithmetic and comparisons make other symbols, a branch on one leaves a condition,
+and any other use raises. So whatever meets the conditions would have taken the lowering along the same path.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ FOLLOWED_DTYPES = ("int32", "int64", "bool")
 
 
 class Tracer(Terms):
-    """Makes symbols. `decisions` lists each answer that a guard has given to a lowering."""
+    """Makes symbols. `decisions` lists each answer that a condition has given to a lowering."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -117,7 +117,7 @@ def _refuse(*arguments: object, **keywords: object) -> NoReturn:
 
 
 class TracedTensor(Symbol):
-    """`expected` are the sizes that the graph's types give it, of which -1 is open. A guard holds it to them."""
+    """`expected` are the sizes that the graph's types give it, of which -1 is open. A condition holds it to them."""
 
     term: Term
     __array__ = __array_ufunc__ = _refuse
@@ -127,17 +127,17 @@ class TracedTensor(Symbol):
 
     @cached_property
     def _fitted(self) -> tuple[Term | None, tuple[Any, ...]]:
-        """The guard on its shape, and that shape."""
+        """The condition on its shape, and that shape."""
         sizes = (-1,) * example_of(self.term).ndim if self.expected is None else tuple(self.expected)
-        guard = self.tracer.pure("fitting", self, sizes)
-        found = self.tracer.sizes_in(guard, len(sizes))
-        return guard, tuple([size if size >= 0 else symbol for size, symbol in zip(sizes, found, strict=True)])
+        condition = self.tracer.pure("fitting", self, sizes)
+        found = self.tracer.sizes_in(condition, len(sizes))
+        return condition, tuple([size if size >= 0 else symbol for size, symbol in zip(sizes, found, strict=True)])
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        guard, shape = self._fitted
-        if guard is not None:
-            self.tracer.require(guard)
+        condition, shape = self._fitted
+        if condition is not None:
+            self.tracer.require(condition)
         return shape
 
     @property
@@ -153,7 +153,7 @@ class TracedTensor(Symbol):
         return math.prod(self.shape)
 
     def with_shape(self, shape: Sequence[Any]) -> Any:
-        """Return this tensor, whose shape is sure to be `shape`, and so needs no guard."""
+        """Return this tensor, whose shape is sure to be `shape`, and so needs no condition."""
         self._fitted = None, tuple(shape)
         return self
 

@@ -43,7 +43,7 @@ def _key(argument: Any) -> Hashable:
 
 
 class Terms:
-    """A recipe makes the calls that are `required`, as they record work or are guards, and those that they need."""
+    """A recipe makes the calls that are `required`, as they record work or are conditions, and those that they need."""
 
     def __init__(self) -> None:
         self.recorder = Term("", (), Recorder())
@@ -98,8 +98,8 @@ class Terms:
             if term in needed:
                 needed.update([argument for argument in term.arguments if type(argument) is Term])
         calls = [term for term in self._calls if term in needed]
-        guarded = {term: term.example for term in self.required if type(term.example) in _CHECKED}
-        used = (*(argument for term in calls for argument in term.arguments), *outputs, *guarded.values())
+        decided = {term: term.example for term in self.required if type(term.example) in _CHECKED}
+        used = (*(argument for term in calls for argument in term.arguments), *outputs, *decided.values())
         literals = {_key(each): each for each in used if type(each) is not Term}
         slots = {
             key: slot for slot, key in enumerate([id(self.recorder), *map(id, inputs), *literals, *map(id, calls)])
@@ -107,7 +107,7 @@ class Terms:
         names: dict[str, int] = {}
         code = array("i")
         for term in calls:
-            if term in guarded:
+            if term in decided:
                 wanted = slots[_key(term.example)]
             else:
                 wanted = NOT_NONE if type(term.example) is Value and term in self.required else ANYTHING
