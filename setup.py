@@ -16,8 +16,8 @@ if platform.machine() in ("x86_64", "amd64"):
 
 KERNEL_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-g0", "-Wall"]
 EXECUTOR = "mmrt.executor._executor"
-PIXEL_LOOPS = ("mmrt.ops._jpeg", "mmrt.ops._vision")
-PIXEL_FLAGS = ["-O3", "-fno-trapping-math", "-ffp-contract=off"]  # vectorised, but rounding as TensorFlow does
+VECTOR_LOOPS = ("mmrt.ops._jpeg", "mmrt.ops._quick", "mmrt.ops._vision")
+VECTOR_FLAGS = ["-O3", "-fno-trapping-math", "-ffp-contract=off"]  # vectorised, but rounding as TensorFlow does
 MODULES = sorted(path.removesuffix(".pyx").replace("/", ".") for path in glob("mmrt/**/*.pyx", recursive=True))
 
 
@@ -44,7 +44,7 @@ def extension(name):
         [name.replace(".", "/") + ".pyx"],
         include_dirs=["include", numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
-        extra_compile_args=["-O2", "-g0", "-pthread", *(PIXEL_FLAGS if name in PIXEL_LOOPS else [])],
+        extra_compile_args=["-O2", "-g0", "-pthread", *(VECTOR_FLAGS if name in VECTOR_LOOPS else [])],
         extra_link_args=["-pthread"],
         libraries=["m"],
         depends=glob("include/simd/*") if name in (EXECUTOR, "mmrt.compiler._codegen") else [],

@@ -10,10 +10,10 @@ import pytest
 import mmrt
 from docs import op_table
 from tests.support import ROOT
-from tests.support.manual import PAGES, follow, plain_blocks
+from tests.support.manual import PAGES, follow, needs_onnx, plain_blocks
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if plain_blocks(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if plain_blocks(page) and not needs_onnx(page)])
 def test_the_examples_run(page, tmp_path):
     follow(page, plain_blocks(page), tmp_path)
 

@@ -94,6 +94,7 @@ cdef inline Py_ssize_t row_size(ndarray x) noexcept:
 
 
 include "quick/dense.pxi"
+include "quick/halves.pxi"
 include "quick/sparse.pxi"
 
 # Each op's attempt, and the attributes that it takes before the inputs, with their defaults.
@@ -121,6 +122,8 @@ cdef dict ATTEMPTS = {
     "Tile": (tile_column, {}),
     "Unique": (unique, {"out_idx": np.int32}),
     "Where": (where, {}),
+    "_Narrow": (narrow, {"dtype": None}),
+    "onnx.AppendToCache": (append_to_cache, {}),
     "onnx.Gather": (gather_along, {"axis": 0}),
     "onnx.GatherND": (gather_points, {"batch_dims": 0}),
     "onnx.Range": (integer_range, {}),

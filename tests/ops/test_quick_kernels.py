@@ -73,6 +73,11 @@ CASES = {
     "Tile": lambda d: ([d.array(d.size(4), 1, dtype="?"), np.int32([1, d.pick(0, 1, 5)])], {}),
     "Unique": lambda d: ([ints(d, -9, 9, d.pick(0, 1, 40), dtypes=["i8"]) << d.pick(0, 50)], {}),
     "Where": lambda d: ([d.array(d.pick(0, 1, 9), dtype="?")], {}),
+    "_Narrow": lambda d: ([d.array(*d.shape())], {"dtype": dtypes.lookup("f2")}),
+    "onnx.AppendToCache": lambda d: (
+        [d.array(1, 2, 3, 4), np.int64([[2]]), np.int32([[3]]), np.array(5), d.array(1, 2, 2, 4)],
+        {},
+    ),
     "onnx.Gather": lambda d: d.pick(
         ([values(d, 4, *d.shape(0, 2)), ints(d, 0, 4, *d.shape(0, 2))], {"axis": 0}),
         ([values(d, 4, 4, 4), ints(d, -4, 4)], {"axis": d.pick(-3, -1, 1, 2)}),
@@ -127,3 +132,12 @@ def test_a_quick_kernel_agrees_with_the_definition(op):
         else:
             for pair in zip(got, want, strict=True):
                 assert_matches(*pair, f"seed {seed}")
+
+
+def test_narrowing_rounds_as_numpy_does_at_and_beside_every_tie():
+    tops = np.arange(1 << 20, dtype=np.uint32) << 12
+    x = (tops[:, None] + np.uint32([0, 1, 0xFFF])).view(np.float32)
+    with np.errstate(all="ignore"):
+        got, want = quickened("_Narrow", {"dtype": dtypes.lookup("f2")}, None)(x), x.astype(np.float16)
+    np.testing.assert_array_equal(got, want)
+    np.testing.assert_array_equal(np.signbit(got), np.signbit(want))

@@ -37,6 +37,10 @@ def plain_blocks(page):
     return list(takewhile(lambda block: not re.search(_EXTERNAL, block[1]), blocks(page)))
 
 
+def needs_onnx(page):
+    return "beside a `model.onnx`" in (ROOT / page).read_text()
+
+
 def follow(page, chosen, folder, wrapper=()):
     """Run the `chosen` blocks of a page, and return what they print."""
     _furnish(folder, page)
@@ -56,7 +60,7 @@ def _furnish(folder, page):
     for name in ["examples", *clone]:
         shutil.copytree(ROOT / name, folder / name)
     shutil.copy(ROOT / "pyproject.toml", folder)
-    if "beside a `model.onnx`" in text:
+    if needs_onnx(page):
         embedder(folder / "model.onnx")
     elif "run in order, beside" in text:
         mmrt.convert((g := mobilenet_v2()).save(folder / "frozen.pb"), folder / "model.mmrt")
