@@ -11,11 +11,13 @@ from __future__ import annotations
 
 from collections.abc import Container
 
+import numpy as np
+
 from mmrt import dtypes
 from mmrt.compiler._codegen import SHAPE_CONSTANT
 from mmrt.compiler.lowering import LOWERINGS, WEIGHTED, matmul, placing
 from mmrt.graph.model import Graph
-from mmrt.graph.node import PASSED_ON, Node, Ref
+from mmrt.graph.node import PASSED_ON, WRITTEN_AS, Node, Ref
 from mmrt.graph.types import UNKNOWN
 from mmrt.ops import registry
 
@@ -25,6 +27,10 @@ Predicates = tuple[str, ...]
 SHAPE_OPS = frozenset(("Shape", "ShapeN", "Size", "Rank"))
 GATHERS = frozenset(("Gather", "GatherV2", "onnx.Gather"))
 NO_VALUES = slice(0)
+
+# The ops that keep a tensor off zero, each with the ONNX op that it stands for.
+_GUARDS = frozenset((("AddV2", "Add"), ("Maximum", "Max"), ("Maximum", "Clip")))
+_LEAST_NORMAL = np.finfo(np.float32).smallest_normal
 
 
 def schedule(
@@ -38,14 +44,14 @@ def schedule(
     level_of: dict[str, int] = {}
     values_of: dict[str, slice] = {}  # of the native nodes
     from_shapes: set[str] = set()
-    attention = _reading_a_past(graph, nodes, given)
+    attention, subnormal = _reading_a_past(graph, nodes, given), _needing_subnormals(graph, nodes)
     period = 4 if attention else 2  # of the levels that a native node may take
     for node in nodes:
         values = None
         if growing and any(name in growing for name, _ in node.inputs) and not _has_weights(graph, node):
             if node.op not in SHAPE_OPS:
                 growing.add(node.name)
-        elif node.name in in_numpy:
+        elif node.name in in_numpy or node.name in subnormal:
             pass
         elif node.op in SHAPE_OPS or (from_shapes and _follows_from_shapes(graph, node, from_shapes, given)):
             from_shapes.add(node.name)
@@ -102,6 +108,23 @@ def _reading_a_past(graph: Graph, nodes: list[Node], given: Container[Ref]) -> s
         elif is_fed[:1] == [True] and registry.view_inputs(node.op):
             views.add(node.name)
     return found
+
+
+def _needing_subnormals(graph: Graph, nodes: list[Node]) -> set[str]:
+    """Return the nodes of an ONNX graph that guard with a subnormal, as in `log(x + 1e-45)`, and those that read that.
+
+    Native steps take a subnormal for 0, as TensorFlow does, but ONNX Runtime keeps it.
+    """
+    guarded: set[str] = set()
+    readers: set[str] = set()
+    for node in nodes:
+        if (node.op, node.attrs.get(WRITTEN_AS)) in _GUARDS:
+            numbers = [x for x in map(graph.constants.get, node.inputs) if x is not None and x.size == 1]
+            if any(x.dtype == np.float32 and 0 < x.item() < _LEAST_NORMAL for x in numbers):
+                guarded.add(node.name)
+        if guarded and node.op not in SHAPE_OPS and any(name in guarded for name, _ in node.inputs):
+            (guarded if node.op == "Minimum" or registry.view_inputs(node.op) else readers).add(node.name)
+    return guarded | readers
 
 
 def _movable(

@@ -147,6 +147,14 @@ def test_what_onnx_runtime_lets_pass_runs(oddity, tmp_path):
     assert_as_onnx_runtime(g := Graph(opset), make(g), tmp_path)
 
 
+@pytest.mark.parametrize("guard", ["Add", "Max", "Clip"])
+def test_a_subnormal_keeps_a_logarithm_and_a_quotient_finite(guard, tmp_path):
+    g = Graph()
+    x = g.Relu(g.input(X, "open"))
+    guarded = g[guard](x, np.float32(1e-45), *[np.float32(1)] * (guard == "Clip"))
+    assert_as_onnx_runtime(g, [g.Log(g.Transpose(guarded)), g.Tanh(g.Div(x, guarded))], tmp_path)
+
+
 def test_a_model_that_imports_no_standard_opset_has_the_newest(onnx, path):
     g = Graph()
     model = g.model(dense(g)[1])
