@@ -55,14 +55,23 @@ def _folding(combine: np.ufunc, sign: int = 0) -> Callable[[Array, Axes, bool], 
     return reduce
 
 
+def _kernel(reduce: Callable[[Array, Axes, bool], Any], keep: bool) -> Compute:
+    return lambda x, axis: narrow(reduce(widen(x), reduction_axes(axis, x.ndim), keep), x)
+
+
+@op("Mean")
+def mean(*, keep_dims: bool = False, zero_if_empty: bool = False) -> Compute:
+    """The mean of no floats is NaN in TensorFlow, but 0 in ONNX Runtime."""
+    return _kernel(lambda x, *how: (_sum if zero_if_empty and not x.size else _mean)(x, *how), keep_dims)
+
+
 def _reduction(name: str, reduce: Callable[[Array, Axes, bool], Any], returns: str = "") -> None:
     @op(name, returns=returns)
     def build(*, keep_dims: bool = False) -> Compute:
-        return lambda x, axis: narrow(reduce(widen(x), reduction_axes(axis, x.ndim), keep_dims), x)
+        return _kernel(reduce, keep_dims)
 
 
 _reduction("Sum", _sum)
-_reduction("Mean", _mean)
 _reduction("EuclideanNorm", _norm)
 _reduction("Prod", _folding(np.multiply))
 _reduction("Max", _folding(np.maximum, -1))

@@ -10,6 +10,7 @@ from tests.support.onnx_models import Graph, their_session
 EXAMPLES = ({"n": 2, "h": 7, "w": 11}, {"n": 3, "h": 18, "w": 14})  # between which each open size differs
 LARGEST = 70_000  # elements of a tensor
 END = 2**63 - 1
+ROUNDING = 5e-6  # by which two runtimes' values may differ near a threshold
 STEPS = []
 
 
@@ -38,6 +39,7 @@ class RandomGraph:
     def __init__(self, seed):
         self.random, self.rng = random.Random(seed), np.random.default_rng(seed)
         self.g, self.declared = Graph(self.pick(18, 19, 21)), {}
+        self.jumps = []  # each a tensor, and a function that says how far its elements are from a threshold
         channels = self.pick(1, 3, 4, 8, 16, 20, 32)
         sizes = self.pick(["n", channels, "h", "w"], ["n", channels, "h", "w"], ["n", "h", channels], ["n", "h", "w"])
         fixed = {name: self.pick(1, 2, 4, 6, 8) for name in "nhw" if self.chance(0.3)}
@@ -77,12 +79,23 @@ class RandomGraph:
     def grow(self):
         """Add the first step that suits the tensor that it is tried on."""
         for _ in range(20):
-            nodes, initialisers = len(self.g.nodes), len(self.g.initialisers)
+            nodes, initialisers, jumps = len(self.g.nodes), len(self.g.initialisers), len(self.jumps)
             x = self.tensors[-1] if self.chance(0.7) else self.pick(*self.tensors)
             try:
                 return self.tensors.append(self.described(self.pick(*STEPS)(self, self.g, x)))
             except Exception:  # ONNX Runtime's errors have no other base
-                del self.g.nodes[nodes:], self.g.initialisers[initialisers:]
+                del self.g.nodes[nodes:], self.g.initialisers[initialisers:], self.jumps[jumps:]
+
+    def compared(self, op, name, threshold):
+        self.jumps.append((name, lambda values: values - threshold))
+        return self.g[op](name, np.float32(threshold))
+
+    def is_near_a_jump(self, feeds):
+        """Say whether rounding alone could turn a comparison or a quantisation, and so change an answer a lot."""
+        return any(
+            (abs(distance(their_session(self.g.model(name).SerializeToString()).run(None, feeds)[0])) < ROUNDING).any()
+            for name, distance in self.jumps
+        )
 
     def partner(self, x):
         """Return a tensor that broadcasts with `x`."""
@@ -288,8 +301,8 @@ def mask(r, g, x):
         return g.Range(np.int64(0), g.Squeeze(r.size(x, axis)), np.int64(1))
 
     condition = r.pick(
-        lambda: g.Greater(r.partner(x), np.float32(0.3137)),
-        lambda: g.And(g.Less(x.name, np.float32(0.7171)), g.Not(g.Less(r.partner(x), np.float32(-0.4159)))),
+        lambda: r.compared("Greater", r.partner(x), 0.3137),
+        lambda: g.And(r.compared("Less", x.name, 0.7171), g.Not(r.compared("Less", r.partner(x), -0.4159))),
         lambda: g.LessOrEqual(positions(-1), g.Unsqueeze(positions(-2), [1])),
         lambda: g.Cast(g.Trilu(g.ConstantOfShape(g.Shape(x.name, start=-2), value=np.ones(1, "f"))), to=9),
     )()
@@ -310,9 +323,9 @@ def arithmetic_on_sizes(r, g, x):
 
 @step(1)
 def quantisation(r, g, x):
-    """No value that another step gives is likely to lie half way between two multiples of this scale."""
-    zero = r.pick(np.uint8(128), np.uint8(0), np.int8(-3))
-    y = g.DequantizeLinear(g.QuantizeLinear(x.name, np.float32(0.27319), zero), np.float32(0.25), zero)
+    scale, zero = np.float32(0.27319), r.pick(np.uint8(128), np.uint8(0), np.int8(-3))
+    r.jumps.append((x.name, lambda values: values % scale - scale / 2))
+    y = g.DequantizeLinear(g.QuantizeLinear(x.name, scale, zero), np.float32(0.25), zero)
     if r.chance(0.5):
         return y
     weights = r.rng.integers(-9, 9, (x.sizes[-1], 8), np.int8)
@@ -327,7 +340,7 @@ def indexing(r, g, x):
         lambda: g.Gather(x.name, g.Neg(places), axis=axis),
         lambda: g.TopK(x.name, g.Min(r.size(x, axis), [2]), axis=axis, largest=r.pick(0, 1), outputs=2)[0],
         lambda: g.GatherElements(x.name, g.ArgMax(x.name, axis=axis), axis=axis),
-        lambda: g.GatherND(x.name, g.Transpose(g.NonZero(g.Greater(x.name, np.float32(0.3137))))),
+        lambda: g.GatherND(x.name, g.Transpose(g.NonZero(r.compared("Greater", x.name, 0.3137)))),
         lambda: g.ScatterND(x.name, [[r.pick(0, 1)]], g.Neg(g.Slice(x.name, [0], [1]))),
     )()
 
@@ -368,6 +381,6 @@ def branch(r, g, x):
 
     condition = r.pick(
         lambda: g.Greater(r.size(x, r.axis(x)), [r.pick(1, 2, 4)]),
-        lambda: g.Greater(g.ReduceMax(x.name, keepdims=0), np.float32(1.7171)),
+        lambda: g.Cast(g.ReduceMax(g.Cast(r.compared("Greater", x.name, 1.7171), to=1), keepdims=0), to=9),
     )()
     return g.If(condition, then_branch=body(), else_branch=body())

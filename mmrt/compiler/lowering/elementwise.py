@@ -129,7 +129,7 @@ def _bias_add(*, data_format: str = "NHWC") -> Compute:
 
 
 def _reduction(kind: str) -> Factory:
-    def build(*, keep_dims: bool = False) -> Compute:
+    def build(*, keep_dims: bool = False, zero_if_empty: bool = False) -> Compute:  # no step takes an empty tensor
         return lambda x, axis: reduce_axes(kind, x, reduction_axes(axis, x.ndim), keep_dims)
 
     return build

@@ -32,8 +32,9 @@ def _log_sum_exp(given: Value, axes: Value, keep: bool) -> Value:
     return result if keep else reduced("Sum", result, axes, False)
 
 
-_REDUCTIONS: dict[str, Reduce] = {op: partial(reduced, op) for op in ("Sum", "Mean", "Max", "Min", "Prod")}
+_REDUCTIONS: dict[str, Reduce] = {op: partial(reduced, op) for op in ("Sum", "Max", "Min", "Prod")}
 _REDUCTIONS |= {
+    "Mean": lambda x, axes, keep: emit("Mean", x, axes, keep_dims=keep, zero_if_empty=True),
     "L1": lambda x, axes, keep: reduced("Sum", emit("Abs", x), axes, keep),
     "L2": lambda x, axes, keep: emit("Sqrt", _sum_of_squares(_as_float(x), axes, keep)),
     "SumSquare": _sum_of_squares,
