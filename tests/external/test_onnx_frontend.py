@@ -138,6 +138,7 @@ LAX = {
     "a deprecated op": (18, lambda g: g.GroupNormalization(g.input(X.reshape(2, 6, 5)), B[1:3], B[:2], num_groups=2)),
     "an op from before it was standard": (9, lambda g: g.ThresholdedRelu(g.input(X), alpha=0.25)),
     "the mean of nothing": (21, lambda g: g.ReduceMean(g.input(X[:0], "open"), np.array([0]))),
+    "a squeezed batch of one": (21, lambda g: g.Gemm(g.Squeeze(g.input(X[:1], "open")), W, B)),
     "a pad that crops all there was": (21, lambda g: g.Pad(g.input(X), np.array([-2, 0, 1, 0]))),
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from mmrt.frontends.onnx.building import FLOAT64, Value, cast, emit, widened
+from mmrt.frontends.onnx.building import FLOAT64, Value, cast, constant, emit, widened
 from mmrt.frontends.onnx.rules import rule
 
 
@@ -25,6 +25,8 @@ def gemm(
     attrs = {"transpose_a": bool(transA), "transpose_b": bool(transB)}
     if opset >= 29 and a.rank != 2:
         attrs |= {"batched": True, "vectors": True}
+    elif a.rank in (None, 1):  # ONNX Runtime takes a vector for a row, as is left where a batch of 1 is squeezed
+        a = emit("onnx.Expand", a, constant([1, 1]))
     product = scaled(emit("_MatMul", a, b, **attrs), alpha)
     return product if c is None or not beta else product + scaled(c, beta)
 
