@@ -9,6 +9,7 @@ from tests.support.onnx_models import Graph, their_session
 
 EXAMPLES = ({"n": 2, "h": 7, "w": 11}, {"n": 3, "h": 18, "w": 14})  # between which each open size differs
 LARGEST = 70_000  # elements of a tensor
+LONGEST = 1_000  # of an axis, as attention and masks square it
 END = 2**63 - 1
 ROUNDING = 5e-6  # by which two runtimes' values may differ near a threshold
 STEPS = []
@@ -73,6 +74,7 @@ class RandomGraph:
         session = their_session(self.g.model(name).SerializeToString())
         arrays = [session.run(None, self.feeds(example))[0] for example in EXAMPLES]
         assert all(0 < array.size <= LARGEST and array.ndim <= 5 and abs(array).max() < 100 for array in arrays)
+        assert all(size <= LONGEST for array in arrays for size in array.shape)
         along_axes = zip(*(array.shape for array in arrays), strict=True)
         return Tensor(name, tuple(sizes[0] if len(set(sizes)) == 1 else sizes for sizes in along_axes))
 
