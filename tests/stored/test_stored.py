@@ -1,4 +1,4 @@
-"""Packages that earlier versions wrote keep opening. The .npz beside a graph has an input and TensorFlow's answers."""
+"""Packages that earlier versions wrote keep opening. The .npz beside a graph has an input and its framework's answers."""
 
 import numpy as np
 import pytest
@@ -61,3 +61,10 @@ def test_an_index_of_a_newer_version_is_refused_whatever_its_footer_holds(stored
             start(newer)
         assert str(refusal.value) == message
     assert main(["inspect", str(newer)]) == 1 and message in capsys.readouterr().err
+
+
+@pytest.mark.external  # a later version prepares it again, with the onnx library
+@each("onnx")
+def test_a_stored_onnx_model_gives_onnx_runtimes_answers(path, stored):
+    with mmrt.Session(path) as session, np.load(stored.with_suffix(".npz")) as recorded:
+        assert_close(session.run(None, {"x": recorded["x"]})[0], recorded["y"])
