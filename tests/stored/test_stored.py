@@ -1,4 +1,4 @@
-"""Packages that earlier versions wrote keep opening. The .npz beside a graph has an input and its framework's answers."""
+"""Packages that earlier versions wrote keep opening. The .npz beside a graph has an input and the right answers."""
 
 import numpy as np
 import pytest
