@@ -1,6 +1,6 @@
 cimport cython
 cimport numpy as cnp
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 cpdef enum:
     MAX_RANK = 32
@@ -39,6 +39,26 @@ cdef class Guard:
     cdef int enter(self) except -1
     cdef int leave(self) except -1
 
+
+ctypedef void (*Task)(void* context, Py_ssize_t number, Py_ssize_t seat) noexcept nogil
+
+
+@cython.final
+@cython.no_gc
+cdef class Team:
+    cdef Py_ssize_t threads
+    cdef Py_ssize_t size  # its members now, counting the caller
+    cdef void** members
+    cdef uint64_t is_entered
+    cdef uint64_t forks   # the process's count when it was entered
+    cdef bint may_start   # no thread was refused since then
+    cdef Team enter(self)
+    cdef void leave(self) noexcept nogil
+    cdef Py_ssize_t fair_size(self) noexcept nogil
+    cdef void run(self, Task task, void* context, Py_ssize_t first, Py_ssize_t end) noexcept nogil
+
+
+cdef uint64_t forks  # that lie between this process and the one that imported mmrt
 
 cpdef Allocation root_of(owner)
 cdef void enter_gate() noexcept

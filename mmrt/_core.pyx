@@ -1,4 +1,4 @@
-"""Bytes that stay where they lie: allocations, tensors over them, a package's index, and the guard on their files."""
+"""Bytes that stay where they lie: allocations, tensors, a package's index and the guard on their files; and the threads."""
 
 cimport cython
 cimport numpy as cnp
@@ -39,6 +39,9 @@ from mmrt.errors import (
     UnimplementedError, from_os_error,
 )
 
+cdef extern from "Python.h":
+    bint Py_IsInitialized() nogil
+
 cnp.import_array()
 
 include "core/lock.pxi"
@@ -53,6 +56,8 @@ include "core/allocation.pxi"
 include "core/file_allocation.pxi"
 include "core/guard/guard.pxi"
 include "core/fork_gate.pxi"
+include "core/pool.pxi"
+include "core/python_loop.pxi"
 include "core/guard/shelter.pxi"
 include "core/residency.pxi"
 include "core/disk.pxi"

@@ -27,6 +27,9 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_cond_wait(pthread_cond_t*, pthread_mutex_t*)
     int pthread_cond_broadcast(pthread_cond_t*)
 
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
 cdef extern from "<signal.h>" nogil:
     enum: SIGBUS, SIGSEGV
     int pthread_sigmask(int, const sigset_t*, sigset_t*)
@@ -39,6 +42,7 @@ cdef extern from * nogil:
     uint64_t atomic_load "__atomic_load_n"(uint64_t*, int)
     void atomic_store "__atomic_store_n"(uint64_t*, uint64_t, int)
     uint64_t atomic_add "__atomic_add_fetch"(uint64_t*, uint64_t, int)
+    void atomic_fence "__atomic_thread_fence"(int)
     bint atomic_replace "__atomic_compare_exchange_n"(uint64_t*, uint64_t*, uint64_t, bint, int, int)
 
 # What every system has, under one name or another.

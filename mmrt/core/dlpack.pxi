@@ -4,7 +4,6 @@
 from cpython.pycapsule cimport PyCapsule_Destructor, PyCapsule_New
 
 cdef extern from "Python.h":
-    bint Py_IsInitialized() nogil
     bint is_capsule_named "PyCapsule_IsValid"(PyObject* capsule, const char* name)
     void* capsule_pointer "PyCapsule_GetPointer"(PyObject* capsule, const char* name)
 

@@ -1,4 +1,4 @@
-"""The executor: threads, native steps, and the loop that runs a plan."""
+"""The executor: native steps, and the loop that runs a plan."""
 
 cimport cython
 cimport numpy as cnp
@@ -11,8 +11,9 @@ from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memmove, memset
 
 from mmrt._arrays cimport is_unshared, references
-from mmrt._core cimport MAX_RANK, Allocation, Guard, as_results, enter_gate, leave_gate, root_of
+from mmrt._core cimport MAX_RANK, Allocation, Guard, Team, as_results, enter_gate, forks, leave_gate, root_of
 from mmrt._ceiling cimport LARGE_ALLOCATION
+from mmrt._system cimport now_ns, sched_yield
 from mmrt.executor._simd cimport *
 from mmrt.executor._bytecode cimport *
 
@@ -36,7 +37,7 @@ ctypedef Py_ssize_t ssize
 
 include "reader.pxi"
 include "steps/step.pxi"
-include "pool.pxi"
+include "tasks.pxi"
 include "steps/elementwise.pxi"
 include "steps/post_ops.pxi"
 include "steps/gemm.pxi"

@@ -1,5 +1,5 @@
 # Arena: the memory of one run. Arenas: those that a Session keeps for its next runs.
-# Uses pool.pxi: forks.
+# Uses no other include.
 
 from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 

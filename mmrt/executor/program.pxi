@@ -1,5 +1,5 @@
 # Program: native steps for one set of input shapes, run without the GIL.
-# Uses reader.pxi: require, Reader; step.pxi: SLICE_COST, Frame, round_up and more; pool.pxi: Pool, forks, run_tasks;
+# Uses reader.pxi: require, Reader; step.pxi: SLICE_COST, Frame, round_up and more; tasks.pxi: run_tasks;
 #   elementwise.pxi: ElementwiseStep; gemm.pxi: GemmStep; window.pxi: WindowStep; winograd.pxi: WinogradStep;
 #   resample.pxi: ResampleStep; conv_block.pxi: ConvBlockStep; gemm_pair.pxi: GemmPairStep; recurrence.pxi:
 #   RecurrenceStep; prefetch.pxi: share_prefetching; slices.pxi: handles_signals, run_in_slices; arenas.pxi: Arena;
@@ -143,7 +143,6 @@ cdef class Program:
             shared = now_ns() - self.runtime.last_run < BACK_TO_BACK_NS
         cdef bint sliced = self.is_long and timings is None and handles_signals()
         cdef Arena arena = self.runtime.arenas.take(self.work_bytes)
-        cdef Pool* pool = self.runtime.take_pool() if shared else NULL
         cdef PyObject** steps = tuple_items(self.steps)
         cdef ssize count = len(self.steps)
         cdef Frame frame
@@ -151,16 +150,17 @@ cdef class Program:
         frame.own[ARENA], frame.arrays = arena.data, bases
         cdef int64_t* clock = NULL if clocks is None else <int64_t*>clocks.data
         cdef float* scratch = <float*>(arena.data + self.arena_bytes)
-        cdef uint64_t forks_before = forks
+        cdef Team team
         try:
             if sliced:
-                run_in_slices(steps, count, &frame, scratch, self.scratch, pool)
+                run_in_slices(steps, count, &frame, scratch, self.scratch, self.runtime if shared else None)
             else:
+                team = self.runtime.enter_team() if shared else None
                 with nogil:
-                    run_steps(steps, count, &frame, scratch, self.scratch, pool, clock)
+                    run_steps(steps, count, &frame, scratch, self.scratch, team, clock)
+                    if team is not None:
+                        team.leave()
         finally:
-            if pool and forks == forks_before:
-                self.runtime.return_pool()
             self.runtime.return_arena(arena)
         if self.shared_cost >= SHARED_AWAKE_COST:
             self.runtime.last_run = now_ns()
@@ -171,14 +171,14 @@ cdef class Program:
 
 
 cdef void run_steps(
-    PyObject** steps, ssize count, const Frame* frame, float* scratch, ssize floats, Pool* pool, int64_t* clock
+    PyObject** steps, ssize count, const Frame* frame, float* scratch, ssize floats, Team team, int64_t* clock
 ) noexcept nogil:
     cdef unsigned before = mmrt_flush_subnormals()
     cdef ssize number
     if clock:
         clock[0] = now_ns()
     for number in range(count):
-        run_tasks(steps[number], 0, (<Step>steps[number]).tasks, frame, scratch, floats, pool)
+        run_tasks(steps[number], 0, (<Step>steps[number]).tasks, frame, scratch, floats, team)
         if clock:
             clock[number + 1] = now_ns()
     mmrt_restore_subnormals(before)

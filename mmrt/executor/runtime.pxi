@@ -1,6 +1,5 @@
 # Runtime: what a Session's programs share.
-# Uses pool.pxi: Pool, forks, start_pool, stop_pool; arenas.pxi: KEPT_ARENA_BYTES, Arena, Arenas; program_cache.pxi:
-#   KEPT_PROGRAM_BYTES, KeptPrograms.
+# Uses arenas.pxi: KEPT_ARENA_BYTES, Arena, Arenas; program_cache.pxi: KEPT_PROGRAM_BYTES, KeptPrograms.
 
 
 def instruction_sets():
@@ -12,14 +11,12 @@ def instruction_sets():
 @cython.final
 @cython.no_gc
 cdef class Runtime:
-    """A Session's kernels, threads, arenas and kept programs. The GIL guards its state."""
+    """A Session's kernels, team of threads, arenas and kept programs. The GIL guards its state."""
 
     cdef const Microkernels* kernels
     cdef readonly ssize threads
     cdef readonly bint closed
-    cdef Pool* pool
-    cdef uint64_t pool_forks
-    cdef bint pool_busy
+    cdef Team team  # None for one thread, and once it is closed
     cdef int64_t last_run  # when the last one that was worth sharing ended
     cdef Arenas arenas
     cdef KeptPrograms programs
@@ -35,44 +32,22 @@ cdef class Runtime:
             raise InvalidArgumentError(f"this CPU has no instruction set {instruction_set!r}, only {', '.join(names)}")
         self.kernels = found[<int>names.index(instruction_set) if instruction_set else 0]
         self.threads, self.arenas, self.programs = threads, Arenas(), KeptPrograms()
-
-    def __dealloc__(self):
-        self.drop_pool()
+        self.team = Team(threads) if threads > 1 else None
 
     @property
     def instruction_set(self):
         return self.kernels.name.decode()
 
     def close(self):
-        """Stop the threads and free the arenas, each as soon as no run is using it."""
+        """Let go of the threads and free the arenas, each as soon as no run is using it."""
         self.closed = True
         self.arenas.clear()
-        if not self.pool_busy:
-            self.drop_pool()
+        self.team = None
 
-    cdef void drop_pool(self) noexcept:
-        cdef Pool* pool = self.pool
-        self.pool = NULL
-        if pool and self.pool_forks == forks:
-            with nogil:
-                stop_pool(pool)
-
-    cdef Pool* take_pool(self) noexcept:
-        """Return the threads, or NULL if another run has them and this one must make do with its own."""
-        if self.pool_forks != forks:
-            free(self.pool)
-            self.pool, self.pool_busy, self.pool_forks = NULL, False, forks
-        if self.pool_busy:
-            return NULL
-        if not self.pool:
-            self.pool = start_pool(self.threads)
-        self.pool_busy = self.pool != NULL
-        return self.pool
-
-    cdef void return_pool(self) noexcept:
-        self.pool_busy = False
-        if self.closed:
-            self.drop_pool()
+    cdef Team enter_team(self):
+        """Return the entered Team for a run, or None. One run at a time has workers, so that `threads` bounds them."""
+        cdef Team team = self.team
+        return None if team is None else team.enter()
 
     cdef int return_arena(self, Arena arena) except -1:
         self.arenas.give_back(arena)

@@ -11,8 +11,7 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memmove
 
 from mmrt._arrays cimport array_over, is_unshared, references
-from mmrt._core cimport Allocation, Guard, Tensor, enter_gate, leave_gate, root_of
-from mmrt._system cimport ORDERED, atomic_add, move_away, pthread_join, pthread_t, start_thread
+from mmrt._core cimport Allocation, Guard, Team, Tensor, enter_gate, leave_gate, root_of
 
 from functools import cache
 
@@ -23,13 +22,17 @@ from mmrt.coercion import coerce
 from mmrt.errors import FailedPreconditionError, InvalidArgumentError
 from mmrt.threads import default_threads
 
+cdef extern from "simd/stream.h" nogil:
+    void mmrt_stream_copy(char* target, const char* source, size_t size)
+
 cnp.import_array()
 
 cdef enum:
-    LONG_COPY = 1 << 16  # bytes from which a copy is worth releasing the GIL
-    COPY_PER_THREAD = 8 << 20
-    COPY_PIECE = 1 << 20
-    MOST_COPIERS = 8
+    LONG_COPY = 1 << 16       # bytes from which a copy is worth releasing the GIL
+    SHARED_COPY = 4 << 20     # and from which it is worth waking workers
+    STREAMED_COPY = 32 << 20  # and from which it would not stay in the cache
+    COPY_PIECE = 1 << 19
+    MOST_COPIERS = 8          # which draw all that the memory can give
 
 
 @cython.final
@@ -67,6 +70,7 @@ cdef class Variable:
     cdef tuple declared
     cdef PyThread_type_lock lock
     cdef Guard entered  # by the thread that has the lock
+    cdef Team team      # from its first large copy on, so that the workers stay for the next
     cdef readonly uint64_t changes
     cdef object __weakref__
 
@@ -200,12 +204,38 @@ cdef class Variable:
             if not adopt and self.is_reusable() and cnp.PyArray_SIZE(source) == cnp.PyArray_SIZE(self.storage.array):
                 if not cnp.PyArray_SAMESHAPE(source, self.storage.array):
                     self.storage.array = self.storage.array.reshape((<object>source).shape)
-                copy_into(self.storage.array, source)
+                self.copy(self.storage.array, source, True)
             else:
                 previous = self.storage
-                self.storage = new_storage(source.view() if adopt else source.copy(), True)
+                self.storage = new_storage(source.view() if adopt else self.copy_of(source), True)
         finally:
             self.release()
+
+    cdef cnp.ndarray copy_of(self, cnp.ndarray source):
+        if cnp.PyArray_NBYTES(source) < SHARED_COPY:
+            return source.copy()
+        # The system has just zeroed each new page that is written, so it is in the cache.
+        return self.copy(np.empty_like(source, order="C"), source, False)
+
+    cdef cnp.ndarray copy(self, cnp.ndarray target, cnp.ndarray source, bint may_stream):
+        cdef size_t size = cnp.PyArray_NBYTES(source)
+        cdef Copy whole = Copy(target.data, source.data, size, may_stream and size >= STREAMED_COPY)
+        cdef Team team
+        if not cnp.PyArray_IS_C_CONTIGUOUS(source) or source.descr.type_num == cnp.NPY_OBJECT:
+            cnp.PyArray_CopyInto(target, source)
+        elif size < LONG_COPY:
+            memmove(target.data, source.data, size)
+        elif size < SHARED_COPY:
+            with nogil:
+                memmove(target.data, source.data, size)
+        else:
+            if self.team is None:
+                self.team = Team(min(available_threads(), MOST_COPIERS))
+            team = self.team.enter()
+            with nogil:
+                team.run(copy_piece, &whole, 0, (size + COPY_PIECE - 1) // COPY_PIECE)
+                team.leave()
+        return target
 
     cdef update(self, operation, value, str verb):
         cdef cnp.ndarray delta = self.accept(value), current
@@ -257,47 +287,20 @@ def discard(Variable variable not None):
 available_threads = cache(default_threads)
 
 
-cdef copy_into(cnp.ndarray target, cnp.ndarray source):
-    cdef size_t size = cnp.PyArray_NBYTES(source)
-    cdef Copy whole
-    cdef int threads
-    if not cnp.PyArray_IS_C_CONTIGUOUS(source) or source.descr.type_num == cnp.NPY_OBJECT:
-        cnp.PyArray_CopyInto(target, source)
-    elif size < LONG_COPY:
-        memmove(target.data, source.data, size)
-    else:
-        threads = min(size // COPY_PER_THREAD, <size_t>MOST_COPIERS)
-        threads = min(threads, available_threads()) if threads > 1 else 1
-        whole = Copy(target.data, source.data, size, 0)
-        with nogil:
-            copy_on_threads(&whole, threads)
-
-
 ctypedef struct Copy:
     char* target
     const char* source
-    uint64_t size, claimed
+    size_t size
+    bint is_streamed
 
 
-cdef void* copy_pieces(void* given) noexcept nogil:
-    cdef Copy* copy = <Copy*>given
-    cdef uint64_t start
-    while (start := atomic_add(&copy.claimed, COPY_PIECE, ORDERED) - COPY_PIECE) < copy.size:
-        memmove(copy.target + start, copy.source + start, min(copy.size - start, <uint64_t>COPY_PIECE))
-    return NULL
-
-
-cdef void copy_on_threads(Copy* copy, int threads) noexcept nogil:
-    """One core cannot draw all that the memory can give."""
-    cdef pthread_t helpers[MOST_COPIERS]
-    cdef int started = 0
-    while started < threads - 1 and not start_thread(&helpers[started], copy_pieces, copy):
-        move_away(helpers[started])
-        started += 1
-    copy_pieces(copy)
-    while started:
-        started -= 1
-        pthread_join(helpers[started], NULL)
+cdef void copy_piece(void* context, Py_ssize_t piece, Py_ssize_t seat) noexcept nogil:
+    cdef Copy* copy = <Copy*>context
+    cdef size_t start = piece * COPY_PIECE, size = min(copy.size - start, <size_t>COPY_PIECE)
+    if copy.is_streamed:
+        mmrt_stream_copy(copy.target + start, copy.source + start, size)
+    else:
+        memmove(copy.target + start, copy.source + start, size)
 
 
 @cython.final

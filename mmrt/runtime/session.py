@@ -67,9 +67,9 @@ class Session:
             from mmrt.threads import default_threads
 
             threads = default_threads()
+        self._runtime = Runtime(threads, os.environ.get("MMRT_ISA"))  # first, so that the checks' workers are kept
         for checks in package.pending_checks:  # some bytes are read by no run, and the caller's may be locked in memory
             checks.require_ahead(threads=threads, unmap=package is not model)
-        self._runtime = Runtime(threads, os.environ.get("MMRT_ISA"))
         self._model = Model(package, env, self._runtime, op_segment, self.handle)
         self._callables: dict[Hashable, Callable] = {}
 

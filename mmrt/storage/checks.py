@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from mmrt._core import ALL_PASSED, Allocation, Guard, Passes
+from mmrt._core import ALL_PASSED, Allocation, Guard, Passes, PythonLoop
 from mmrt.errors import DataLossError, Error
 
 Part = tuple[int, int, int]  # a number that sorts it in the order of the file, its size in bytes, and its checksum
@@ -21,7 +21,7 @@ _DAMAGED = b"damaged"  # found so by `verify`, though the files' times may not s
 _PIECE = 16 << 20  # bounds the wait for Ctrl-C
 _WORTH_REMEMBERING = 256 << 10  # bytes; fewer are checked about as soon as a pass is looked up and written
 _ROUND_A_PART = 256  # bytes of headers and padding that count as checked with it, so that tiny parts add up
-_WORTH_A_THREAD = 4 << 20  # bytes, which take about as long to check as a thread takes to start
+_WORTH_A_THREAD = 4 << 20  # bytes, which take about as long to check as a worker takes to start
 _SMALL_PART = 64 << 10  # bytes; threads that check smaller ones mostly wait for the GIL
 
 
@@ -127,57 +127,29 @@ class _Run:
     def __init__(self, checks: Checks, unmap: bool) -> None:
         self._checks, self._unmap = checks, unmap
         self._done: set[Part] = set()
-        self._failure: Exception | None = None  # the first that a helper met
-        self._stopped = False
+        self._loop: PythonLoop | None = None
 
     def check(self, parts: list[Part], threads: int | None) -> None:
         nbytes = sum(size for _, size, _ in parts)
         if (useful := min(len(parts), nbytes // _WORTH_A_THREAD)) > 1 and nbytes >= len(parts) * _SMALL_PART:
             from mmrt.threads import default_threads
 
-            self._share(parts, min(useful, threads or default_threads()), nbytes)
-            if self._failure is not None:
-                raise self._failure
-        self._work(part for part in parts if part not in self._done)  # after sharing, only a forked child has any left
+            threads = min(useful, threads or default_threads())
+            # In the order of the file, but for any that is so large that the others would wait for it at the end.
+            large = nbytes // (4 * threads)
+            self._loop = PythonLoop(self._check_part, sorted(parts, key=lambda part: part[1] < large))
+            self._loop.run(threads)
+        for part in parts:
+            if part not in self._done:  # after sharing, only a forked child has any left
+                self._check_part(part)
 
-    def _share(self, parts: list[Part], threads: int, nbytes: int) -> None:
-        from threading import Thread  # a millisecond that a file which has passed does without
-
-        # In the order of the file, but for any that is so large that the other threads would wait for it at the end.
-        large = nbytes // (4 * threads)
-        queue = iter(sorted(parts, key=lambda part: part[1] < large))
-        helpers = [Thread(target=self._help, args=(queue,), name="mmrt-check") for _ in range(threads - 1)]
-
-        def join() -> None:
-            for helper in filter(Thread.is_alive, helpers):
-                helper.join()
-
-        try:
-            with suppress(RuntimeError):  # there are no threads left, or Python is exiting
-                for helper in helpers:
-                    helper.start()
-            with suppress(_StoppedError):
-                self._work(queue)
-            join()
-        except BaseException:
-            self._stopped = True
-            join()  # they must not outlast the caller's guard
-            raise
-
-    def _help(self, queue: Iterator[Part]) -> None:
-        try:
-            self._work(queue)
-        except Exception as error:
-            self._failure, self._stopped = self._failure or error, True
-
-    def _work(self, queue: Iterator[Part]) -> None:
-        for part in queue:
-            self._checks.check_part(part, self._pieces)
-            self._done.add(part)
+    def _check_part(self, part: Part) -> None:
+        self._checks.check_part(part, self._pieces)
+        self._done.add(part)
 
     def _pieces(self, whole: Allocation) -> Iterator[Allocation]:
         for start in range(0, whole.nbytes, _PIECE):
-            if self._stopped:
+            if self._loop is not None and self._loop.is_stopped:
                 raise _StoppedError
             yield (piece := whole.slice(start, min(_PIECE, whole.nbytes - start)))
             if self._unmap:

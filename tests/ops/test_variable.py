@@ -27,11 +27,14 @@ def test_an_unseen_buffer_is_reused_even_for_another_shape():
     assert v.address == before and v.read().tolist() == [[0, 3], [1, 4], [2, 5]]
 
 
-def test_a_large_value_is_copied_whole_into_the_same_buffer():
-    v, x = mmrt.Variable(np.zeros(5_000_001)), np.arange(5_000_001.0)
+@pytest.mark.parametrize("size", [100_001, 5_000_001, 34_000_001], ids=["alone", "shared", "streamed"])
+def test_a_large_value_is_copied_whole_into_the_same_buffer_or_a_new_one(rng, size):
+    v, x = mmrt.Variable(np.zeros(size, np.uint8)), np.frombuffer(rng.bytes(size + 3), np.uint8)
     before = v.address
-    v.assign(x)
-    assert v.address == before and np.array_equal(v.read(), x)
+    v.assign(x[3:])
+    assert v.address == before and np.array_equal(held := v.read(), x[3:])
+    v.assign(x[:-3])
+    assert np.array_equal(v.read(), x[:-3]) and np.array_equal(held, x[3:])
 
 
 def test_a_new_buffer_is_allocated_for_another_size():

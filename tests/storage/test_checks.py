@@ -307,15 +307,20 @@ def shared_work(tmp_path, monkeypatch):
 
 
 def in_step(monkeypatch, then):
-    """Make both threads hold a tensor before either goes on to `then`, and return the threads."""
-    meeting, met, real = threading.Barrier(2, timeout=30), set(), IndexChecks.check_part
+    """Make both threads hold a tensor before either goes on to `then`. Return, by thread, the parts in progress."""
+    meeting, met, real = threading.Barrier(2, timeout=30), {}, IndexChecks.check_part
 
     def check_part(self, part, pieces):
-        if part[1] >= LARGE and threading.current_thread() not in met:
-            met.add(threading.current_thread())
-            meeting.wait()
-            then()
-        real(self, part, pieces)
+        if part[1] < LARGE:
+            return real(self, part, pieces)
+        is_new, met[threading.get_ident()] = threading.get_ident() not in met, part
+        try:
+            if is_new:
+                meeting.wait()
+                then()
+            real(self, part, pieces)
+        finally:
+            met[threading.get_ident()] = None
 
     monkeypatch.setattr(IndexChecks, "check_part", check_part)
     return met
@@ -334,11 +339,11 @@ def test_ctrl_c_stops_every_thread_of_a_check_and_passes_nothing(shared_work, mo
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     damage(shared_work, weights()["w5"])
-    package, main = mmrt.open(shared_work), threading.current_thread()
-    threads = in_step(monkeypatch, lambda: threading.current_thread() is main and signal.raise_signal(signal.SIGINT))
+    package, main = mmrt.open(shared_work), threading.get_ident()
+    threads = in_step(monkeypatch, lambda: threading.get_ident() == main and signal.raise_signal(signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
         package.arrays()
-    assert [thread for thread in threads if thread.is_alive()] == [main]
+    assert list(threads.values()) == [None, None]
     monkeypatch.undo()
     with pytest.raises(DataLossError, match="w5"):
         package.arrays()
