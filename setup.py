@@ -11,8 +11,12 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 INSTRUCTION_SETS = {"portable": []}
+WITH_VNNI = {}  # for which only the narrow kernels differ
 if platform.machine() in ("x86_64", "amd64"):
-    INSTRUCTION_SETS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
+    INSTRUCTION_SETS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512bw", "-mfma"]}
+    WITH_VNNI = {f"{name}_vnni": [*INSTRUCTION_SETS[name], "-DMMRT_VNNI"] for name in ("avx2", "avx512")}
+KERNELS = [("kernels", *each) for each in INSTRUCTION_SETS.items()]
+KERNELS += [("narrow", *each) for each in (INSTRUCTION_SETS | WITH_VNNI).items()]
 
 KERNEL_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-g0", "-Wall"]
 EXECUTOR = "mmrt.executor._executor"
@@ -23,17 +27,18 @@ MODULES = sorted(path.removesuffix(".pyx").replace("/", ".") for path in glob("m
 
 class BuildExtensions(build_ext):
     def build_extensions(self):
-        def compile_kernels(name):
+        def compile_kernels(build):
+            source, name, flags = build
             return self.compiler.compile(
-                ["include/simd/kernels.c"],
+                [f"include/simd/{source}.c"],
                 output_dir=os.path.join(self.build_temp, name),
                 macros=[("MMRT_ISA", name)],
-                extra_postargs=KERNEL_FLAGS + INSTRUCTION_SETS[name],
+                extra_postargs=KERNEL_FLAGS + flags,
             )[0]
 
         executor = next(extension for extension in self.extensions if extension.name == EXECUTOR)
         with ThreadPoolExecutor() as pool:
-            executor.extra_objects = list(pool.map(compile_kernels, INSTRUCTION_SETS))
+            executor.extra_objects = list(pool.map(compile_kernels, KERNELS))
         self.parallel = self.parallel or os.cpu_count()
         super().build_extensions()
 

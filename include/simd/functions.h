@@ -172,7 +172,7 @@ INLINE vec sinusoid(vec x, const int is_cosine) {
     return (vec)((ivec)y ^ (-((ivec)shifted & 1) & INT32_MIN));
 }
 
-static vec power(vec x, vec y) {
+static inline vec power(vec x, vec y) {
     for (int i = 0; i < LANES; i++) x[i] = powf(x[i], y[i]);
     return x;
 }

@@ -1,4 +1,4 @@
-/* The float32 inner loops, as one table per instruction set. Sizes and strides count floats. */
+/* The inner loops, as one table per instruction set. Sizes and strides count floats. */
 #ifndef MMRT_KERNELS_H
 #define MMRT_KERNELS_H
 
@@ -23,6 +23,38 @@ typedef struct {
     ptrdiff_t offset, length;
 } Span;
 
+/* The numbers that a narrow B may hold. `mmrt/formats/narrow.py` describes its panels, and stored programs hold these. */
+typedef enum { INT16_NUMBERS = 1, INT8_NUMBERS = 2 } Numbers;
+
+enum { MMRT_DEPTH_UNIT = 4 }; /* the depth of a narrow B, and of each of its segments, is padded to a multiple of this */
+enum { MMRT_LONGEST_SEGMENT = 512, MMRT_LONGEST_INT8_SEGMENT = 256 };
+
+/* Some rows of a narrow B: `depth` of them, in segments of `segment` that each have their own scales. */
+typedef struct {
+    Numbers numbers;
+    ptrdiff_t depth, segment;
+} Segments;
+
+/* Rows of A as integers. In each segment of each row, a value is its (level - zero) * step. */
+typedef struct {
+    Segments segments;
+    char *levels;
+    ptrdiff_t row_bytes;
+    float *steps;           /* of each segment, `segment_stride` apart, for each row */
+    int32_t *zeros;         /* likewise; each is held negated, as two int16. Only a kernel that takes bytes has them */
+    ptrdiff_t segment_stride; /* a multiple of MMRT_PANEL */
+} Quantised;
+
+/* Rounding `m` rows of A. No span crosses the end of a segment. */
+typedef struct {
+    const float *const *a;
+    const Span *spans;
+    ptrdiff_t m, span_count;
+    int is_whole;    /* the values are whole numbers, which keep a step of 1 */
+    char *irregular; /* set for each row that integers cannot hold, and cleared for the others */
+    Quantised *out;
+} Quantising;
+
 /* C[m, n] = A[m, k] B[k, n], for at most `strip_columns` columns. B must be readable in whole panels. */
 typedef struct {
     const float *const *a; /* where each row starts */
@@ -37,6 +69,7 @@ typedef struct {
     ptrdiff_t c_row;
     int accumulate;           /* add to what C holds */
     const Epilogue *epilogue; /* NULL while more of k is to come */
+    const Quantised *quantised; /* in an integer GEMM, this stands for `a` and `spans`, and `k` counts the lines of B */
 } Strip;
 
 /* WINDOW_MAX passes NaN on, as a reduction does. The pools pass over it, and the finite one starts at the lowest finite float. */
@@ -141,8 +174,19 @@ typedef struct {
     float *hidden, *memory, *y;    /* the states are updated in place, and `y` gets the hidden one too */
 } Cell;
 
+/* Each takes a strip's panels of a narrow B from `b`, where they lie `b_panel` apart, and writes panels end to end. */
+typedef void (*Widen)(const Segments *, ptrdiff_t panels, const float *b, ptrdiff_t b_panel, float *out);
+
+typedef struct {
+    int (*quantise)(const Quantising *); /* says whether any row is irregular */
+    void (*int16_gemm)(const Strip *);
+    void (*int8_gemm)(const Strip *); /* NULL without VNNI. The levels are then int16, and B goes through `to_int16` */
+    Widen to_int16, to_float32;
+} NarrowKernels;
+
 typedef struct {
     const char *name;
+    const NarrowKernels *narrow;
     ptrdiff_t strip_columns;
     void (*gemm)(const Strip *);
     void (*gemm_without_filler)(const Strip *); /* slower; a -0 in B is filler, and multiplies nothing */
@@ -159,18 +203,33 @@ typedef struct {
     void (*reset_hidden)(const Cell *); /* puts in `memory` a GRU's hidden state, scaled by its reset gate */
 } Microkernels;
 
+enum { MMRT_INSTRUCTION_SETS = 5 };
+
 extern const Microkernels mmrt_kernels_portable;
 
 #if defined(__x86_64__)
+#include <cpuid.h>
 #include <xmmintrin.h>
 
-extern const Microkernels mmrt_kernels_avx2, mmrt_kernels_avx512;
+extern const Microkernels mmrt_kernels_avx2, mmrt_kernels_avx2_vnni, mmrt_kernels_avx512, mmrt_kernels_avx512_vnni;
+
+/* Not every compiler can ask for this by name. A virtual machine takes long over the question, so it is put once. */
+static inline int mmrt_has_avx_vnni(void) {
+    static int known = -1;
+    unsigned features, b, c, d;
+    if (known < 0) known = __get_cpuid_count(7, 1, &features, &b, &c, &d) && features >> 4 & 1;
+    return known;
+}
 
 /* Fill `found` with the tables that this CPU can run, fastest first, and return their number. */
-static inline int mmrt_supported_kernels(const Microkernels *found[3]) {
+static inline int mmrt_supported_kernels(const Microkernels *found[MMRT_INSTRUCTION_SETS]) {
     int count = 0;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        if (__builtin_cpu_supports("avx512f")) found[count++] = &mmrt_kernels_avx512;
+        if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+            if (__builtin_cpu_supports("avx512vnni")) found[count++] = &mmrt_kernels_avx512_vnni;
+            found[count++] = &mmrt_kernels_avx512;
+        }
+        if (mmrt_has_avx_vnni()) found[count++] = &mmrt_kernels_avx2_vnni;
         found[count++] = &mmrt_kernels_avx2;
     }
     found[count++] = &mmrt_kernels_portable;
@@ -185,7 +244,7 @@ static inline unsigned mmrt_flush_subnormals(void) {
 }
 static inline void mmrt_restore_subnormals(unsigned before) { _mm_setcsr(before); }
 #else
-static inline int mmrt_supported_kernels(const Microkernels *found[3]) {
+static inline int mmrt_supported_kernels(const Microkernels *found[MMRT_INSTRUCTION_SETS]) {
     found[0] = &mmrt_kernels_portable;
     return 1;
 }

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import mmrt
 from mmrt.cli import inspection, running, sharing, target
-from mmrt.converter import DEFAULT_MIN_BYTES, convert
+from mmrt.converter import DEFAULT_MIN_BYTES, PRECISIONS, convert
 from mmrt.errors import Error
 from mmrt.text import printable
 
@@ -30,6 +30,7 @@ def _convert(args: argparse.Namespace) -> None:
         layouts=not args.no_layouts,
         strict=args.strict,
         progress=True,
+        precision=args.precision,
     )
     print(report)
 
@@ -79,6 +80,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="A,B",
         help="keep only what these tensors, or these keys of a signature, need",
     )
+    sub.add_argument(
+        "--precision", choices=PRECISIONS, default="float32",
+        help="of a graph's weights and products: int16 is about twice as fast, and int8 faster still but coarse",
+    )  # fmt: skip
     sub.add_argument("--strict", action="store_true", help="refuse a model whose outputs need an op that mmrt lacks")
     sub.add_argument("--no-layouts", action="store_true", help="store no repacked weights: half the size, but slower")
 

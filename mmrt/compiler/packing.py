@@ -156,12 +156,18 @@ def _matrix_layouts(node: Node, weights: Array) -> Layouts:
         yield from _panels(matrix.T if is_transposed else matrix, is_transposed)
     elif node.op == "_Recurrence" and weights.ndim == 3 and weights.shape[1] % weights.shape[2] == 0:
         yield GATE_PANELS, partial(gate_panels, weights, weights.shape[1] // weights.shape[2])
-    elif node.op == "Einsum":  # a dense layer: the axes that are summed over come first in the weights
-        inputs, _, output = str(node.attrs.get("equation")).partition("->")
-        left, _, right = inputs.partition(",")
-        summed = [label not in output for label in right]
-        if len(right) == weights.ndim and summed == sorted(summed, reverse=True) == [label in left for label in right]:
-            yield from _panels(weights.reshape(math.prod(weights.shape[: sum(summed)]), -1), False)
+    elif node.op == "Einsum" and (depth := dense_depth(node, weights)):
+        yield from _panels(weights.reshape(depth, -1), False)
+
+
+def dense_depth(einsum: Node, weights: Array) -> int:
+    """Return how many terms each sum has, if the axes that are summed over come first in the weights; or else 0."""
+    inputs, _, output = str(einsum.attrs.get("equation")).partition("->")
+    left, _, right = inputs.partition(",")
+    summed = [label not in output for label in right]
+    if len(right) == weights.ndim and summed == sorted(summed, reverse=True) == [label in left for label in right]:
+        return math.prod(weights.shape[: sum(summed)])
+    return 0
 
 
 def _panels(matrix: Array, is_transposed: bool) -> Layouts:

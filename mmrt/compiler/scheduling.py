@@ -25,7 +25,7 @@ Run = list[tuple[Node, slice]]  # native nodes, each with the inputs that it tak
 Predicates = tuple[str, ...]
 
 SHAPE_OPS = frozenset(("Shape", "ShapeN", "Size", "Rank"))
-GATHERS = frozenset(("Gather", "GatherV2", "onnx.Gather"))
+GATHERS = frozenset(("Gather", "GatherV2", "onnx.Gather", "_NarrowGather"))
 NO_VALUES = slice(0)
 
 # The ops that keep a tensor off zero, each with the ONNX op that it stands for.

@@ -15,6 +15,8 @@ from tqdm import tqdm
 from mmrt import formats, frontends
 from mmrt._core import Tensor
 from mmrt.converter import plan_writer
+from mmrt.converter.narrow_writer import NarrowWriter
+from mmrt.converter.narrowing import narrow
 from mmrt.converter.report import Report
 from mmrt.converter.spill import Spill
 from mmrt.errors import Error, InvalidArgumentError, ResourceExhaustedError
@@ -31,6 +33,7 @@ from mmrt.storage.package import NEEDS, Package
 from mmrt.storage.writer import Writer
 
 DEFAULT_MIN_BYTES = 10_000  # as in TensorFlow's converter
+PRECISIONS = ("float32", "int16", "int8")
 
 _EXPORTS = (".safetensors", ".npz", ".pb")
 _ONLY_READ = (".gguf", ".json", ".npy", ".onnx", ".pbtxt", ".pt", ".pth", ".tflite")
@@ -45,23 +48,31 @@ def convert(
     layouts: bool = True,
     strict: bool = False,
     progress: bool = False,
+    precision: str = "float32",
 ) -> Report:
     """Write anything that `mmrt.open` reads as a package, or by `destination`'s suffix as .safetensors, .npz or .pb.
 
     In a package, a graph's constants of `min_bytes` or more become mapped tensors; `outputs` keeps only what those
     tensors, or those keys of its signatures, need; and `layouts` also stores weights as the kernels read them fastest.
     `strict` refuses a graph whose outputs need an op that mmrt lacks. `progress` draws a bar on a terminal.
+    A `precision` of "int16" or "int8" stores a graph's weights as such integers, and multiplies in them.
     """
     if not isinstance(min_bytes, int | np.integer) or min_bytes < 1:
         raise InvalidArgumentError(f"the size threshold must be a positive number of bytes, not {min_bytes!r}")
-    report = Report(os.fsdecode(destination), min_bytes)
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise InvalidArgumentError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}")
+    report = Report(os.fsdecode(destination), min_bytes, precision=precision)
     suffix = os.path.splitext(report.path)[1].lower()
     if suffix in _ONLY_READ:
         raise InvalidArgumentError(f"cannot write {report.path}: mmrt writes .mmrt, {', '.join(_EXPORTS)}")
     if suffix in _EXPORTS and outputs is not None:
         raise InvalidArgumentError("outputs can be chosen only for a .mmrt. Convert to that first, then onwards.")
+    if suffix in _EXPORTS and precision != "float32":
+        raise InvalidArgumentError(f"only a .mmrt can hold a model in {precision}, not a {suffix}")
     try:
         with formats.open(source) as package, Spill(os.path.dirname(report.path) or ".", package.files) as spill:
+            if precision != "float32" and not frontends.has_graph(package):
+                raise InvalidArgumentError(f"{package.path} holds weights but no graph to run in {precision}")
             for checks in package.checks:
                 checks.require_all(unmap=True)
             if strict and suffix == ".pb" and frontends.has_graph(package):
@@ -71,8 +82,7 @@ def convert(
                     file.after_block.append(spill.release)
                     _export(package, file, suffix, report, progress)
             else:
-                with Writer(destination, package.metadata) as writer, package.guard:
-                    writer.file.after_block.append(spill.release)
+                with _writing(package, spill, destination, fsync=True) as writer:
                     if frontends.has_graph(package) or outputs is not None:
                         with _bar(writer.file, None, progress):
                             _write_graph(package, spill, writer, report, outputs, layouts, strict)
@@ -88,16 +98,22 @@ def convert(
 
 def write_runnable(package: Package, path: str, sections: Mapping[str, bytes]) -> None:
     """Write a model that is open already as `convert` does when `strict`, and add `sections`. It is not synced."""
-    spill = Spill(os.path.dirname(path), package.files)
-    with spill, Writer(path, package.metadata, fsync=False) as writer, package.guard:
-        writer.file.after_block.append(spill.release)
+    with Spill(os.path.dirname(path), package.files) as spill, _writing(package, spill, path, fsync=False) as writer:
         _write_graph(package, spill, writer, Report(path, DEFAULT_MIN_BYTES), None, layouts=True, strict=True)
         for name, content in sections.items():
             writer.add_section(name, content)
 
 
+@contextmanager
+def _writing(package: Package, spill: Spill, path: Path, fsync: bool) -> Iterator[NarrowWriter]:
+    writer = NarrowWriter(path, package.metadata, fsync=fsync)
+    with writer, package.guard:
+        writer.file.after_block.append(spill.release)
+        yield writer
+
+
 def _write_graph(
-    package: Package, spill: Spill, writer: Writer, report: Report, outputs: Any, layouts: bool, strict: bool
+    package: Package, spill: Spill, writer: NarrowWriter, report: Report, outputs: Any, layouts: bool, strict: bool
 ) -> None:
     """Write what the model's frontend stores, and then the prepared graph."""
     source = Source(package, keep=spill.keep)
@@ -106,7 +122,10 @@ def _write_graph(
     if strict:
         needs.require_ops(graph, package.path)
     report.missing_ops = source.missing_ops(graph, is_pruned=fetches is not None)
-    offsets = source.graph.store(package, source.graph, fetches, writer, report)
+    if report.precision != "float32":
+        narrowed = narrow(graph, report.precision, spill.keep)
+        writer.replace(narrowed, [*graph.constants.values(), *graph.views.values()])
+    offsets = writer.as_written(source.graph.store(package, source.graph, fetches, writer, report))
     if graph.interface is not None:
         writer.add_section(INTERFACE, pack(graph.interface.described))
     plan_writer.store(graph, writer, offsets, layouts, report)

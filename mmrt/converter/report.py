@@ -22,6 +22,7 @@ class Report:
     program_bytes: int = 0  # stored plans, with the recipes of their native steps
     file_bytes: int = 0
     missing_ops: dict[str, str] = field(default_factory=dict)  # each op that mmrt cannot run, with a node that uses it
+    precision: str = "float32"
 
     @property
     def inline_bytes(self) -> int:

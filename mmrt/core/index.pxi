@@ -3,7 +3,7 @@
 
 from cpython.unicode cimport PyUnicode_DecodeUTF8
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the highest that is read
 cdef const char* SIGNATURE = b"\x89MMRT\r\n\x1a"
 MAGIC = SIGNATURE[:8]
 FOOTER_SIZE = sizeof(Footer)
@@ -98,6 +98,10 @@ cdef class Index:
 
     def __len__(self):
         return self.footer.tensors
+
+    @property
+    def version(self):
+        return self.footer.version
 
     @property
     def content_id(self):

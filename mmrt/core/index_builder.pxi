@@ -1,5 +1,5 @@
 # Building an index, with no Python object kept per tensor but its name.
-# Uses index.pxi: FORMAT_VERSION, SIGNATURE, MAX_PROBES and more.
+# Uses index.pxi: SIGNATURE, MAX_PROBES, Entry and more.
 
 from cpython.bytearray cimport PyByteArray_AS_STRING
 
@@ -46,11 +46,11 @@ cdef class IndexBuilder:
             entry += 1
         return body
 
-    def footer(self, body_size, metadata_size, directory_checksum, bytes content_id not None):
+    def footer(self, body_size, metadata_size, directory_checksum, bytes content_id not None, version):
         cdef Footer footer
         footer.body_size, footer.metadata_size = body_size, metadata_size
         footer.tensors, footer.entries = len(self.tables[0]) // sizeof(Entry), len(self.keys)
-        footer.slots, footer.version = slots_for(footer.entries), FORMAT_VERSION
+        footer.slots, footer.version = slots_for(footer.entries), version
         footer.directory_checksum = directory_checksum
         memcpy(footer.content_id, <char*>content_id, min(len(content_id), 16))
         memcpy(footer.magic, SIGNATURE, 8)

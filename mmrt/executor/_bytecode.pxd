@@ -17,6 +17,7 @@ cdef enum:
     MAX_WINDOW = 1 << 20
     MAX_INSTRUCTIONS = 64  # in one fused elementwise kernel, which bounds its scratch memory
     PACKED_DEPTH = 768     # rows of packed weights in one pass: two strips, one in use and one arriving, stay in L2
+    WIDENED_DEPTH = 128    # likewise, of narrow weights that are widened: their float32 copy stays in L1
     MOST_SEQUENCES = 48    # in one task of a recurrence, whose states and gates then stay in the cache
     CACHE_LINE = 64        # bytes
     FLOAT32 = 1            # a dtype, by its code in `mmrt.dtypes`
@@ -60,6 +61,15 @@ ctypedef struct PostOpsRecord:
 ctypedef struct Bounds:
     float low, high
 
+# How A meets a narrow B. It stays in float32, and B is widened; or it is rounded to B's kind of integers; or it holds
+# whole numbers that those can hold as they are.
+cdef enum:
+    FLOAT_A = 0, ROUNDED_A = 1, WHOLE_A = 2
+
+# A packed B whose `numbers` are not float32, which is 0. Each `segment` of its rows has its own scales.
+ctypedef struct Narrow:
+    word numbers, segment, a
+
 # For each of `batches`, C[m, n] = A[m, k] B[k, n]. It is followed by the `spans` that make up a row of `a`, as an
 # offset and a length each. `b` has a row for each batch, which is where its matrix starts.
 ctypedef struct GemmRecord:
@@ -68,6 +78,7 @@ ctypedef struct GemmRecord:
     word groups, group_stride  # each group of columns reads A from `group_stride` further on
     word is_packed, b_row      # B lies in panels, or else has this stride between rows
     word has_filler            # each -0 in B only pads a filter, and multiplies nothing
+    Narrow narrow
 
 # A batch of images, channels last, and where a window's outputs lie on each. `x` has a row for each image.
 ctypedef struct Images:
@@ -119,6 +130,12 @@ ctypedef struct RecurrenceRecord:
 cdef inline Py_ssize_t item_size(word dtype) noexcept nogil:
     """Return the bytes of one element, or 0 for a dtype that no step takes."""
     return sizeof(float) if dtype == FLOAT32 else 0
+
+
+cdef inline Py_ssize_t narrow_pass_depth(const Narrow* narrow) noexcept nogil:
+    """Return the most rows of a narrow B that one pass takes, which are whole segments."""
+    cdef Py_ssize_t wanted = WIDENED_DEPTH if narrow.a == FLOAT_A else PACKED_DEPTH
+    return max(wanted // max(narrow.segment, 1), 1) * narrow.segment
 
 
 cdef inline Py_ssize_t ceil_div(Py_ssize_t a, Py_ssize_t b) noexcept nogil:

@@ -15,6 +15,31 @@ cdef extern from "simd/kernels.h" nogil:
     ctypedef struct Span:
         ptrdiff_t offset, length
 
+    ctypedef enum Numbers:
+        INT16_NUMBERS, INT8_NUMBERS
+
+    enum: MMRT_DEPTH_UNIT, MMRT_LONGEST_SEGMENT, MMRT_LONGEST_INT8_SEGMENT
+
+    ctypedef struct Segments:
+        Numbers numbers
+        ptrdiff_t depth, segment
+
+    ctypedef struct Quantised:
+        Segments segments
+        char* levels
+        ptrdiff_t row_bytes
+        float* steps
+        int* zeros
+        ptrdiff_t segment_stride
+
+    ctypedef struct Quantising:
+        const float** a
+        const Span* spans
+        ptrdiff_t m, span_count
+        bint is_whole
+        char* irregular
+        Quantised* out
+
     ctypedef struct Strip:
         const float** a
         const Span* spans
@@ -28,6 +53,7 @@ cdef extern from "simd/kernels.h" nogil:
         ptrdiff_t c_row
         bint accumulate
         const Epilogue* epilogue
+        const Quantised* quantised
 
     ctypedef enum WindowKind:
         WINDOW_DEPTHWISE, WINDOW_MAX, WINDOW_SUM, WINDOW_MEAN, WINDOW_FINITE_MAX_POOL, WINDOW_MAX_POOL
@@ -106,8 +132,16 @@ cdef extern from "simd/kernels.h" nogil:
         float* memory
         float* y
 
+    ctypedef struct NarrowKernels:
+        int (*quantise)(const Quantising*) noexcept nogil
+        void (*int16_gemm)(const Strip*) noexcept nogil
+        void (*int8_gemm)(const Strip*) noexcept nogil
+        void (*to_int16)(const Segments*, ptrdiff_t, const float*, ptrdiff_t, float*) noexcept nogil
+        void (*to_float32)(const Segments*, ptrdiff_t, const float*, ptrdiff_t, float*) noexcept nogil
+
     ctypedef struct Microkernels:
         const char* name
+        const NarrowKernels* narrow
         ptrdiff_t strip_columns
         void (*gemm)(const Strip*) noexcept nogil
         void (*gemm_without_filler)(const Strip*) noexcept nogil
@@ -121,6 +155,7 @@ cdef extern from "simd/kernels.h" nogil:
         void (*cell)(const Cell*) noexcept nogil
         void (*reset_hidden)(const Cell*) noexcept nogil
 
+    enum: MMRT_INSTRUCTION_SETS
     int mmrt_supported_kernels(const Microkernels** found)
     unsigned mmrt_flush_subnormals()
     void mmrt_restore_subnormals(unsigned before)

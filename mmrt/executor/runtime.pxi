@@ -2,10 +2,11 @@
 # Uses arenas.pxi: KEPT_ARENA_BYTES, Arena, Arenas; program_cache.pxi: KEPT_PROGRAM_BYTES, KeptPrograms.
 
 
-def instruction_sets():
-    """Return the names of the kernel builds that this CPU can run, fastest first."""
-    cdef const Microkernels* found[3]
-    return [found[i].name.decode() for i in range(mmrt_supported_kernels(found))]
+def instruction_sets(bint with_vnni=False):
+    """Return the names of the kernel builds that this CPU can run, fastest first. VNNI changes only integer steps."""
+    cdef const Microkernels* found[MMRT_INSTRUCTION_SETS]
+    names = [found[i].name.decode() for i in range(mmrt_supported_kernels(found))]
+    return [name for name in names if with_vnni or not name.endswith("_vnni")]
 
 
 @cython.final
@@ -25,9 +26,9 @@ cdef class Runtime:
     cdef object __weakref__
 
     def __cinit__(self, ssize threads, str instruction_set=None):
-        cdef const Microkernels* found[3]
+        cdef const Microkernels* found[MMRT_INSTRUCTION_SETS]
         mmrt_supported_kernels(found)
-        names = instruction_sets()
+        names = instruction_sets(with_vnni=True)
         if instruction_set and instruction_set not in names:
             raise InvalidArgumentError(f"this CPU has no instruction set {instruction_set!r}, only {', '.join(names)}")
         self.kernels = found[<int>names.index(instruction_set) if instruction_set else 0]

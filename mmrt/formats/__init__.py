@@ -10,7 +10,7 @@ from mmrt._core import Guard, find_index
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError, NotFoundError
 from mmrt.formats.opened import Mode, Opened, open_source
-from mmrt.storage.package import IndexedPackage, Package
+from mmrt.storage.package import NARROW_VERSION, IndexedPackage, Package
 
 
 def open(
@@ -121,6 +121,10 @@ def read(opened: Opened, foreign: Callable[[Opened], Package] | None = None) -> 
             from mmrt.formats.aligned import aligned
 
             return read(aligned(opened))
+        if index.version >= NARROW_VERSION:
+            from mmrt.storage.narrow_package import NarrowPackage
+
+            return NarrowPackage(opened.file, opened.path, index, opened.verify)
         return IndexedPackage(opened.file, opened.path, index, opened.verify)
 
 

@@ -62,13 +62,13 @@ def extremes(indices: Array) -> tuple[int, int]:
     return ordered[0], ordered[-1]
 
 
-def check_indices(indices: Array, size: int) -> None:
-    """Refuse the negative indices that NumPy would wrap, and those past the end."""
+def check_indices(indices: Array, size: int, lowest: int = 0) -> None:
+    """Refuse indices past the end, and those below `lowest` that NumPy would wrap."""
     if not indices.size:
         return
     low, high = extremes(indices)
-    if low < 0 or high >= size:
-        raise InvalidArgumentError(f"index {low if low < 0 else high} is not in [0, {size})")
+    if low < lowest or high >= size:
+        raise InvalidArgumentError(f"index {low if low < lowest else high} is not in [{lowest}, {size})")
 
 
 def is_integer(x: Array) -> bool:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # Sections. Raise the first number when a frontend, a pass, a layout or the table of the prepared graph changes, and
 # the second when a stored plan's form, a primitive or the bytecode does. Those go stale with the prepared graph.
 PREPARED = "plan.4"
-PROGRAMS = f"{PREPARED}.program.3"  # holds the signatures, and starts the name of each plan's section
+PROGRAMS = f"{PREPARED}.program.4"  # holds the signatures, and starts the name of each plan's section
 INTERFACE = f"{PREPARED}.interface"  # what an ONNX model declares, as `graph.interface` describes
 SMALL_CONSTANTS = f"{PREPARED}.constants"  # which plans share with the prepared graph
 

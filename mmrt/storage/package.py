@@ -35,6 +35,9 @@ ONNX_GRAPH = "onnx"  # the section that is an ONNX model, less its weights
 SERVING = "serving"  # the section that holds a SavedModel's signatures, and how it starts
 NEEDS = "needs"  # the section that lists the ops, other than native ones, that a model with programs needs
 QUANTIZATION = "quantization/"  # with a tensor's name, the section that holds its quantization
+NARROW = "narrow/"  # with a tensor's name, the section that says how a narrow matrix holds it
+NARROW_VERSION = 2  # of the format, from which there are such tensors
+WIDENED = "narrow://"  # with the name of one, what stands for its region in a GraphDef
 WORTH_SHARING = 1 << 20  # bytes that cannot be mapped in place, below which each process copies them for itself
 
 
@@ -200,7 +203,11 @@ class Package(Mapping[str, Tensor]):
         if names is None:
             return self.files
         with self.guard:
-            return [self[name].raw() for name in ([names] if isinstance(names, str) else names)]
+            return [self._stored(name).raw() for name in ([names] if isinstance(names, str) else names)]
+
+    def _stored(self, name: str) -> Tensor:
+        """Return a tensor as the file holds it."""
+        return self[name]
 
     def _closed(self) -> FailedPreconditionError:
         return FailedPreconditionError(f"{self.path} is closed")
@@ -249,7 +256,7 @@ class IndexedPackage(Package):
 
     def duplicate(self) -> IndexedPackage:
         """Return the same package, which stays open when this one is closed."""
-        return IndexedPackage(self.file, self.path, self.index, self._verify, self._checks)
+        return type(self)(self.file, self.path, self.index, self._verify, self._checks)
 
     @property
     def index(self) -> Index:

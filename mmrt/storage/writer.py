@@ -40,6 +40,8 @@ class Writer:
     Nothing appears at `path` until `close`, or the end of a `with` block that raised nothing.
     """
 
+    version = 1  # of the format: the lowest that has all that was written
+
     def __init__(self, path: Path, metadata: Mapping[str, str] | None = None, *, fsync: bool = True) -> None:
         self._metadata = _encode_metadata(metadata or {})
         self._fsync = fsync
@@ -81,7 +83,7 @@ class Writer:
             regions = zip(self._names, self._offsets, self._lengths, strict=True)
             ending = directory.encode(chain(regions, [(PREFIX + INDEX_REGION, start, length)]), start + length)
             checksums = xxhash.xxh3_64_intdigest(ending), xxhash.xxh3_128_digest(body)
-            for part in (body, self._index.footer(len(body), len(self._metadata), *checksums), ending):
+            for part in (body, self._index.footer(len(body), len(self._metadata), *checksums, self.version), ending):
                 file.write(part)
             file.commit(self._fsync)
         finally:

@@ -53,9 +53,9 @@ def test_a_stored_signature_loops_and_updates_its_restored_variable(path, stored
 def test_an_index_of_a_newer_version_is_refused_whatever_its_footer_holds(stored, tmp_path, capsys):
     data = bytearray(stored.read_bytes())
     end = int.from_bytes(data[-8:], "little")
-    data[end - 80 : end - 8] = b"\xff" * 68 + (2).to_bytes(4, "little")
+    data[end - 80 : end - 8] = b"\xff" * 68 + (3).to_bytes(4, "little")
     (newer := tmp_path / "newer.mmrt").write_bytes(data)
-    message = f"{newer} has format version 2, and this mmrt reads up to 1. Upgrade mmrt."
+    message = f"{newer} has format version 3, and this mmrt reads up to 2. Upgrade mmrt."
     for start in (mmrt.open, mmrt.Session, mmrt.Live):
         with pytest.raises(errors.UnimplementedError) as refusal:
             start(newer)

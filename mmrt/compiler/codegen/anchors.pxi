@@ -77,6 +77,17 @@ def stored_filters(Value weights not None, str key, tuple shape):
     return new_value(weights.recorder, buffer, 0, &axes)
 
 
+@primitive
+def narrow_weights(Value cells not None, tuple shape, ssize depth, tuple narrow):
+    """Return weights of `shape` that exist only as the `cells` of a narrow matrix, with that `depth` and record."""
+    cdef Axes axes
+    read_shape(&axes, shape)
+    cdef Buffer buffer = new_buffer(make_row_major(&axes), CONSTANT)
+    expect(cells.memory().base == CONSTANT and cells.is_row_major() and not cells.offset)
+    buffer.cells, buffer.depth, buffer.narrow = cells.buffer, depth, Narrow(narrow[0], narrow[1], narrow[2])
+    return new_value(cells.recorder, buffer, 0, &axes)
+
+
 cdef Value gemm(
     Rows a, list starts, ssize length, Value b, const Axes* shape, ssize groups, ssize group_stride, bint has_filler
 ):
@@ -86,19 +97,25 @@ cdef Value gemm(
     """
     cdef ssize last = b.axes.rank - 1, k = b.axes.sizes[last - 1], n = b.axes.sizes[last], batches = b.size // k // n
     cdef ssize b_row = b.axes.strides[last - 1], column = b.axes.strides[last] if n > 1 else 1
-    cdef Value packed = None, out = b.recorder.new(shape)
-    if b.memory().layouts and batches == 1 and (groups == 1 or n // groups % MMRT_PANEL == 0):
+    cdef Value out = b.recorder.new(shape), layout
+    cdef Buffer packed = b.memory().cells
+    cdef Narrow narrow = b.buffer.narrow
+    if packed is not None:
+        expect(b.is_row_major() and b.size == b.buffer.size and batches == 1 and k == b.buffer.depth)
+        expect(groups == 1 or n // groups % MMRT_PANEL == 0)
+    elif b.buffer.layouts and batches == 1 and (groups == 1 or n // groups % MMRT_PANEL == 0):
         if b.is_row_major() or (b_row == 1 and column == k):
-            packed = stored_layout(b, panels_key(k, n, not b.is_row_major()), (ceil_div(n, MMRT_PANEL), k, MMRT_PANEL))
+            layout = stored_layout(b, panels_key(k, n, not b.is_row_major()), (ceil_div(n, MMRT_PANEL), k, MMRT_PANEL))
+            packed = None if layout is None else layout.buffer
     cdef Rows weights = (
         new_rows(b.buffer, b.offset, merged(last - 1, b.axes.sizes, b.axes.strides), column) if packed is None
-        else one_row(packed.buffer)
+        else one_row(packed)
     )
     cdef ssize m = out.size // n // batches
     cdef Writer writer = b.recorder.writer
     cdef GemmRecord record = GemmRecord(
         a=writer.operand(a), b=writer.operand(weights), batches=batches, m=m, n=n, spans=len(starts), groups=groups,
-        group_stride=group_stride, is_packed=packed is not None, b_row=b_row, has_filler=has_filler,
+        group_stride=group_stride, is_packed=packed is not None, b_row=b_row, has_filler=has_filler, narrow=narrow,
     )
     cdef bytearray words = bytearray((<char*>&record)[: sizeof(record)])
     cdef Span span = Span(0, length)
@@ -106,6 +123,8 @@ cdef Value gemm(
         append(words, &span, sizeof(span))
     cdef Anchor anchor = add_anchor(GEMM_STEP, out, bytes(words), (a.buffer, weights.buffer), m)
     anchor.keeps_partial_sums = packed is None or k > PACKED_DEPTH or has_filler
+    if narrow.numbers:
+        anchor.keeps_partial_sums = k > narrow_pass_depth(&narrow)
     cdef bint has_small_b = k * n <= SMALL_WEIGHTS
     cdef bint is_long_attention = not has_small_b and b.buffer.base != CONSTANT and m >= SCORES_OVER_KEYS * min(k, n)
     anchor.is_one_gemm = batches == groups == 1

@@ -22,6 +22,9 @@ cdef class Buffer:
     cdef cnp.ndarray array
     cdef dict layouts
     cdef dict strided_layouts  # in their place, if the array is not row-major, so that a view's strides say nothing
+    cdef Buffer cells  # of a narrow matrix, which only a GEMM of this `depth` can read, as `narrow` says
+    cdef ssize depth
+    cdef Narrow narrow
     cdef bint is_number
     cdef float number
     cdef bint is_live

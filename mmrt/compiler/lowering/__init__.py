@@ -15,7 +15,7 @@ from mmrt.ops.registry import Compute, Factory
 
 # A lowering that only some kinds of model need is given by its module and name, and imported when first used.
 WEIGHTED = matmul.LOWERINGS | {"_Convolution": "conv.convolution_op", "_Pool": "conv.pool"}
-WEIGHTED["_Recurrence"] = "recurrent.recurrence"
+WEIGHTED |= {"_Recurrence": "recurrent.recurrence", "_NarrowProduct": "narrow.narrow_product"}
 
 # Per op, its lowering and which of its inputs are values. The others are known arrays, such as axes.
 LOWERINGS = elementwise.LOWERINGS | placing.LOWERINGS | {op: (lower, slice(None)) for op, lower in WEIGHTED.items()}
@@ -27,11 +27,11 @@ def lowering_of(node: Node, kernel_of: Callable[[Node], Compute]) -> Compute:
     """Return the function that records a native node's work. For an op that only moves elements, that is its kernel."""
     if node.op not in LOWERINGS:
         return kernel_of(node)
-    factory = _factory(node.op)
+    factory = factory_of(node.op)
     return factory(**registry.bind(factory, node.attrs, {}))
 
 
-def _factory(op: str) -> Factory:
+def factory_of(op: str) -> Factory:
     if not isinstance(found := LOWERINGS[op][0], str):
         return found
     module, name = found.split(".")

@@ -1,10 +1,10 @@
 # GemmStep: MatMul, BatchMatMul and convolution, cut into blocks that fit the caches.
 # Uses reader.pxi: Reach, elements, repeated and more; step.pxi: ELEMENT_COST, Frame, row_address and more;
-#   post_ops.pxi: PostOps.
+#   post_ops.pxi: PostOps; strips.pxi: Strips, cut_strips, strip_start and more; narrow.pxi: MOST_BLOCK_ROWS,
+#   NarrowProduct.
 
 # Tuned on Zen 5 with 1 MB of L2 a core, over MiniLM and keras.applications.
 cdef enum:
-    MOST_BLOCK_ROWS = 384
     FEWEST_BLOCK_ROWS = 48
     BLOCK_FLOATS = 48 * 1024     # of a block's A and C together
     COUNTED_COLUMNS = 256        # of C in that, as no more are in the cache at once
@@ -23,29 +23,11 @@ cdef enum:
     PANELS_PER_TASK = 4
     ROWS_PER_TASK = 24           # at least, or so many where each task copies B
     ROWS_PER_COPYING_TASK = 96
+    ROUNDING_TASK_COLUMNS = 128  # at least, where each task rounds A for itself; and so many, to have one more than threads
+    SPARE_TASK_COLUMNS = 768
 
 cdef enum Access:
     PACKED, IN_PLACE, STREAMED, COPIED
-
-ctypedef void (*Multiply)(const Strip*) noexcept nogil
-
-# Where a pass over part of k starts, among the spans and among the rows of B.
-ctypedef struct Pass:
-    ssize span, row
-
-# Some columns, cut into as few strips as the kernels allow, of nearly equal width.
-ctypedef struct Strips:
-    ssize first, end, count, unit, each, wider
-
-
-cdef inline Strips cut_strips(const Microkernels* kernels, ssize first, ssize end) noexcept nogil:
-    cdef ssize unit = min(kernels.strip_columns, MMRT_PANEL)
-    cdef ssize units = ceil_div(end - first, unit), count = ceil_div(end - first, kernels.strip_columns)
-    return Strips(first, end, count, unit, units // max(count, 1), units % max(count, 1))
-
-
-cdef inline ssize strip_start(const Strips* strips, ssize part) noexcept nogil:
-    return min(strips.end, strips.first + (part * strips.each + min(part, strips.wider)) * strips.unit)
 
 
 @cython.final
@@ -57,14 +39,14 @@ cdef class GemmStep(Step):
     cdef const Operand* a
     cdef const Operand* b
     cdef PostOps post_ops
-    cdef Span* spans
-    cdef Pass* passes
+    cdef Passes passes
+    cdef NarrowProduct narrow  # if B is not float32
     cdef Access access
     cdef bint has_filler
     cdef bint fetches_a  # each block prefetches the next one's rows
     cdef Weights later  # of a later step, which it prefetches
     cdef double later_rate
-    cdef ssize batches, m, n, k, b_row, groups, group_stride, pass_count, block_rows, row_parts, column_parts
+    cdef ssize batches, m, n, k, b_row, groups, group_stride, block_rows, row_parts, column_parts
 
     def __cinit__(self, Reader reader not None):
         cdef GemmRecord record
@@ -77,13 +59,19 @@ cdef class GemmStep(Step):
         require(self.groups == 1 or not record.is_packed or self.n % MMRT_PANEL == 0, "its groups split a panel")
         spans = self.read_a(reader, &record, rows)
         cdef Reach matrix = repeated(repeated(elements(1), n, reader.operand(record.b).column), self.k, self.b_row)
+        cdef ssize panel_floats = self.k * MMRT_PANEL
+        cdef Narrow* kind = &record.narrow
+        if kind.numbers:
+            require(record.is_packed and not self.has_filler, "a narrow B is not plainly packed")
+            self.narrow = NarrowProduct(reader, kind.numbers, kind.segment, kind.a, self.k)
+            panel_floats = self.narrow.b_panel
         if record.is_packed:
-            matrix = elements(<double>round_up(n, MMRT_PANEL) * self.k)
+            matrix = elements(<double>ceil_div(n, MMRT_PANEL) * panel_floats)
         self.b = reader.readable(record.b, self.batches, matrix)
         self.post_ops, self.flops = PostOps(reader, rows, n, m), 2.0 * rows * n * self.k
         if record.is_packed:
             self.access = PACKED
-            self.weights_read = Weights(self.b.offset, self.k * n * sizeof(float))
+            self.weights_read = Weights(self.b.offset, panel_floats // MMRT_PANEL * n * sizeof(float))
         elif self.b.column != 1:
             self.access = COPIED
         elif n <= NARROW_B_COLUMNS or self.k * n <= (ONCE_READ_B_FLOATS if m <= FEW_ROWS else SMALL_B_FLOATS):
@@ -91,15 +79,21 @@ cdef class GemmStep(Step):
         else:
             self.access = STREAMED if m <= FEW_ROWS else COPIED
         cdef ssize depth = STREAMED_DEPTH if self.access == STREAMED else COPIED_DEPTH
-        self.plan_passes(spans, PACKED_DEPTH if self.access == PACKED else depth)
+        if self.narrow is None:
+            self.passes = Passes(spans, self.k, PACKED_DEPTH if self.access == PACKED else depth, 0)
+        else:
+            self.narrow.read_through(spans, self.k, self.post_ops)
         self.scratch = max(self.post_ops.scratch, 0 if self.access == PACKED else depth * self.kernels.strip_columns)
         cdef double results = <double>round_up(self.n, MMRT_PANEL) * self.groups * self.batches * max(m, TILE_ROWS)
-        cdef ssize wanted = self.tasks_for(results * (self.k + (self.post_ops.length + 2) * ELEMENT_COST))
+        cdef double sum_cost = self.k if self.narrow is None else self.k / self.narrow.speed
+        cdef ssize wanted = self.tasks_for(results * (sum_cost + (self.post_ops.length + 2) * ELEMENT_COST))
         cdef bint is_dense_layer = self.access == PACKED and len(spans) == 1 and self.groups == 1
         cdef bint has_uncached_b = is_dense_layer and self.k * n >= UNCACHED_B_FLOATS
         self.plan_tasks(ceil_div(wanted, product(<double>self.batches * self.groups)), has_uncached_b)
         if is_dense_layer and not has_uncached_b and m > self.block_rows:
             self.fetches_a = is_dense(self.a, rows, self.k) and self.a.base != reader.source_band
+        if self.narrow is not None:
+            self.scratch = self.narrow.scratch(min(self.block_rows, m))
 
     cdef list read_a(self, Reader reader, const GemmRecord* record, ssize rows):
         cdef list spans = []
@@ -122,27 +116,8 @@ cdef class GemmStep(Step):
 
     cdef str label(self):
         batches = f"{self.batches} x " if self.batches > 1 else ""
-        return f"gemm {batches}{self.m}x{self.k}x{self.n * self.groups}{self.post_ops.label()}"
-
-    def __dealloc__(self):
-        PyMem_Free(self.spans)
-        PyMem_Free(self.passes)
-
-    cdef plan_passes(self, list spans, ssize deepest):
-        """Cut k into passes of equal depth, splitting a span where a pass ends inside it."""
-        self.pass_count = ceil_div(self.k, deepest)
-        self.spans = <Span*>allocate(len(spans) + self.pass_count, sizeof(Span))
-        self.passes = <Pass*>allocate(self.pass_count + 1, sizeof(Pass))
-        cdef ssize offset, length, taken, count = 0, done = 0, current = 1, boundary
-        for offset, length in spans:
-            while length:
-                boundary = share(self.k, self.pass_count, current)
-                taken = min(length, boundary - done)
-                self.spans[count] = Span(offset, taken)
-                count, done, offset, length = count + 1, done + taken, offset + taken, length - taken
-                if done == boundary:
-                    self.passes[current] = Pass(count, done)
-                    current += 1
+        kind = "" if self.narrow is None else f"{self.narrow.label()} "
+        return f"{kind}gemm {batches}{self.m}x{self.k}x{self.n * self.groups}{self.post_ops.label()}"
 
     cdef plan_tasks(self, ssize wanted, bint has_uncached_b):
         """Cut each matrix into about `wanted` tasks. Threads share the smaller of A and B, and split the other."""
@@ -153,6 +128,12 @@ cdef class GemmStep(Step):
         self.column_parts = 1
         if by_columns:
             self.column_parts = min(round_up(ceil_div(panels, PANELS_PER_TASK), threads), max(wanted, threads))
+        if by_columns and self.narrow is not None and self.narrow.a != FLOAT_A:
+            self.column_parts = min(self.column_parts, threads * max(self.n // threads // SPARE_TASK_COLUMNS, 1))
+            while self.column_parts % 2 == 0 and self.n < ROUNDING_TASK_COLUMNS * self.column_parts:
+                if self.m < ROWS_PER_TASK * 2 * (threads // self.column_parts):
+                    break
+                self.column_parts //= 2
         cdef ssize row_floats = min(self.k, PACKED_DEPTH) + min(self.n // self.column_parts, COUNTED_COLUMNS)
         cdef ssize tallest = BLOCK_FLOATS // row_floats
         if by_columns or self.access == COPIED:
@@ -164,6 +145,8 @@ cdef class GemmStep(Step):
             fewest_rows = ROWS_PER_COPYING_TASK if self.access == COPIED else ROWS_PER_TASK
             wanted = min(wanted, max(threads, self.m // fewest_rows))
             self.row_parts = min(self.m, round_up(max(self.row_parts, wanted), threads))
+        elif by_columns and self.narrow is not None:
+            self.row_parts = round_up(self.row_parts, max(threads // self.column_parts, 1))
         self.tasks = self.batches * self.groups * self.row_parts * self.column_parts
 
     cdef void run(self, const Frame* frame, ssize task, float* scratch) noexcept nogil:
@@ -201,54 +184,63 @@ cdef class GemmStep(Step):
                 starts[at - row + i] = start + i * stride
             at += run
 
+        cdef const float* b = row_address(self.b, frame, row // self.m)
+        cdef Prefetching later = self.prefetching(frame, b, starts[row_end - row - 1], row, row_end - row, first)
+        if self.narrow is not None:
+            self.narrow.run_block(frame, scratch, starts, row_end - row, b, row, first, end, later)
+            return
         cdef Strip strip
         strip.a, strip.m, strip.c_row = starts, row_end - row, row_stride(self.post_ops.out)
-        self.run_strips(self.kernels.gemm, &strip, frame, scratch, row, first, end)
+        self.run_strips(self.kernels.gemm, &strip, frame, scratch, b, row, first, end, later)
         cdef Matrix block
         if self.has_filler:
             block = Matrix(row_address(self.post_ops.out, frame, row) + first, strip.c_row, 1)
             if self.kernels.has_nan(strip.m, end - first, &block):
-                self.run_strips(self.kernels.gemm_without_filler, &strip, frame, scratch, row, first, end)
+                self.run_strips(self.kernels.gemm_without_filler, &strip, frame, scratch, b, row, first, end, later)
         self.post_ops.complete(frame, scratch, row, row_end, first, end)
 
-    cdef inline void run_strips(
-        self, Multiply multiply, Strip* strip, const Frame* frame, float* scratch, ssize row, ssize first, ssize end
+    cdef inline Prefetching prefetching(
+        self, const Frame* frame, const float* b, const float* last_row, ssize row, ssize rows, ssize first
     ) noexcept nogil:
-        cdef const float* b = row_address(self.b, frame, row // self.m)
+        """Return a block's share of a later step's weights, or else of the next block of A."""
+        cdef double done, rate
+        if self.later.size:
+            done = (<double>row * self.n * self.groups + <double>first * rows) * self.k
+            return Prefetching(frame.own[CONSTANT] + self.later.offset + <ssize>(done * self.later_rate), self.later_rate)
+        if self.fetches_a:
+            done, rate = <double>first * rows * self.k, sizeof(float) / <double>self.n
+            return Prefetching(<const char*>(last_row + self.k) + <ssize>(done * rate), rate)
+        return Prefetching(<const char*>b, 0)
+
+    cdef inline void run_strips(
+        self, Multiply multiply, Strip* strip, const Frame* frame, float* scratch, const float* b, ssize row,
+        ssize first, ssize end, Prefetching later,
+    ) noexcept nogil:
         cdef Strips strips = cut_strips(self.kernels, first, end)
         # A few rows of B, right across; or else a strip of C at a time.
         cdef bint across = self.access == STREAMED or self.access == IN_PLACE and self.m <= FEW_ROWS
         cdef ssize outer, inner, part, column
-        for outer in range(self.pass_count if across else strips.count):
-            for inner in range(strips.count if across else self.pass_count):
+        for outer in range(self.passes.count if across else strips.count):
+            for inner in range(strips.count if across else self.passes.count):
                 part = inner if across else outer
                 column = strip_start(&strips, part)
                 strip.n = strip_start(&strips, part + 1) - column
-                self.run_strip(multiply, strip, frame, scratch, b, row, column, outer if across else inner)
+                self.run_strip(multiply, strip, frame, scratch, b, row, column, outer if across else inner, &later)
 
     cdef inline void run_strip(
         self, Multiply multiply, Strip* strip, const Frame* frame, float* scratch, const float* b,
-        ssize row, ssize column, ssize number,
+        ssize row, ssize column, ssize number, Prefetching* later,
     ) noexcept nogil:
-        cdef Pass this = self.passes[number], following = self.passes[number + 1]
+        cdef Pass this = self.passes.starts[number], following = self.passes.starts[number + 1]
         cdef ssize k = this.row, depth = following.row - k
-        cdef bint last = number + 1 == self.pass_count
+        cdef bint last = number + 1 == self.passes.count
         cdef Epilogue epilogue
         cdef Matrix source, copy
-        cdef double done, rate
-        strip.spans, strip.span_count = self.spans + this.span, following.span - this.span
+        strip.spans, strip.span_count = self.passes.spans + this.span, following.span - this.span
         strip.c = self.post_ops.locate(&epilogue, frame, row, column)
         strip.accumulate, strip.epilogue = number > 0, &epilogue if last else NULL
-        strip.k, strip.next_b, strip.later, strip.later_bytes = depth, NULL, <const char*>b, 0
-        if self.later.size:  # each multiplication has its share
-            done = (<double>row * self.n * self.groups + <double>column * strip.m) * self.k
-            done += <double>k * strip.m * strip.n
-            strip.later = frame.own[CONSTANT] + self.later.offset + <ssize>(done * self.later_rate)
-            strip.later_bytes = <ssize>(<double>strip.m * strip.n * depth * self.later_rate)
-        elif self.fetches_a:
-            done, rate = <double>column * self.k + k * strip.n, <double>strip.m * sizeof(float) / <double>self.n
-            strip.later = <const char*>(strip.a[strip.m - 1] + self.k) + <ssize>(done * rate)
-            strip.later_bytes = <ssize>(strip.n * depth * rate)
+        strip.k, strip.next_b = depth, NULL
+        take_share(later, strip, depth)
         if self.access == PACKED:
             strip.b_row, strip.b_panel = MMRT_PANEL, self.k * MMRT_PANEL
             b += column // MMRT_PANEL * strip.b_panel

@@ -1,6 +1,6 @@
 # RecurrenceStep: an LSTM, a GRU or a plain RNN, over all its time steps.
 # Uses reader.pxi: elements, require, product, Reader; step.pxi: ELEMENT_COST, Frame, row_address and more;
-#   post_ops.pxi: term_address; gemm.pxi: TILE_ROWS, Strips, cut_strips, strip_start.
+#   post_ops.pxi: term_address; strips.pxi: Strips, cut_strips, strip_start; gemm.pxi: TILE_ROWS.
 
 cdef enum:
     GATE_COST = 16  # of one gate's activation, in elementwise ops

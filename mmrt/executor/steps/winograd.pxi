@@ -2,7 +2,7 @@
 # patches to the transform's points, runs one GEMM per point, and takes the products back, all in its own scratch.
 # A patch whose values are too uneven for the transform, or not finite, is convolved directly.
 # Uses reader.pxi: elements, require, row_stride, Reader; step.pxi: Frame, row_address, share and more; post_ops.pxi:
-#   PostOps; gemm.pxi: Strips, cut_strips, strip_start; window.pxi: checked_images, output_pixels.
+#   PostOps; strips.pxi: Strips, cut_strips, strip_start; window.pxi: checked_images, output_pixels.
 
 cdef enum:
     FEWEST_PATCHES = 24  # in a block, so that each pass over the filters does enough work

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
 
 from mmrt._core import Allocation, Guard
 from mmrt.errors import NotFoundError, UnimplementedError
@@ -17,7 +17,7 @@ from mmrt.passes.folding import Keep
 from mmrt.passes.inlining import inline
 from mmrt.storage.env import Env
 from mmrt.storage.filesystem import FileSystem, MemmappedFileSystem, Path
-from mmrt.storage.package import IndexedPackage, Package
+from mmrt.storage.package import NARROW_VERSION, WIDENED, IndexedPackage, Package
 
 
 def load(package: Package, env: Env | None, keep: Keep | None) -> SourceGraph:
@@ -38,14 +38,18 @@ class _Regions(FileSystem):
     """Asks the caller's `env`. Without one, or for a scheme that it lacks, only the package's own regions exist."""
 
     def __init__(self, package: Package, env: Env | None) -> None:
-        self.env = env
+        self.env, self.widened = env, None
         self.regions: set[Allocation] = set()  # the roots of those that `env` gave
         self.own = MemmappedFileSystem()
         if package.format in ("mmrt", memmapped.FORMAT):
             checks = package.index_checks if isinstance(package, IndexedPackage) else None
             self.own.initialize_from_allocation(package.file, package.path, checks)
+        if isinstance(package, IndexedPackage) and package.index.version >= NARROW_VERSION:
+            self.widened = cache(package.duplicate().__getitem__)
 
     def new_read_only_memory_region_from_file(self, name: Path) -> Allocation:
+        if self.widened and isinstance(name, str) and name.startswith(WIDENED):
+            return self.widened(name.removeprefix(WIDENED)).raw()
         is_own = self.own.initialized and self.own.is_memmapped_package_filename(name)
         if self.env is not None:
             try:

@@ -47,11 +47,12 @@ def _add_checkpoint(package: Package, message: Message, serving: Serving, writer
     constants = {name for name, node in named_nodes(message) if node.op == "ImmutableConst"}
     for name in package:
         if name not in constants and name not in serving.omitted:
-            region = writer.add(name, package.entry(name).read())
+            entry, array = package.entry(name), serving.arrays.get(name)
+            region = writer.add(name, array if array is not None and entry.dtype is dtypes.FLOAT32 else entry.read())
             tally.mapped_tensors += 1
             tally.mapped_bytes += region.length
-            if name in serving.arrays:
-                yield serving.arrays[name], region.offset
+            if array is not None:
+                yield array, region.offset
 
 
 def _add_constants(message: Message, source: SourceGraph, writer: Writer, tally: Tally) -> Offsets:
@@ -76,7 +77,7 @@ def _add_constants(message: Message, source: SourceGraph, writer: Writer, tally:
         dtype = node.attrs.get("dtype") or dtypes.lookup(array.dtype)
         region = writer.add(name, array if first is array else first.reshape(-1).view(array.dtype).reshape(array.shape))
         set_constant(stored, dtype, array.shape, region.name or b"")
-        tally.mapped_bytes += array.nbytes * (first is array)
+        tally.mapped_bytes += region.length * (first is array)
         tally.mapped_tensors += 1
         yield array, region.offset
     rename_constants_outputs(message)

@@ -1,0 +1,11 @@
+/* The kernels for narrow weights, compiled once per instruction set, with and without VNNI. */
+#include "kernels.h"
+
+#include "integer_gemm.h"
+#include "quantise.h"
+#include "widen.h"
+
+#define TABLE_(isa) const NarrowKernels mmrt_narrow_##isa = {quantise, int16_gemm, int8_gemm, to_int16, to_float32}
+#define TABLE(isa) TABLE_(isa)
+
+TABLE(MMRT_ISA);

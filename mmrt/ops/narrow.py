@@ -1,0 +1,50 @@
+"""The ops that `convert` puts in the place of those whose weights it holds as a narrow matrix.
+
+Each takes the matrix's cells in the place of the weights, and the fields of its Form as `form`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from mmrt.dtypes import Array
+from mmrt.ops.common import check_indices
+from mmrt.ops.registry import Compute, Rewrite, check_choice, op, require
+from mmrt.storage.narrow import Form, columns_of, widened
+
+PRODUCTS = ("_MatMul", "_Convolution", "Einsum")
+ACTIVATIONS = ("float32", "rounded", "whole")  # how they meet the weights, in the order of their codes in the bytecode
+
+
+def _require_fit(cells: Array, form: Form) -> None:
+    require(cells.dtype == np.float32 and form.suits(cells.shape), "its narrow weights are not as they are described")
+
+
+@op("_NarrowProduct", returns="float32")
+def narrow_product(*, product: str, form: Any, activations: str, **attrs: Any) -> Compute:
+    """The op `product`, with the other attributes. Only a native step rounds its `activations`."""
+    kernel, held = Rewrite(check_choice("product", product, PRODUCTS), **attrs), Form(*form)
+
+    def compute(x: Array, cells: Array) -> Any:
+        _require_fit(cells, held)
+        return kernel(x, widened(cells, held))
+
+    return compute
+
+
+@op("_NarrowGather", returns="float32")
+def narrow_gather(*, form: Any, counts_back: bool) -> Compute:
+    """Looks up rows of a table, which are the matrix's columns. With `counts_back`, -1 is the last of them."""
+    held, checked = Form(*form), set[tuple[int, ...]]()
+
+    def compute(cells: Array, indices: Array) -> Array:
+        if cells.shape not in checked:
+            _require_fit(cells, held)
+            checked.add(cells.shape)
+        rows = held.columns
+        check_indices(indices, rows, -rows if counts_back else 0)
+        return columns_of(cells, held, indices.ravel().astype(np.intp) % rows).reshape((*indices.shape, held.depth))
+
+    return compute
