@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from mmrt.ops.registry import register_kernel
     from mmrt.runtime.op_segment import OpSegment
     from mmrt.runtime.session import Session
+    from mmrt.serving.batcher import Batcher
     from mmrt.serving.live import Live
+    from mmrt.serving.metrics import Collector
     from mmrt.storage.env import Env, EnvWrapper, MemmappedEnv
     from mmrt.storage.filesystem import MemmappedFileSystem
     from mmrt.storage.package import Package
@@ -33,7 +35,9 @@ _HOMES = {
     "ops.registry": "register_kernel",
     "runtime.op_segment": "OpSegment",
     "runtime.session": "Session",
+    "serving.batcher": "Batcher",
     "serving.live": "Live",
+    "serving.metrics": "Collector",
     "storage.env": "Env EnvWrapper MemmappedEnv",
     "storage.filesystem": "MemmappedFileSystem",
     "storage.package": "Package",
@@ -42,6 +46,8 @@ _HOMES = {
 
 __all__ = [
     "AssignOp",
+    "Batcher",
+    "Collector",
     "Env",
     "EnvWrapper",
     "FileCopyAllocation",

@@ -8,7 +8,13 @@ from typing import Any
 from mmrt.errors import UnimplementedError
 
 # The rest share their extra's name.
-_PACKAGES = {"image": "pillow", "regex": "google-re2", "remote": "'fsspec[http]'", "tflite": "ai-edge-litert"}
+_PACKAGES = {
+    "image": "pillow",
+    "metrics": "prometheus_client",
+    "regex": "google-re2",
+    "remote": "'fsspec[http]'",
+    "tflite": "ai-edge-litert",
+}
 
 
 def library(module: str, extra: str, user: str = "it") -> Any:

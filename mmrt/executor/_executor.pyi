@@ -1,5 +1,6 @@
 from collections.abc import Callable as _Function
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from mmrt.dtypes import Array
 OPCODES: dict[str, int]
 WINDOW_KINDS: dict[str, int]
 CELL_KINDS: dict[str, int]
+IS_TRIAL: ContextVar[bool]
+LATENCY_BOUNDS: tuple[float, ...]
 
 _Sizes = tuple[int, ...]
 
@@ -96,12 +99,32 @@ class Loop:
     def body(self) -> Plan: ...
 
 class Feed:
+    dtype: np.dtype[Any] | None
+    shape: _Sizes | None
     def __init__(
         self, dtype: np.dtype[Any] | None, shape: Iterable[int] | None, convert: _Function[[Any], Any]
     ) -> None: ...
 
+class Histogram:
+    def __init__(self, bounds: Iterable[float]) -> None: ...
+    @property
+    def count(self) -> int: ...
+    @property
+    def total(self) -> float: ...
+    def add(self, value: float) -> None: ...
+    def buckets(self) -> dict[float, int]: ...
+
+class RunCounts:
+    parent: RunCounts | None
+    def clear(self) -> None: ...
+    def add_failure(self) -> None: ...
+    def report(self) -> dict[str, Any]: ...
+
+def kept_between_runs(runtime: Runtime) -> tuple[int, int]: ...
+
 class Callable:
     plan: Plan
+    feeds: tuple[Feed, ...]
     def __init__(
         self,
         runtime: Runtime,
@@ -110,6 +133,7 @@ class Callable:
         arrange: _Function[[Iterator[Any]], Any] | None,
         path: str,
         guard: Guard,
+        counts: RunCounts,
     ) -> None: ...
     def __call__(self, *values: Any) -> Any: ...
     def close(self) -> None: ...

@@ -57,6 +57,7 @@ include "program.pxi"
 include "program_cache.pxi"
 include "scalars.pxi"
 include "plan.pxi"
+include "counts.pxi"
 include "callable.pxi"
 include "packed.pxi"
 

@@ -1,13 +1,14 @@
 # Callable: what users call. It checks the feeds, guards the mapped files, runs a plan and hands over the results.
-# Uses runtime.pxi: Runtime; plan.pxi: Plan.
+# Uses runtime.pxi: Runtime; plan.pxi: Plan; counts.pxi: RunCounts.
 
 
 @cython.final
 cdef class Feed:
     """One input of a callable. `convert` is called only for a value that is not already what the graph wants."""
 
-    cdef object dtype, convert
-    cdef tuple shape
+    cdef readonly object dtype
+    cdef readonly tuple shape
+    cdef object convert
 
     def __cinit__(self, dtype, shape, convert):
         self.dtype = None if dtype is None or dtype.hasobject else dtype
@@ -34,17 +35,28 @@ cdef class Callable:
 
     cdef Runtime runtime
     cdef public Plan plan
-    cdef tuple feeds
+    cdef readonly tuple feeds
     cdef object arrange, __weakref__
     cdef str path
     cdef Guard guard
+    cdef RunCounts counts
 
-    def __cinit__(self, Runtime runtime not None, Plan plan not None, feeds, arrange, str path, Guard guard not None):
-        self.guard = guard
+    def __cinit__(
+        self, Runtime runtime not None, Plan plan not None, feeds, arrange, str path, Guard guard not None,
+        RunCounts counts not None,
+    ):
+        self.guard, self.counts = guard, counts
         self.runtime, self.plan, self.feeds, self.arrange, self.path = runtime, plan, tuple(feeds), arrange, path
 
     def __call__(self, *values):
-        return self.run(values, None)
+        cdef int64_t began = now_ns()
+        cdef bint failed = True
+        try:
+            results = self.run(values, None)
+            failed = False
+            return results
+        finally:
+            self.counts.add(now_ns() - began, failed)
 
     def close(self):
         """Let go of the plan, and with it of the mapping. A run in progress has its own hold on both."""

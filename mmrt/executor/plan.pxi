@@ -1,6 +1,11 @@
 # Plan: calls in order. A branch is calls that may be skipped, and a loop is a call that repeats a plan.
 # Uses step.pxi: allocate; program_cache.pxi: NO_VALUE, ProgramCache; scalars.pxi: ScalarKernel.
 
+from contextvars import ContextVar
+
+# True while a model runs on a made-up input, with which a loop might never end.
+IS_TRIAL = ContextVar("is_trial", default=False)
+
 
 class UnforeseenError(Exception):
     """What a package stores does not hold for the shapes that it has met, or needs a later mmrt."""
@@ -179,6 +184,8 @@ cdef class Loop:
             PyErr_CheckSignals()
             rounds += 1
             if rounds % 1024 == 0:  # a body of scalars alone would never let another thread run
+                if IS_TRIAL.get():
+                    raise ResourceExhaustedError(f"{label}: it has not ended after {rounds} rounds")
                 with nogil:
                     sched_yield()
             results = None

@@ -5,9 +5,10 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 
-from mmrt.errors import InvalidArgumentError, NotFoundError, from_os_error
-from mmrt.formats.opened import exists
+from mmrt.errors import Error, InvalidArgumentError, NotFoundError, from_os_error
 
 GGUF_PART = r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf"
 
@@ -25,6 +26,9 @@ _CANDIDATES = (  # the first that matches anything must match one file
     "*.index",
     _CHECKPOINT_SHARDS,
 )
+_GRAPHS = ("model.mmrt", "*.mmrt", *_SAVED_MODELS, "model.onnx", "*.onnx")
+_IN_A_VERSION = (*_GRAPHS, *_CANDIDATES, "*.gguf", "*.pbmm", "*.pb", "*.tflite", "*.npz", "*.pt", "*.pth")
+_BESIDE_A_MODEL = r"[._].*|.*\.(json|txt|md|ya?ml|log|tmp|part|data|onnx_data)|fingerprint\.pb|keras_metadata\.pb"
 
 
 def file_behind(path: str) -> str | None:
@@ -40,28 +44,56 @@ def names_in(folder: str) -> list[str]:
         raise from_os_error(error, f"list {folder}") from None
 
 
+def versions_in(path: str) -> dict[str, int]:
+    """Return the numbered folders in a folder that has no model of its own, newest first, with their numbers."""
+    with suppress(Error):
+        names = names_in(path) if os.path.isdir(path) else []
+        numbered = sorted((name for name in names if name.isdecimal()), key=int, reverse=True)
+        if numbered and _first_match(path, [name for name in names if not name.isdecimal()], _CANDIDATES) is None:
+            return {folder: int(name) for name in numbered if os.path.isdir(folder := os.path.join(path, name))}
+    return {}
+
+
+def model_in_version(folder: str) -> str:
+    """Return the model in a numbered folder. It is told by its name, or else is the only file that could be one."""
+    names = names_in(folder)
+    likely = [name for name in names if name.endswith(".index.json") or not re.fullmatch(_BESIDE_A_MODEL, name)]
+    if (found := _first_match(folder, likely, _IN_A_VERSION)) is not None:
+        return found
+    if files := [name for name in likely if os.path.isfile(os.path.join(folder, name))]:
+        return _only(folder, files)
+    from mmrt.formats import other_kinds
+
+    raise other_kinds.of_folder(folder, names) or NotFoundError(f"{folder} has no model in it. Is its upload complete?")
+
+
 def _model_in(folder: str) -> str:
     names = names_in(folder)
-    for pattern in _CANDIDATES:
+    if (found := _first_match(folder, names, _CANDIDATES)) is not None:
+        return found
+    for version in versions_in(folder):  # as TensorFlow Serving lays them out
+        with suppress(NotFoundError):
+            return model_in_version(version)
+    if (found := _first_match(folder, names, ("*.gguf", *_GRAPHS))) is not None:
+        return found
+    from mmrt.formats import other_kinds
+
+    raise other_kinds.of_folder(folder, names) or NotFoundError(
+        f"{folder} is a directory with no safetensors file, pytorch_model.bin, index of shards, SavedModel, "
+        "checkpoint, or GGUF, ONNX or .mmrt file in it"
+    )
+
+
+def _first_match(folder: str, names: list[str], patterns: Iterable[str]) -> str | None:
+    for pattern in patterns:
         found = [name for name in fnmatch.filter(names, pattern) if not os.path.isdir(os.path.join(folder, name))]
         if fnmatch.filter(found, "*-[0-9]*-of-[0-9]*.safetensors") or (found and pattern == _CHECKPOINT_SHARDS):
             raise NotFoundError(
                 f"{folder} has shards, such as {found[0]}, but not their index. Is its download complete?"
             )
         if found:
-            return _only(folder, found)
-    for version in sorted(filter(str.isdecimal, names), key=int, reverse=True):  # as TensorFlow Serving lays them out
-        for name in _SAVED_MODELS:
-            if exists(path := os.path.join(folder, version, name)) and os.path.isfile(path):
-                return path
-    if found := _one_part_of_each(fnmatch.filter(names, "*.gguf")):
-        return _only(folder, found)
-    from mmrt.formats import other_kinds
-
-    raise other_kinds.of_folder(folder, names) or NotFoundError(
-        f"{folder} is a directory with no safetensors file, pytorch_model.bin, index of shards, SavedModel, "
-        "checkpoint or GGUF file in it"
-    )
+            return _only(folder, _one_part_of_each(found))
+    return None
 
 
 def _only(folder: str, found: list[str]) -> str:

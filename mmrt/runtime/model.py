@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -11,10 +10,10 @@ from weakref import WeakKeyDictionary
 from mmrt import dtypes
 from mmrt._core import FORK_GATE, Guard, Lock
 from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, UnimplementedError, blame
-from mmrt.executor._executor import Callable, Feed
+from mmrt.executor._executor import Callable, Feed, RunCounts, kept_between_runs
 from mmrt.runtime import program_store
 from mmrt.runtime.program_store import INTERFACE, PROGRAMS, SMALL_CONSTANTS
-from mmrt.storage.package import NEEDS, IndexedPackage
+from mmrt.storage.package import NEEDS, IndexedPackage, is_mapped
 
 if TYPE_CHECKING:
     from collections.abc import Callable as Function
@@ -31,8 +30,7 @@ if TYPE_CHECKING:
 
     Arrange = Function[[Iterator[Any]], Any]
 
-# While a Live loads a version, the list to which each new Model adds itself, wherever the caller makes it.
-OPENED: ContextVar[list[Model] | None] = ContextVar("opened", default=None)
+Request = tuple[tuple[str, ...], tuple[str, ...]]  # the names of a call's fetches, and of its feeds
 
 
 class Model:
@@ -45,14 +43,13 @@ class Model:
         self._kernels: SessionKernels | None = None
         self._lock = Lock(reentrant=True)
         self._callables: WeakKeyDictionary[Callable, tuple[list[str], list[str]]] = WeakKeyDictionary()
+        self._spare: dict[Request, Planned] = {}  # plans that have run, and that no caller has asked for yet
         self._planner: Planner | None = None
         self._stored: IndexedPackage | None = None  # the package, for as long as its plans hold
         self._guard, self._changes_at_start = package.guard, 0
-        self.interface = _stored_interface(package)
+        self.interface, self.counts = _stored_interface(package), RunCounts()
         if segment is not None:  # whose owner may look for the hold
             self._hold(segment)
-        if (opened := OPENED.get()) is not None:
-            opened.append(self)
         if env is not None and not _may_read_through(env, package):
             env = None
         if isinstance(package, IndexedPackage) and env is None:
@@ -93,6 +90,17 @@ class Model:
 
         return registry.lacking(needed or needs.needed_ops(self.graph))
 
+    def stats(self) -> dict[str, Any]:
+        """This takes no lock, so it never waits for planning, and it reads no graph that a run has not needed."""
+        planner, (programs, private) = self._planner, kept_between_runs(self._runtime)
+        package, shared = self._stored, sum(file.nbytes for file in self._guard.files)
+        if planner is not None:
+            private += sum(planner.graph.private_constants().values())
+        elif package is not None and not is_mapped(package.file):
+            private += package.file.nbytes
+        held = {"plans": len(self._callables), "programs": programs, "shared_bytes": shared, "private_bytes": private}
+        return self.counts.report() | held
+
     @property
     def is_closed(self) -> bool:
         return self._runtime.closed
@@ -100,18 +108,55 @@ class Model:
     def callable(self, fetches: list[str], feeds: list[str], labels: list[str], arrange: Arrange | None) -> Callable:
         """`labels` name the feeds in messages. `arrange` nests the results; without it, there is one fetch."""
         with FORK_GATE, self._lock, self._guard:
-            plan, declared, silent = self._load(fetches, feeds) or self._plan(fetches, feeds)
+            plan, declared, silent = self._planned(fetches, feeds)
             if any(silent):
                 arrange = partial(_with_nones, arrange or next, silent)
-            call = Callable(self._runtime, plan, map(self._feed, labels, declared), arrange, self.path, self._guard)
+            inputs = map(self._feed, labels, declared)
+            call = Callable(self._runtime, plan, inputs, arrange, self.path, self._guard, self.counts)
             self._callables[call] = fetches, feeds
         return call
+
+    def callables(self) -> dict[Callable, Request]:
+        """Return those that are still in use."""
+        with FORK_GATE, self._lock:
+            return {call: (tuple(fetches), tuple(feeds)) for call, (fetches, feeds) in self._callables.items()}
+
+    def spare_callable(self, request: Request) -> Callable:
+        """Return a callable whose plan, with its programs, goes to the first caller who asks for the same."""
+        fetches, feeds = map(list, request)
+        with FORK_GATE, self._lock, self._guard:
+            plan, declared, _ = self._spare[self._key(fetches, feeds)] = self._planned(fetches, feeds)
+            inputs = map(self._feed, feeds, declared)
+            return Callable(self._runtime, plan, inputs, list, self.path, self._guard, self.counts)
+
+    def usual_requests(self) -> list[Request]:
+        """Return a call of each signature, or else of all outputs. The graph is read only if nothing else says."""
+        if (interface := self.interface) is not None:
+            needed = [name for name, port in interface.inputs.items() if not port.is_optional]
+            return [(tuple(interface.output_names), tuple(needed))]
+        if signatures := self.signatures():
+            from mmrt.runtime.signatures import request_of
+
+            return [request_of(sides) for sides in signatures.values()]
+        if self._stored is not None and (stored := program_store.stored_requests(self._stored)):
+            return [max(stored, key=lambda request: len(request[0]))]
+        graph = self.graph
+        return [(tuple(map(graph.names.of, graph.results())), tuple(map(graph.names.of, graph.inputs())))]
+
+    def has_effects(self, request: Request) -> bool:
+        """Say whether a call may change what a later one gives, or do anything but compute."""
+        fetches, feeds = map(list, request)
+        if (package := self._stored) is not None and program_store.has_plan(package, fetches, feeds):
+            return False
+        from mmrt.runtime import needs
+
+        return needs.has_effects(self.graph, fetches, feeds)
 
     def close(self) -> None:
         self._runtime.close()
         with FORK_GATE, self._lock:
             self._planner = self._stored = None
-            self._guard = Guard()
+            self._guard, self._spare = Guard(), {}
             for call in list(self._callables):
                 call.close()
         if self._kernels is not None:
@@ -124,6 +169,15 @@ class Model:
         if self._runtime.closed:
             kernels.release()
         return kernels
+
+    def _key(self, fetches: list[str], feeds: list[str]) -> Request:
+        default_port = ":0" if self.interface is None else ""
+        wanted, given = (tuple([name.removesuffix(default_port) for name in names]) for names in (fetches, feeds))
+        return wanted, given
+
+    def _planned(self, fetches: list[str], feeds: list[str]) -> Planned:
+        spare = self._spare.pop(self._key(fetches, feeds), None) if self._spare else None
+        return spare or self._load(fetches, feeds) or self._plan(fetches, feeds)
 
     def _load(self, fetches: list[str], feeds: list[str], first: bool = True) -> Planned | None:
         """Return the call's first program, if that is wanted, or else its stored plan."""
@@ -156,7 +210,7 @@ class Model:
         planner = self._open_planner()
         before, planned = planner.graph, planner.plan(fetches, feeds)
         if planner.graph is not before:
-            self._stored = None
+            self._stored, self._spare = None, {}
             for call, request in list(self._callables.items()):
                 call.plan = planner.plan(*request)[0]
         return planned
@@ -178,7 +232,7 @@ class Model:
         self._guard, self.interface = planner.guard, self.interface or planner.graph.interface
         for target in planner.graph.startup:
             plan = planner.plan_refs([target], [])[0]
-            Callable(self._runtime, plan, (), list, self.path, self._guard)()
+            Callable(self._runtime, plan, (), list, self.path, self._guard, RunCounts())()
         self._changes_at_start = self.kernels.changes()
         return planner
 

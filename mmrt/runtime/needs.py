@@ -14,6 +14,14 @@ from mmrt.graph.model import PLACEHOLDERS, Graph
 from mmrt.graph.node import PASSED_ON, Ref, ordered
 from mmrt.ops import registry
 
+# Ops that are not pure, as they cannot be folded, but that leave nothing behind when a run ends.
+_FAMILIES_WITHOUT_STATE = "basic", "control", "elementwise", "tensor_array"
+_READ_STATE = frozenset(
+    """Variable VarHandleOp ReadVariableOp DisableCopyOnRead ResourceGather ResourceGatherNd VariableShape
+    IsVariableInitialized VarIsInitializedOp HashTable MutableHashTable MutableHashTableOfTensors LookupTableFind
+    LookupTableSize LookupTableExport ReadFile""".split()  # noqa: SIM905
+)
+
 
 def needed_ops(graph: Graph) -> dict[str, str]:
     """Return each op that the model needs, other than the native ones, with a node that uses it."""
@@ -35,6 +43,23 @@ def missing_ops(graph: Graph) -> dict[str, str]:
 def require_ops(graph: Graph, path: str) -> None:
     if missing := missing_ops(graph):
         raise UnimplementedError(f"{path} needs {registry.describe_missing(missing)}")
+
+
+def has_effects(graph: Graph, fetches: list[str], feeds: list[str]) -> bool:
+    """Say whether a call may do more than compute its results. One that needs the graph prepared again may."""
+    wanted, given = ([*map(graph.names.resolve, names)] for names in (fetches, feeds))
+    if not (all(map(graph.takes, given)) and all(map(graph.gives, wanted))):
+        return True
+    inputs = set(graph.resolved(given))
+    nodes = ordered(graph.nodes, [ref[0] for ref in graph.resolved(wanted) if ref not in inputs], inputs)
+    return not all(map(_only_computes, {node.op for node in nodes}))
+
+
+def _only_computes(op: str) -> bool:
+    if _is_native(op) or op.removesuffix("V2") in _READ_STATE:
+        return True
+    definition = registry.find(op)
+    return definition is not None and (definition.pure or definition.family in _FAMILIES_WITHOUT_STATE)
 
 
 def _is_native(op: str) -> bool:

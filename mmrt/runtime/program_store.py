@@ -63,6 +63,23 @@ def full_names(package: IndexedPackage, names: list[str]) -> list[str]:
     return [name if full is None else bytes(full.raw()).decode(errors="surrogateescape") for name, full in found]
 
 
+def has_plan(package: IndexedPackage, fetches: list[str], feeds: list[str]) -> bool:
+    given, wanted = sorted(full_names(package, feeds)), sorted(set(full_names(package, fetches)))
+    return package.section(program_section(given, wanted), checked=False) is not None
+
+
+def stored_requests(package: IndexedPackage) -> list[tuple[tuple[str, ...], tuple[str, ...]]]:
+    """Return the fetches and the feeds of each stored plan."""
+    from ast import literal_eval
+
+    with package.guard:
+        sections = [name for name in package.index.names(True) if name.startswith(f"{PROGRAMS} (")]
+    with suppress(*MALFORMED, SyntaxError):
+        calls = [literal_eval(name.removeprefix(f"{PROGRAMS} ")) for name in sections]
+        return [(tuple(map(str, fetches)), tuple(map(str, feeds))) for feeds, fetches in calls]
+    return []
+
+
 def check_spans(package: IndexedPackage, runtime: Runtime, spans: list[tuple[int, int]]) -> None:
     """Require the checksums of the tensors that lie in these parts of the file."""
     for checks in package.pending_checks:

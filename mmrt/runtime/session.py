@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextvars import ContextVar
 from functools import cached_property, partial
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
 MAX_THREADS = 256
 _MOST_CALLABLES = 64  # that `run` keeps, one for each set of fetches and feeds
 _handles = count(1)
+
+# While a Live loads a version, the list to which each new Session adds itself, wherever the caller makes it.
+OPENED: ContextVar[list[Session] | None] = ContextVar("opened", default=None)
 
 
 class Session:
@@ -72,6 +76,8 @@ class Session:
             checks.require_ahead(threads=threads, unmap=package is not model)
         self._model = Model(package, env, self._runtime, op_segment, self.handle)
         self._callables: dict[Hashable, Callable] = {}
+        if (sessions := OPENED.get()) is not None:
+            sessions.append(self)
 
     @property
     def op_segment(self) -> OpSegment:
@@ -121,6 +127,10 @@ class Session:
         """Return each op that the model needs and that is neither built in nor registered, with a node that uses it."""
         return self._model.missing_ops()
 
+    def stats(self) -> dict[str, Any]:
+        """Return, ready for JSON, how many runs there were, how long they took, and what the Session holds."""
+        return self._model.stats()
+
     def run(self, fetches: Any, feed_dict: Mapping[str, Any] | None = None) -> Any:
         """Return the values of `fetches`: a tensor's name, or any nest of lists, tuples and dicts of names.
 
@@ -135,7 +145,11 @@ class Session:
         key = (fetches if type(fetches) is str or fetches is None else _freeze(fetches)), *feeds
         call = self._callables.get(key)
         if call is None:
-            call = self.make_callable(fetches, feeds)
+            try:
+                call = self.make_callable(fetches, feeds)
+            except Exception:
+                self._model.counts.add_failure()
+                raise
             for stale in list(self._callables)[: -_MOST_CALLABLES + 1]:
                 self._callables.pop(stale, None)
             self._callables[key] = call

@@ -12,7 +12,7 @@ from mmrt.errors import InvalidArgumentError, NotFoundError, UnimplementedError
 from mmrt.executor._executor import Callable
 from mmrt.graph.node import Shape
 from mmrt.runtime.composites import part_names, put_together, taken_apart
-from mmrt.runtime.model import Model
+from mmrt.runtime.model import Model, Request
 
 Described = dict[str, tuple[DType | None, Shape | None]]
 
@@ -118,6 +118,13 @@ class Signatures(Mapping[str, Signature]):
 
     def __repr__(self) -> str:
         return repr(self._by_name)
+
+
+def request_of(sides: Mapping[str, Any]) -> Request:
+    """Return the tensors that a signature fetches, and those that it must be fed."""
+    fetches = [part["tensor"] for part in _in_parts(sides["outputs"]).values()]
+    feeds = [part["tensor"] for part in _in_parts(sides["inputs"]).values() if not part["optional"]]
+    return tuple(fetches), tuple(feeds)
 
 
 def _named(keys: tuple[str, ...], results: Iterator[Any]) -> dict[str, Any]:

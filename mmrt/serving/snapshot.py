@@ -7,13 +7,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 from mmrt import formats
 from mmrt._core import has_holes, has_writer
 from mmrt.errors import Error, FailedPreconditionError
-from mmrt.formats.folders import file_behind
+from mmrt.formats.folders import file_behind, model_in_version
 from mmrt.formats.opened import open_source
+
+_MOST_FILES = 256  # of a version folder, that are looked at
 
 
 class FileStatus(NamedTuple):
@@ -34,20 +37,24 @@ class UnsettledError(FailedPreconditionError):
 class FileSnapshot:
     """The files behind `path` are those that its reader asks for, so a log in the same folder is not one of them.
 
-    A URL has none, and is never known to be unchanged.
+    A URL has none, and is never known to be unchanged. With `is_version`, the path is a numbered folder.
     """
 
-    def __init__(self, path: str, options: dict[str, Any]) -> None:
-        self._path, self._taken = path, time.monotonic()
+    def __init__(self, path: str, options: dict[str, Any], *, is_version: bool) -> None:
+        self._path, self._is_version, self._taken = path, is_version, time.monotonic()
         self._statuses: Statuses = {}
+        self.is_unchecked = False  # no checksum would show that it is unfinished, or that its files belong together
+        self.has_model = True
         if not formats.is_url(path):
-            self._main = _main_file(path)
+            self._main = self._main_file()
             self._statuses[self._main] = _status_of(self._main)
+            self.has_model = not is_version or self._main != path
             with suppress(Error):  # the real opening reports it
                 opened = open_source(self._main, "auto", options.get("offset", 0), options.get("length"), False)
                 opened.on_sibling = partial(_note_sibling, self._statuses)
                 opened.verify = False
-                formats.read(opened).close()
+                with formats.read(opened) as package:
+                    self.is_unchecked = not package.has_checksums or len(package.files) > 1
 
     def holds(self) -> bool:
         """Say whether every file is still as it was."""
@@ -55,7 +62,7 @@ class FileSnapshot:
 
     def is_outdated(self) -> bool:
         return bool(self._statuses) and (
-            _main_file(self._path) != self._main
+            self._main_file() != self._main
             or any(_status_of(path) != status for path, status in self._statuses.items())
         )
 
@@ -67,8 +74,9 @@ class FileSnapshot:
         """Return what differs between two snapshots only if a file was written or replaced."""
         return {path: status and status[:-1] for path, status in self._statuses.items()}
 
-    def await_quiet(self, seconds: float) -> None:
-        time.sleep(max(seconds - self._quiet_for(), 0))
+    def until_quiet(self, seconds: float) -> float:
+        """Return how much longer the files must be left alone, to have been so for `seconds`."""
+        return max(seconds - self._quiet_for(), 0)
 
     def require_settled(self, quiet: float = 0) -> None:
         if self._any(has_writer) or self.is_outdated() or self._quiet_for() < quiet:
@@ -89,11 +97,17 @@ class FileSnapshot:
                     return True
         return False
 
+    def _main_file(self) -> str:
+        with suppress(Error):
+            if self._is_version:
+                return model_in_version(self._path)
+            return self._path if os.path.isfile(self._path) else file_behind(self._path) or self._path
+        return self._path
 
-def _main_file(path: str) -> str:
-    with suppress(Error):
-        return path if os.path.isfile(path) else file_behind(path) or path
-    return path
+
+def statuses_below(folder: str) -> Statuses:
+    paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return {path: _status_of(path) for path in islice(paths, _MOST_FILES)}
 
 
 def _note_sibling(statuses: Statuses, asker: str, name: str) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import time
+import weakref
 from _thread import start_new_thread
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,8 +13,10 @@ from typing import Any, NamedTuple
 import xxhash
 
 from mmrt.errors import FailedPreconditionError, UnimplementedError
-from mmrt.runtime.model import OPENED, Model
+from mmrt.runtime.model import Model
+from mmrt.runtime.session import OPENED, Session
 from mmrt.serving._pins import Pinnable
+from mmrt.serving.warming import warm
 from mmrt.storage.package import Package
 from mmrt.text import printable
 
@@ -28,9 +31,11 @@ class Version(NamedTuple):
     content_id: str  # the same in every process
     path: str
     metadata: dict[str, str]
+    folder: int | None = None  # the number of its version folder
 
     def __str__(self) -> str:
-        return f"version {self.number} ({self.content_id[:12]})"
+        place = "" if self.folder is None else f" from folder {self.folder}"
+        return f"version {self.number} ({self.content_id[:12]}){place}"
 
 
 def identify(package: Package) -> str:
@@ -55,23 +60,52 @@ def describe(error: BaseException) -> str:
 class Loaded(Pinnable):
     """A package, and the model that is built from it."""
 
-    def __init__(self, package: Package, number: int, content_id: str) -> None:
-        self.package = package
-        super().__init__(Version(number, content_id, package.path, package.metadata), package.guard)
+    def __init__(self, package: Package, number: int, content_id: str, folder: int | None) -> None:
+        self.package, self._size = package, sum(file.nbytes for file in package.files)
+        self._opened: list[weakref.ref[Model]] = []
+        super().__init__(Version(number, content_id, package.path, package.metadata, folder), package.guard)
 
-    def build(self, load: Callable[[Package], Any], check: Callable[[Any], Any] | None) -> None:
+    def build(
+        self,
+        load: Callable[[Package], Any],
+        check: Callable[[Any], Any] | None,
+        earlier: Loaded | None,
+        *,
+        lacks_a_file: bool = False,
+    ) -> None:
+        """Each Session that `check` does not run is warmed, for the calls that its like in `earlier` was given."""
         with self.guard:
-            opened: list[Model] = []
+            opened: list[Session] = []
             token = OPENED.set(opened)
             try:
                 self.model = load(self.package)
             finally:
                 OPENED.reset(token)
+            self._opened = [weakref.ref(session._model) for session in opened]
+            opened.clear()  # of those that `load` did not keep
+            models = self.models()
+            runs = [model.counts.report()["runs"] for model in models]
             if check is None:
-                for model in opened:
+                for model in models:
                     _require_ops(model)
             elif _is_false(check(self.model)):
                 raise FailedPreconditionError(f"the check of {self.package.path} returned False")
+            requests = dict(enumerate([*model.callables().values()] for model in earlier.models())) if earlier else {}
+            for position, model in enumerate(models):
+                if model.counts.report()["runs"] == runs[position]:
+                    warm(model, requests.get(position, ()), lacks_a_file=lacks_a_file)
+
+    def models(self) -> list[Model]:
+        """Return what is behind each Session that `load` opened, and that is still open."""
+        return [model for each in self._opened if (model := each()) is not None and not model.is_closed]
+
+    def bytes_held(self) -> dict[str, int]:
+        """Return what its Sessions hold. A model that has none holds its package's files."""
+        held = [model.stats() for model in self.models()]
+        if held:
+            return {key: sum(each[key] for each in held) for key in ("shared_bytes", "private_bytes")}
+        shared = sum(file.nbytes for file in self.guard.files)
+        return {"shared_bytes": shared, "private_bytes": max(self._size - shared, 0)}
 
     def is_off_its_file(self) -> bool:
         """Say whether the file was written to, so that this now runs on a copy or not at all."""
@@ -105,7 +139,7 @@ class Loaded(Pinnable):
 
 
 def _require_ops(model: Model) -> None:
-    if not model.is_closed and (missing := model.missing_ops()):
+    if missing := model.missing_ops():
         from mmrt.ops.registry import describe_missing
 
         raise UnimplementedError(

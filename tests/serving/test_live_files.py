@@ -1,22 +1,29 @@
 """Live: watching, writers at work, files that are overwritten, and models of several files."""
 
-import json
 import os
 import shutil
 import threading
 import time
 
-import numpy as np
 import pytest
 
 import mmrt
-from benchmarks.builder import Builder
 from benchmarks.loopback import eventually
 from mmrt import errors
-from mmrt.graph.node import Shape
 from tests.support import is_mapped_from, python, require_lease, write_safetensors
-from tests.support.live import arrays, content, descriptors, number_of, publish, served, weights
-from tests.support.saved_models import with_saver, write_bundle, write_saved_model
+from tests.support.live import (
+    arrays,
+    content,
+    descriptors,
+    failure,
+    number_of,
+    publish,
+    served,
+    weights,
+    write_served,
+    write_shards,
+)
+from tests.support.saved_models import write_bundle
 
 FAST = {"watch": 0.002, "settle": 0.02}
 
@@ -39,10 +46,6 @@ def no_leases(monkeypatch):
 
 def watchers():
     return [thread for thread in threading.enumerate() if thread.name == "mmrt-watcher"]
-
-
-def failure(live):
-    return (live.status()["failure"] or {}).get("error", "")
 
 
 def test_watching_notices_a_rename_and_outlasts_a_missing_file(path):
@@ -219,25 +222,6 @@ def test_a_file_that_changes_during_its_check_does_not_go_live(unchecked, monkey
         assert live.reload() and served(live) == 3
 
 
-def write_shards(folder, number):
-    folder.mkdir(exist_ok=True)
-    for name, array in weights(number).items():
-        write_safetensors(folder / "part", {name: array}).replace(folder / f"{name}.safetensors")
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        index.write_text(json.dumps({"weight_map": {name: f"{name}.safetensors" for name in "ab"}}))
-    return index
-
-
-def write_served(folder, number):
-    g = Builder()
-    g.VarHandleOp(name="w", dtype=np.float32, shape=Shape([64, 64]))
-    g.MatMul(g.input("x", [1, 64]), g.ReadVariableOp("w"), name="y")
-    signatures = {"serving_default": {"inputs": {"x": "x:0"}, "outputs": {"y": "y:0"}}}
-    variables = {"w": np.full((64, 64), number, np.float32)}
-    return write_saved_model(folder, with_saver(g, {"w": "w"}), variables, signatures, "restore")
-
-
 @pytest.mark.parametrize("by_index", [False, True])
 def test_shards_are_watched_and_rolled_back_but_their_neighbours_are_not(tmp_path, by_index):
     index = write_shards(folder := tmp_path / "model", 1)
@@ -320,3 +304,33 @@ def test_a_version_that_was_rolled_back_to_is_named_by_its_path_when_it_is_overw
         os.truncate(tmp_path / "first", 0)
         with pytest.raises(errors.DataLossError, match=f"{path} was cut short"):
             served(live)
+
+
+def test_many_watched_models_share_one_thread(tmp_path):
+    paths = [publish(tmp_path / f"{number}.mmrt", 1) for number in range(40)]
+    before = threading.active_count()
+    lives = [mmrt.Live(path, arrays, watch=0.01) for path in paths]
+    assert threading.active_count() <= before + 1
+    for path in paths:
+        publish(path, 2)
+    assert eventually(lambda: all(served(live) == 2 for live in lives))
+    assert eventually(lambda: threading.active_count() <= before + 1)
+
+
+def test_loads_that_hang_or_fail_hold_up_no_other(tmp_path, monkeypatch):
+    def load(package):
+        if (number := number_of(model := arrays(package))) == 2:
+            assert done.wait(60)
+        if number == 3:
+            raise KeyboardInterrupt
+        return model
+
+    monkeypatch.setattr("mmrt.serving.watcher._SLOW", 0.01)
+    paths, done = [publish(tmp_path / f"{number}.mmrt", 1) for number in range(4)], threading.Event()
+    lives = [mmrt.Live(path, load, watch=0.002) for path in paths]
+    for path, number in zip(paths, (2, 2, 3, 4), strict=True):
+        publish(path, number)
+    assert eventually(lambda: served(lives[3]) == 4) and [*map(served, lives[:3])] == [1, 1, 1]
+    publish(paths[2], 5)
+    done.set()
+    assert eventually(lambda: [*map(served, lives)] == [2, 2, 5, 4])

@@ -1,5 +1,6 @@
 """What the tests of Live share: versions whose every weight is their number."""
 
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -8,6 +9,9 @@ import numpy as np
 
 import mmrt
 from benchmarks.builder import Builder
+from mmrt.graph.node import Shape
+from tests.support import write_safetensors
+from tests.support.saved_models import with_saver, write_saved_model
 
 SIZE = 4096
 
@@ -57,3 +61,26 @@ def descriptors(folder):
     """Return how many of this process's descriptors are of files in `folder`."""
     links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
     return sum(link.startswith(os.path.realpath(folder)) for link in links)
+
+
+def failure(live):
+    return (live.status()["failure"] or {}).get("error", "")
+
+
+def write_shards(folder, number):
+    folder.mkdir(exist_ok=True)
+    for name, array in weights(number).items():
+        write_safetensors(folder / "part", {name: array}).replace(folder / f"{name}.safetensors")
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        index.write_text(json.dumps({"weight_map": {name: f"{name}.safetensors" for name in "ab"}}))
+    return index
+
+
+def write_served(folder, number):
+    g = Builder()
+    g.VarHandleOp(name="w", dtype=np.float32, shape=Shape([64, 64]))
+    g.MatMul(g.input("x", [1, 64]), g.ReadVariableOp("w"), name="y")
+    signatures = {"serving_default": {"inputs": {"x": "x:0"}, "outputs": {"y": "y:0"}}}
+    variables = {"w": np.full((64, 64), number, np.float32)}
+    return write_saved_model(folder, with_saver(g, {"w": "w"}), variables, signatures, "restore")
