@@ -16,7 +16,7 @@ from mmrt.text import table
 LOADERS = ("mmrt", "transformers")
 
 
-def serve(loader: str, folder: str) -> None:
+def serve(loader: str, folder: str, dtype: str) -> None:
     """Load the model, answer once, report, and stay until the parent has measured."""
     import torch
     from transformers import AutoConfig, AutoModel
@@ -24,12 +24,12 @@ def serve(loader: str, folder: str) -> None:
     import mmrt.torch
 
     with mmrt.torch.empty_parameters():  # in both, so that the model's code is imported before the clock starts
-        model = AutoModel.from_config(AutoConfig.from_pretrained(folder)).eval()
+        AutoModel.from_config(AutoConfig.from_pretrained(folder))
     before, began = process_memory().private, time.perf_counter()
     if loader == "mmrt":
-        mmrt.torch.bind(model, folder)
+        model = mmrt.torch.from_pretrained(AutoModel, folder, dtype=dtype)
     else:
-        model = AutoModel.from_pretrained(folder).eval()
+        model = AutoModel.from_pretrained(folder, dtype=dtype)
     seconds = time.perf_counter() - began
     with torch.no_grad():
         answer = model(torch.arange(16)[None]).last_hidden_state.abs().mean().item()
@@ -39,9 +39,9 @@ def serve(loader: str, folder: str) -> None:
     sys.stdin.read()
 
 
-def measure(loader: str, folder: str, workers: int, home: str) -> tuple[list[float], list[str]]:
+def measure(loader: str, folder: str, dtype: str, workers: int, home: str) -> tuple[list[float], list[str]]:
     """Return the workers' answers, and a row of the table."""
-    command = [sys.executable, "-m", "benchmarks.published", folder, "--serve", loader]
+    command = [sys.executable, "-m", "benchmarks.published", folder, "--dtype", dtype, "--serve", loader]
     environment = os.environ | {"MMRT_STAGE": home}
     with ExitStack() as stack:
         started = [
@@ -62,23 +62,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="openai-community/gpt2")
     parser.add_argument("--workers", type=int, default=4)
+    parser.add_argument("--dtype", default="auto", help="of the model; by default, that of the file")
     parser.add_argument("--serve", choices=LOADERS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
-        return serve(args.serve, args.model)
+        return serve(args.serve, args.model, args.dtype)
     from huggingface_hub import hf_hub_download
 
     _, weights = (hf_hub_download(args.model, name) for name in ("config.json", "model.safetensors"))
     rows, answers = [], []
     with tempfile.TemporaryDirectory() as home:
         for label, loader in (("mmrt, first on this host", "mmrt"), ("mmrt, later", "mmrt"), ("transformers",) * 2):
-            given, row = measure(loader, os.path.dirname(weights), args.workers, os.path.realpath(home))
+            given, row = measure(loader, os.path.dirname(weights), args.dtype, args.workers, os.path.realpath(home))
             answers += given
             rows.append([label, *row])
     if max(answers) - min(answers) > 1e-5 * max(answers):
         raise SystemExit(f"the workers disagree: {answers}")
     print(f"{args.workers} workers on {args.model}, whose file is {os.path.getsize(weights) / 1e6:.0f} MB")
-    print(table(["loader", "weights, MB in all", "private, MB each", "load, s"], rows, 3))
+    print(table(["loader", "mapped weights, MB in all", "private, MB each", "load, s"], rows, 3))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import logging
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -16,6 +18,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from mmrt.errors import Error, FailedPreconditionError, InvalidArgumentError
 
 _MOST_NAMED = 20  # keys in one message
+
+_log = logging.getLogger("mmrt")
 
 
 class Binding(NamedTuple):
@@ -80,6 +84,11 @@ class Binder:
     def __init__(self, module: Any, path: str) -> None:
         self._module, self._path = module, path
         self.own = module.state_dict(keep_vars=True)
+        self._float_types = {
+            name: value.dtype
+            for name, value in self.own.items()
+            if torch.is_tensor(value) and value.is_floating_point()
+        }
         tied: dict[int, list[str]] = {}
         for name, value in self.own.items():
             tied.setdefault(id(value), []).append(name)
@@ -104,12 +113,23 @@ class Binder:
         missing = [name for name in reported.missing_keys if absent.issuperset(self._ties.get(name, ()))]
         binding = Binding(missing, [*left_out, *reported.unexpected_keys])
         if strict and missing:
-            raise InvalidArgumentError(
-                f"{self._path} does not fit the module. Missing keys: {_some(missing)}. "
-                f"Unexpected keys: {_some(binding.unexpected_keys)}."
+            cause = _prefix_at_fault(missing, binding.unexpected_keys) or (
+                f"Missing keys: {_some(missing)}. Unexpected keys: {_some(binding.unexpected_keys)}."
             )
+            raise InvalidArgumentError(f"{self._path} does not fit the module. {cause}")
         _bar_meta_tensors(self._module)
         return binding
+
+    def log_other_floats(self, state: dict[str, Any]) -> None:
+        """Warn if `state` has changed the module's float type, which its inputs then have to match."""
+        changes = Counter(
+            (value.dtype, built)
+            for name, value in state.items()
+            if (built := self._float_types.get(name, value.dtype)) != value.dtype
+        )
+        for (stored, built), count in changes.most_common(1):
+            message = "%s: %d tensors are %s, and stay so in a module that was built with %s. dtype= converts them."
+            _log.warning(message, self._path, count, stored, built)
 
     def _require_fit(self, name: str, value: Any) -> None:
         current = self.own[name]
@@ -200,6 +220,27 @@ def _has_hooks(part: Any) -> bool:
 
 def _are_equal(a: Any, b: Any) -> bool:
     return bool(a.shape == b.shape and (a.data_ptr() == b.data_ptr() or torch.equal(a, b)))
+
+
+def _prefix_at_fault(missing: list[str], unexpected: list[str]) -> str | None:
+    """Say how to mend it, if most missing keys are in the file with one prefix more or less."""
+    if prefix := _usual_prefix(unexpected, set(missing), len(missing) / 2):
+        return f"Its keys have the prefix {prefix!r}. Pass rename=lambda key: key.removeprefix({prefix!r})"
+    if prefix := _usual_prefix(missing, set(unexpected), len(missing) / 2):
+        return f"Its keys lack the prefix {prefix!r}. Pass rename=lambda key: {prefix!r} + key"
+    return None
+
+
+def _usual_prefix(longer: list[str], shorter: set[str], threshold: float) -> str | None:
+    """Return the prefix whose removal turns most of `longer` into keys of `shorter`, if more than `threshold`."""
+    most = max(map(len, shorter), default=0)
+    prefixes = Counter(
+        key[:cut]
+        for key in longer
+        for cut in range(max(len(key) - most, 1), len(key))
+        if key[cut - 1] == "." and key[cut:] in shorter
+    )
+    return next((prefix for prefix, count in prefixes.most_common(1) if count > threshold), None)
 
 
 def _some(names: list[str]) -> str:

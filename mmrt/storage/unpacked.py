@@ -32,20 +32,21 @@ class UnpackedTensors:
 
 
 def unpacked_tensors(
-    files: Sequence[Allocation], entries: Mapping[str, Entry], *, unchecked: bool
+    files: Sequence[Allocation], entries: Mapping[str, Entry], *, unchecked: bool, derived: str = ""
 ) -> UnpackedTensors | None:
     """Map the host's copy of a model's tensors, made by the first worker that finds it absent or damaged.
 
     `files` begins with the main file. Return None if they are too few to be worth it, if the model is not in files, or
     if no home has room. Those that are read `unchecked`, though their format has checksums, are a copy of their own,
-    which no other reader gets.
+    which no other reader gets. So are entries that were computed from the files, where `derived` tells them from any
+    others that could be.
     """
     mappings = [file.root for file in files if file.nbytes]
     if not all(isinstance(mapping, MMapAllocation) and mapping.version for mapping in mappings):
         return None
-    purpose = "unchecked" if unchecked else "tensors"
+    purpose = "derived" if derived else "unchecked" if unchecked else "tensors"
     with Guard(files):
-        source, version, part = _identity(files)
+        source, version, part = _identity(files, derived)
         if found := _if_intact(find_file(purpose, source, version, part=part)):
             return found
         wanted = _unmappable(entries)
@@ -74,15 +75,16 @@ def _if_intact(copy: MMapAllocation | None) -> UnpackedTensors | None:
     return None
 
 
-def _identity(files: Sequence[Allocation]) -> tuple[str, str, int]:
+def _identity(files: Sequence[Allocation], derived: str) -> tuple[str, str, int]:
     """Return the source, the version and the part. A later mmrt may read the same files better."""
-    facts = [mmrt.__version__]
+    facts = [mmrt.__version__ + derived]
     for file in files:
         if isinstance(mapping := file.root, MMapAllocation):
             facts.append(f"{mapping.version} {mapping.offset + file.address - mapping.address} {file.nbytes}")
     main = files[0].root
     assert isinstance(main, MMapAllocation)
-    return main.path, f"{main.version}-{xxhash.xxh3_64_hexdigest(' '.join(facts).encode())}", main.offset
+    part = xxhash.xxh32_intdigest(derived.encode()) if derived else 0
+    return main.path, f"{main.version}-{xxhash.xxh3_64_hexdigest(' '.join(facts).encode())}", main.offset + part
 
 
 def _unmappable(entries: Mapping[str, Entry]) -> dict[str, Entry]:

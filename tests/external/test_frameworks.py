@@ -80,10 +80,10 @@ def test_a_bound_module_keeps_its_weights_and_its_written_pages_under_a_cp(torch
 
 
 def test_an_upload_reads_from_the_read_only_mapping(torch, path, monkeypatch):
-    monkeypatch.setattr(mmrt.torch, "_STAGE", 1000)
+    monkeypatch.setattr("mmrt._torch_tensors._STAGE", 1000)
     mmrt.torch.save(path, state := {"w": torch.rand(30, 30), "none": torch.ones(0), "odd": torch.arange(3).byte()})
     with mmrt.open(path) as package:
-        uploader = mmrt.torch._Uploader(torch.device("cpu"))
+        uploader = mmrt._torch_tensors._Uploader(torch.device("cpu"))
         assert all(torch.equal(uploader.upload(package[name]), state[name]) for name in [*state, "w"])
         assert mmrt.torch.load(package, "meta")["w"].shape == (30, 30) and len(mappings(path)) == 1
 

@@ -7,6 +7,7 @@ import pytest
 
 import mmrt
 from mmrt import errors
+from tests.core.test_views import copies_in
 from tests.support import mappings
 
 
@@ -158,5 +159,65 @@ def test_tensors_at_odd_addresses_are_saved_and_tied_ones_once(torch, path):
 def test_an_upload_does_not_follow_the_default_device(torch, path):
     mmrt.torch.save(path, {"w": torch.arange(5)})
     with torch.device("meta"):
-        uploaded = mmrt.torch._Uploader(torch.device("cpu")).upload(mmrt.open(path)["w"])
+        uploaded = mmrt._torch_tensors._Uploader(torch.device("cpu")).upload(mmrt.open(path)["w"])
     assert uploaded.tolist() == [*range(5)]
+
+
+@pytest.mark.parametrize("longer", ["file", "module"])
+def test_the_error_for_a_prefix_gives_the_rename_that_mends_it(torch, path, longer):
+    nn = torch.nn
+    models = [nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2)) for _ in range(2)]
+    wrapped = nn.ModuleDict({"bert": nn.ModuleDict({"body": models[longer == "module"]})})
+    saved, module = (wrapped, models[1]) if longer == "file" else (models[0], wrapped)
+    mmrt.torch.save(path, saved.state_dict() | {"head.weight": torch.ones(1)})
+    with pytest.raises(errors.InvalidArgumentError, match=r"the prefix 'bert\.body\.'") as raised:
+        mmrt.torch.bind(module, path)
+    assert "weight'" not in str(raised.value) and "\n" not in str(raised.value)
+    missing, unexpected = mmrt.torch.bind(module, path, rename=eval(str(raised.value).partition("rename=")[2]))
+    assert not missing and len(unexpected) == 1 and torch.equal(*(model(torch.ones(2)) for model in models))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"rename": lambda key: "weight"}, "turns both"),
+        ({"rename": {}.get}, "must return a key"),
+        ({"rename": {"a": "b"}}, "must be a function"),
+        ({"dtype": "int8"}, "dtype must be one of"),
+    ],
+)
+def test_a_bad_rename_or_dtype_is_refused(torch, path, options, message):
+    mmrt.torch.save(path, (module := torch.nn.Linear(2, 2)).state_dict())
+    with pytest.raises(errors.InvalidArgumentError, match=message):
+        mmrt.torch.bind(module, path, **options)
+
+
+@pytest.mark.parametrize("size", [8, 1000], ids=["private", "shared"])
+@pytest.mark.parametrize(
+    ("stored", "wanted"),
+    [("bfloat16", "float32"), ("float32", "bfloat16"), ("float32", "float16"), ("float16", "bfloat16")],
+)
+def test_dtype_converts_floats_as_torch_does_once_for_the_host(torch, path, home, caplog, size, stored, wanted):
+    def build():
+        module = torch.nn.Sequential(*(torch.nn.Linear(size, size) for _ in range(2)), torch.nn.BatchNorm1d(size))
+        module[1].weight = module[0].weight
+        return module
+
+    source, dtype = build(), getattr(torch, wanted)
+    source[0].bias.data[:4] = torch.tensor([1e30, -0.0, 1e-7, float("nan")])
+    mmrt.torch.save(path, source.to(getattr(torch, stored)).state_dict())
+    for module in (modules := [build(), build()]):
+        mmrt.torch.bind(module, path, dtype=dtype)
+    modules[0][0].weight.data.zero_()
+    torch.testing.assert_close(module.state_dict(), source.to(dtype).state_dict(), rtol=0, atol=0, equal_nan=True)
+    assert module[1].weight is module[0].weight and not caplog.text
+    assert copies_in(home) == ["derived"] * (size == 1000)
+    assert any(module[0].weight.data_ptr() in span for span in mappings(home)) == (size == 1000)
+
+
+def test_a_file_that_changes_the_modules_float_type_is_logged(torch, path, caplog):
+    mmrt.torch.save(path, torch.nn.Linear(2, 2).half().state_dict())
+    for module in [torch.nn.Linear(2, 2)] * 2:
+        mmrt.torch.bind(module, path)
+    assert module.weight.dtype == torch.float16 and len(caplog.messages) == 1
+    assert "2 tensors are torch.float16, and stay so in a module that was built with torch.float32" in caplog.text
