@@ -46,16 +46,17 @@ INLINE ivec splat_cell(int32_t x) { return x - (ivec){0}; }
 INLINE void integer_tile(const Strip *s, ptrdiff_t row, Walk next, Walk walk, const int rows, const int vectors,
                          const int of_bytes) {
     const Quantised *q = s->quantised;
-    const ptrdiff_t per_cell = of_bytes ? 4 : 2, segment = q->segments.segment / per_cell;
+    const ptrdiff_t per_cell = of_bytes ? 4 : 2, segment = (size_t)q->segments.segment / per_cell;
     const ptrdiff_t b_panel = s->b_panel, tail = s->n - (vectors - 1) * LANES;
     const float *b = s->b, *steps = q->steps + row;
     const int32_t *zeros = q->zeros + row;
-    const cell *a[TILE_ROWS];
-    FOR_ROWS a[i] = (const cell *)(q->levels + (row + i) * q->row_bytes);
+    const ptrdiff_t a_row = (of_bytes ? MMRT_BYTE_LEVELS : MMRT_INT16_LEVELS) / sizeof(cell);
+    const cell *levels = (const cell *)q->levels + row * a_row;
     prefetch_residual(s->epilogue, row, rows, vectors);
     vec earlier[TILE_ROWS * TILE_VECTORS]; /* what the segments so far add up to */
-    for (ptrdiff_t k = 0, depth = q->segments.depth / per_cell;; steps += q->segment_stride, zeros += q->segment_stride) {
-        const ptrdiff_t start = k, end = least(k + segment, depth);
+    const ptrdiff_t depth = (size_t)q->segments.depth / per_cell;
+    for (ptrdiff_t start = 0;; start += segment, levels += q->rows * a_row, steps += q->rows, zeros += q->rows) {
+        const cell *a = levels, *end = a + least(segment, depth - start);
         ivec whole[TILE_ROWS * TILE_VECTORS];
 #define WHOLE whole[i * vectors + v]
         FOR_ROWS FOR_VECTORS WHOLE = splat_cell(0);
@@ -70,18 +71,18 @@ INLINE void integer_tile(const Strip *s, ptrdiff_t row, Walk next, Walk walk, co
             if (rows > 2) take_step(&walk);
             FOR_VECTORS weights[v] = (ivec)WEIGHTS(b);
             FOR_ROWS {
-                const ivec x = splat_cell(a[i][k]);
+                const ivec x = splat_cell(a[i * a_row]);
                 FOR_VECTORS WHOLE = of_bytes ? add_quads(WHOLE, x, weights[v]) : add_pairs(WHOLE, x, weights[v]);
             }
             b += MMRT_PANEL;
-        } while (++k < end);
+        } while (++a < end);
         take_step(&next);
         vec sums[TILE_ROWS * TILE_VECTORS];
         FOR_ROWS FOR_VECTORS SUM = __builtin_convertvector(WHOLE, vec) * steps[i];
         if (start) FOR_VECTORS FOR_ROWS SUM = SUM * WEIGHTS(b) + earlier[i * vectors + v];
         else if (s->accumulate) FOR_VECTORS FOR_ROWS SUM = SUM * WEIGHTS(b) + LOAD(s->c + (row + i) * s->c_row);
         else FOR_VECTORS FOR_ROWS SUM *= WEIGHTS(b);
-        if (k == depth) return finish(sums, rows, vectors, rows, tail, s->epilogue, s->c, s->c_row, row, 0);
+        if (start + segment >= depth) return finish(sums, rows, vectors, rows, tail, s->epilogue, s->c, s->c_row, row, 0);
         FOR_ROWS FOR_VECTORS earlier[i * vectors + v] = SUM;
         __asm__("" : : "r"(earlier) : "memory"); /* or the compiler would keep them in the registers that the sums need */
         b += MMRT_PANEL;

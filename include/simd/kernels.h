@@ -27,7 +27,9 @@ typedef struct {
 typedef enum { INT16_NUMBERS = 1, INT8_NUMBERS = 2 } Numbers;
 
 enum { MMRT_DEPTH_UNIT = 4 }; /* the depth of a narrow B, and of each of its segments, is padded to a multiple of this */
-enum { MMRT_LONGEST_SEGMENT = 512, MMRT_LONGEST_INT8_SEGMENT = 256 };
+enum { MMRT_LONGEST_SEGMENT = 384, MMRT_LONGEST_INT8_SEGMENT = 256 };
+/* Bytes from one row's levels in a segment to the next row's. They leave room to write a vector past the last. */
+enum { MMRT_INT16_LEVELS = 2 * MMRT_LONGEST_SEGMENT + 64, MMRT_BYTE_LEVELS = MMRT_LONGEST_INT8_SEGMENT + 64 };
 
 /* Some rows of a narrow B: `depth` of them, in segments of `segment` that each have their own scales. */
 typedef struct {
@@ -38,11 +40,10 @@ typedef struct {
 /* Rows of A as integers. In each segment of each row, a value is its (level - zero) * step. */
 typedef struct {
     Segments segments;
+    ptrdiff_t rows; /* that each array has room for in each segment: a multiple of MMRT_PANEL */
     char *levels;
-    ptrdiff_t row_bytes;
-    float *steps;           /* of each segment, `segment_stride` apart, for each row */
-    int32_t *zeros;         /* likewise; each is held negated, as two int16. Only a kernel that takes bytes has them */
-    ptrdiff_t segment_stride; /* a multiple of MMRT_PANEL */
+    float *steps;
+    int32_t *zeros; /* each is held negated, as two int16. Only levels that are bytes have them */
 } Quantised;
 
 /* Rounding `m` rows of A. No span crosses the end of a segment. */

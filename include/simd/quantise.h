@@ -9,7 +9,20 @@ static const float SMALLEST_REGULAR = 1e-15f, LARGEST_SQUARES = 1e30f; /* betwee
 static const float ROUNDER = 0x1.8p23f; /* a sum with it has the nearest integer in its low bits */
 
 typedef int16_t int16_levels __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
-typedef uint8_t byte_levels __attribute__((vector_size(LANES), aligned(1), may_alias));
+
+/* Each writes the low bits of every lane. */
+INLINE void store_int16(char *to, vec x) { *(int16_levels *)to = __builtin_convertvector((ivec)x, int16_levels); }
+
+INLINE void store_bytes(char *to, vec x) {
+#if defined(__AVX512F__)
+    _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((__m512i)x));
+#elif defined(X86)
+    const __m256i halves = _mm256_shuffle_epi8((__m256i)x, _mm256_set1_epi32(0x0C080400));
+    _mm_storel_epi64((__m128i *)to, _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+#else
+    UNROLL for (int i = 0; i < LANES; i++) to[i] = (char)((ivec)x)[i];
+#endif
+}
 
 /* Runs `statement` on each vector `x` of a row's spans, from `first` up to `end`. Lanes past a span are 0. */
 #define FOR_EACH_VECTOR(row, statement)                                          \
@@ -36,11 +49,11 @@ INLINE vec combine_rows(vec *rows, vec (*combine)(vec, vec)) {
     return rows[0];
 }
 
-/* One segment of up to LANES rows from `row`, which starts at `k`. Returns which of them are irregular. */
-INLINE ivec quantise_segment(const Quantising *q, const Span *first, const Span *end, ptrdiff_t row, ptrdiff_t k,
+/* One segment of up to LANES rows from `row`, whose place in the arrays is `at`. Returns which of them are irregular. */
+INLINE ivec quantise_segment(const Quantising *q, const Span *first, const Span *end, ptrdiff_t row, ptrdiff_t at,
                              const int is_int8) {
     const Quantised *out = q->out;
-    const ptrdiff_t rows = least(LANES, q->m - row), at = k / out->segments.segment * out->segment_stride + row;
+    const ptrdiff_t rows = least(LANES, q->m - row);
     vec lows[LANES], highs[LANES], squares[LANES];
     for (ptrdiff_t i = 0; i < LANES; i++) {
         vec low = splat(0), high = low, square = low;
@@ -63,28 +76,27 @@ INLINE ivec quantise_segment(const Quantising *q, const Span *first, const Span 
         store((float *)out->zeros + at, (vec)(negated_zero << 16 | negated_zero));
     }
     for (ptrdiff_t i = 0; i < rows; i++) {
-        char *to = out->levels + (row + i) * out->row_bytes + (as_bytes ? k : 2 * k);
+        char *to = out->levels + (at + i) * (as_bytes ? MMRT_BYTE_LEVELS : MMRT_INT16_LEVELS);
         const vec times = splat(factor[i]), plus = splat(rounder[i]);
-#define LEVELS(kind) *(kind *)to = __builtin_convertvector((ivec)(x * times + plus), kind)
-        if (as_bytes) FOR_EACH_VECTOR(q->a[row + i], (LEVELS(byte_levels), to += lanes))
-        else FOR_EACH_VECTOR(q->a[row + i], (LEVELS(int16_levels), to += 2 * lanes))
+        if (as_bytes) FOR_EACH_VECTOR(q->a[row + i], (store_bytes(to, x * times + plus), to += lanes))
+        else FOR_EACH_VECTOR(q->a[row + i], (store_int16(to, x * times + plus), to += 2 * lanes))
     }
     return irregular;
 }
 
-/* A row is written in whole vectors, so it needs room for one more. Its padding meets only zeros in B. */
+/* Whatever pads the depth of a row meets only zeros in B. */
 static int quantise(const Quantising *q) {
     const Segments *segments = &q->out->segments;
     int any = 0;
     for (ptrdiff_t row = 0; row < q->m; row += LANES) {
         ivec irregular = {0};
         const Span *first = q->spans, *end = first, *last = first + q->span_count;
-        for (ptrdiff_t k = 0; first < last; first = end, k += segments->segment) {
+        for (ptrdiff_t at = row; first < last; first = end, at += q->out->rows) {
             for (ptrdiff_t taken = 0; end < last && taken < segments->segment; end++) taken += end->length;
-            if (segments->numbers == INT8_NUMBERS) irregular |= quantise_segment(q, first, end, row, k, 1);
-            else irregular |= quantise_segment(q, first, end, row, k, 0);
+            if (segments->numbers == INT8_NUMBERS) irregular |= quantise_segment(q, first, end, row, at, 1);
+            else irregular |= quantise_segment(q, first, end, row, at, 0);
         }
-        *(byte_levels *)(q->irregular + row) = __builtin_convertvector(irregular, byte_levels);
+        store_bytes(q->irregular + row, (vec)irregular);
         any |= any_lane(irregular);
     }
     return any;

@@ -18,7 +18,7 @@ from mmrt.passes.folding import Keep
 from mmrt.storage.narrow import PANEL, Form, narrowed
 
 # The most weights of a column that share a scale. Longer ones are faster, and shorter ones more exact.
-_LONGEST_SEGMENT = {"int16": 384, "int8": 128}
+_LONGEST_SEGMENT = {"int16": 384, "int8": 256}
 _FEWEST_WEIGHTS = 4096  # of a product, below which rounding its input costs more than integers save
 _LEAST_DEPTH = 32
 _FEWEST_IN_TABLE = 16 << 10

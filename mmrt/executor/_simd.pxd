@@ -18,7 +18,7 @@ cdef extern from "simd/kernels.h" nogil:
     ctypedef enum Numbers:
         INT16_NUMBERS, INT8_NUMBERS
 
-    enum: MMRT_DEPTH_UNIT, MMRT_LONGEST_SEGMENT, MMRT_LONGEST_INT8_SEGMENT
+    enum: MMRT_DEPTH_UNIT, MMRT_LONGEST_SEGMENT, MMRT_LONGEST_INT8_SEGMENT, MMRT_INT16_LEVELS, MMRT_BYTE_LEVELS
 
     ctypedef struct Segments:
         Numbers numbers
@@ -26,11 +26,10 @@ cdef extern from "simd/kernels.h" nogil:
 
     ctypedef struct Quantised:
         Segments segments
+        ptrdiff_t rows
         char* levels
-        ptrdiff_t row_bytes
         float* steps
         int* zeros
-        ptrdiff_t segment_stride
 
     ctypedef struct Quantising:
         const float** a

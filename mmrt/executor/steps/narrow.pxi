@@ -44,7 +44,7 @@ cdef class NarrowProduct:
         cdef Narrow narrow = Narrow(numbers, segment, a)
         self.deepest = min(narrow_pass_depth(&narrow), depth)
         self.b_panel = lines_of(self.numbers, segment, depth) * MMRT_PANEL
-        self.row_bytes = round_up((self.deepest + MMRT_PANEL) * (1 if self.takes_bytes else 2), CACHE_LINE)
+        self.row_bytes = MMRT_BYTE_LEVELS if self.takes_bytes else MMRT_INT16_LEVELS
 
     cdef int read_through(self, list spans, ssize k, PostOps post_ops) except -1:
         self.passes, self.post_ops = Passes(spans, k, round_up(self.deepest, self.segment), self.segment), post_ops
@@ -57,7 +57,7 @@ cdef class NarrowProduct:
         """Return the scratch that a block of A takes: its steps, its zeros and its levels."""
         if self.a == FLOAT_A:
             return 0
-        return round_up(rows, MMRT_PANEL) * (2 * ceil_div(self.deepest, self.segment) + self.row_bytes // sizeof(float))
+        return round_up(rows, MMRT_PANEL) * ceil_div(self.deepest, self.segment) * (2 + self.row_bytes // sizeof(float))
 
     cdef ssize scratch(self, ssize rows) noexcept:
         """After the post-ops' own and a block of A, there is room for a widened strip."""
@@ -72,8 +72,8 @@ cdef class NarrowProduct:
         cdef char irregular[MOST_BLOCK_ROWS]
         cdef Quantised rounded
         rounded.segments = Segments(self.numbers, 0, self.segment)
-        rounded.segment_stride, rounded.row_bytes = round_up(m, MMRT_PANEL), self.row_bytes
-        cdef ssize terms = rounded.segment_stride * ceil_div(self.deepest, self.segment)
+        rounded.rows = round_up(m, MMRT_PANEL)
+        cdef ssize terms = rounded.rows * ceil_div(self.deepest, self.segment)
         rounded.steps = scratch + round_up(self.post_ops.scratch, MMRT_PANEL)
         rounded.zeros, rounded.levels = <int*>rounded.steps + terms, <char*>(rounded.steps + 2 * terms)
         cdef float* widened = rounded.steps + self.rounded_floats(m)
