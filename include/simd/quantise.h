@@ -24,20 +24,29 @@ INLINE void store_bytes(char *to, vec x) {
 #endif
 }
 
-/* Runs `statement` on each vector `x` of a row's spans, from `first` up to `end`. Lanes past a span are 0. */
-#define FOR_EACH_VECTOR(row, statement)                                          \
-    for (const Span *span = first; span < end; span++) {                         \
-        const float *from = (row) + span->offset;                                \
-        ptrdiff_t left = span->length, lanes = LANES;                            \
-        _Pragma("GCC unroll 4") for (; left >= LANES; left -= LANES, from += LANES) { \
-            const vec x = load(from);                                            \
-            statement;                                                           \
-        }                                                                        \
-        if ((lanes = left)) {                                                    \
-            const vec x = load_first(from, lanes);                               \
-            statement;                                                           \
-        }                                                                        \
+enum { TOGETHER = 4 }; /* rows that are worked on at once, so that none waits for its own last result */
+
+/* Runs `statement` on each vector `x` of TOGETHER rows `a[i]`, which is `done` floats into the spans from `first` up to
+   `end`. Lanes past a span are 0. */
+#define FOR_EACH_VECTOR(a, statement)                                              \
+    for (ptrdiff_t span = 0, done = 0; first + span < end; span++) {               \
+        ptrdiff_t k = first[span].offset, left = first[span].length;               \
+        for (; left >= LANES; left -= LANES, k += LANES, done += LANES)            \
+            UNROLL for (int i = 0; i < TOGETHER; i++) {                            \
+                const vec x = in_register(load(a[i] + k));                         \
+                statement;                                                         \
+            }                                                                      \
+        if (left) UNROLL for (int i = 0; i < TOGETHER; i++) {                      \
+            const vec x = load_first(a[i] + k, left);                              \
+            statement;                                                             \
+        }                                                                          \
+        done += left;                                                              \
     }
+
+/* Past the last row, it is repeated. */
+#define ROWS_FROM(a, top) \
+    const float *a[TOGETHER]; \
+    UNROLL for (int i = 0; i < TOGETHER; i++) a[i] = q->a[least(top + i, q->m - 1)]
 
 INLINE vec sum_of(vec a, vec b) { return a + b; }
 
@@ -55,10 +64,11 @@ INLINE ivec quantise_segment(const Quantising *q, const Span *first, const Span 
     const Quantised *out = q->out;
     const ptrdiff_t rows = least(LANES, q->m - row);
     vec lows[LANES], highs[LANES], squares[LANES];
-    for (ptrdiff_t i = 0; i < LANES; i++) {
-        vec low = splat(0), high = low, square = low;
-        if (i < rows) FOR_EACH_VECTOR(q->a[row + i], (low = at_most(low, x), high = at_least(high, x), square += x * x))
-        lows[i] = low, highs[i] = high, squares[i] = square;
+    for (ptrdiff_t top = 0; top < LANES; top += TOGETHER) {
+        vec low[TOGETHER] = {0}, high[TOGETHER] = {0}, square[TOGETHER] = {0};
+        ROWS_FROM(a, row + top);
+        if (top < rows) FOR_EACH_VECTOR(a, (low[i] = at_most(x, low[i]), high[i] = at_least(x, high[i]), square[i] += x * x))
+        UNROLL for (int i = 0; i < TOGETHER; i++) lows[top + i] = low[i], highs[top + i] = high[i], squares[top + i] = square[i];
     }
     const vec low = combine_rows(lows, at_most), high = combine_rows(highs, at_least);
     const vec square = combine_rows(squares, sum_of), largest = at_least(high, -low);
@@ -75,11 +85,14 @@ INLINE ivec quantise_segment(const Quantising *q, const Span *first, const Span 
         const uvec negated_zero = -(uvec)rounder & 0xFFFF;
         store((float *)out->zeros + at, (vec)(negated_zero << 16 | negated_zero));
     }
-    for (ptrdiff_t i = 0; i < rows; i++) {
-        char *to = out->levels + (at + i) * (as_bytes ? MMRT_BYTE_LEVELS : MMRT_INT16_LEVELS);
-        const vec times = splat(factor[i]), plus = splat(rounder[i]);
-        if (as_bytes) FOR_EACH_VECTOR(q->a[row + i], (store_bytes(to, x * times + plus), to += lanes))
-        else FOR_EACH_VECTOR(q->a[row + i], (store_int16(to, x * times + plus), to += 2 * lanes))
+    for (ptrdiff_t top = 0; top < rows; top += TOGETHER) {
+        const ptrdiff_t row_bytes = as_bytes ? MMRT_BYTE_LEVELS : MMRT_INT16_LEVELS;
+        char *to = out->levels + (at + top) * row_bytes;
+        vec times[TOGETHER], plus[TOGETHER];
+        UNROLL for (int i = 0; i < TOGETHER; i++) times[i] = splat(factor[top + i]), plus[i] = splat(rounder[top + i]);
+        ROWS_FROM(a, row + top);
+        if (as_bytes) FOR_EACH_VECTOR(a, store_bytes(to + i * row_bytes + done, x * times[i] + plus[i]))
+        else FOR_EACH_VECTOR(a, store_int16(to + i * row_bytes + 2 * done, x * times[i] + plus[i]))
     }
     return irregular;
 }
