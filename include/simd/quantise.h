@@ -2,7 +2,7 @@
 #include "integer_gemm.h"
 
 /* Two vectors of int16 whose Euclidean norms are below the root of 2^31 have a product that fits 32 bits. Rounding adds
-   at most half the root of MMRT_LONGEST_SEGMENT to this norm. */
+   at most the root of MMRT_LONGEST_SEGMENT to this norm. */
 static const float INT16_NORM = 46300, INT16_LARGEST = 32767;
 static const float INT8_RANGE = 255, INT8_ROUNDED_RANGE = 254.9f; /* both ends of a range may round outwards */
 static const float SMALLEST_REGULAR = 1e-15f, LARGEST_SQUARES = 1e30f; /* between which squares keep their precision */

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mmrt import dtypes
+from mmrt.compiler.lowering import WEIGHTED
 from mmrt.compiler.packing import dense_depth
-from mmrt.compiler.scheduling import GATHERS
+from mmrt.compiler.scheduling import GATHERS, gives_float32
 from mmrt.dtypes import Array
 from mmrt.graph.model import Graph
 from mmrt.graph.node import WRITTEN_AS, Node, Ref, Shape
@@ -43,18 +44,36 @@ def narrow(graph: Graph, precision: str, keep: Keep) -> list[Narrowed]:
     """Change the products and lookups of `graph` that gain by it to read narrow weights, and return those."""
     uses = {name: use for name, node in graph.nodes.items() if (use := _product(graph, node) or _lookup(graph, node))}
     multiplied = {use for name, use in uses.items() if graph.nodes[name].op not in GATHERS}
+    exact = _first_layers(graph, uses)
     made: dict[_Use, tuple[Ref, Narrowed] | None] = {}
     for name, use in uses.items():
         if use not in made:
             made[use] = _add_cells(graph, use, precision, PANEL if use in multiplied else 1, keep)
         if found := made[use]:
-            graph.nodes[name] = _on_cells(graph.nodes[name], found[0], found[1].form)
+            graph.nodes[name] = _on_cells(graph.nodes[name], found[0], found[1].form, name not in exact)
     read = {*graph.resolved(graph.outputs), *(ref for node in graph.nodes.values() for ref in node.inputs)}
     for ref in set(graph.constants) - read:
         del graph.constants[ref]
         graph.views.pop(ref, None)
         graph.types.pop(ref, None)
     return [found[1] for found in made.values() if found]
+
+
+def _first_layers(graph: Graph, uses: Mapping[str, _Use]) -> set[str]:
+    """Return the products that read a model's raw input, unless they are most of the model.
+
+    That input is not rounded. Its features may differ widely in size, and the errors of its repeated values add up.
+    """
+    learned: set[str] = set()  # the nodes that have weights, and all that come after one
+    first: set[str] = set()
+    for node in graph.nodes.values():
+        if node.name in uses and node.op not in GATHERS and node.inputs[0][0] not in learned:
+            first.add(node.name)
+        has_weights = node.op in (*WEIGHTED, *GATHERS) and any(ref in graph.constants for ref in node.inputs[:2])
+        if (has_weights and gives_float32(graph, node)) or any(name in learned for name, _ in node.inputs):
+            learned.add(node.name)
+    sizes = {name: graph.constants[use.ref].size for name, use in uses.items()}
+    return first if 2 * sum(sizes[name] for name in first) <= sum(sizes.values()) else set()
 
 
 def _weights(graph: Graph, node: Node, position: int) -> Array | None:
@@ -118,12 +137,12 @@ def _add_cells(graph: Graph, use: _Use, numbers: str, width: int, keep: Keep) ->
     return ref, Narrowed(oriented(graph.views.get(use.ref, graph.constants[use.ref])), form, cells)
 
 
-def _on_cells(node: Node, cells: Ref, form: Form) -> Node:
+def _on_cells(node: Node, cells: Ref, form: Form, rounds: bool) -> Node:
     attrs: Mapping[str, Any] = {WRITTEN_AS: node.attrs.get(WRITTEN_AS, node.op), "form": tuple(form)}
     if node.op in GATHERS:
         attrs = {**attrs, "counts_back": node.op == "onnx.Gather"}
         return Node(node.name, "_NarrowGather", (cells, node.inputs[1]), attrs, node.controls)
     own = {key: value for key, value in node.attrs.items() if not isinstance(value, dtypes.DType)}
     upright = {"transpose_b": False} if node.op == "_MatMul" else {}
-    attrs = {**own, **attrs, **upright, "product": node.op, "activations": "rounded"}
+    attrs = {**own, **attrs, **upright, "product": node.op, "activations": "rounded" if rounds else "float32"}
     return Node(node.name, "_NarrowProduct", (node.inputs[0], cells), attrs, node.controls)

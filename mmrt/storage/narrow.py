@@ -101,7 +101,10 @@ def _segment_cells(segments: Array, form: Form, is_multiplied: bool, is_whole: b
             norms = np.sqrt(np.square(segments, dtype=np.float64).sum(-1, keepdims=True))
             scales = np.maximum(scales, (norms / _INT16_NORM).astype(np.float32))
         scales = np.maximum(scales, np.finfo(np.float32).smallest_normal)
-    levels = np.rint(segments / scales).astype(form.numbers)
+    levels = np.rint(segments / scales)
+    if is_multiplied and form.numbers == "int16":  # keeps an infinity's sign, which would double int8's error
+        levels = np.where(levels, levels, np.sign(segments))
+    levels = levels.astype(form.numbers)
     parts = [levels.view(np.float32), scales]
     if form.has_sums:
         sums = levels.sum(-1, np.int32)
