@@ -7,6 +7,7 @@ from mmrt._system cimport prefer_huge_pages
 
 cdef enum:
     HUGE_PAGE = 2 << 20
+    WASTE_DIVISOR = 16          # an arena grows by at most one part in so many, to end on a whole huge page
     OVERSIZED_RUNS = 256        # after this many runs that used under a quarter of it, an arena is given back
     KEPT_ARENA_BYTES = 32 << 20  # what an idle Session keeps, and what a busy one keeps beside its last run's arena
 
@@ -22,8 +23,9 @@ cdef class Arena:
     cdef bint was_used  # since the last look for idle ones
 
     def __cinit__(self, size_t size):
-        if size % HUGE_PAGE > HUGE_PAGE // 3:  # one fault is quicker than hundreds
-            size += HUGE_PAGE - size % HUGE_PAGE
+        cdef size_t unused = -size % HUGE_PAGE
+        if unused <= size // WASTE_DIVISOR:  # one fault is quicker than hundreds
+            size += unused
         cdef size_t slack = HUGE_PAGE if size >= HUGE_PAGE else 1
         cdef void* mapping = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
         if mapping == MAP_FAILED:

@@ -71,8 +71,9 @@ cdef list without_copies(list work):
     for item in work:
         copy = item if type(item) is Instruction and (<Instruction>item).op == OP_COPY else None
         producer = None if copy is None else producers.get(copy.a.buffer)
-        if producer is not None and can_take_copy(producer, copy):
-            producer.out = item.out
+        target = None if producer is None else place_of_copy(producer, copy)
+        if target is not None:
+            producer.out = target
         else:
             kept.append(producer := item)
         if item.out.buffer in copied:
@@ -80,9 +81,30 @@ cdef list without_copies(list work):
     return kept
 
 
-cdef bint can_take_copy(Work producer, Instruction copy) except -1:
-    return (
-        producer.out.equals(copy.a) and producer.rows == copy.rows and producer.columns == copy.columns
-        and copy.a.buffer.size == copy.rows * copy.columns and copy.a.buffer.readers == 1
-        and (fits(copy.out, <Anchor>producer) if type(producer) is Anchor else copy.out.lead.rank == 1)
-    )
+cdef Rows place_of_copy(Work producer, Instruction copy):
+    """Return the rows to which `producer` could write what `copy` puts there, or None."""
+    cdef ssize size = copy.a.buffer.size
+    if copy.a.buffer.readers != 1 or not size == copy.rows * copy.columns == producer.rows * producer.columns:
+        return None
+    cdef Rows target = copy.out
+    if producer.columns == copy.columns:
+        if not producer.out.equals(copy.a) or type(producer) is Instruction and target.lead.rank > 1:
+            return None
+    elif is_dense(producer.out, producer) and is_dense(copy.a, copy) and copy.columns % producer.columns == 0:
+        if producer.columns < MMRT_PANEL or target.column != 1 or target.lead.rank == MAX_LEAD:
+            return None
+        target = cut_rows(target, copy.columns // producer.columns, producer.columns)
+    else:
+        return None
+    return target if type(producer) is Instruction or make_fit(target, <Anchor>producer) else None
+
+
+cdef inline bint is_dense(Rows rows, Work work) noexcept:
+    return not rows.offset and rows.column == 1 and (work.rows == 1 or rows.steps_by(work.columns))
+
+
+cdef Rows cut_rows(Rows rows, ssize parts, ssize columns):
+    """Cut each row into `parts` of `columns`, as a padded image's rows are cut into pixels."""
+    cdef Lead lead = rows.lead
+    lead.sizes[lead.rank], lead.strides[lead.rank] = parts, columns
+    return new_rows(rows.buffer, rows.offset, merged(lead.rank + 1, lead.sizes, lead.strides), 1)

@@ -8,6 +8,9 @@
 cdef enum:
     BIAS, SCALE, SHIFT, RESIDUAL, LOW, HIGH
 
+cdef enum:
+    SHORTEST_RUN = 48  # rows that are worth a pass over a GEMM's weights
+
 
 @cython.no_gc
 cdef class Stage:
@@ -84,10 +87,10 @@ cdef class Group(Stage):
         cdef Rows other
         for item in self.instructions:
             other = item.other_than(self.out)
-            if other is None or self.out.buffer.readers != 1 or not fits(item.out, self.anchor):
+            if other is None or self.out.buffer.readers != 1:
                 break
             term = self.term_for(item, other, stage)
-            if term < 0:
+            if term < 0 or not make_fit(item.out, self.anchor):
                 break
             if term == LOW:
                 self.bounds.low = other.buffer.number
@@ -185,7 +188,8 @@ cdef class Group(Stage):
         elif not self.anchor.keeps_partial_sums:
             add_if_alike(alike, self.terms[RESIDUAL], out)
         for old in alike:
-            if old.last_use == number and old.size == buffer.size and old not in self.written:
+            is_spent = old.last_use == number and old not in self.written and not old.keeps_place
+            if is_spent and old.size == buffer.size:
                 if alike.count(old) == self.reads[old]:
                     return old
         return None
@@ -240,7 +244,7 @@ cdef class Group(Stage):
 
 
 cdef inline int add_if_alike(list buffers, Rows rows, Rows out) except -1:
-    if rows is not None and rows.buffer.is_live and rows.lies_as(out):
+    if rows is not None and rows.buffer.block is not None and rows.lies_as(out):
         buffers.append(rows.buffer)
     return 0
 
@@ -248,3 +252,19 @@ cdef inline int add_if_alike(list buffers, Rows rows, Rows out) except -1:
 cdef inline bint fits(Rows out, Anchor anchor) noexcept:
     """Say whether `anchor` can write its result to `out`."""
     return not anchor.stands_alone and (out.lead.rank == 1 or out.lead.sizes[out.lead.rank - 1] % anchor.run_rows == 0)
+
+
+cdef bint make_fit(Rows out, Anchor anchor) except -1:
+    """Like `fits`, but a GEMM on packed weights may become a batch, with one product for each run of `out`'s rows."""
+    if fits(out, anchor):
+        return True
+    cdef ssize run = out.lead.sizes[out.lead.rank - 1]
+    if anchor.kind != GEMM_STEP or not anchor.is_one_gemm or run < SHORTEST_RUN:
+        return False
+    cdef bytearray words = bytearray(anchor.record)
+    cdef GemmRecord* record = <GemmRecord*>PyByteArray_AS_STRING(words)
+    if not record.is_packed:
+        return False
+    record.batches, record.m = record.m // run, run
+    anchor.record, anchor.run_rows, anchor.is_one_gemm, anchor.runs_in_bands = bytes(words), run, False, False
+    return True

@@ -27,8 +27,8 @@ cdef class Buffer:
     cdef Narrow narrow
     cdef bint is_number
     cdef float number
-    cdef bint is_live
-    cdef bint keeps_place   # nothing else ever takes its part of the arena
+    cdef Block block        # its part of the arena, once it has one
+    cdef bint keeps_place   # in a small arena, nothing else ever takes that part
     cdef ssize last_use     # the number of a step
     cdef OperandId operand  # the last that was made of it
 
