@@ -20,7 +20,7 @@
     OP(12, WHEN, 2, choose(b != 0.0f, a, -splat(0)))         \
     OP(13, UNLESS, 2, choose(b == 0.0f, a, -splat(0)))       \
     OP(40, UNLESS_NAN, 2, choose(a == a, a, b))              \
-    OP(14, GATE, 2, b / (1.0f + exponential(-a)))            \
+    OP(14, GATE, 2, b / sigmoid_divisor(a))                  \
     OP(15, RAMP, 1, ramp(a, terms))                          \
     OP(16, ELU, 2, elu(a, b))                                \
     OP(17, ABS, 1, absolute(a))                              \
@@ -36,10 +36,16 @@
     OP(27, FLOAT16, 1, nearest_float16(a))                   \
     OP(28, BFLOAT16, 1, nearest_bfloat16(a))                 \
     OP(29, SIN, 1, sinusoid(a, 0))                           \
-    OP(30, COS, 1, sinusoid(a, 1))
+    OP(30, COS, 1, sinusoid(a, 1))                           \
+    OP(41, GELU, 1, gelu(a))                                 \
+    OP(42, TANH_GELU, 1, tanh_gelu(a))
 
 /* Each row op's code and name, the op that combines two partial results, and what those start from. */
 #define MMRT_ROW_OPS(OP) OP(128, ROW_SUM, OP_ADD, 0) OP(129, ROW_MAX, OP_MAX, -INFINITY)
+
+/* The code, name and function of each op that scales the rows of `a`, and whose `b` is one number. A softmax fills with
+   that a row that would be NaN throughout, and the norms add it to the mean square. */
+#define MMRT_ROW_SCALINGS(OP) OP(192, SOFTMAX, softmax) OP(193, LAYER_NORM, layer_norm) OP(194, RMS_NORM, rms_norm)
 
 /* The rest is built once per instruction set. It is good to a few units in the last place, by minimax fits. */
 #ifdef MMRT_ISA
@@ -81,12 +87,31 @@ INLINE vec exponential(vec x) {
     return scale_by_power(small_expm1(x - n * LN2_HIGH - n * LN2_LOW) + 1.0f, n);
 }
 
-/* e^x for x <= 0, in fewer steps. Most results that would be subnormal are 0. */
-INLINE vec decay(vec x) {
+/* e^x as `*power` times the result, in fewer steps, for -88 <= x <= 88.8. The power of two is 0 or infinite at the ends. */
+INLINE vec split_exponential(vec x, vec *power) {
     const float rounder = 12582912.0f + 127; /* as above, and it leaves a float's exponent in the lowest bits */
-    x = at_least(x, splat(-88.0f));
-    const vec rounded = x * 1.44269504f + rounder, n = rounded - rounder, power = (vec)((uvec)rounded << 23);
-    return small_expm1(x - n * LN2_HIGH - n * LN2_LOW) * power + power;
+    const vec rounded = x * 1.44269504f + rounder, n = rounded - rounder;
+#ifdef __FP_FAST_FMAF
+    const vec r = x - n * (LN2_HIGH + LN2_LOW);
+#else
+    const vec r = x - n * LN2_HIGH - n * LN2_LOW;
+#endif
+    *power = (vec)((uvec)rounded << 23);
+    return POLYNOMIAL(r, 8.290228429e-3f, 4.189839075e-2f, 1.666764008e-1f, 4.999914614e-1f, 9.999997054e-1f, 1.0f);
+}
+
+/* e^x for x <= 0. Most results that would be subnormal are 0. */
+INLINE vec decay(vec x) {
+    vec power;
+    const vec fraction = split_exponential(at_least(x, splat(-88.0f)), &power);
+    return fraction * power;
+}
+
+/* 1 + e^-x. It is infinite where the sigmoid would be subnormal. */
+INLINE vec sigmoid_divisor(vec x) {
+    vec power;
+    const vec fraction = split_exponential(-clamp(x, -88.8f, 88.0f), &power);
+    return fraction * power + 1.0f;
 }
 
 /* ln(1 + u) for -0.3 <= u <= 1, from the series of 2 atanh(u / (2 + u)). */
@@ -105,18 +130,33 @@ INLINE vec logarithm(vec x) {
     return choose(x < 0.0f, splat(NAN), choose(x == 0.0f, splat(-INFINITY), y));
 }
 
-INLINE vec hyperbolic_tangent(vec x) {
-    vec t = clamp(x, -9.02f, 9.02f), z = t * t;
-    vec p = POLYNOMIAL(z, 1.331912893e-8f, 2.058352729e-5f, 3.494037575e-3f, 1.337972056e-1f, 1.0f);
-    vec q = POLYNOMIAL(z, 7.762044205e-7f, 3.283097615e-4f, 2.587108490e-2f, 4.671303580e-1f, 1.0f);
-    return clamp(x * (p / q), -1.0f, 1.0f); /* x, not t: past the fitted range the result is exactly 1 or -1 */
+/* tanh(x) / x, from the square of x. Past the fitted range, its product with x is beyond 1 or -1. */
+INLINE vec tanh_ratio(vec square) {
+    const vec z = at_most(square, splat(9.02f * 9.02f));
+    const vec p = POLYNOMIAL(z, 1.331912893e-8f, 2.058352729e-5f, 3.494037575e-3f, 1.337972056e-1f, 1.0f);
+    return p / POLYNOMIAL(z, 7.762044205e-7f, 3.283097615e-4f, 2.587108490e-2f, 4.671303580e-1f, 1.0f);
 }
 
-INLINE vec error_function(vec x) {
-    vec t = clamp(x, -3.92f, 3.92f), z = t * t;
-    vec p = POLYNOMIAL(z, 2.050087381e-6f, 2.848832209e-4f, 3.765630947e-3f, 5.274876735e-2f, 1.904067677e-1f, 1.128379146f);
-    vec q = POLYNOMIAL(z, 3.809174189e-5f, 1.162539231e-3f, 1.496924464e-2f, 1.141092401e-1f, 5.020763453e-1f, 1.0f);
-    return clamp(x * (p / q), -1.0f, 1.0f);
+/* The same for erf, times `factor`, where x * x is `square` times `scale`. Both are constants, and cost nothing. */
+INLINE vec erf_ratio(vec square, const float scale, const float factor) {
+    const float s1 = scale, s2 = s1 * s1, s3 = s2 * s1, s4 = s2 * s2, s5 = s4 * s1, f = factor;
+    const vec z = at_most(square, splat(3.92f * 3.92f / scale));
+    const vec p = POLYNOMIAL(z, 2.050087381e-6f * s5 * f, 2.848832209e-4f * s4 * f, 3.765630947e-3f * s3 * f,
+                             5.274876735e-2f * s2 * f, 1.904067677e-1f * s1 * f, 1.128379146f * f);
+    return p / POLYNOMIAL(z, 3.809174189e-5f * s5, 1.162539231e-3f * s4, 1.496924464e-2f * s3, 1.141092401e-1f * s2,
+                          5.020763453e-1f * s1, 1.0f);
+}
+
+INLINE vec hyperbolic_tangent(vec x) { return clamp(x * tanh_ratio(x * x), -1.0f, 1.0f); }
+INLINE vec error_function(vec x) { return clamp(x * erf_ratio(x * x, 1, 1), -1.0f, 1.0f); }
+
+/* x * (1 + erf(x / sqrt(2))) / 2. */
+INLINE vec gelu(vec x) { return x * clamp(x * erf_ratio(x * x, 0.5f, 0.353553391f) + 0.5f, 0.0f, 1.0f); }
+
+/* x * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3))) / 2. */
+INLINE vec tanh_gelu(vec x) {
+    const vec u = x * (x * x * (0.797884561f * 0.044715f) + 0.797884561f);
+    return x * clamp(u * 0.5f * tanh_ratio(u * u) + 0.5f, 0.0f, 1.0f);
 }
 
 INLINE vec complementary_error_function(vec x) {
@@ -127,7 +167,7 @@ INLINE vec complementary_error_function(vec x) {
     return choose(x < 0.0f, 2.0f - tail, tail);
 }
 
-INLINE vec sigmoid(vec x) { return 1.0f / (1.0f + exponential(-x)); }
+INLINE vec sigmoid(vec x) { return 1.0f / sigmoid_divisor(x); }
 INLINE vec softplus(vec x) { return at_least(x, splat(0)) + small_log1p(exponential(-absolute(x))); }
 
 /* x where it is positive, else alpha * (e^x - 1). */

@@ -122,8 +122,7 @@ typedef struct {
 } Patch;
 
 #define MMRT_OPCODE(code, name, ...) OP_##name = code,
-/* OP_SOFTMAX is of each row of `a`. A row that would be NaN throughout is filled with its first `b`. */
-typedef enum { MMRT_ELEMENTWISE_OPS(MMRT_OPCODE) MMRT_ROW_OPS(MMRT_OPCODE) OP_SOFTMAX = 192 } Opcode;
+typedef enum { MMRT_ELEMENTWISE_OPS(MMRT_OPCODE) MMRT_ROW_OPS(MMRT_OPCODE) MMRT_ROW_SCALINGS(MMRT_OPCODE) } Opcode;
 
 typedef struct {
     const char *name; /* NULL for a code that means nothing */
@@ -133,8 +132,8 @@ typedef struct {
 static inline OpInfo mmrt_op_info(ptrdiff_t code) {
 #define MMRT_ELEMENTWISE_INFO(code, name, inputs, result) case code: return (OpInfo){#name, inputs, 0, 0};
 #define MMRT_ROW_INFO(code, name, combine, start) case code: return (OpInfo){#name, 1, 1, 1};
-    switch (code) { MMRT_ELEMENTWISE_OPS(MMRT_ELEMENTWISE_INFO) MMRT_ROW_OPS(MMRT_ROW_INFO) }
-    if (code == OP_SOFTMAX) return (OpInfo){"SOFTMAX", 2, 0, 1};
+#define MMRT_SCALING_INFO(code, name, function) case code: return (OpInfo){#name, 2, 0, 1};
+    switch (code) { MMRT_ELEMENTWISE_OPS(MMRT_ELEMENTWISE_INFO) MMRT_ROW_OPS(MMRT_ROW_INFO) MMRT_ROW_SCALINGS(MMRT_SCALING_INFO) }
     return (OpInfo){NULL, 0, 0, 0};
 }
 

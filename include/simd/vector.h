@@ -118,10 +118,4 @@ INLINE float sum_of_lanes(vec x) {
     return x[0];
 }
 
-/* It may pass over a NaN. */
-INLINE float largest_of_lanes(vec x) {
-    UNROLL for (int round = 1; round < LANES; round *= 2) x = at_least(interleave_low(x, x), interleave_high(x, x));
-    return x[0];
-}
-
 #endif

@@ -91,7 +91,7 @@ cdef extern from "simd/kernels.h" nogil:
 
     ctypedef enum Opcode:  # only those that the compiler treats specially
         OP_COPY, OP_ADD, OP_MUL, OP_DIV, OP_MAX, OP_MIN, OP_GATE, OP_RAMP, OP_SIGMOID, OP_ROW_SUM, OP_ROW_MAX
-        OP_SOFTMAX, OP_UNLESS_NAN
+        OP_SOFTMAX, OP_UNLESS_NAN, OP_LAYER_NORM, OP_RMS_NORM, OP_SUB, OP_SQRT
 
     ctypedef struct OpInfo:
         const char* name

@@ -11,6 +11,7 @@ from mmrt._core import MAX_RANK
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
 
+TANH_GELU_SLOPE, TANH_GELU_CUBIC = 0.7978845608028654, 0.044715  # the first is the root of 2 / pi
 SELU_SCALE, SELU_ALPHA = 1.0507009873554805, 1.6732632423543772
 FEW = 24  # elements up to which Python's own loops beat the fixed cost of a NumPy reduction
 EXACT_IN_FLOAT32 = 1 << 24  # up to which it has every integer

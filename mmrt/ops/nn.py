@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
-from mmrt.ops.common import check_indices, narrow, widen
+from mmrt.ops.common import check_indices, narrow, reduction_axes, widen
 from mmrt.ops.registry import Compute, check_choice, op, plain_op, require
 
 
@@ -92,6 +94,15 @@ def _shifted(logits: Array) -> Array:
     x = widen(logits)
     require(x.ndim, "its input must have rank 1 or more")
     return x - x.max(-1, keepdims=True, initial=-np.inf)  # type: ignore[no-any-return]
+
+
+@plain_op("_Normalised")
+def normalised(given: Array, axis: Array, *, epsilon: float, centres: bool) -> Array:
+    """Divide by the root mean square along some axes. A layer norm `centres` first, by taking off the mean."""
+    x, axes = given.astype(np.float64), reduction_axes(axis, given.ndim)
+    count = math.prod(x.shape[each] for each in axes)
+    x = x - x.sum(axes, keepdims=True) / count if centres else x
+    return np.asarray(x / np.sqrt((x * x).sum(axes, keepdims=True) / count + epsilon), given.dtype)
 
 
 @plain_op("Softmax")

@@ -35,7 +35,7 @@ _INERT = frozenset(
 # The ops that only mmrt's passes make. Every convolution, pool and matrix product becomes one of the canonical ones.
 CANONICAL_OPS = frozenset(("_Convolution", "_TransposedConvolution", "_Pool", "_MatMul", "_Recurrence"))
 OWN_OPS = CANONICAL_OPS | {"_Branch", "_Carried", "_Each", "_FullShape", "_Loop", "_Mask", "_Pass", "_UnlessNan"}
-OWN_OPS |= {"_Narrow", "_NarrowGather", "_NarrowProduct", "_Rounded"}
+OWN_OPS |= {"_Gelu", "_Narrow", "_NarrowGather", "_NarrowProduct", "_Normalised", "_Rounded"}
 _RESULT_TYPES = ("dtype", "Tparams", "T")
 MAX_OUTPUTS = 1 << 20  # in one list of outputs
 READ_BY_NAME = "#outputs"  # on a user's op in a function, the `name:index` of each output that is read

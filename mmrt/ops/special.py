@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops.common import narrow
-from mmrt.ops.registry import plain
+from mmrt.ops.common import TANH_GELU_CUBIC, TANH_GELU_SLOPE, narrow
+from mmrt.ops.registry import plain, plain_op
 
 # The Bernoulli numbers B(2), B(4) and so on, as many as make the asymptotic series exact in float64 beyond _SHIFT.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
@@ -155,3 +155,10 @@ _special("BesselI0", lambda x: _scaled_bessel(0, x) * np.exp(abs(x)))
 _special("BesselI1", lambda x: _scaled_bessel(1, x) * np.exp(abs(x)))
 _special("BesselI0e", lambda x: _scaled_bessel(0, x))
 _special("BesselI1e", lambda x: _scaled_bessel(1, x))
+
+
+@plain_op("_Gelu")
+def gelu(given: Array, *, uses_tanh: bool) -> Array:
+    x = given.astype(float).reshape(-1)
+    curve = np.tanh(TANH_GELU_SLOPE * (x + TANH_GELU_CUBIC * x**3)) if uses_tanh else _each(math.erf, x / math.sqrt(2))
+    return narrow((x * (0.5 + 0.5 * narrow(curve, given))).reshape(given.shape), given)

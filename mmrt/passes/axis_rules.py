@@ -338,7 +338,7 @@ _TABLE = {
     "Split": Rule(_naming_axes(0), slice(1, None), is_free=True),
     "SplitV": Rule(_naming_axes(2), is_free=True),
     "Roll": Rule(_naming_axes(2)),
-    "Cumsum Cumprod ReverseV2": Rule(_naming_axes(1)),
+    "Cumsum Cumprod ReverseV2 _Normalised": Rule(_naming_axes(1)),
     "Pad PadV2 MirrorPad Tile BroadcastTo onnx.Expand": Rule(_with_entry_per_axis(1)),
     "Slice": Rule(_with_entry_per_axis(1, 2), is_free=True),
     "StridedSlice": Rule(_strided_slice, is_free=True),

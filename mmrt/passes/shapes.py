@@ -104,7 +104,7 @@ def _broadcast(attrs: Attrs, *inputs: Operand) -> Numbers:
 _rule(
     """BiasAdd BiasAddV1 FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 BatchNormWithGlobalNormalization LRN Softmax
     LogSoftmax Cumsum Cumprod ZerosLike OnesLike DeepCopy GuaranteeConst Reverse ReverseV2 Roll CheckNumerics
-    EnsureShape AdjustContrastv2 AdjustHue AdjustSaturation HSVToRGB RGBToHSV Dequantize QuantizeV2
+    _Normalised EnsureShape AdjustContrastv2 AdjustHue AdjustSaturation HSVToRGB RGBToHSV Dequantize QuantizeV2
     FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars FakeQuantWithMinMaxVarsPerChannel QuantizeAndDequantizeV2
     QuantizeAndDequantizeV3 QuantizeAndDequantizeV4 _Pass Exit Identity ReverseSequence onnx.Trilu
     onnx.EnsureDtype onnx.UnlessTraining onnx.ScatterElements onnx.ScatterND onnx.TensorScatter"""

@@ -7,11 +7,9 @@ constants and from the shapes that feeds declare, which each run checks.
 from __future__ import annotations
 
 from collections.abc import Hashable
-from contextlib import suppress
 
 import numpy as np
 
-from mmrt.errors import Error
 from mmrt.graph.model import PLACEHOLDERS
 from mmrt.graph.node import WRITTEN_AS, Node, Ref
 from mmrt.ops import registry
@@ -19,7 +17,6 @@ from mmrt.passes.builder import NO_DEPS, Deps, GraphBuilder
 from mmrt.passes.elements import FOLLOWED_DTYPES
 from mmrt.passes.folding import Folding
 from mmrt.passes.identities import simpler
-from mmrt.passes.identities.common import Simpler
 from mmrt.passes.sizes import is_known
 
 _SHARED_BYTES = 256  # up to which constants with the same value become one
@@ -52,9 +49,7 @@ class Simplifier:
             return False
         if self._fold(node, deps):
             return True
-        found: Simpler = self._size_at_origin(node, deps)
-        with suppress(Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
-            found = found or simpler(builder, node)  # a node with a mistake is left to report it
+        found = self._size_at_origin(node, deps) or simpler(builder, node)
         if isinstance(found, tuple):
             return self._replace(node, [found], deps)
         if found is not None:

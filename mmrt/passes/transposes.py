@@ -25,6 +25,7 @@ from mmrt.passes.axis_rules import IMAGE_OPS, NO_ATTRS, Order, Rewrite, plain_or
 from mmrt.passes.builder import NO_DEPS
 from mmrt.passes.folding import Folding
 from mmrt.passes.inference import Shapes
+from mmrt.passes.shapes import is_elementwise
 from mmrt.passes.sizes import Numbers
 
 Controls = tuple[str, ...]
@@ -79,6 +80,7 @@ class _Sinking:
         self.held: dict[Ref, _Held] = {}
         self.shared: dict[Hashable, Ref] = {}
         self.from_images: set[str] = set()  # nodes whose results still lie as an op on images left them
+        self.from_products: set[str] = set()  # nodes whose results lie as a matrix product left them
         self.to_images = _leading_to_images(nodes)
         self.read = {name for node in nodes.values() for name, _ in node.inputs}
         self.awaited = {name for node in nodes.values() for name in node.controls}
@@ -88,6 +90,10 @@ class _Sinking:
         is_moved = node.op == "Transpose" or rule_of(node.op)
         if node.op in IMAGE_OPS or (is_moved and any(name in self.from_images for name, _ in node.inputs)):
             self.from_images.add(node.name)
+        if node.op == "_MatMul" or (
+            is_elementwise(node.op) and any(name in self.from_products for name, _ in node.inputs)
+        ):
+            self.from_products.add(node.name)
         if is_moved and node.name not in self.awaited and all(name in self.predicates for name in node.controls):
             with suppress(*_DECLINED):
                 return self.hold(node) if node.op == "Transpose" else self.rewrite(node)
@@ -148,6 +154,8 @@ class _Sinking:
         spread = {ref: sum(size != 1 for size in self.sizes(ref)) for ref in operands if ref not in self.constants}
         widest = max(spread.values())
         largest = [ref for ref in spread if spread[ref] == widest]
+        if any(ref[0] in self.from_products and ref not in self.held for ref in largest):
+            raise LookupError("a transformer's residuals stay in the order that its products read and write")
         images = [ref for ref in largest if ref[0] in self.from_images]
         orders = [_widened(self.holding(ref)[1], rank) for ref in images or largest]
         transposed = [order for order in orders if order != plain_order(rank)]

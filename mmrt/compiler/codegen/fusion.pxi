@@ -1,7 +1,7 @@
 # From recorded work to steps.
-# Uses operands.pxi: Rows; recorder.pxi: Work, Instruction, Recorder; anchors.pxi: Anchor; groups.pxi: Stage, Group,
-#   fits; peepholes.pxi: merge_instructions; conv_blocks.pxi: fuse_conv_blocks; gemm_pairs.pxi: LARGE_RESULT,
-#   pair_gemms; arena.pxi: lay_out.
+# Uses operands.pxi: Lead, merged, Rows, new_rows; recorder.pxi: Work, Instruction, Recorder; anchors.pxi: Anchor;
+#   groups.pxi: Stage, Group, make_fit; peepholes.pxi: merge_instructions; conv_blocks.pxi: fuse_conv_blocks;
+#   gemm_pairs.pxi: LARGE_RESULT, pair_gemms; arena.pxi: lay_out.
 
 
 def fuse(Recorder recorder not None, ssize threads):

@@ -1,5 +1,5 @@
 # Buffer and Rows: the memory that steps use, and the rows of it that become their operands.
-# Uses no other include.
+# Uses arena.pxi: Block.
 
 
 class UnsupportedError(Exception):

@@ -85,6 +85,20 @@ cdef void follow_source(Axes* source, Axes* target) noexcept:
                 swap_axes(target, at)
 
 
+cdef void lengthen_tiles(Axes* source, Axes* target) noexcept:
+    """A copy's tile spans its last two axes. If both are short, as a patch's are, make it span a longer one."""
+    cdef ssize last = source.rank - 1, axis = last - 1
+    if last < 2 or source.sizes[last] >= MMRT_PANEL // 2:
+        return
+    while axis >= 0 and source.sizes[axis] < MMRT_PANEL // 2:
+        axis -= 1
+    if axis < 0:
+        return
+    for axis in range(axis + 1, last):
+        swap_axes(source, axis)
+        swap_axes(target, axis)
+
+
 cdef inline void swap_axes(Axes* axes, ssize at) noexcept:
     axes.sizes[at - 1], axes.sizes[at] = axes.sizes[at], axes.sizes[at - 1]
     axes.strides[at - 1], axes.strides[at] = axes.strides[at], axes.strides[at - 1]
@@ -287,6 +301,7 @@ cdef class Recorder:
         cdef Anchor anchor = self.work[-1] if self.work and type(self.work[-1]) is Anchor else None
         if anchor is not None and anchor.out.buffer is source.buffer and out.rank and a.strides[a.rank - 1] == 1:
             follow_source(&a, &out)
+        lengthen_tiles(&a, &out)
         self.record(OP_COPY, &out, target.view(0, &out).rows(&out), source.view(0, &a).rows(&a), None)
         return target
 

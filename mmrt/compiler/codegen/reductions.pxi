@@ -1,9 +1,10 @@
-# Sums, means and maxima: of each row by an instruction, and over outer axes by a window.
-# Uses operands.pxi: expect; values.pxi: Axes, count_elements, Value; anchors.pxi: window.
+# Sums, means, maxima and norms: of each row by an instruction, and over outer axes by a window.
+# Uses operands.pxi: expect; values.pxi: Axes, count_elements, Value; recorder.pxi: Recorder; anchors.pxi: window.
 
 cdef enum:
     SHORT_SUM = 100        # elements up to which neighbouring axes are reduced in one pass
     LONGEST_SUM = 1 << 16  # of elements added one after another; longer sums lose too many digits in float32
+    LONGEST_ROW = 1 << 13  # that one instruction normalises. A longer one would leave L1, and only one thread takes it
 
 
 @primitive
@@ -40,3 +41,39 @@ cdef Value reduce_axis(str kind, Value x, ssize axis):
     else:
         x = x.recorder.reduce_rows(OP_ROW_MAX if kind == "max" else OP_ROW_SUM, x.reshaped(&rows))
     return x.reshaped(&shape)
+
+
+@primitive
+def normalise(Value x not None, tuple axes, double epsilon, bint centres):
+    """Divide by the root mean square along `axes`, which increase. If it `centres`, first take off the mean."""
+    cdef Recorder recorder = x.recorder
+    cdef Axes shape = x.axes, rows = x.axes
+    cdef ssize first = axes[0]
+    expect(0 <= first <= axes[-1] < shape.rank)
+    rows.rank, rows.sizes[first] = first + 1, x.size // count_elements(&shape, first)
+    if first + len(axes) == shape.rank and rows.sizes[first] <= LONGEST_ROW:
+        x = (x if len(axes) == 1 else x.reshaped(&rows)).with_unit_columns()
+        x = recorder.record_elementwise(OP_LAYER_NORM if centres else OP_RMS_NORM, x, recorder.scalar(epsilon))
+        return x if len(axes) == 1 else x.reshaped(&shape)
+
+    # A group norm's last two axes are the groups and their few channels, which run faster as one row.
+    is_grouped = axes[-1] == shape.rank - 1 and first < shape.rank - 2 and shape.rank - 2 not in axes
+    channels = x.shape[-2:] if is_grouped else x.shape[-1:]
+    x = x.reshape((*x.shape[: -len(channels)], prod(channels)))
+    cdef Value mean = mean_by_channel(x, axes, channels) if centres else None
+    cdef Value centred = recorder.elementwise(OP_SUB, x, mean) if centres else x
+    cdef Value spread = mean_by_channel(recorder.elementwise(OP_MUL, centred, centred), axes, channels)
+    spread = recorder.elementwise(OP_SQRT, recorder.elementwise(OP_ADD, spread, recorder.scalar(epsilon)), None)
+    cdef Value factor = recorder.elementwise(OP_DIV, recorder.scalar(1), spread)
+    centred = recorder.elementwise(OP_SUB, x, mean) if centres else x  # again, so that it is never stored
+    return recorder.elementwise(OP_MUL, centred, factor).reshaped(&shape)
+
+
+cdef Value mean_by_channel(Value x, tuple axes, tuple channels):
+    """Return means that broadcast to `x`, whose last axis stands for those of the sizes `channels`."""
+    outer = tuple([axis for axis in axes if axis < x.axes.rank - 1])
+    cdef Value sums = reduce_axes("sum", x, outer, True)
+    apart, joined = (*sums.shape[:-1], *channels), sums.shape
+    sums = reduce_axes("sum", sums.reshape(apart), axes[len(outer) :], True)
+    sums = x.recorder.elementwise(OP_DIV, sums, x.recorder.scalar(x.size // sums.size))
+    return sums.broadcast_to(apart).reshape(joined)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial, reduce
 from math import nan
 
-from mmrt.compiler._codegen import Value, apply, expect, reduce_axes
+from mmrt.compiler._codegen import Value, apply, expect, normalise, reduce_axes
 from mmrt.ops.common import SELU_ALPHA, SELU_SCALE, reduction_axes
 from mmrt.ops.registry import Compute, Factory, without_attributes
 
@@ -115,6 +115,14 @@ def _rounded(*, precision: str) -> Compute:
     return partial(apply, precision)
 
 
+def _gelu(*, uses_tanh: bool) -> Compute:
+    return partial(apply, "tanh_gelu" if uses_tanh else "gelu")
+
+
+def _normalised(*, epsilon: float, centres: bool) -> Compute:
+    return lambda x, axis: normalise(x, reduction_axes(axis, x.ndim), float(epsilon), centres)
+
+
 def _leaky_relu(*, alpha: float = 0.2) -> Compute:
     return lambda x: apply("leaky", x, float(alpha))
 
@@ -141,7 +149,9 @@ def _minimum(*, keep_dims: bool = False) -> Compute:
 
 _FACTORIES: dict[str, Factory] = {names: without_attributes(compute) for names, compute in _PLAIN.items()}
 _FACTORIES.update({"_Mask": _mask, "_Rounded": _rounded, "LeakyRelu": _leaky_relu, "BiasAdd BiasAddV1": _bias_add})
+_FACTORIES["_Gelu"] = _gelu
 
 LOWERINGS = {op: (factory, slice(None)) for names, factory in _FACTORIES.items() for op in names.split()}
 LOWERINGS |= {op: (_reduction(op.lower()), slice(1)) for op in ("Sum", "Mean", "Max")}
 LOWERINGS["Min"] = _minimum, slice(1)
+LOWERINGS["_Normalised"] = _normalised, slice(1)

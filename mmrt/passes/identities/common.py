@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from mmrt.graph.node import WRITTEN_AS, Node, Ref
 from mmrt.passes.builder import GraphBuilder
 from mmrt.passes.sizes import Numbers
@@ -13,13 +15,15 @@ Simpler = Ref | Node | None
 Rule = Callable[[GraphBuilder, Node], Simpler]
 
 RESHAPES = ("Reshape", "Squeeze", "ExpandDims", "onnx.Reshape", "onnx.Flatten", "onnx.Squeeze", "onnx.Unsqueeze")
+ADDS, DIVISIONS = ("Add", "AddV2"), ("Div", "RealDiv")
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, list[Rule]] = {}
 
 
 def rule(ops: str) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops.split(), function))
+        for op in ops.split():
+            RULES.setdefault(op, []).append(function)
         return function
 
     return register
@@ -49,6 +53,12 @@ def maker(builder: GraphBuilder, ref: Ref, *ops: str) -> Node | None:
     """Return the node that gives a tensor, if it has one of these ops."""
     node = builder.nodes.get(ref[0])
     return node if node and node.op in ops else None
+
+
+def number_of(builder: GraphBuilder, ref: Ref) -> float | None:
+    """Return the value of a tensor, if it is a constant scalar of float32."""
+    array = builder.constants.get(ref)
+    return float(array) if array is not None and not array.ndim and array.dtype == np.float32 else None
 
 
 def fits_into(small: Numbers, sizes: Numbers) -> bool:

@@ -47,8 +47,7 @@ def _with_neutral(number: int, either_side: bool, on_floats: bool = True) -> Rul
     return simplify
 
 
-times_one = _with_neutral(1, either_side=True)
-rule("LogicalAnd")(times_one)
+rule("Mul LogicalAnd")(_with_neutral(1, either_side=True))
 rule("Div RealDiv Pow")(_with_neutral(1, either_side=False))
 rule("Add AddV2 LogicalOr")(_with_neutral(0, either_side=True, on_floats=False))  # -0 + 0 is not -0
 rule("Sub")(_with_neutral(0, either_side=False, on_floats=False))

@@ -17,6 +17,7 @@ from mmrt.passes.identities.common import (
     rule,
     sizes_of,
 )
+from mmrt.passes.identities.norms import group_norm
 from mmrt.passes.sizes import regrouped, reshape_target
 
 
@@ -42,8 +43,8 @@ def _transpose_of_whole_axes(builder: GraphBuilder, node: Node) -> Node | None:
 def _reshape(builder: GraphBuilder, node: Node) -> Simpler:
     """Go back past an earlier reshape, and give the new shape as a constant, so that nothing has to compute it."""
     x, sizes = node.inputs[0], sizes_of(builder, (node.name, 0))
-    if transpose := _transpose_of_whole_axes(builder, node):
-        return transpose
+    if restated := _transpose_of_whole_axes(builder, node) or group_norm(builder, node):
+        return restated
     keeps_count = math.prod(sizes_of(builder, x)) == math.prod(sizes)
     if keeps_count and (before := maker(builder, x, *RESHAPES)):
         earlier = builder.shapes.sizes(before.inputs[0])

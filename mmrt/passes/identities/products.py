@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from mmrt import dtypes
 from mmrt.graph.node import Node, Ref
 from mmrt.passes.builder import GraphBuilder
@@ -13,10 +11,10 @@ from mmrt.passes.identities.common import (
     added,
     instead,
     maker,
+    number_of,
     rule,
     sizes_of,
 )
-from mmrt.passes.identities.elementwise import times_one
 
 _LEAST_FACTOR = 2**-8  # that is merged with another, which then costs tiny values few of their bits
 _FEW_COLUMNS = 8  # of a product, below which they fill under half of the widest vector
@@ -26,9 +24,8 @@ _MOST_VIEWS = 4  # that a factor is moved back through
 def _factor(builder: GraphBuilder, node: Node | None) -> tuple[Ref, float] | None:
     """Return the float32 tensor and the number, if `node` is the product of such."""
     for x, other in (node.inputs, node.inputs[::-1]) if node and node.op == "Mul" else ():
-        number = builder.constants.get(other)
-        if number is not None and number.dtype == np.float32 and not number.ndim:
-            return (x, float(number)) if builder.dtypes.of(x) is dtypes.FLOAT32 else None
+        if (number := number_of(builder, other)) is not None:
+            return (x, number) if builder.dtypes.of(x) is dtypes.FLOAT32 else None
     return None
 
 
@@ -50,8 +47,8 @@ def _through(builder: GraphBuilder, owner: Node, x: Ref, views: list[Node]) -> R
 @rule("Mul")
 def _multiply(builder: GraphBuilder, node: Node) -> Simpler:
     """A number that multiplies a view of a dense layer's result is applied before the view, and so in registers."""
-    if (same := times_one(builder, node)) or not (scaled := _factor(builder, node)):
-        return same
+    if not (scaled := _factor(builder, node)):
+        return None
     source, views = _behind_views(builder, scaled[0])
     bias = maker(builder, source, "Add", "AddV2", "BiasAdd")
     if not (views and any(maker(builder, ref, "_MatMul") for ref in (bias.inputs if bias else [source]))):

@@ -7,9 +7,8 @@ from functools import partial, reduce
 
 from mmrt.frontends.onnx.building import BOOL, FLOAT64, Value, cast, constant, emit, scalar, shape_of, widened
 from mmrt.frontends.onnx.rules import rule
+from mmrt.ops.common import TANH_GELU_CUBIC, TANH_GELU_SLOPE
 from mmrt.ops.registry import check_choice
-
-_TANH_SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715  # of the approximate GELU
 
 _NAMED_ALIKE = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseAnd BitwiseOr BitwiseXor Ceil Cos Cosh Div Equal Erf Exp
     Expm1 Floor Greater Less Log Log1p Mul Neg Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub
@@ -120,7 +119,7 @@ def hard_sigmoid(x: Value, *, alpha: float, beta: float) -> Value:
 def gelu(given: Value, *, approximate: str = "none") -> Value:
     x = widened(given)
     if check_choice("approximate", approximate, ("none", "tanh")) == "tanh":
-        curve = emit("Tanh", x * (x * x * (_CUBIC * _TANH_SLOPE) + _TANH_SLOPE))
+        curve = emit("Tanh", x * (x * x * (TANH_GELU_CUBIC * TANH_GELU_SLOPE) + TANH_GELU_SLOPE))
     else:
         curve = emit("Erf", x * math.sqrt(0.5))
     return cast(x * (curve * 0.5 + 0.5), given.dtype)

@@ -15,6 +15,7 @@ from mmrt.frontends.onnx.building import (
 )
 from mmrt.frontends.onnx.model import dtype_of
 from mmrt.frontends.onnx.rules import rule
+from mmrt.frontends.onnx.rules.normalising import inverse_root_mean_square
 from mmrt.frontends.onnx.rules.reductions import reduced
 from mmrt.frontends.onnx.rules.windows import to_channels_first, to_channels_last
 from mmrt.ops.registry import require
@@ -66,19 +67,17 @@ def batch_norm(
     return [emit("Reshape", y, shape_of(given)) if is_flat else y, *statistics]
 
 
-def _standardised(x: Value, epsilon: float, scale: Value | None = None) -> Value:
-    """Give all the axes from the third on a mean of 0 and a variance of 1, or of `scale` squared."""
+def _standardised(x: Value, epsilon: float) -> Value:
+    """Give all the axes from the third on a mean of 0 and a variance of 1."""
     axes = axes_from(x, 2)
-    mean = reduced("Mean", x, axes)
-    variance = reduced("Mean", emit("SquaredDifference", x, mean), axes)  # so that no centred image is ever stored
-    factor = emit("Rsqrt", variance + epsilon)
-    return (factor if scale is None else factor * _per_channel(scale, x)) * (x - mean)
+    centred = x - reduced("Mean", x, axes)
+    return centred * inverse_root_mean_square(centred, axes, epsilon)
 
 
 @rule("InstanceNormalization")
 def instance_norm(given: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
     x = widened(given)
-    return cast(_standardised(x, epsilon, scale) + _per_channel(bias, x), given.dtype)
+    return cast(_standardised(x, epsilon) * _per_channel(scale, x) + _per_channel(bias, x), given.dtype)
 
 
 @rule("GroupNormalization")

@@ -1,0 +1,36 @@
+"""A program's arena is little more than what is live at once."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import mmrt
+from benchmarks.builder import Builder
+from tests.support import assert_close, by_definition
+from tests.support.programs import steps_of
+
+
+@pytest.mark.parametrize("width", [20, 50])
+def test_a_convolution_writes_straight_into_the_next_ones_padded_image(width, tmp_path):
+    rng, g = np.random.default_rng(0), Builder()
+    window = {"padding": "SAME", "strides": [1, 1, 1, 1]}
+    hidden = g.Relu(g.Conv2D(g.input("x", [-1, 9, width, 8]), rng.standard_normal((1, 1, 8, 32), "f"), **window))
+    y = g.Conv2D(hidden, rng.standard_normal((5, 5, 32, 16), "f"), **window)
+    feeds = {"x": rng.standard_normal((2, 9, width, 8), "f")}
+    mmrt.convert(g.save(tmp_path / "g.pb"), tmp_path / "g.mmrt")
+    with mmrt.Session(tmp_path / "g.mmrt") as session:
+        assert_close(session.run(y, feeds), by_definition(g, [y], feeds)[0])
+        assert f"x{width * 32}'" not in str(steps_of(session, [y], feeds))  # no copy of the image's rows
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_chain_of_layers_takes_only_its_two_widest_neighbours(seed, tmp_path):
+    rng, g = np.random.default_rng(seed), Builder()
+    widths, y = (32 * rng.integers(1, 9, 12)).tolist(), g.input("x", None)
+    for depth, count in pairwise([32, *widths, 32]):
+        y = g.MatMul(y, np.eye(depth, count, dtype="f"))
+    call, x = mmrt.Session(g.save(tmp_path / "g.pb")).make_callable(y, ["x"]), rng.random((10, 32), "f")
+    np.testing.assert_array_equal(call(x), x)
+    (program,) = call.plan.calls[0].kernel.programs.values()
+    assert program.arena_bytes == 10 * x.itemsize * max(map(sum, pairwise(widths)))
