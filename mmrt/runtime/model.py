@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from mmrt import dtypes
-from mmrt._core import FORK_GATE, Guard, Lock
+from mmrt._core import FORK_GATE, Guard, Lock, MMapAllocation
 from mmrt.errors import DataLossError, FailedPreconditionError, InvalidArgumentError, UnimplementedError, blame
 from mmrt.executor._executor import Callable, Feed, RunCounts, kept_between_runs
 from mmrt.runtime import program_store
@@ -93,13 +93,18 @@ class Model:
     def stats(self) -> dict[str, Any]:
         """This takes no lock, so it never waits for planning, and it reads no graph that a run has not needed."""
         planner, (programs, private) = self._planner, kept_between_runs(self._runtime)
-        package, shared = self._stored, sum(file.nbytes for file in self._guard.files)
+        package, shared = self._stored, sum(file.nbytes for file in self.files)
         if planner is not None:
             private += sum(planner.graph.private_constants().values())
         elif package is not None and not is_mapped(package.file):
             private += package.file.nbytes
         held = {"plans": len(self._callables), "programs": programs, "shared_bytes": shared, "private_bytes": private}
         return self.counts.report() | held
+
+    @property
+    def files(self) -> tuple[MMapAllocation, ...]:
+        """The mapped files that runs read."""
+        return self._guard.files
 
     @property
     def is_closed(self) -> bool:

@@ -131,6 +131,11 @@ cdef class Pin:
         return 0
 
 
+cdef bint others_hold_pins() noexcept:
+    """Say whether the newest pin that is held is another thread's."""
+    return newest != NULL and (<Pin>newest).thread != PyThread_get_thread_ident()
+
+
 def drop_pins_of_other_threads():
     """In a forked child, end the pins whose threads were left behind."""
     cdef PyObject* each = newest

@@ -112,7 +112,7 @@ class Live(Slot, Generic[Model]):
             version, kept = previous
             newest = next(self._sources.newest_first())
             try:
-                with self._trying(kept.open(self._options), version.number, version.folder) as candidate:
+                with Yielding(), self._trying(kept.open(self._options), version.number, version.folder) as candidate:
                     if candidate.version.content_id != version.content_id:
                         raise DataLossError(f"{version} of {self.path} was overwritten")
                     candidate.build(self._load, self._check, current)
@@ -250,7 +250,10 @@ class Live(Slot, Generic[Model]):
             quiet = self._settle * (_HOLES if snapshot.has_holes() else 1) if snapshot.is_unchecked else 0
             snapshot.require_settled(quiet)
         try:
-            with self._trying(source.open(), self._history.highest + 1, source.folder) as candidate:
+            with (
+                nullcontext() if current is None else Yielding(),
+                self._trying(source.open(), self._history.highest + 1, source.folder) as candidate,
+            ):
                 self._consider(candidate, source, current)
         except (Exception, SystemExit):
             if current is not None or snapshot.is_outdated():
@@ -291,8 +294,7 @@ class Live(Slot, Generic[Model]):
             package.close()
             raise
         try:
-            with nullcontext() if current is None else Yielding():
-                yield self._candidate
+            yield self._candidate
         finally:
             candidate, self._candidate = self._candidate, None
             if candidate is not None:

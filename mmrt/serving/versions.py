@@ -85,15 +85,17 @@ class Loaded(Pinnable):
             opened.clear()  # of those that `load` did not keep
             models = self.models()
             runs = [model.counts.report()["runs"] for model in models]
-            if check is None:
-                for model in models:
-                    _require_ops(model)
-            elif _is_false(check(self.model)):
+            if check is not None and _is_false(check(self.model)):
                 raise FailedPreconditionError(f"the check of {self.package.path} returned False")
             requests = dict(enumerate([*model.callables().values()] for model in earlier.models())) if earlier else {}
             for position, model in enumerate(models):
                 if model.counts.report()["runs"] == runs[position]:
                     warm(model, requests.get(position, ()), lacks_a_file=lacks_a_file)
+                if check is None:  # only now, as a run tells which modules hold its ops, and spares importing the rest
+                    _require_ops(model)
+            if models and not any(file in model.files for model in models for file in self.guard.files):
+                for file in self.guard.files:  # only `identify` read them, as the Sessions run from a prepared copy
+                    file.evict(False)
 
     def models(self) -> list[Model]:
         """Return what is behind each Session that `load` opened, and that is still open."""

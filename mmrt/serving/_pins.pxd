@@ -1,0 +1,1 @@
+cdef bint others_hold_pins() noexcept
