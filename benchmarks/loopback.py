@@ -10,8 +10,8 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,14 +32,14 @@ class Client(http.client.HTTPConnection):
         super().__init__(HOST, port, timeout=120)
 
     def call(self, path: str, body: Any = None) -> tuple[int, Any]:
-        """Return the status and the JSON of the answer. A body is posted: bytes as they are, and the rest as JSON."""
+        """Return the status and the answer, parsed if JSON. A body is posted: bytes as they are, the rest as JSON."""
         if body is None or isinstance(body, bytes):
             self.request("GET" if body is None else "POST", path, body)
         else:
             self.request("POST", path, json.dumps(body).encode(), {"Content-Type": "application/json"})
         response = self.getresponse()
         content = response.read()
-        return response.status, json.loads(content) if response.status != 500 else content
+        return response.status, json.loads(content) if "json" in response.getheader("Content-Type", "") else content
 
 
 class Server(NamedTuple):
@@ -55,6 +55,24 @@ def eventually(condition: Callable[[], T], seconds: float = 60) -> T:
             raise TimeoutError(f"still not so after {seconds} s")
         time.sleep(0.005)
     return value
+
+
+@contextmanager
+def each_worker(port: int, count: int, but: Container[int] = ()) -> Iterator[dict[int, Client]]:
+    """Give a connection to each worker, by the process id that its /ready gives as "worker"."""
+    found: dict[int, Client] = {}
+
+    def find() -> bool:
+        with suppress(ConnectionError):  # a worker that is being replaced
+            client = stack.enter_context(closing(Client(port)))
+            pid = client.call("/ready")[1]["worker"]
+            if pid in but or found.setdefault(pid, client) is not client:
+                client.close()
+        return len(found) == count
+
+    with ExitStack() as stack:
+        eventually(find, 120)
+        yield found
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Swap MobileNetV2 under steady HTTP load, and time a pin and the guard.
+"""Swap MobileNetV2 under steady HTTP load, time a pin and the guard, and count the threads of many models.
 
 python -m benchmarks.swaps [--swaps 200] [--rate 50] [--gap 0.25]
 
@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,7 @@ from mmrt.text import table
 
 IMAGE = np.random.default_rng(0).integers(256, size=(224, 224, 3), dtype=np.uint8).tobytes()
 VERSIONS, CONNECTIONS, SWAPS_PER_ROUND = 3, 4, 20
+MANY, MANY_THREADS = 200, 8
 
 
 class Answer(NamedTuple):
@@ -131,7 +133,7 @@ def swap_under_load(folder: Path, swaps: int, rate: float, gap: float) -> bool:
         faults += failed + mixed
     print(f"MobileNetV2 on one thread, {rate:g} requests a second, a swap every {gap:g} s\n")
     print(table(["swaps", "requests", "failed", "mixed", "p50 ms", "p99 ms", "worst ms"], rows, 7))
-    print(f"\np99 with swaps is {tails[1] / tails[0]:.2f}x that without (target: 2x)\n")
+    print(f"\np99 with swaps is {tails[1] / tails[0]:.2f}x that without (target: 1.5x)\n")
     print(table(["server", *before], [["before", *before.values()], ["after", *after.values()]], len(before)))
     return not faults and made == swaps
 
@@ -157,9 +159,44 @@ def costs(folder: Path) -> None:
     print("\ntargets, where leased: a pin under 1000 ns, and the guard adds under 1000 ns\n")
 
 
+def watch_many(folder: Path) -> None:
+    """Print the threads that watched models add, while idle and while all are replaced at once."""
+
+    def added() -> int:
+        return len(os.listdir("/proc/self/task")) - before
+
+    def publish(seed: int) -> None:
+        g, weights = Builder(), np.full((256, 256), seed, np.float32)
+        g.MatMul(g.input("x", [-1, 256]), weights, name="y")
+        mmrt.convert(g.save(folder / "many.pb"), folder / "many.mmrt")
+        for path in paths:
+            os.replace(shutil.copy(folder / "many.mmrt", folder / "next"), path)
+
+    before, paths = len(os.listdir("/proc/self/task")), [folder / f"many{number}.mmrt" for number in range(MANY)]
+    publish(1)
+    lives = [mmrt.Live(path, partial(mmrt.Session, threads=MANY_THREADS), watch=True) for path in paths]
+    for live in lives:
+        with live.pin() as session:
+            session.run("y", {"x": np.ones((512, 256), np.float32)})  # large enough for the pool
+    began = time.process_time()
+    time.sleep(3)
+    idle, share, peak = added(), (time.process_time() - began) / 3, 0
+    publish(2)
+    began = time.perf_counter()
+    while any(live.version.number == 1 for live in lives):
+        peak = max(peak, added())
+        time.sleep(0.002)
+    pool, seconds = MANY_THREADS - 1, time.perf_counter() - began
+    row = [pool, idle - pool, peak - pool, f"{share:.1%}", f"{seconds:.1f}"]
+    print(f"{MANY} watched models of {MANY_THREADS} threads each (target: 2 threads beyond the pool)")
+    print(table(["pool", "other threads", "while all swap", "idle CPU", "seconds to swap all"], [row], 5), end="\n\n")
+    for live in lives:
+        live.close()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--swaps", type=int, default=200, help="0 times only the pin and the guard")
+    parser.add_argument("--swaps", type=int, default=200, help="0 leaves the server out")
     parser.add_argument("--rate", type=float, default=50, help="requests a second")
     parser.add_argument("--gap", type=float, default=0.25, help="seconds between swaps")
     parser.add_argument("--time-calls", type=Path, help=argparse.SUPPRESS)
@@ -167,6 +204,7 @@ def main() -> None:
     if given.time_calls:
         return time_calls(given.time_calls)
     with tempfile.TemporaryDirectory() as folder:
+        watch_many(Path(folder))
         costs(Path(folder))
         if given.swaps and not swap_under_load(Path(folder).resolve(), given.swaps, given.rate, given.gap):
             raise SystemExit("a request failed or had a wrong answer, or a swap was missed")

@@ -1,16 +1,50 @@
-"""The memory of several workers that serve one model: the PSS of the whole processes, summed, after inference."""
+"""What several workers, or many callers, cost. docs/performance.md gives the method.
+
+python -m benchmarks.workers [MODEL]    the memory of bare workers that have run a model
+python -m benchmarks.workers --service  the memory and the start of examples/service, and of the same on ONNX Runtime
+python -m benchmarks.workers --batcher  the throughput of concurrent requests to MiniLM, with a Batcher and without
+"""
 
 from __future__ import annotations
 
 import argparse
+import compileall
+import itertools
+import shutil
+import statistics
 import subprocess
 import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+import mmrt
+from benchmarks.loopback import each_worker, eventually, serving
 from benchmarks.runtimes import PEERS, prepare
 from mmrt.memory import areas_of
 from mmrt.text import table
+
+SERVED = {
+    "embedder": ("onnx-minilm", "sentence-transformers/all-MiniLM-L6-v2"),
+    "reranker": ("onnx-cross-encoder", "cross-encoder/ms-marco-MiniLM-L6-v2"),
+}
+# The app, and the kind of file that it is given.
+SERVICES = {
+    "ONNX Runtime": ("benchmarks.service_on_ort:app", ".onnx"),
+    "mmrt": ("examples.service.app:app", ".mmrt"),
+    "mmrt, unconverted": ("examples.service.app:app", ".onnx"),
+}
+WORDS = "a model is ready when its file is mapped and all workers share one copy of it".split()  # noqa: SIM905
+TEXTS = [" ".join(WORDS * 3)[:length] for length in range(40, 240, 25)]  # of 10 to 55 tokens
+CALLERS, TOKENS, SECONDS = 32, 12, 1.0
 
 
 def measure(runtime: str, stem: Path, workers: int, threads: int) -> dict[str, float]:
@@ -31,14 +65,96 @@ def measure(runtime: str, stem: Path, workers: int, threads: int) -> dict[str, f
     return {name: size / 1e6 for name, size in parts.items()}
 
 
+def start_service(app: str, models: Path, options: list[str], workers: int) -> tuple[float, float, list[Any]]:
+    """Return the seconds until every worker is ready, the megabytes of all processes after traffic, and the answers."""
+    began, log = time.perf_counter(), models / "log"
+    with serving("gunicorn", app, [*options, f"--workers={workers}"], log, MODELS=str(models)) as server:
+        eventually(lambda: log.read_text().count("startup complete") == workers, 120)
+        seconds = time.perf_counter() - began
+        with each_worker(server.port, workers) as clients:
+            for client, count in itertools.product(clients.values(), (1, 1, 3, len(TEXTS))):
+                embedded = client.call("/embed", {"texts": TEXTS[:count]})[1]["embeddings"]
+                scored = client.call("/rerank", {"query": TEXTS[0], "texts": TEXTS[:count]})[1]["scores"]
+            size = sum(area.proportional for pid in (server.process.pid, *clients) for area in areas_of(pid))
+    return seconds, size / 1e6, [embedded, scored]
+
+
+def compare_services(folder: Path, scratch: Path, workers: int, rounds: int) -> None:
+    from huggingface_hub import hf_hub_download
+
+    compileall.compile_dir(Path(mmrt.__file__).parent, quiet=1)  # as an install does
+    for name, (stem, repository) in SERVED.items():
+        prepare(folder / stem)
+        for suffix in (".onnx", ".mmrt"):
+            (version := scratch / suffix[1:] / name / "1").mkdir(parents=True)
+            shutil.copyfile((folder / stem).with_suffix(suffix), version / f"model{suffix}")
+            shutil.copyfile(hf_hub_download(repository, "tokenizer.json"), version / "tokenizer.json")
+    rows, expected = [], None
+    for options in (["--preload"], []):
+        samples: dict[str, list[tuple[float, float]]] = {name: [] for name in SERVICES}
+        for turn in range(rounds + 1):  # the first, of one worker, makes the host's copies and fills the page cache
+            for name, (app, suffix) in SERVICES.items():
+                seconds, size, answers = start_service(app, scratch / suffix[1:], options, workers if turn else 1)
+                for got, want in zip(answers, expected := expected or answers, strict=True):
+                    np.testing.assert_allclose(got, want, atol=1e-3)
+                samples[name] += [(seconds, size)] if turn else []
+        medians = {name: np.median(found, 0) for name, found in samples.items()}
+        for name, (seconds, size) in medians.items():
+            ratios = (f"{ratio:.2f}x" for ratio in medians[name] / medians["ONNX Runtime"])
+            rows.append([" ".join([name, *options]), f"{seconds:.2f}", f"{size:.0f}", *ratios])
+    print(f"{workers} workers of gunicorn (targets: ready in 0.5x the time, in 0.35x the memory)")
+    print(table(["service", "ready, s", "PSS, MB", "time / ORT's", "PSS / ORT's"], rows, 4))
+
+
+def requests_per_second(call: Callable[[], Any]) -> float:
+    """Each of the callers sends its next request as soon as it has its answer."""
+
+    def send() -> int:
+        count = 0
+        while time.perf_counter() < began + SECONDS:
+            call()
+            count += 1
+        return count
+
+    with ThreadPoolExecutor(CALLERS) as pool:
+        began = time.perf_counter()
+        counts = [pool.submit(send) for _ in range(CALLERS)]
+    return sum(count.result() for count in counts) / (time.perf_counter() - began)
+
+
+def compare_batching(stem: Path, threads: int, rounds: int) -> None:
+    prepare(stem)
+    session = mmrt.Session(stem.with_suffix(".mmrt"), threads)
+    feeds = {name: np.ones((1, TOKENS), np.int64) for name in session.inputs}
+    batched = mmrt.Batcher(direct := partial(session.run, None), CALLERS)
+    samples = [[requests_per_second(partial(way, feeds)) for way in (direct, batched)] for _ in range(rounds + 1)][1:]
+    without, together = np.median(samples, 0)
+    gain, stats = statistics.median(second / first for first, second in samples), batched.stats()
+    print(f"{CALLERS} callers, each with one text of {TOKENS} tokens, on {threads} threads (target: 1.5x)")
+    row = [f"{without:.0f}", f"{together:.0f}", f"{gain:.2f}x", f"{stats['rows'] / stats['batches']:.1f}"]
+    print(table(["direct, a second", "with a Batcher", "gain", "mean batch"], [row], 4))
+    answer = direct(feeds)  # a run's own time varies by more than a Batcher adds
+    ways = [partial(way, feeds) for way in (lambda feeds: answer, mmrt.Batcher(lambda feeds: answer))]
+    bare, wrapped = (min(timeit.repeat(way, number=2000, repeat=20)) / 2000 * 1e6 for way in ways)
+    print(f"\nIt adds {wrapped - bare:.1f} us to a lone request (target: under 30)")
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="ResNet50")
+    parser.add_argument("--service", action="store_true")
+    parser.add_argument("--batcher", action="store_true")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=["litert"])
     parser.add_argument("--folder", type=Path, default=Path("build/models"), help="where the models are kept")
     parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
+    if args.service:
+        with tempfile.TemporaryDirectory() as scratch:
+            return compare_services(args.folder, Path(scratch), args.workers, args.rounds)
+    if args.batcher:
+        return compare_batching(args.folder / SERVED["embedder"][0], args.threads, args.rounds)
     prepare(stem := args.folder / args.model)
     sizes = {runtime: measure(runtime, stem, args.workers, args.threads) for runtime in ["mmrt", *args.peers]}
     rows = [

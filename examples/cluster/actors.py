@@ -17,7 +17,7 @@ import ray
 from numpy.typing import NDArray
 
 import mmrt
-from examples.service import models
+from examples.cluster import models
 from mmrt.memory import Memory
 from mmrt.text import size_of
 

@@ -1,4 +1,4 @@
-"""Live with torch, and with a URL."""
+"""Live with torch, with ONNX, and with a URL."""
 
 import functools
 import http.server
@@ -9,8 +9,9 @@ import pytest
 
 import mmrt
 from benchmarks.loopback import HOST
-from tests.support import flip_bit, python
+from tests.support import assert_close, flip_bit, python
 from tests.support.live import arrays, publish, served
+from tests.support.onnx_models import EMBEDDER_FEEDS, embedder
 
 
 @pytest.mark.parametrize("lease", ["1", "0"])
@@ -70,3 +71,26 @@ def test_a_url_is_reloaded_on_request_and_its_secrets_are_never_shown(tmp_path, 
                 assert live.reload() and served(live) == 3
         finally:
             server.shutdown()
+
+
+def test_onnx_versions_are_warmed_swapped_and_rolled_back_with_their_external_data(tmp_path):
+    def add(number):
+        (tmp_path / str(number)).mkdir()
+        return embedder(tmp_path / f"{number}/embedder.onnx", number, save_as_external_data=True, location="weights")
+
+    def assert_serves(expected):
+        with live.pin() as session:
+            assert session.stats()["runs"] == 1
+            assert_close(session.run("pooled", EMBEDDER_FEEDS), expected(**EMBEDDER_FEEDS), 1e-4)
+
+    first = add(1)
+    with mmrt.Live(tmp_path, settle=0) as live:
+        assert_serves(first)
+        second = add(2)
+        (tmp_path / "2/weights").rename(tmp_path / "late")
+        assert not live.reload() and "needs weights beside it" in live.status()["failure"]["error"]
+        (tmp_path / "late").rename(tmp_path / "2/weights")
+        assert live.reload()
+        assert_serves(second)
+        assert live.rollback().folder == 1
+        assert_serves(first)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support import text_models
 from tests.support.manual import PAGES, blocks, follow, plain_blocks
 
 EXTERNAL = {page for page in PAGES if blocks(page) != plain_blocks(page)}
@@ -19,7 +20,8 @@ def test_the_examples_of_weights_run_beside_a_hugging_face_folder(tmp_path):
     follow("docs/weights.md", blocks("docs/weights.md"), tmp_path)
 
 
-def test_the_example_service_starts_and_answers(isolated, tmp_path, monkeypatch):
-    monkeypatch.setenv("UVICORN_TIMEOUT_WORKER_HEALTHCHECK", "120")  # on a busy machine, torch is slow to import
+def test_the_example_service_starts_and_answers(isolated, tmp_path):
+    for name in ("embedder", "reranker"):
+        text_models.write(tmp_path / name, name, 1)
     printed = follow("docs/embedding.md", blocks("docs/embedding.md"), tmp_path, isolated)
-    assert '{"ready":true}' in printed and '"worker":' in printed
+    assert all(part in printed for part in ('{"embeddings":[[', '{"scores":[', 'mmrt_runs_total{name="embedder"'))

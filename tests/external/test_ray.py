@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from examples.service import models
+from examples.cluster import models
 from tests.support import ROOT, assert_close
 from tests.support.manual import blocks, follow
 

@@ -10,8 +10,8 @@ import numpy as np
 import ray
 from ray.cluster_utils import Cluster
 
+from examples.cluster import models
 from examples.cluster.actors import Scorer, handle_of, swap
-from examples.service import models
 from mmrt import errors
 from tests.support.web import Server
 

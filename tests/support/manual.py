@@ -19,7 +19,7 @@ from tests.support.saved_models import write_saved_model
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 
-_EXTERNAL = r"import (keras|torch|mmrt\.torch|mmrt\.ort)|pip install (fastapi|ray)|pytest -m external"
+_EXTERNAL = r"import (keras|torch|mmrt\.torch|mmrt\.ort)|from prometheus_client|pip install ray|pytest -m external"
 _SHELL = f"""set -euo pipefail
 mmrt() {{ python -m mmrt "$@"; }}
 make() {{ command make --dry-run --directory '{ROOT}' "$@"; }}
