@@ -13,7 +13,7 @@ from collections import Counter
 from typing import Any
 
 import torch
-from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PretrainedConfig, PreTrainedModel
 from transformers.utils import cached_file, is_peft_available
 
 from mmrt._torch_copies import FLOATS, load_as, share_computed
@@ -85,8 +85,8 @@ def load_pretrained(model_class: Any, source: Any, model_args: tuple[Any, ...], 
     config, kwargs = _config(model_class, folder, kwargs)
     if not issubclass(model_class, PreTrainedModel):
         model_class, config = _chosen_by(model_class, config, kwargs)
-    if kwargs.get("generation_config") is None:
-        kwargs["generation_config"] = folder.generation_config("generation_config.json")
+    settings = None if kwargs.get("generation_config") else folder.generation_config("generation_config.json")
+    kwargs["generation_config"] = kwargs.get("generation_config") or settings
     twins: Twins = {}
     weights = source if is_file else folder.weights(config, variant, use_safetensors)
     with opened(weights, {"verify": verify}) as package, package.guard:
@@ -96,7 +96,10 @@ def load_pretrained(model_class: Any, source: Any, model_args: tuple[Any, ...], 
         )
         del state
         # What the file lacked was drawn at random, and differs from worker to worker.
-        drawn = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        drawn = {
+            *report["missing_keys"],
+            *(key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]),
+        }
         share_computed(package, _weights_except(model, drawn), twins)
         guard_calls(model, twins)
         _log_other_floats(package, model, was_asked=_asked_dtype(kwargs) is not None)
@@ -105,6 +108,8 @@ def load_pretrained(model_class: Any, source: Any, model_args: tuple[Any, ...], 
     if model.can_generate() and kwargs["generation_config"] is None:  # older models keep it in their config
         older = folder.generation_config("config.json", _from_model_config=True)
         model.generation_config = older or model.generation_config
+    elif model.can_generate() and model.generation_config == settings:
+        model.generation_config = settings  # transformers 4 has made a copy of them, which its `generate` fails on
     return (model, report) if wants_report else model
 
 
@@ -116,7 +121,7 @@ def _with_variant(name: str, variant: str | None) -> str:
 def _config(model_class: Any, folder: _Folder, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Return the config, with the arguments that change it applied, and the other arguments."""
     given = kwargs.pop("config", None)
-    if isinstance(given, PreTrainedConfig):
+    if isinstance(given, PretrainedConfig):
         return given, kwargs
     kept = {name: kwargs.pop(name) for name in _NOT_FOR_CONFIG if name in kwargs}
     kept |= {name: kwargs[name] for name in _CODE_OPTIONS if name in kwargs}
@@ -173,6 +178,6 @@ def _float_types(package: Package) -> Counter[Any]:
 
 def _log_other_floats(package: Package, model: Any, was_asked: bool) -> None:
     for stored, _ in _float_types(package).most_common(1):
-        if stored != model.config.dtype:
+        if stored != model.dtype:
             message = "%s: its tensors are %s, and were converted for a model in %s"
-            _log.log(logging.INFO if was_asked else logging.WARNING, message, package.path, stored, model.config.dtype)
+            _log.log(logging.INFO if was_asked else logging.WARNING, message, package.path, stored, model.dtype)

@@ -66,9 +66,9 @@ def saved(hf, torch, tmp_path):
 def compared(torch, home, tmp_path):
     """Loads a model both ways, checks that they agree and that ours is mapped, and returns ours."""
 
-    def compare(model_class, source, theirs=None, drawn=(), **kwargs):
+    def compare(model_class, source, drawn=(), **kwargs):
         torch.manual_seed(1)
-        reference, their_report = model_class.from_pretrained(theirs or source, output_loading_info=True, **kwargs)
+        reference, their_report = model_class.from_pretrained(source, output_loading_info=True, **kwargs)
         torch.manual_seed(1)
         model, report = mmrt.torch.from_pretrained(model_class, source, output_loading_info=True, **kwargs)
         assert type(model) is type(reference) and report == their_report and not model.training
@@ -136,6 +136,12 @@ def test_old_keys_in_a_misaligned_file_and_a_missing_head(hf, saved, compared, h
     head = ["classifier.weight", "classifier.bias"]
     model = compared(hf.AutoModelForSequenceClassification, folder, drawn=head, num_labels=5)
     assert model.classifier.out_features == 5 and copies_in(home) == ["tensors"]
+
+
+def test_a_head_of_another_size_is_drawn_anew_and_never_shared(hf, saved, compared, home):
+    head, options = ["classifier.weight", "classifier.bias"], {"num_labels": 20_000, "ignore_mismatched_sizes": True}
+    compared(hf.AutoModelForImageClassification, saved("vit"), drawn=head, **options)
+    assert not copies_in(home)
 
 
 def test_a_pickle_with_tied_weights_and_generation_settings_in_an_old_config(hf, torch, saved, compared):
