@@ -38,6 +38,13 @@ INLINE ivec add_pairs(ivec sum, ivec a, ivec b) {
 }
 #endif
 
+/* Every shape of tile must round alike, or a row's last bit, and so a later level, would depend on its batch. */
+#ifdef X86
+#define multiply_add X86(fmadd)
+#else
+#define multiply_add(a, b, c) ((a) * (b) + (c))
+#endif
+
 typedef int32_t cell __attribute__((may_alias));
 
 INLINE ivec splat_cell(int32_t x) { return x - (ivec){0}; }
@@ -79,9 +86,9 @@ INLINE void integer_tile(const Strip *s, ptrdiff_t row, Walk next, Walk walk, co
         take_step(&next);
         vec sums[TILE_ROWS * TILE_VECTORS];
         FOR_ROWS FOR_VECTORS SUM = __builtin_convertvector(WHOLE, vec) * steps[i];
-        if (start) FOR_VECTORS FOR_ROWS SUM = SUM * WEIGHTS(b) + earlier[i * vectors + v];
-        else if (s->accumulate) FOR_VECTORS FOR_ROWS SUM = SUM * WEIGHTS(b) + LOAD(s->c + (row + i) * s->c_row);
-        else FOR_VECTORS FOR_ROWS SUM *= WEIGHTS(b);
+        if (start) FOR_VECTORS FOR_ROWS SUM = multiply_add(SUM, WEIGHTS(b), earlier[i * vectors + v]);
+        else if (s->accumulate) FOR_VECTORS FOR_ROWS SUM = multiply_add(SUM, WEIGHTS(b), LOAD(s->c + (row + i) * s->c_row));
+        else FOR_VECTORS FOR_ROWS SUM = multiply_add(SUM, WEIGHTS(b), splat(0));
         if (start + segment >= depth) return finish(sums, rows, vectors, rows, tail, s->epilogue, s->c, s->c_row, row, 0);
         FOR_ROWS FOR_VECTORS earlier[i * vectors + v] = SUM;
         __asm__("" : : "r"(earlier) : "memory"); /* or the compiler would keep them in the registers that the sums need */

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import mmrt
-from mmrt.cli import inspection, running, sharing, target
-from mmrt.converter import DEFAULT_MIN_BYTES, PRECISIONS, convert
+from mmrt.cli import converting, inspection, running, sharing
+from mmrt.converter import DEFAULT_MIN_BYTES, PRECISIONS
 from mmrt.errors import Error
 from mmrt.text import printable
 
@@ -19,20 +19,6 @@ from mmrt.text import printable
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {printable(message)}. See `{self.prog} --help`.\n")
-
-
-def _convert(args: argparse.Namespace) -> None:
-    report = convert(
-        args.source,
-        args.destination,
-        min_bytes=args.min_bytes,
-        outputs=args.outputs and target.tensor_names(args.outputs, args.source),
-        layouts=not args.no_layouts,
-        strict=args.strict,
-        progress=True,
-        precision=args.precision,
-    )
-    print(report)
 
 
 def _verify(args: argparse.Namespace) -> int:
@@ -67,7 +53,9 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(act=act)
         return added
 
-    sub = command("convert", _convert, "write a graph or weights as a .mmrt, or as a .safetensors, .npz or .pb")
+    sub = command(
+        "convert", converting.convert, "write a graph or weights as a .mmrt, or as a .safetensors, .npz or .pb"
+    )
     sub.add_argument("source")
     sub.add_argument("destination")
     sub.add_argument(
@@ -84,13 +72,17 @@ def _parser() -> argparse.ArgumentParser:
         "--precision", choices=PRECISIONS, default="float32",
         help="of a graph's weights and products: int16 is about twice as fast, and int8 faster still but coarse",
     )  # fmt: skip
+    sub.add_argument(
+        "-i", "--feed", "--input", action="append", default=[], metavar="[NAME=]FILE.npy",
+        help="a sample of each input, on which to report each output's distance from float32",
+    )  # fmt: skip
     sub.add_argument("--strict", action="store_true", help="refuse a model whose outputs need an op that mmrt lacks")
     sub.add_argument("--no-layouts", action="store_true", help="store no repacked weights: half the size, but slower")
 
     sub = command("inspect", inspection.inspect, "list a model's inputs, outputs, tensors and ops")
     sub.add_argument("model")
     sub.add_argument("--json", action="store_true", help="print JSON")
-    sub.add_argument("--all", action="store_true", help="list every tensor, not only the largest")
+    sub.add_argument("--all", action="store_true", help="list every tensor and step")
 
     sub = command("verify", _verify, "check every byte of a package against its checksums")
     sub.add_argument("models", nargs="+", metavar="model")

@@ -8,12 +8,17 @@ from collections import Counter
 from typing import Any
 
 from mmrt import formats, frontends
+from mmrt.compiler.lowering import WEIGHTED
+from mmrt.compiler.scheduling import GATHERS, gives_float32
 from mmrt.errors import DataLossError, Error
 from mmrt.graph.interface import Interface, Port, shape_text
 from mmrt.graph.model import Graph
+from mmrt.graph.names import public_name
+from mmrt.graph.node import WRITTEN_AS, Node
 from mmrt.ops import registry
 from mmrt.runtime import needs, plan_store
 from mmrt.runtime.source import Source
+from mmrt.storage.narrow_package import NarrowPackage
 from mmrt.storage.package import ONNX_GRAPH, Package
 from mmrt.text import count_of, printable, size_of, table
 
@@ -34,9 +39,11 @@ def describe(package: Package) -> dict[str, Any]:
         "tensors": [
             {"name": name, "dtype": entry.dtype.name, "shape": entry.shape, "bytes": entry.nbytes}
             | ({"quantization": entry.quantization} if entry.quantization else {})
+            | _stored_as(package, name)
             for name, entry in zip(package, map(package.entry, package), strict=True)
         ],
         "ops": {},
+        "steps": [],
         "missing_ops": {},
     }
     if frontends.has_graph(package):
@@ -48,7 +55,28 @@ def describe(package: Package) -> dict[str, Any]:
             else:
                 facts |= _from_nodes(source, graph)
         facts["signatures"], facts["missing_ops"] = graph.signatures, source.missing_ops(graph)
+        with plan_store.relying_on(package.path, (Error,)):
+            facts["steps"] = [_step(node) for node in graph.nodes.values() if _has_weights(node, graph)]
     return facts
+
+
+def _stored_as(package: Package, name: str) -> dict[str, str]:
+    numbers = package.numbers_of(name) if isinstance(package, NarrowPackage) else None
+    return {"stored_as": numbers} if numbers else {}
+
+
+def _has_weights(node: Node, graph: Graph) -> bool:
+    is_of_kind = node.op in (*WEIGHTED, *GATHERS, "_TransposedConvolution") and gives_float32(graph, node)
+    return is_of_kind and any(ref in graph.constants and graph.constants[ref].ndim > 1 for ref in node.inputs)
+
+
+def _step(node: Node) -> dict[str, str]:
+    """Describe a product or a lookup. Its precision ends with "weights" if only those are narrow."""
+    precision = "float32"
+    if "form" in node.attrs:
+        precision = node.attrs["form"][0] + " weights" * (node.attrs.get("activations", "float32") == "float32")
+    name, op = node.name.partition("#")[0], node.attrs.get(WRITTEN_AS, node.op)
+    return {"node": public_name(name), "op": str(op), "precision": str(precision)}
 
 
 def _from_nodes(source: Source, graph: Graph) -> dict[str, Any]:
@@ -124,6 +152,7 @@ def inspect(args: argparse.Namespace) -> None:
 
     def dtype_of(tensor: dict[str, Any]) -> str:
         kind = tensor["quantization"].get("type", "quantised") if "quantization" in tensor else None
+        kind = f"stored as {tensor['stored_as']}" if "stored_as" in tensor else kind
         return f"{tensor['dtype']} ({kind})" if kind else str(tensor["dtype"])
 
     def tensors_of(value: dict[str, Any]) -> str:
@@ -165,5 +194,11 @@ def inspect(args: argparse.Namespace) -> None:
     if len(shown) < len(tensors):
         print(f"... and {len(tensors) - len(shown)} no larger; --all lists them")
     section(["op", "nodes"], [[op + " (missing)" * (op in lacking), count] for op, count in facts["ops"].items()], 1)
+    if any(step["precision"] != "float32" for step in facts["steps"]):
+        kinds = Counter((step["op"], step["precision"]) for step in facts["steps"])
+        if args.all or len(facts["steps"]) <= _LISTED:
+            section(["step", "op", "precision"], [list(step.values()) for step in facts["steps"]])
+        else:
+            section(["op", "precision", "steps"], [[*kind, count] for kind, count in kinds.most_common()], 1)
     if missing:
         print(f"\nThe graph has {printable(registry.describe_missing(missing))}")

@@ -72,7 +72,8 @@ def _arrays(name: str, result: Any) -> list[tuple[str, Array]]:
     return [] if result is None else [(name, np.asarray(result))]
 
 
-def run(args: argparse.Namespace) -> None:
+def results_of(args: argparse.Namespace) -> dict[str, Array]:
+    """Run a model once, as the arguments of `mmrt run` say."""
     with Session(args.model, args.threads) as session:
         feeds = _feeds(args, target := Target(session, args))
         try:
@@ -81,7 +82,11 @@ def run(args: argparse.Namespace) -> None:
             if feeds or not target.inputs:
                 raise
             raise InvalidArgumentError(f"{str(error).rstrip('.')}. Give each input with -i NAME=FILE.npy.") from None
-    results = dict(pair for name, result in in_parts(returned).items() for pair in _arrays(name, result))
+    return dict(pair for name, result in in_parts(returned).items() for pair in _arrays(name, result))
+
+
+def run(args: argparse.Namespace) -> None:
+    results = results_of(args)
     if args.out is None:
         endings = [f"\n{np.array2string(array, threshold=100)}" for array in results.values()]
     else:

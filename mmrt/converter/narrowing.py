@@ -23,6 +23,8 @@ _LONGEST_SEGMENT = {"int16": 384, "int8": 256}
 _FEWEST_WEIGHTS = 4096  # of a product, below which rounding its input costs more than integers save
 _LEAST_DEPTH = 32
 _FEWEST_IN_TABLE = 16 << 10
+_MOST_UNROUNDED = 1 / 8  # the share of all weights up to which first layers can afford to multiply in float32
+_MOST_UNEVEN = 30  # the ratio between the rows of a first layer up to which its weights are narrow
 _LARGEST_WEIGHT = 1e15  # which a scaled sum can be multiplied by without overflowing sooner than in float32
 
 
@@ -44,7 +46,10 @@ def narrow(graph: Graph, precision: str, keep: Keep) -> list[Narrowed]:
     """Change the products and lookups of `graph` that gain by it to read narrow weights, and return those."""
     uses = {name: use for name, node in graph.nodes.items() if (use := _product(graph, node) or _lookup(graph, node))}
     multiplied = {use for name, use in uses.items() if graph.nodes[name].op not in GATHERS}
-    exact = _first_layers(graph, uses)
+    first = _first_layers(graph, uses)
+    sizes = {name: graph.constants[use.ref].size for name, use in uses.items()}
+    exact = first if sum(sizes[name] for name in first) <= _MOST_UNROUNDED * sum(sizes.values()) else set()
+    uses = {name: use for name, use in uses.items() if name not in first or _has_even_rows(graph, use)}
     made: dict[_Use, tuple[Ref, Narrowed] | None] = {}
     for name, use in uses.items():
         if use not in made:
@@ -60,9 +65,9 @@ def narrow(graph: Graph, precision: str, keep: Keep) -> list[Narrowed]:
 
 
 def _first_layers(graph: Graph, uses: Mapping[str, _Use]) -> set[str]:
-    """Return the products that read a model's raw input, unless they are most of the model.
+    """Return the products that read a model's raw input.
 
-    That input is not rounded. Its features may differ widely in size, and the errors of its repeated values add up.
+    That is better not rounded, as the errors of its repeated values add up. And its features may differ widely in size.
     """
     learned: set[str] = set()  # the nodes that have weights, and all that come after one
     first: set[str] = set()
@@ -72,8 +77,15 @@ def _first_layers(graph: Graph, uses: Mapping[str, _Use]) -> set[str]:
         has_weights = node.op in (*WEIGHTED, *GATHERS) and any(ref in graph.constants for ref in node.inputs[:2])
         if (has_weights and gives_float32(graph, node)) or any(name in learned for name, _ in node.inputs):
             learned.add(node.name)
-    sizes = {name: graph.constants[use.ref].size for name, use in uses.items()}
-    return first if 2 * sum(sizes[name] for name in first) <= sum(sizes.values()) else set()
+    return first
+
+
+def _has_even_rows(graph: Graph, use: _Use) -> bool:
+    """Say whether a matrix weighs its inputs alike. A large input has small weights, which rounding would lose."""
+    weights = graph.constants[use.ref]
+    rows = (weights.swapaxes(-1, -2) if use.is_transposed else weights).reshape(use.depth, -1)
+    largest = np.abs(rows).max(1)
+    return bool(largest.max() <= _MOST_UNEVEN * largest.min(initial=np.inf, where=largest > 0))
 
 
 def _weights(graph: Graph, node: Node, position: int) -> Array | None:

@@ -30,7 +30,7 @@ class Report:
 
     def __str__(self) -> str:
         lines = [
-            f"wrote {self.path}: {size_of(self.file_bytes)}",
+            f"wrote {self.path}: {size_of(self.file_bytes)}" + f", in {self.precision}" * (self.precision != "float32"),
             f"  mapped    {size_of(self.mapped_bytes):>10}  {count_of(self.mapped_tensors, 'tensor')}",
             *(
                 f"  inline    {size_of(size):>10}  {count_of(count, 'constant')} {reason}"
