@@ -104,13 +104,14 @@ static void softmax(ptrdiff_t rows, ptrdiff_t columns, Matrix out, Matrix a, flo
         FOR_GROUP_ROWS {
             const float *x = a.data + i * a.row, top = OF_ROW(largest);
             float *y = out.data + i * out.row;
-            vec total = tails[i] = decay(load_filled(x + body, tail, -INFINITY) - top);
+            vec total = splat(0);
+            tails[i] = decay(load_filled(x + body, tail, -INFINITY) - top);
             for (ptrdiff_t j = 0; j < body; j += LANES) {
                 const vec power = decay(load(x + j) - top);
                 store(y + j, power);
                 total += power;
             }
-            parts[i] = total;
+            parts[i] = total + tails[i]; /* in order, so that masked padding changes no bit */
         }
         const vec factors = 1.0f / fold(OP_ADD, parts);
         FOR_GROUP_ROWS {

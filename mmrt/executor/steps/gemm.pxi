@@ -79,10 +79,12 @@ cdef class GemmStep(Step):
         else:
             self.access = STREAMED if m <= FEW_ROWS else COPIED
         cdef ssize depth = STREAMED_DEPTH if self.access == STREAMED else COPIED_DEPTH
-        if self.narrow is None:
-            self.passes = Passes(spans, self.k, PACKED_DEPTH if self.access == PACKED else depth, 0)
-        else:
+        if self.narrow is not None:
             self.narrow.read_through(spans, self.k, self.post_ops)
+        elif self.access == PACKED:
+            self.passes = Passes(spans, self.k, PACKED_DEPTH, 0)
+        else:  # at fixed places, so that attention's masked padding changes no bit
+            self.passes = Passes(spans, self.k, depth, depth)
         self.scratch = max(self.post_ops.scratch, 0 if self.access == PACKED else depth * self.kernels.strip_columns)
         cdef double results = <double>round_up(self.n, MMRT_PANEL) * self.groups * self.batches * max(m, TILE_ROWS)
         cdef double sum_cost = self.k if self.narrow is None else self.k / self.narrow.speed
