@@ -13,7 +13,7 @@ from setuptools.command.build_ext import build_ext
 INSTRUCTION_SETS = {"portable": []}
 WITH_VNNI = {}  # for which only the narrow kernels differ
 if platform.machine() in ("x86_64", "amd64"):
-    INSTRUCTION_SETS |= {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512bw", "-mfma"]}
+    INSTRUCTION_SETS |= {"avx2": ["-mavx2", "-mfma", "-mf16c"], "avx512": ["-mavx512f", "-mavx512bw", "-mfma"]}
     WITH_VNNI = {f"{name}_vnni": [*INSTRUCTION_SETS[name], "-DMMRT_VNNI"] for name in ("avx2", "avx512")}
 KERNELS = [("kernels", *each) for each in INSTRUCTION_SETS.items()]
 KERNELS += [("narrow", *each) for each in (INSTRUCTION_SETS | WITH_VNNI).items()]

@@ -6,6 +6,11 @@ INLINE vec ramp(vec x, const vec *t) {
     return at_most(at_least((x + t[RAMP_BEFORE]) * t[RAMP_FACTOR] + t[RAMP_AFTER], t[RAMP_FLOOR]), t[RAMP_CEILING]);
 }
 
+INLINE vec level(vec x, const vec *t) {
+    const float rounder = 0x1.8p23f; /* a sum with it has no bits for a fraction */
+    return ((at_most(at_least(x, t[LEVEL_FLOOR]), t[LEVEL_CEILING]) + rounder) - (rounder - t[LEVEL_SHIFT])) * t[LEVEL_FACTOR];
+}
+
 INLINE vec apply(const Opcode op, vec a, vec b, const vec *terms) {
 #define RESULT(code, name, inputs, result) case code: return result;
     switch (op) {
@@ -17,7 +22,7 @@ INLINE vec apply(const Opcode op, vec a, vec b, const vec *terms) {
 INLINE void apply_rows(const Opcode op, ptrdiff_t rows, ptrdiff_t columns, Matrix out, Matrix a, Matrix b,
                        const int a_moves, const int b_moves) {
     vec terms[RAMP_TERMS];
-    if (op == OP_RAMP) UNROLL for (int i = 0; i < RAMP_TERMS; i++) terms[i] = splat(b.data[i]);
+    if (mmrt_takes_terms(op)) UNROLL for (int i = 0; i < RAMP_TERMS; i++) terms[i] = splat(b.data[i]);
     for (; rows > 0; rows--, out.data += out.row, a.data += a.row, b.data += b.row) {
         const vec x = splat(*a.data), y = splat(*b.data);
         ptrdiff_t j = 0;

@@ -23,8 +23,8 @@ typedef struct {
     ptrdiff_t offset, length;
 } Span;
 
-/* The numbers that a narrow B may hold. `mmrt/formats/narrow.py` describes its panels, and stored programs hold these. */
-typedef enum { INT16_NUMBERS = 1, INT8_NUMBERS = 2 } Numbers;
+/* The numbers that a narrow B may hold. `mmrt/storage/narrow.py` describes its panels, and stored programs hold these. */
+typedef enum { INT16_NUMBERS = 1, INT8_NUMBERS = 2, UINT4_NUMBERS = 3, FLOAT16_NUMBERS = 4, BFLOAT16_NUMBERS = 5 } Numbers;
 
 enum { MMRT_DEPTH_UNIT = 4 }; /* the depth of a narrow B, and of each of its segments, is padded to a multiple of this */
 enum { MMRT_LONGEST_SEGMENT = 384, MMRT_LONGEST_INT8_SEGMENT = 256 };
@@ -52,6 +52,9 @@ typedef struct {
     const Span *spans;
     ptrdiff_t m, span_count;
     int is_whole;    /* the values are whole numbers, which keep a step of 1 */
+    /* Of a grid of 256 levels that all rows share; or NULL. Whole values lie on it. Others are rounded to its nearest level,
+       as ONNX quantises, and then have a step of 1. */
+    const float *step, *zero;
     char *irregular; /* set for each row that integers cannot hold, and cleared for the others */
     Quantised *out;
 } Quantising;
@@ -139,6 +142,12 @@ static inline OpInfo mmrt_op_info(ptrdiff_t code) {
 
 /* OP_RAMP is clamp((a + before) * factor + after, floor, ceiling). Its `b` holds those terms. */
 enum { RAMP_BEFORE, RAMP_FACTOR, RAMP_AFTER, RAMP_FLOOR, RAMP_CEILING, RAMP_TERMS };
+
+/* OP_DIVIDED_LEVEL is (clamp(round(a / divisor), floor, ceiling) + shift) * factor, and OP_LEVEL the same with no
+   division. The bounds and the shift are whole, and below LARGEST_LEVEL. They have as many terms as a ramp. */
+enum { LEVEL_DIVISOR, LEVEL_FLOOR, LEVEL_CEILING, LEVEL_SHIFT, LEVEL_FACTOR, LARGEST_LEVEL = 1 << 20 };
+
+static inline int mmrt_takes_terms(ptrdiff_t code) { return code == OP_RAMP || code == OP_LEVEL || code == OP_DIVIDED_LEVEL; }
 
 /* A matrix in memory. `column` is 1, or 0 to repeat a value along each row; OP_COPY reads any stride. */
 typedef struct {

@@ -58,10 +58,9 @@ INLINE vec combine_rows(vec *rows, vec (*combine)(vec, vec)) {
     return rows[0];
 }
 
-/* One segment of up to LANES rows from `row`, whose place in the arrays is `at`. Returns which of them are irregular. */
-INLINE ivec quantise_segment(const Quantising *q, const Span *first, const Span *end, ptrdiff_t row, ptrdiff_t at,
-                             const int is_int8) {
-    const Quantised *out = q->out;
+/* Finds the step and the lowest value of one segment of up to LANES rows. Returns which of them are irregular. */
+INLINE ivec measure(const Quantising *q, const Span *first, const Span *end, ptrdiff_t row, const int is_int8, vec *steps,
+                    vec *lowest) {
     const ptrdiff_t rows = least(LANES, q->m - row);
     vec lows[LANES], highs[LANES], squares[LANES];
     for (ptrdiff_t top = 0; top < LANES; top += TOGETHER) {
@@ -76,7 +75,18 @@ INLINE ivec quantise_segment(const Quantising *q, const Span *first, const Span 
                        : at_least(square_root(square) * (1 / INT16_NORM), largest * (1 / INT16_LARGEST));
     ivec irregular = ~(square <= LARGEST_SQUARES) | ((largest < SMALLEST_REGULAR) & (largest > 0));
     if (q->is_whole) irregular |= is_int8 ? high - low > INT8_RANGE : step > 1;
-    step = q->is_whole ? splat(1) : choose(irregular | (largest == 0), splat(1), step);
+    *steps = q->is_whole ? splat(1) : choose(irregular | (largest == 0), splat(1), step);
+    *lowest = low;
+    return irregular;
+}
+
+/* One segment of up to LANES rows from `row`, whose place in the arrays is `at`. Returns which of them are irregular. */
+INLINE ivec quantise_segment(const Quantising *q, const Span *first, const Span *end, ptrdiff_t row, ptrdiff_t at,
+                             const int is_int8) {
+    const Quantised *out = q->out;
+    const ptrdiff_t rows = least(LANES, q->m - row);
+    vec step = splat(q->step && q->is_whole ? *q->step : 1), low = (q->zero ? -*q->zero : 0) * step;
+    const ivec irregular = q->step ? (ivec){0} : measure(q, first, end, row, is_int8, &step, &low);
     store(out->steps + at, step);
 
     const int as_bytes = is_int8 && TAKES_BYTES;
@@ -91,8 +101,15 @@ INLINE ivec quantise_segment(const Quantising *q, const Span *first, const Span 
         vec times[TOGETHER], plus[TOGETHER];
         UNROLL for (int i = 0; i < TOGETHER; i++) times[i] = splat(factor[top + i]), plus[i] = splat(rounder[top + i]);
         ROWS_FROM(a, row + top);
-        if (as_bytes) FOR_EACH_VECTOR(a, store_bytes(to + i * row_bytes + done, x * times[i] + plus[i]))
-        else FOR_EACH_VECTOR(a, store_int16(to + i * row_bytes + 2 * done, x * times[i] + plus[i]))
+#define STORE_LEVELS(levels)                                                        \
+    if (as_bytes) FOR_EACH_VECTOR(a, store_bytes(to + i * row_bytes + done, levels)) \
+    else FOR_EACH_VECTOR(a, store_int16(to + i * row_bytes + 2 * done, levels))
+        if (q->step && !q->is_whole) { /* a tie goes to the even number before the zero is added */
+            const vec divisor = splat(*q->step), high = low + INT8_RANGE, zero = rounder - ROUNDER;
+            STORE_LEVELS((at_most(at_least(x / divisor, low), high) + ROUNDER) + zero)
+        } else {
+            STORE_LEVELS(x * times[i] + plus[i])
+        }
     }
     return irregular;
 }

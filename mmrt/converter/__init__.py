@@ -29,7 +29,7 @@ from mmrt.runtime.source import Source
 from mmrt.storage.atomic import AtomicFile
 from mmrt.storage.entry import Entry
 from mmrt.storage.filesystem import Path
-from mmrt.storage.package import NEEDS, Package
+from mmrt.storage.package import GRAPH, NEEDS, Package
 from mmrt.storage.writer import Writer
 
 DEFAULT_MIN_BYTES = 10_000  # as in TensorFlow's converter
@@ -122,8 +122,8 @@ def _write_graph(
     if strict:
         needs.require_ops(graph, package.path)
     report.missing_ops = source.missing_ops(graph, is_pruned=fetches is not None)
-    if report.precision != "float32":
-        narrowed = narrow(graph, report.precision, spill.keep)
+    narrowed = narrow(graph, report.precision, spill.keep)
+    if report.precision != "float32" or not package.has_graph(GRAPH):  # TensorFlow can still map its own tensors
         writer.replace(narrowed, [*graph.constants.values(), *graph.views.values()])
     offsets = writer.as_written(source.graph.store(package, source.graph, fetches, writer, report))
     if graph.interface is not None:

@@ -1,18 +1,41 @@
-"""NarrowWriter: writing a narrow matrix in the place of the model's own float32 weights."""
+"""NarrowWriter: writing a narrow matrix in the place of the model's own weights."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmrt.converter.narrowing import Narrowed
 from mmrt.dtypes import Array
 from mmrt.frontends import Offsets
+from mmrt.storage.narrow import Form
 from mmrt.storage.package import NARROW, NARROW_VERSION, WIDENED
 from mmrt.storage.writer import Region, Writer
+
+
+class Narrowed(NamedTuple):
+    """A narrow matrix, and the `weights` that it was made from.
+
+    Those have the shape of its `form`, and lie in the model's own memory if they are a view of that.
+    """
+
+    weights: Array
+    form: Form
+    cells: Array
+    packed: Array | None = None  # the model's tensor, if it has two of the weights in each byte
+    zeros: Array | None = None  # that were taken from integer weights, with a row for each segment or one for all
+
+    def tensor(self) -> Array | None:
+        """Return all of the model's tensor, if the cells tell it."""
+        in_memory = self.weights.transpose(_memory_order(self.weights))
+        if not in_memory.flags.c_contiguous or (self.zeros is not None and len(self.zeros) > 1):
+            return None
+        if self.packed is None:
+            return in_memory
+        has_all = self.weights.dtype == np.uint8 and self.weights.size == 2 * self.packed.size
+        return self.packed if has_all and self.packed.flags.c_contiguous else None
 
 
 class NarrowWriter(Writer):
@@ -20,32 +43,39 @@ class NarrowWriter(Writer):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._replacing: dict[tuple[int, int], Narrowed] = {}  # by the bounds in memory of the weights
+        self._replacing: dict[tuple[int, int, Any], Narrowed] = {}  # by the tensor's bounds in memory, and its dtype
         self._cells: dict[int, Array] = {}  # that were written, by their offsets
 
     def replace(self, narrowed: Iterable[Narrowed], still_read: Iterable[Array]) -> None:
         """Have each of these stand for the tensor that it is the whole of, unless some of that is `still_read`."""
         kept = np.array([_bounds(array) for array in still_read], np.uint64).reshape(-1, 2)
         for each in narrowed:
-            low, high = _bounds(each.weights)
-            is_whole = each.weights.transpose(_memory_order(each.weights)).flags.c_contiguous
-            if is_whole and not ((kept[:, 0] < high) & (low < kept[:, 1])).any():
-                self._replacing.setdefault((low, high), each)
+            if (tensor := each.tensor()) is not None:
+                low, high = _bounds(tensor)
+                if not ((kept[:, 0] < high) & (low < kept[:, 1])).any():
+                    self._replacing.setdefault((low, high, tensor.dtype), each)
 
     def add(self, name: str, tensor: Any) -> Region:
-        is_weights = isinstance(tensor, np.ndarray) and tensor.dtype == np.float32 and tensor.flags.c_contiguous
-        if not is_weights or (found := self._replacing.get(_bounds(tensor))) is None:
+        is_weights = isinstance(tensor, np.ndarray) and tensor.flags.c_contiguous
+        if not is_weights or (found := self._replacing.get((*_bounds(tensor), tensor.dtype))) is None:
             return super().add(name, tensor)
-        weights, (numbers, segment, view, depth), cells = found
+        weights, (numbers, segment, view, depth), cells, _, zeros = found
         region = super().add(name, cells)
         described = {"numbers": numbers, "segment": segment, "view": view, "depth": depth, "shape": tensor.shape}
-        self.add_section(NARROW + name, json.dumps(described | {"axes": _memory_order(weights)}).encode())
+        described |= {"axes": _memory_order(weights), "dtype": tensor.dtype.name, "zeros": _listed(zeros)}
+        self.add_section(NARROW + name, json.dumps(described, separators=(",", ":")).encode())
         self.version, self._cells[region.offset] = NARROW_VERSION, cells
         return region._replace(name=WIDENED + name)
 
     def as_written(self, offsets: Offsets) -> Offsets:
         """Return a frontend's arrays and their offsets, with cells in the place of the weights that they replaced."""
         return [(self._cells.get(offset, array), offset) for array, offset in offsets]
+
+
+def _listed(zeros: Array | None) -> list[int]:
+    """Return each column's zero point, or the one that they all have."""
+    listed = [0] if zeros is None else [*map(int, zeros.ravel())]
+    return listed if len(set(listed)) > 1 else listed[:1]
 
 
 def _memory_order(view: Array) -> list[int]:

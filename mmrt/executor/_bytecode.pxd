@@ -62,13 +62,15 @@ ctypedef struct Bounds:
     float low, high
 
 # How A meets a narrow B. It stays in float32, and B is widened; or it is rounded to B's kind of integers; or it holds
-# whole numbers that those can hold as they are.
+# whole numbers that those can hold as they are, or else the values of a grid; or it is rounded to a grid's nearest
+# level, and counts as that less the zero.
 cdef enum:
-    FLOAT_A = 0, ROUNDED_A = 1, WHOLE_A = 2
+    FLOAT_A = 0, ROUNDED_A = 1, WHOLE_A = 2, QUANTISED_A = 3
 
 # A packed B whose `numbers` are not float32, which is 0. Each `segment` of its rows has its own scales.
 ctypedef struct Narrow:
     word numbers, segment, a
+    OperandId step, zero  # one number each, of a grid: its values are (level - zero) * step, for levels of 0 to 255
 
 # For each of `batches`, C[m, n] = A[m, k] B[k, n]. It is followed by the `spans` that make up a row of `a`, as an
 # offset and a length each. `b` has a row for each batch, which is where its matrix starts.

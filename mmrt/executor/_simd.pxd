@@ -16,7 +16,7 @@ cdef extern from "simd/kernels.h" nogil:
         ptrdiff_t offset, length
 
     ctypedef enum Numbers:
-        INT16_NUMBERS, INT8_NUMBERS
+        INT16_NUMBERS, INT8_NUMBERS, UINT4_NUMBERS
 
     enum: MMRT_DEPTH_UNIT, MMRT_LONGEST_SEGMENT, MMRT_LONGEST_INT8_SEGMENT, MMRT_INT16_LEVELS, MMRT_BYTE_LEVELS
 
@@ -36,6 +36,8 @@ cdef extern from "simd/kernels.h" nogil:
         const Span* spans
         ptrdiff_t m, span_count
         bint is_whole
+        const float* step
+        const float* zero
         char* irregular
         Quantised* out
 
@@ -90,6 +92,7 @@ cdef extern from "simd/kernels.h" nogil:
         bint direct
 
     ctypedef enum Opcode:  # only those that the compiler treats specially
+        OP_ROUND, OP_LEVEL, OP_DIVIDED_LEVEL
         OP_COPY, OP_ADD, OP_MUL, OP_DIV, OP_MAX, OP_MIN, OP_GATE, OP_RAMP, OP_SIGMOID, OP_ROW_SUM, OP_ROW_MAX
         OP_SOFTMAX, OP_UNLESS_NAN, OP_LAYER_NORM, OP_RMS_NORM, OP_SUB, OP_SQRT
 
@@ -101,6 +104,8 @@ cdef extern from "simd/kernels.h" nogil:
     void prefetch "__builtin_prefetch"(const void* address)
     OpInfo op_info "mmrt_op_info"(ptrdiff_t code)
     enum: RAMP_BEFORE, RAMP_FACTOR, RAMP_AFTER, RAMP_FLOOR, RAMP_CEILING, RAMP_TERMS
+    enum: LEVEL_DIVISOR, LEVEL_FLOOR, LEVEL_CEILING, LEVEL_SHIFT, LEVEL_FACTOR, LARGEST_LEVEL
+    bint takes_terms "mmrt_takes_terms"(ptrdiff_t code)
 
     ctypedef struct Matrix:
         float* data

@@ -41,6 +41,7 @@ class Graph:
         self.outputs = outputs
         self.types = types  # of each node's inputs and first output, and of what is fetched
         self.views: dict[Ref, Array] = {}  # of some constants that folding copied, the strided view that it copied
+        self.history: dict[Ref, Node | Array] = {}  # the node that each was folded from, back to the model's own
         self.names = Names()
         self.signatures: dict[str, Any] = {}
         self.interface: Interface | None = None

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from mmrt.dtypes import Array
-from mmrt.ops.common import check_indices
+from mmrt.ops.common import LARGEST_FACTOR, check_indices
 from mmrt.ops.registry import Compute, Rewrite, check_choice, op, require
 from mmrt.storage.narrow import Form, columns_of, widened
 
 PRODUCTS = ("_MatMul", "_Convolution", "Einsum")
-ACTIVATIONS = ("float32", "rounded", "whole")  # how they meet the weights, in the order of their codes in the bytecode
+# How they meet the weights, in the order of their codes in the bytecode.
+ACTIVATIONS = ("float32", "rounded", "whole", "quantised")
 
 
 def _require_fit(cells: Array, form: Form) -> None:
@@ -24,11 +25,17 @@ def _require_fit(cells: Array, form: Form) -> None:
 
 @op("_NarrowProduct", returns="float32")
 def narrow_product(*, product: str, form: Any, activations: str, **attrs: Any) -> Compute:
-    """The op `product`, with the other attributes. Only a native step rounds its `activations`."""
+    """The op `product`, with the other attributes. Only a native step rounds its `activations`.
+
+    Two more inputs may give a grid, whose values are `(level - zero) * step` for the levels from 0 to 255. Activations
+    that are "whole" lie on it. Those to be "quantised" count as their nearest level, less the zero.
+    """
     kernel, held = Rewrite(check_choice("product", product, PRODUCTS), **attrs), Form(*form)
 
-    def compute(x: Array, cells: Array) -> Any:
+    def compute(x: Array, cells: Array, step: Any = 1, zero: Any = 0) -> Any:
         _require_fit(cells, held)
+        if activations == "quantised":
+            x = np.clip(np.rint(x / step) + zero, 0, LARGEST_FACTOR) - zero
         return kernel(x, widened(cells, held))
 
     return compute

@@ -17,7 +17,7 @@ from mmrt.ops.windows import Sliding
 _EXACT_DEPTH = EXACT_IN_FLOAT32 // LARGEST_FACTOR**2  # products that float32 can always sum
 
 
-def _spread(terms: Array, shape: tuple[int, ...], axis: int, block_size: int) -> Array:
+def spread(terms: Array, shape: tuple[int, ...], axis: int, block_size: int) -> Array:
     """Make scales or zero points broadcast to `shape`. There is one in all, or one per index or block of `axis`."""
     if terms.size == 1:
         return terms.reshape(())
@@ -38,7 +38,7 @@ def quantize_linear(
     x: Array, scale: Array, zero: Array, *, dtype: np.dtype[Any], axis: int, block_size: int, saturate: bool
 ) -> Any:
     """It divides in the dtype of `scale`."""
-    scale, zero = (_spread(terms, x.shape, axis, block_size) for terms in (scale, zero.astype(np.float32)))
+    scale, zero = (spread(terms, x.shape, axis, block_size) for terms in (scale, zero.astype(np.float32)))
     steps = np.asarray(x.astype(scale.dtype, copy=False) / scale).astype(np.float32, copy=False)
     if (bounds := integer_range(dtype.name)) is None:
         return to_narrow_float(np.where(zero == 0, steps, steps + zero), dtype=dtype, saturate=saturate)
@@ -48,8 +48,8 @@ def quantize_linear(
 @plain_op("onnx.DequantizeLinear", returns="float32")
 def dequantize_linear(x: Array, scale: Array, zero: Array, *, axis: int, block_size: int) -> Array:
     y = x.astype(np.float32)
-    y -= _spread(zero.astype(np.float32), x.shape, axis, block_size)
-    y *= _spread(scale, x.shape, axis, block_size)
+    y -= spread(zero.astype(np.float32), x.shape, axis, block_size)
+    y *= spread(scale, x.shape, axis, block_size)
     return y
 
 

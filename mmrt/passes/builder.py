@@ -39,6 +39,7 @@ class GraphBuilder:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         self.constants: dict[Ref, Array] = {TOKEN: registry.TOKEN}
+        self.folded: dict[Ref, Node] = {}  # of the constants that were computed from others
         self.aliases: dict[Ref, Ref] = {}  # from a tensor of the source graph to the one that took its place
         self.deps: dict[Ref | str, Deps] = {}  # by tensor where a node's outputs differ, and else by node
         self.predicates = {NEVER}

@@ -52,6 +52,7 @@ class Folding:
         if results is not None:
             self.counted.update(refs := self.take(node, results, deps))
             if known is None:
+                self.builder.folded.update(dict.fromkeys(refs, node))
                 self.views.update(ref for ref, x in zip(refs, results, strict=True) if not x.flags.c_contiguous)
         return results is not None
 
@@ -95,6 +96,11 @@ class Folding:
         return [
             _frozen(array) if is_view else self.row_major(array) for array, is_view in zip(results, stays, strict=True)
         ]
+
+    def history(self) -> dict[Ref, Node | Array]:
+        """Return the node that each constant was computed by, and the constants that those started from."""
+        folded, constants = self.builder.folded, self.builder.constants
+        return {ref: constants[ref] for node in folded.values() for ref in node.inputs} | folded
 
     def row_major(self, array: Array) -> Array:
         """Return a constant as steps read it fastest, unless that takes a large copy for which there is no home."""

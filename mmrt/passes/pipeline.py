@@ -233,5 +233,5 @@ class Passes:
         aliases |= {ref: to for ref, to in results.items() if ref != to}
         layouts = {ref: stored for ref, stored in self.earlier.layouts.items() if ref in constants}
         graph = Graph(nodes, constants, aliases, layouts, fetches, infer_types(nodes, constants, results.values()))
-        graph.views = views
+        graph.views, graph.history = views, self.folding.history() if self.folding.keep else {}
         return graph

@@ -63,7 +63,9 @@ class _Steps:
         if (bounds := integer_range(self.node.attrs["dtype"].name)) is None:
             return []
         (x, scale, zero), (low, high) = self.operands(), map(self.number, bounds)
-        level = self.add("AddV2", self.add("Round", self.add("Div", x, scale)), zero)
+        level = self.add(
+            "AddV2", zero, self.add("Round", self.add("Div", x, scale))
+        )  # a zero point is worked out first
         return self.held(self.add("Minimum", self.add("Maximum", level, low), high))
 
     def dequantise(self) -> list[Ref]:

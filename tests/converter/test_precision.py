@@ -178,8 +178,8 @@ def test_an_infinity_keeps_its_sign_against_the_tiniest_weight_in_int16(rng, tmp
 
 @pytest.mark.parametrize("generate", GENERATORS)
 def test_random_graphs_keep_their_answers_in_int16(generate, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmrt.converter.narrowing._FEWEST_WEIGHTS", 1)
-    monkeypatch.setattr("mmrt.converter.narrowing._LEAST_DEPTH", 1)
+    monkeypatch.setattr("mmrt.converter.narrowing.uses._FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr("mmrt.converter.narrowing.uses._LEAST_DEPTH", 1)
     for seed in range(12):
         case = Case(seed)
         fetches = generate(case)

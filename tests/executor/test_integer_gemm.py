@@ -7,7 +7,7 @@ from mmrt.compiler._codegen import Recorder, program_of
 from mmrt.compiler.lowering.narrow import narrow_product
 from mmrt.errors import DataLossError
 from mmrt.executor._executor import Call, Plan, ProgramCache, Runtime, instruction_sets
-from mmrt.storage.narrow import Form, narrowed, widened
+from mmrt.storage.narrow import Form, cells_of, narrowed, widened
 from tests.support.programs import against_a_wall
 
 LONGEST = {"int16": 384, "int8": 256}
@@ -24,7 +24,7 @@ def runtime(request):
 def multiply(runtime, a, b, numbers, activations, segment=None):
     """Return the product, and the weights as they were held."""
     form = Form(numbers, segment or LONGEST[numbers], b.shape, len(b))
-    cells = against_a_wall(narrowed(np.float32(b), form, is_whole=activations == "whole"))
+    cells = against_a_wall(cells_of(b.astype(numbers), form) if b.dtype.kind == "i" else narrowed(np.float32(b), form))
     attrs = {"product": "_MatMul", "transpose_a": False, "transpose_b": False}
     lower = narrow_product(form=tuple(form), activations=activations, **attrs)
 

@@ -51,7 +51,7 @@ def test_a_3x3_convolution_of_integers_takes_no_shortcut(tmp_path):
     x, w = rng.integers(0, 256, (1, 32, 18, 18), "u1"), rng.integers(-127, 128, (32, 32, 3, 3), "i1")
     windows = np.lib.stride_tricks.sliding_window_view(x.astype(int), (3, 3), (2, 3))
     (got,) = answers(g, g.ConvInteger(g.input(x), w), tmp_path)
-    assert "_Convolution" in ops_in(tmp_path)
+    assert "_NarrowProduct" in ops_in(tmp_path)
     assert np.array_equal(got, np.einsum("ncyxij,fcij->nfyx", windows, w.astype(int)))
 
 
@@ -64,7 +64,7 @@ def test_dynamically_quantised_layers_are_one_program_on_stored_weights(tmp_path
         y = g.Mul(g.Cast(sums, to=1), g.Mul(scale, np.float32(0.01)))
     answers(g, y, tmp_path)
     ops = ops_in(tmp_path)
-    assert ops.count("_MatMul") == 2 and not {"Cast", "_Narrow", "onnx.QuantizeLinear"} & set(ops)
+    assert ops.count("_NarrowProduct") == 2 and not {"Cast", "_Narrow", "onnx.QuantizeLinear"} & set(ops)
 
 
 @pytest.mark.parametrize("name", SUB_BYTE)

@@ -78,13 +78,22 @@ def stored_filters(Value weights not None, str key, tuple shape):
 
 
 @primitive
-def narrow_weights(Value cells not None, tuple shape, ssize depth, tuple narrow):
-    """Return weights of `shape` that exist only as the `cells` of a narrow matrix, with that `depth` and record."""
+def narrow_weights(Value cells not None, tuple shape, ssize depth, tuple narrow, Value step, Value zero):
+    """Return weights of `shape` that exist only as the `cells` of a narrow matrix, with that `depth` and record.
+
+    `step` and `zero` are those of the other factor's grid, if it has one.
+    """
     cdef Axes axes
     read_shape(&axes, shape)
     cdef Buffer buffer = new_buffer(make_row_major(&axes), CONSTANT)
     expect(cells.memory().base == CONSTANT and cells.is_row_major() and not cells.offset)
-    buffer.cells, buffer.depth, buffer.narrow = cells.buffer, depth, Narrow(narrow[0], narrow[1], narrow[2])
+    buffer.cells, buffer.depth, buffer.grid = cells.buffer, depth, ()
+    buffer.narrow = Narrow(narrow[0], narrow[1], narrow[2], 0, 0)
+    if step is not None:
+        expect(zero is not None and step.size == zero.size == 1)
+        buffer.grid = step.memory(), zero.memory()
+        buffer.narrow.step = cells.recorder.writer.operand(one_row(step.buffer, step.offset))
+        buffer.narrow.zero = cells.recorder.writer.operand(one_row(zero.buffer, zero.offset))
     return new_value(cells.recorder, buffer, 0, &axes)
 
 
@@ -121,7 +130,7 @@ cdef Value gemm(
     cdef Span span = Span(0, length)
     for span.offset in starts:
         append(words, &span, sizeof(span))
-    cdef Anchor anchor = add_anchor(GEMM_STEP, out, bytes(words), (a.buffer, weights.buffer), m)
+    cdef Anchor anchor = add_anchor(GEMM_STEP, out, bytes(words), (a.buffer, weights.buffer) + (b.buffer.grid or ()), m)
     anchor.keeps_partial_sums = packed is None or k > PACKED_DEPTH or has_filler
     if narrow.numbers:
         anchor.keeps_partial_sums = k > narrow_pass_depth(&narrow)

@@ -1,7 +1,7 @@
 # From recorded work to steps.
 # Uses operands.pxi: Lead, merged, Rows, new_rows; recorder.pxi: Work, Instruction, Recorder; anchors.pxi: Anchor;
-#   groups.pxi: Stage, Group, make_fit; peepholes.pxi: merge_instructions; conv_blocks.pxi: fuse_conv_blocks;
-#   gemm_pairs.pxi: LARGE_RESULT, pair_gemms; arena.pxi: lay_out.
+#   groups.pxi: Stage, Group, make_fit; peepholes.pxi: merge_instructions; levels.pxi: merge_levels; conv_blocks.pxi:
+#   fuse_conv_blocks; gemm_pairs.pxi: LARGE_RESULT, pair_gemms; arena.pxi: lay_out.
 
 
 def fuse(Recorder recorder not None, ssize threads):
@@ -15,7 +15,7 @@ def fuse(Recorder recorder not None, ssize threads):
             group.take_epilogue(recorder)
         if group.instructions:
             group.find_temporaries()
-            group.instructions = merge_instructions(group.instructions, recorder)
+            group.instructions = merge_instructions(merge_levels(group.instructions, recorder), recorder)
     cdef list stages = pair_gemms(fuse_conv_blocks(groups, threads), threads)
     cdef ssize arena_bytes = lay_out(stages)
     for stage in stages:

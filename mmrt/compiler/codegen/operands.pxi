@@ -25,6 +25,7 @@ cdef class Buffer:
     cdef Buffer cells  # of a narrow matrix, which only a GEMM of this `depth` can read, as `narrow` says
     cdef ssize depth
     cdef Narrow narrow
+    cdef tuple grid  # the buffers of the operands that `narrow` names
     cdef bint is_number
     cdef float number
     cdef Block block        # its part of the arena, once it has one

@@ -32,7 +32,7 @@ cdef class Instruction(Work):
 def apply(str op, Value a not None, b=None):
     """Return `op(a, b)`, broadcast as NumPy would. `b` may be a float. A row's reduction keeps its axis, of size 1."""
     cdef Opcode code = <Opcode><int>OPCODES[op]
-    expect(op_info(code).inputs == 1 + (b is not None) and code != OP_RAMP)
+    expect(op_info(code).inputs == 1 + (b is not None) and not takes_terms(code))
     if op_info(code).reduces:
         return a.recorder.reduce_rows(code, a)
     cdef Value other = a.recorder.scalar(b) if type(b) is float else b

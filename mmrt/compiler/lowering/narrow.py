@@ -18,8 +18,8 @@ def narrow_product(*, product: str, form: Any, activations: str, **attrs: Any) -
     lowering = factory(**registry.bind(factory, attrs, {}))
     record = NUMBERS.index(held.numbers), held.segment, ACTIVATIONS.index(activations)
 
-    def lower(x: Value, cells: Value) -> Any:
+    def lower(x: Value, cells: Value, step: Value | None = None, zero: Value | None = None) -> Any:
         expect(cells.shape == (-(-held.columns // PANEL), held.lines(held.padded_depth), PANEL))
-        return lowering(x, narrow_weights(cells, held.shape, held.depth, record))
+        return lowering(x, narrow_weights(cells, held.shape, held.depth, record, step, zero))
 
     return lower

@@ -40,7 +40,7 @@ cdef class FusedElementwise:
             raise UnforeseenError(f"a stored program uses the opcode {record.op}, which a later mmrt added")
         cdef const Operand* out = self.argument(reader, record.out, rows, 1, True)
         cdef const Operand* a = self.argument(reader, record.a, rows, 1, False)
-        cdef const Operand* b = self.argument(reader, record.b, rows, RAMP_TERMS if record.op == OP_RAMP else 1, False)
+        cdef const Operand* b = self.argument(reader, record.b, rows, RAMP_TERMS if takes_terms(record.op) else 1, False)
         if a.column not in (0, 1):
             self.tile_columns = SQUARE_TILE_COLUMNS
         else:

@@ -63,7 +63,7 @@ cdef class GemmStep(Step):
         cdef Narrow* kind = &record.narrow
         if kind.numbers:
             require(record.is_packed and not self.has_filler, "a narrow B is not plainly packed")
-            self.narrow = NarrowProduct(reader, kind.numbers, kind.segment, kind.a, self.k)
+            self.narrow = NarrowProduct(reader, kind[0], self.k)
             panel_floats = self.narrow.b_panel
         if record.is_packed:
             matrix = elements(<double>ceil_div(n, MMRT_PANEL) * panel_floats)

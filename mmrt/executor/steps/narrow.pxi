@@ -1,18 +1,20 @@
 # NarrowProduct: the part of a GEMM that differs where B is narrow.
-# Uses reader.pxi: require, row_stride, Reader; step.pxi: NARROWEST_PART, Frame, round_up; post_ops.pxi: PostOps;
-#   strips.pxi: Strips, cut_strips, strip_start and more.
+# Uses reader.pxi: elements, require, row_stride, Reader; step.pxi: NARROWEST_PART, Frame, row_address, round_up;
+#   post_ops.pxi: PostOps; strips.pxi: Strips, cut_strips, strip_start and more.
 
 cdef enum:
     MOST_BLOCK_ROWS = 384
 
-cdef tuple NUMBER_NAMES = ("float32", "int16", "int8")
+cdef tuple NUMBER_NAMES = ("float32", "int16", "int8", "uint4", "float16", "bfloat16")
 
 
 cdef inline ssize lines_of(Numbers numbers, ssize segment, ssize depth) noexcept nogil:
     """Return the lines of a panel that hold its first `depth` rows, with what each segment has beside its numbers."""
     if numbers == INT8_NUMBERS:
         return depth // 4 + 2 * ceil_div(depth, segment)
-    return depth // 2 + ceil_div(depth, segment)
+    if numbers == UINT4_NUMBERS:
+        return depth // 8 + 2 * ceil_div(depth, segment)
+    return depth // 2 + (ceil_div(depth, segment) if numbers == INT16_NUMBERS else 0)
 
 
 @cython.final
@@ -29,19 +31,26 @@ cdef class NarrowProduct:
     cdef PostOps post_ops
     cdef Numbers numbers
     cdef word a
+    cdef const Operand* step
+    cdef const Operand* zero
     cdef bint takes_bytes
     cdef ssize segment, deepest, b_panel, row_bytes
     cdef double speed  # in multiplications, over that of float32
 
-    def __cinit__(self, Reader reader not None, ssize numbers, ssize segment, word a, ssize k):
-        require(0 < numbers < len(NUMBER_NAMES) and FLOAT_A <= a <= WHOLE_A, "a narrow product is of no known kind")
+    def __cinit__(self, Reader reader not None, Narrow narrow, ssize k):
+        cdef ssize numbers = narrow.numbers, segment = narrow.segment, a = narrow.a
+        require(0 < numbers < len(NUMBER_NAMES) and FLOAT_A <= a <= QUANTISED_A, "a product is of no known kind")
+        require(a == FLOAT_A or numbers in (INT16_NUMBERS, INT8_NUMBERS), "no integer kernel takes its numbers")
+        require(numbers != UINT4_NUMBERS or segment % 8 == k % 8 == 0, "its numbers do not fill their cells")
         cdef ssize longest = MMRT_LONGEST_INT8_SEGMENT if numbers == INT8_NUMBERS else MMRT_LONGEST_SEGMENT
         require(0 < segment <= longest and segment % MMRT_DEPTH_UNIT == 0, "a segment's length is unsound")
         self.kernels, self.numbers, self.segment, self.a = reader.kernels, <Numbers>numbers, segment, a
         self.takes_bytes = numbers == INT8_NUMBERS and self.kernels.narrow.int8_gemm != NULL
         self.speed = 1 if a == FLOAT_A else 4 if self.takes_bytes else 2
         cdef ssize depth = round_up(k, MMRT_DEPTH_UNIT)
-        cdef Narrow narrow = Narrow(numbers, segment, a)
+        if narrow.step or a == QUANTISED_A:
+            self.step = reader.readable(narrow.step, 1, elements(1))
+            self.zero = reader.readable(narrow.zero, 1, elements(1))
         self.deepest = min(narrow_pass_depth(&narrow), depth)
         self.b_panel = lines_of(self.numbers, segment, depth) * MMRT_PANEL
         self.row_bytes = MMRT_BYTE_LEVELS if self.takes_bytes else MMRT_INT16_LEVELS
@@ -69,6 +78,9 @@ cdef class NarrowProduct:
         ssize end, Prefetching later,
     ) noexcept nogil:
         """Compute `m` rows of C from `row`, with their post-ops. `a` has where each starts in A."""
+        if self.a == FLOAT_A:
+            self.run_widened(frame, scratch, a, m, b, row, first, end)
+            return
         cdef char irregular[MOST_BLOCK_ROWS]
         cdef Quantised rounded
         rounded.segments = Segments(self.numbers, 0, self.segment)
@@ -77,7 +89,9 @@ cdef class NarrowProduct:
         rounded.steps = scratch + round_up(self.post_ops.scratch, MMRT_PANEL)
         rounded.zeros, rounded.levels = <int*>rounded.steps + terms, <char*>(rounded.steps + 2 * terms)
         cdef float* widened = rounded.steps + self.rounded_floats(m)
-        cdef Quantising quantising = Quantising(a, NULL, m, 0, self.a == WHOLE_A, &irregular[0], &rounded)
+        cdef Quantising quantising = Quantising(a, NULL, m, 0, self.a == WHOLE_A, NULL, NULL, &irregular[0], &rounded)
+        if self.step:
+            quantising.step, quantising.zero = row_address(self.step, frame, 0), row_address(self.zero, frame, 0)
         cdef Strips strips = cut_strips(self.kernels, first, end)
         cdef Strip strip
         cdef Pass this, following
@@ -92,7 +106,7 @@ cdef class NarrowProduct:
             depth = rounded.segments.depth = round_up(following.row - this.row, MMRT_DEPTH_UNIT)
             strip.k, strip.accumulate = lines_of(self.numbers, self.segment, depth), number > 0
             is_last = number + 1 == self.passes.count
-            has_irregular = self.a != FLOAT_A and self.kernels.narrow.quantise(&quantising)
+            has_irregular = self.kernels.narrow.quantise(&quantising)
             for part in range(strips.count):
                 column = strip_start(&strips, part)
                 strip.n = strip_start(&strips, part + 1) - column
@@ -105,10 +119,42 @@ cdef class NarrowProduct:
                 if has_irregular:
                     self.run_in_runs(&strip, frame, widened, row, column, is_last, irregular)
                 else:
-                    self.run_strip(strip, frame, widened, row, column, is_last, self.a == FLOAT_A)
+                    self.run_strip(strip, frame, widened, row, column, is_last, False)
                 if is_last and not self.post_ops.whole_rows and column + strip.n - done >= NARROWEST_PART:
                     self.post_ops.complete(frame, scratch, row, row + m, done, column + strip.n)
                     done = column + strip.n
+        if done < end:
+            self.post_ops.complete(frame, scratch, row, row + m, done, end)
+
+    cdef void run_widened(
+        self, const Frame* frame, float* scratch, const float** a, ssize m, const float* b, ssize row, ssize first,
+        ssize end,
+    ) noexcept nogil:
+        """Take each strip through all its passes, which are short. Each prefetches its share of the next strip."""
+        cdef Quantised unrounded
+        cdef Strips strips = cut_strips(self.kernels, first, end)
+        cdef Strip strip
+        cdef Pass this, following
+        cdef ssize part, number, column, panels, done = first
+        cdef float* widened = scratch + round_up(self.post_ops.scratch, MMRT_PANEL)
+        strip.a, strip.m, strip.c_row, strip.quantised = a, m, row_stride(self.post_ops.out), &unrounded
+        strip.b_row = MMRT_PANEL
+        for part in range(strips.count):
+            column = strip_start(&strips, part)
+            strip.n = strip_start(&strips, part + 1) - column
+            panels = ceil_div(strip.n, MMRT_PANEL)
+            strip.next_b = self.strip_of(b, 0, round_up(column + strip.n, MMRT_PANEL))
+            for number in range(self.passes.count):
+                this, following = self.passes.starts[number], self.passes.starts[number + 1]
+                strip.spans, strip.span_count = self.passes.spans + this.span, following.span - this.span
+                unrounded.segments = Segments(self.numbers, round_up(following.row - this.row, MMRT_DEPTH_UNIT), self.segment)
+                strip.b, strip.accumulate = self.strip_of(b, this.row, column), number > 0
+                strip.k = panels * lines_of(self.numbers, self.segment, unrounded.segments.depth)
+                self.run_strip(strip, frame, widened, row, column, number + 1 == self.passes.count, True)
+                strip.next_b += strip.k * MMRT_PANEL
+            if not self.post_ops.whole_rows and column + strip.n - done >= NARROWEST_PART:
+                self.post_ops.complete(frame, scratch, row, row + m, done, column + strip.n)
+                done = column + strip.n
         if done < end:
             self.post_ops.complete(frame, scratch, row, row + m, done, end)
 

@@ -103,4 +103,5 @@ def _matrix_product(builder: GraphBuilder, node: Node) -> Simpler:
     if weights.ndim != 2 or weights.flags.c_contiguous or not weights.flags.f_contiguous or weights.dtype.kind == "c":
         return None
     builder.constants[swapped := (f"{b[0]}#swapped", b[1])] = weights.T
+    builder.folded[swapped] = instead(node, "Transpose", b, builder.integers([1, 0]))
     return instead(node, node.op, a, swapped, **{**node.attrs, "transpose_b": not node.attrs["transpose_b"]})
