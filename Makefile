@@ -14,7 +14,7 @@ define run_tests
 endef
 
 .PHONY: build demo test test-external test-installs fuzz lint bench bench-weights bench-corpus bench-applications bench-swaps bench-workers
-.PHONY: bench-published bench-scaling bench-fallbacks clean
+.PHONY: bench-precisions bench-published bench-scaling bench-fallbacks clean
 
 build: $(VENV)/built
 	@$(BIN)/python -m compileall -q mmrt
@@ -43,6 +43,9 @@ lint: build $(VENV)/with-lint
 
 bench: build $(VENV)/tf2onnx
 	$(BIN)/python -m benchmarks.runtimes $(ARGS)
+
+bench-precisions: build $(VENV)/tf2onnx
+	$(BIN)/python -m benchmarks.precisions $(ARGS)
 
 bench-weights: build $(VENV)/with-peers
 	$(BIN)/python -m benchmarks.weights $(ARGS)

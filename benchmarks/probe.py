@@ -28,10 +28,10 @@ def model_of(stem: str) -> str:
     return stem.rsplit("@", 1)[0] if "@" in Path(stem).name else stem
 
 
-def start_mmrt(stem: str, threads: int, feeds: Feeds) -> Predict:
+def start_mmrt(stem: str, threads: int, feeds: Feeds, kind: str = "") -> Predict:
     from mmrt import Session
 
-    session = Session(model_of(stem) + ".mmrt", threads)
+    session = Session(f"{model_of(stem)}{kind}.mmrt", threads)
     return session.make_callable(FETCH if FEED in feeds else session.outputs, feeds)
 
 
@@ -68,10 +68,10 @@ def start_litert_with_cache(stem: str, threads: int, feeds: Feeds) -> Predict:
     return predict
 
 
-def start_ort(library: str, stem: str, threads: int, feeds: Feeds, cached: bool = False) -> Predict:
+def start_ort(library: str, stem: str, threads: int, feeds: Feeds, cached: bool = False, kind: str = "") -> Predict:
     """ONNX Runtime's cache is its optimised model, with the packed weights as external data."""
     ort = __import__(library, fromlist=["InferenceSession"])
-    settings, path, names = ort.SessionOptions(), model_of(stem) + ".onnx", list(feeds)
+    settings, path, names = ort.SessionOptions(), f"{model_of(stem)}{kind}.onnx", list(feeds)
     settings.intra_op_num_threads, settings.log_severity_level = threads, 3
     if cached and Path(f"{path}.optimised").exists():
         path, settings.graph_optimization_level = f"{path}.optimised", ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -84,16 +84,18 @@ def start_ort(library: str, stem: str, threads: int, feeds: Feeds, cached: bool 
     return lambda *arrays: engine.run(None, dict(zip(names, arrays, strict=False)))
 
 
-def start_openvino(stem: str, threads: int, feeds: Feeds, cached: bool = False) -> Predict:
+def start_openvino(
+    stem: str, threads: int, feeds: Feeds, cached: bool = False, kind: str = "", floats: str = "f32"
+) -> Predict:
     """A TensorFlow graph is given its fixed shape, and saved so, since only a file's cache spares reading it."""
     import openvino
 
-    core, path = openvino.Core(), Path(stem + ".xml" if FEED in feeds else model_of(stem) + ".onnx")
+    core, path = openvino.Core(), Path(stem + ".xml" if FEED in feeds else f"{model_of(stem)}{kind}.onnx")
     if not path.exists():
         graph = core.read_model(model_of(stem) + ".pb")
         graph.reshape(feeds[FEED].shape)
         openvino.save_model(graph, path, compress_to_fp16=False)
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    settings = {"INFERENCE_PRECISION_HINT": floats, "INFERENCE_NUM_THREADS": threads}
     settings |= {"CACHE_DIR": f"{path}.openvino"} if cached else {}
     request, names = core.compile_model(path, "CPU", settings).create_infer_request(), list(feeds)
     return lambda *arrays: request.infer(dict(zip(names, arrays, strict=False))).to_tuple()
@@ -120,6 +122,15 @@ RUNTIMES: dict[str, Callable[[str, int, Feeds], Predict]] = {
     "openvino+cache": partial(start_openvino, cached=True),
     "tensorflow": start_tensorflow,
 }
+QUANTISED = ".quantised"  # in the name of the model that ONNX Runtime's own tools have quantised
+NARROW_RUNTIMES: dict[str, Callable[[str, int, Feeds], Predict]] = {
+    "mmrt+int16": partial(start_mmrt, kind=".int16"),
+    "mmrt+int8": partial(start_mmrt, kind=".int8"),
+    "mmrt+quantised": partial(start_mmrt, kind=QUANTISED),
+    "openvino+bf16": partial(start_openvino, floats="bf16"),
+    "onnxruntime+quantised": partial(start_ort, "onnxruntime", kind=QUANTISED),
+    "openvino+quantised": partial(start_openvino, kind=QUANTISED),
+}
 
 
 def save_case(stem: Path | str, requests: list[Feeds], answer: Any) -> None:
@@ -141,10 +152,12 @@ def anonymous_mib() -> float:
     return sum(int(status[field].split()[0]) for field in ("RssAnon", "RssShmem")) / 1024
 
 
-def check(runtime: str, given: Any, expected: np.ndarray) -> None:
-    answer = given if isinstance(given, np.ndarray) else given[0]
-    if not np.abs(answer - expected).max() <= 1e-3 * np.abs(expected).max():
+def check(runtime: str, given: Any, expected: np.ndarray) -> float:
+    """Return the answer's distance from the framework's, over that one's norm. In float32 it must be slight."""
+    difference = (given if isinstance(given, np.ndarray) else given[0]) - expected
+    if runtime in RUNTIMES and not np.abs(difference).max() <= 1e-3 * np.abs(expected).max():
         raise SystemExit(f"{runtime} does not give the framework's answer")
+    return float(np.linalg.norm(difference) / np.linalg.norm(expected))
 
 
 def _after(feeds: Feeds, results: Any) -> Feeds:
@@ -161,7 +174,11 @@ def measure(runtime: str, stem: str, threads: int) -> dict[str, float]:
     """Latency is the median of one request that is repeated, and else the mean over one pass, new shapes included."""
     (feeds, *others), expected = load_case(stem)
     baseline, clock = anonymous_mib(), [perf_counter()]
-    predict, arrays, average = RUNTIMES[runtime](stem, threads, feeds), list(feeds.values()), np.mean
+    predict, arrays, average = (
+        (RUNTIMES | NARROW_RUNTIMES)[runtime](stem, threads, feeds),
+        list(feeds.values()),
+        np.mean,
+    )
     results = predict(*arrays)
     clock.append(perf_counter())
     if others or "past.0.key" in feeds:
@@ -176,9 +193,9 @@ def measure(runtime: str, stem: str, threads: int) -> dict[str, float]:
             clock.append(perf_counter())
         first, average = results, np.median
     grown = anonymous_mib() - baseline
-    check(runtime, first, expected)
+    error = check(runtime, first, expected)
     ready, *later = np.diff(clock) * 1e3
-    return {"first answer ms": ready, "latency ms": float(average(later)), "private MiB": grown}
+    return {"first answer ms": ready, "latency ms": float(average(later)), "private MiB": grown, "error": error}
 
 
 def serve(runtime: str, stem: str, threads: int) -> None:

@@ -51,14 +51,14 @@ def prepare(stem: Path, variants: Sequence[str] = ()) -> None:
 
 
 def compare(stem: Path, runtimes: list[str], threads: int, rounds: int) -> dict[str, list[float]]:
-    """Return the figures of each runtime that can run the model. mmrt must."""
+    """Return the first answer, latency, private memory and error of each runtime that can run the model. mmrt must."""
     samples: dict[str, list[dict[str, float]]] = {}
     for runtime in runtimes:  # this round also makes each runtime's cache, and brings its files into the page cache
         try:
             call("probe", runtime, stem, threads)
             samples[runtime] = []
         except SystemExit as failure:
-            if runtime not in PEERS:
+            if runtime.startswith("mmrt"):
                 raise
             print(
                 f"{runtime} is left out of {stem.name}: {str(failure).strip().splitlines()[-1]:.200}", file=sys.stderr
@@ -89,7 +89,7 @@ def main() -> None:
             runtimes = ["mmrt", "mmrt.ort", *(name for name in args.peers if name.startswith(("onnx", "openvino")))]
         else:
             runtimes = ["mmrt", *args.peers]
-        medians = compare(args.folder / stem, runtimes, threads, args.rounds)
+        medians = {name: row[:3] for name, row in compare(args.folder / stem, runtimes, threads, args.rounds).items()}
         best = map(min, zip(*(row for name, row in medians.items() if name in PEERS), strict=True))
         ratios[case] = [own / theirs for own, theirs in zip(medians["mmrt"], best, strict=True)]
         rows += [[case, name, *(f"{value:.4g}" for value in row)] for name, row in medians.items()]
