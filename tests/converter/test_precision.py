@@ -40,7 +40,7 @@ def language_model(rng):
     x = g.AddV2(g.GatherV2(table, ids, 0), g.GatherV2(places, g.FloorMod(ids, 500), 0))
     heads = g.Einsum(x, g.const(weights(rng, 96, 4, 250), "heads"), equation="abc,cde->abde")
     hidden = g.Tanh(g.Einsum(heads, weights(rng, 4, 250, 96) * 30, equation="abcd,cde->abe"), name="hidden")
-    g.BatchMatMulV2(g.AddV2(hidden, x), table, adj_y=True, name="y")
+    g.BatchMatMulV2(g.AddV2(hidden, x), g.Transpose(table, [1, 0]), name="y")
     return g, {"ids": rng.integers(0, 700, (3, 11), np.int32)}
 
 

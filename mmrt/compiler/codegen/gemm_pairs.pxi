@@ -1,5 +1,5 @@
 # Which GEMMs run band by band with the GEMM that reads their result, as attention's two do.
-# Uses writer.pxi: Writer; groups.pxi: Stage, Group; conv_blocks.pxi: FEWEST_PIXELS, feeds.
+# Uses operands.pxi: Buffer; writer.pxi: Writer; groups.pxi: Stage, Group; conv_blocks.pxi: FEWEST_PIXELS, feeds.
 
 cdef enum:
     LARGE_RESULT = 128 << 10  # floats that would leave a core's cache between the two
@@ -13,6 +13,10 @@ cdef class GemmPair(Stage):
     def __cinit__(self, Group first not None, Group second not None):
         self.first, self.second, self.reads, self.written = first, second, first.reads | second.reads, second.written
         first.out.buffer.base = OUTPUT_BAND
+
+    cdef Buffer overwritable(self, Buffer buffer, ssize number):
+        cdef Buffer spent = self.second.overwritable(buffer, number)
+        return None if spent in self.first.reads else spent
 
     cdef int write(self, Writer writer) except -1:
         writer.start_step(GEMM_PAIR_STEP)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from math import prod
 from typing import NamedTuple
 
@@ -32,8 +33,13 @@ class Use(NamedTuple):
 
 
 def uses_in(graph: Graph) -> dict[str, Use]:
-    """Return them by their nodes' names."""
-    return {name: use for name, node in graph.nodes.items() if (use := _product(graph, node) or _lookup(graph, node))}
+    """Return them by their nodes' names. Nodes that read one matrix, as tied embeddings do, get the same Use."""
+    uses, by_matrix = {}, dict[Hashable, Use]()
+    for name, node in graph.nodes.items():
+        if use := _product(graph, node) or _lookup(graph, node):
+            view = use.oriented(graph.views.get(use.ref, graph.constants[use.ref]))
+            uses[name] = by_matrix.setdefault((view.ctypes.data, view.shape, view.strides, use.depth), use)
+    return uses
 
 
 def _weights(graph: Graph, node: Node, position: int) -> Array | None:
