@@ -27,9 +27,9 @@ typedef struct {
 typedef enum { INT16_NUMBERS = 1, INT8_NUMBERS = 2, UINT4_NUMBERS = 3, FLOAT16_NUMBERS = 4, BFLOAT16_NUMBERS = 5 } Numbers;
 
 enum { MMRT_DEPTH_UNIT = 4 }; /* the depth of a narrow B, and of each of its segments, is padded to a multiple of this */
-enum { MMRT_LONGEST_SEGMENT = 384, MMRT_LONGEST_INT8_SEGMENT = 256 };
+enum { MMRT_LONGEST_SEGMENT = 256 };
 /* Bytes from one row's levels in a segment to the next row's. They leave room to write a vector past the last. */
-enum { MMRT_INT16_LEVELS = 2 * MMRT_LONGEST_SEGMENT + 64, MMRT_BYTE_LEVELS = MMRT_LONGEST_INT8_SEGMENT + 64 };
+enum { MMRT_INT16_LEVELS = 2 * MMRT_LONGEST_SEGMENT + 64, MMRT_BYTE_LEVELS = MMRT_LONGEST_SEGMENT + 64 };
 
 /* Some rows of a narrow B: `depth` of them, in segments of `segment` that each have their own scales. */
 typedef struct {

@@ -18,7 +18,7 @@ cdef extern from "simd/kernels.h" nogil:
     ctypedef enum Numbers:
         INT16_NUMBERS, INT8_NUMBERS, UINT4_NUMBERS
 
-    enum: MMRT_DEPTH_UNIT, MMRT_LONGEST_SEGMENT, MMRT_LONGEST_INT8_SEGMENT, MMRT_INT16_LEVELS, MMRT_BYTE_LEVELS
+    enum: MMRT_DEPTH_UNIT, MMRT_LONGEST_SEGMENT, MMRT_INT16_LEVELS, MMRT_BYTE_LEVELS
 
     ctypedef struct Segments:
         Numbers numbers

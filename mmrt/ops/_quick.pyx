@@ -8,8 +8,8 @@ a mistake. For any input but the plainest it returns None, and the op's definiti
 cimport cython
 cimport numpy as cnp
 from libc.math cimport sqrt
-from libc.stdint cimport INT32_MAX, int32_t, int64_t, uint64_t
-from libc.string cimport memcmp, memset
+from libc.stdint cimport INT32_MAX, int8_t, int16_t, int32_t, int64_t, uint64_t
+from libc.string cimport memcmp, memcpy, memset
 
 from mmrt._arrays cimport byte_size
 from mmrt.ops._vectors cimport copy_items, new_matrix, new_vector, string_at
@@ -95,6 +95,7 @@ cdef inline Py_ssize_t row_size(ndarray x) noexcept:
 
 include "quick/dense.pxi"
 include "quick/halves.pxi"
+include "quick/narrow.pxi"
 include "quick/sparse.pxi"
 
 # Each op's attempt, and the attributes that it takes before the inputs, with their defaults.
@@ -123,6 +124,7 @@ cdef dict ATTEMPTS = {
     "Unique": (unique, {"out_idx": np.int32}),
     "Where": (where, {}),
     "_Narrow": (narrow, {"dtype": None}),
+    "_NarrowGather": (narrow_gather, {"form": None}),
     "onnx.AppendToCache": (append_to_cache, {}),
     "onnx.Gather": (gather_along, {"axis": 0}),
     "onnx.GatherND": (gather_points, {"batch_dims": 0}),

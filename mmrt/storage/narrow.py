@@ -26,6 +26,7 @@ BITS = {"float32": 32, "int16": 16, "int8": 8, "uint4": 4, "float16": 16, "bfloa
 NUMBERS = tuple(BITS)
 PANEL = 16  # columns
 DEPTH_UNIT = 4  # the depth is padded with zeros to a multiple of this
+LONGEST_SEGMENT = 256  # in which float32 holds any sum of 8-bit factors. Longer ones would be 1% faster, and less exact
 LARGEST_WEIGHT = 1e15  # which a scaled sum can be multiplied by without overflowing sooner than in float32
 
 _CELL_BITS = 32

@@ -10,6 +10,7 @@ from benchmarks.builder import Builder
 from mmrt import errors
 from mmrt.cli import main
 from mmrt.executor._executor import instruction_sets
+from mmrt.ops._quick import quickened
 from mmrt.storage.narrow import Form, columns_of, narrowed, widened
 from tests.support import by_definition, flip_bit
 from tests.support.programs import steps_of
@@ -205,6 +206,8 @@ def test_any_matrix_comes_back_within_a_step_of_each_weight(rng, precision):
         )
         assert form.suits(cells.shape) and (np.abs(back - matrix) <= step).all()
         np.testing.assert_array_equal(columns_of(cells, form, picked := rng.integers(0, n, 5)), back.T[picked])
+        quick = quickened("_NarrowGather", {"form": tuple(form)}, None)
+        np.testing.assert_array_equal(quick(cells, picked[None]), back.T[picked][None])
 
 
 def test_damaged_narrow_weights_are_never_used(converted):

@@ -7,11 +7,10 @@ from mmrt.compiler._codegen import Recorder, program_of
 from mmrt.compiler.lowering.narrow import narrow_product
 from mmrt.errors import DataLossError
 from mmrt.executor._executor import Call, Plan, ProgramCache, Runtime, instruction_sets
-from mmrt.storage.narrow import Form, cells_of, narrowed, widened
+from mmrt.storage.narrow import LONGEST_SEGMENT, Form, cells_of, narrowed, widened
 from tests.support.programs import against_a_wall
 
-LONGEST = {"int16": 384, "int8": 256}
-pytestmark = pytest.mark.parametrize("numbers", LONGEST)
+pytestmark = pytest.mark.parametrize("numbers", ["int16", "int8"])
 
 
 @pytest.fixture(params=instruction_sets(with_vnni=True))
@@ -23,7 +22,7 @@ def runtime(request):
 
 def multiply(runtime, a, b, numbers, activations, segment=None):
     """Return the product, and the weights as they were held."""
-    form = Form(numbers, segment or LONGEST[numbers], b.shape, len(b))
+    form = Form(numbers, segment or LONGEST_SEGMENT, b.shape, len(b))
     cells = against_a_wall(cells_of(b.astype(numbers), form) if b.dtype.kind == "i" else narrowed(np.float32(b), form))
     attrs = {"product": "_MatMul", "transpose_a": False, "transpose_b": False}
     lower = narrow_product(form=tuple(form), activations=activations, **attrs)
@@ -36,16 +35,16 @@ def multiply(runtime, a, b, numbers, activations, segment=None):
     return plan(against_a_wall(np.float32(a)))[0], np.float64(widened(cells, form))
 
 
-def ragged_shapes(rng, numbers):
+def ragged_shapes(rng):
     """Yield m, k, n and a segment. Between them they take every shape of tile, and several segments and passes."""
     for m in (*range(1, 10), 17, 50, 400):
         for n in rng.choice([*range(1, 70), 130, 300], 4):
             k = rng.choice([1, 2, 3, 5, 16, 31, 64, 147, 257, 385, 771, 1700])
-            yield m, int(k), int(n), int(rng.choice([32, 100, LONGEST[numbers]]))
+            yield m, int(k), int(n), int(rng.choice([32, 100, LONGEST_SEGMENT]))
 
 
 def test_whole_numbers_are_multiplied_exactly(runtime, numbers, rng):
-    for m, k, n, segment in ragged_shapes(rng, numbers):
+    for m, k, n, segment in ragged_shapes(rng):
         zero = rng.integers(0, 256, (m, 1))
         a, b = rng.integers(0, 256, (m, k)) - zero, rng.integers(-128, 128, (k, n))
         got, _ = multiply(runtime, a, b, numbers, "whole", segment)
@@ -72,7 +71,7 @@ def largest_step(a, numbers):
 
 
 def test_a_rounded_row_is_off_by_at_most_half_a_step_in_each_term(runtime, numbers, rng):
-    for m, k, n, segment in ragged_shapes(rng, numbers):
+    for m, k, n, segment in ragged_shapes(rng):
         a = rng.standard_normal((m, k), np.float32) * np.float32(10.0 ** rng.integers(-12, 12, (m, 1)))
         got, b = multiply(runtime, a, rng.standard_normal((k, n)), numbers, "rounded", segment)
         allowed = (largest_step(np.float64(a), numbers) / 2 + 1e-6 * np.abs(a)) @ np.abs(b)
@@ -81,7 +80,7 @@ def test_a_rounded_row_is_off_by_at_most_half_a_step_in_each_term(runtime, numbe
 
 def test_the_largest_sums_that_rounding_can_give_do_not_wrap(runtime, numbers, rng):
     """A sum is largest where a row is parallel to a column, and all their elements round up."""
-    for k in (2, 4, 97, 384):
+    for k in (2, 4, 97, LONGEST_SEGMENT):
         flat = [np.arange(k) < count for count in range(1, k + 1)]
         rows = np.concatenate([flat, rng.standard_normal((8, k)), rng.choice([-1, 1], (8, k))])
         a = np.float32(np.concatenate([rows, -rows]))
@@ -90,7 +89,7 @@ def test_the_largest_sums_that_rounding_can_give_do_not_wrap(runtime, numbers, r
 
 
 def test_unrounded_rows_meet_the_widened_weights(runtime, numbers, rng):
-    for m, k, n, segment in ragged_shapes(rng, numbers):
+    for m, k, n, segment in ragged_shapes(rng):
         a = rng.standard_normal((m, k), np.float32)
         got, b = multiply(runtime, a, rng.standard_normal((k, n)), numbers, "float32", segment)
         assert (np.abs(got - a @ b) <= 1e-6 * np.abs(a) @ np.abs(b)).all(), (m, k, n, segment)
@@ -113,4 +112,4 @@ def test_a_row_that_integers_cannot_hold_is_as_in_float32_and_changes_no_other(r
 
 def test_a_segment_whose_sum_could_overflow_is_refused(numbers):
     with pytest.raises(DataLossError, match="segment"):
-        multiply(Runtime(1), np.ones((2, 999)), np.ones((999, 2)), numbers, "rounded", LONGEST[numbers] + 4)
+        multiply(Runtime(1), np.ones((2, 999)), np.ones((999, 2)), numbers, "rounded", LONGEST_SEGMENT + 4)

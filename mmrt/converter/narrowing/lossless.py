@@ -10,9 +10,8 @@ from mmrt.converter.narrow_writer import Narrowed
 from mmrt.converter.narrowing.codes import HALVES, Coded, distinct
 from mmrt.dtypes import Array
 from mmrt.ops.common import LARGEST_FACTOR, integer_range
-from mmrt.storage.narrow import LARGEST_WEIGHT, PANEL, Form, cells_of, even_segment
+from mmrt.storage.narrow import LARGEST_WEIGHT, LONGEST_SEGMENT, PANEL, Form, cells_of, even_segment
 
-_LONGEST_SEGMENT = 256  # in which 8-bit factors have a sum that float32 holds exactly
 _WIDENED_SEGMENT = 128  # which is one pass of a product in float32
 _NIBBLES_PER_CELL = 8
 _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80}  # in bits
@@ -28,7 +27,7 @@ def lossless(weights: Coded, depth: int, width: int, meets_integers: bool) -> Na
         form, bits = Form(name, _WIDENED_SEGMENT, weights.codes.shape, depth), codes.view(np.uint16)
         is_finite = (bits & 0x7FFF).max() < _INFINITY[name]
         return Narrowed(weights.codes, form, cells_of(bits, form, width)) if is_finite else None
-    longest = _LONGEST_SEGMENT if meets_integers else _WIDENED_SEGMENT
+    longest = LONGEST_SEGMENT if meets_integers else _WIDENED_SEGMENT
     is_blocked = len(distinct(scales)) > 1 or len(distinct(zeros)) > 1
     segment = gcd(weights.block, longest) if is_blocked else even_segment(depth, longest)
     if segment < PANEL or not (_is_even(scales, segment) and _is_even(zeros, segment)):

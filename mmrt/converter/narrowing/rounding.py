@@ -11,10 +11,8 @@ from mmrt.compiler.scheduling import GATHERS, gives_float32
 from mmrt.converter.narrow_writer import Narrowed
 from mmrt.converter.narrowing.uses import Use
 from mmrt.graph.model import Graph
-from mmrt.storage.narrow import LARGEST_WEIGHT, Form, even_segment, narrowed
+from mmrt.storage.narrow import LARGEST_WEIGHT, LONGEST_SEGMENT, Form, even_segment, narrowed
 
-# The most weights of a column that share a scale. Longer ones are faster, and shorter ones more exact.
-_LONGEST_SEGMENT = {"int16": 384, "int8": 256}
 _MOST_UNROUNDED = 1 / 8  # the share of all weights up to which first layers can afford to multiply in float32
 _MOST_UNEVEN = 30  # the ratio between the rows of a first layer up to which its weights are narrow
 
@@ -32,7 +30,7 @@ def rounded(graph: Graph, use: Use, numbers: str, width: int) -> Narrowed | None
     weights = use.oriented(graph.constants[use.ref])
     if not -LARGEST_WEIGHT < weights.min() <= weights.max() < LARGEST_WEIGHT:  # which a NaN fails too
         return None
-    form = Form(numbers, even_segment(use.depth, _LONGEST_SEGMENT[numbers]), weights.shape, use.depth)
+    form = Form(numbers, even_segment(use.depth, LONGEST_SEGMENT), weights.shape, use.depth)
     cells = narrowed(weights.reshape(use.depth, -1), form, width)
     return Narrowed(use.oriented(graph.views.get(use.ref, graph.constants[use.ref])), form, cells)
 

@@ -42,8 +42,7 @@ cdef class NarrowProduct:
         require(0 < numbers < len(NUMBER_NAMES) and FLOAT_A <= a <= QUANTISED_A, "a product is of no known kind")
         require(a == FLOAT_A or numbers in (INT16_NUMBERS, INT8_NUMBERS), "no integer kernel takes its numbers")
         require(numbers != UINT4_NUMBERS or segment % 8 == k % 8 == 0, "its numbers do not fill their cells")
-        cdef ssize longest = MMRT_LONGEST_INT8_SEGMENT if numbers == INT8_NUMBERS else MMRT_LONGEST_SEGMENT
-        require(0 < segment <= longest and segment % MMRT_DEPTH_UNIT == 0, "a segment's length is unsound")
+        require(0 < segment <= MMRT_LONGEST_SEGMENT and segment % MMRT_DEPTH_UNIT == 0, "a segment's length is unsound")
         self.kernels, self.numbers, self.segment, self.a = reader.kernels, <Numbers>numbers, segment, a
         self.takes_bytes = numbers == INT8_NUMBERS and self.kernels.narrow.int8_gemm != NULL
         self.speed = 1 if a == FLOAT_A else 4 if self.takes_bytes else 2
