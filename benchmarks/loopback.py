@@ -68,10 +68,14 @@ def each_worker(port: int, count: int, but: Container[int] = ()) -> Iterator[dic
             pid = client.call("/ready")[1]["worker"]
             if pid in but or found.setdefault(pid, client) is not client:
                 client.close()
+            else:  # or the quickest worker would accept nearly every connection
+                paused.callback(os.kill, pid, signal.SIGCONT)
+                os.kill(pid, signal.SIGSTOP)
         return len(found) == count
 
     with ExitStack() as stack:
-        eventually(find, 120)
+        with ExitStack() as paused:
+            eventually(find, 120)
         yield found
 
 
