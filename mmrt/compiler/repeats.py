@@ -31,10 +31,11 @@ def keeping_repeats(op: str, compute: Compute) -> Compute:
         if not any(array.size >= _LARGE and 0 in array.strides for array in arrays):
             return compute(*arrays)  # type: ignore[no-any-return]
         shape = np.broadcast_shapes(*(array.shape for array in arrays))
-        return np.broadcast_to(compute(*map(_without_repeats, arrays)), shape)
+        return np.broadcast_to(compute(*map(without_repeats, arrays)), shape)
 
     return fill if op == "Fill" else elementwise if op in _BROADCASTING else compute
 
 
-def _without_repeats(array: Array) -> Array:
+def without_repeats(array: Array) -> Array:
+    """Return the array that `array` is a broadcast view of."""
     return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]

@@ -24,7 +24,7 @@ cdef enum:
 
 cdef enum StepKind:
     ELEMENTWISE_STEP = 0, GEMM_STEP = 1, WINDOW_STEP = 2, WINOGRAD_STEP = 3, CONV_BLOCK_STEP = 4, GEMM_PAIR_STEP = 5
-    RESAMPLE_STEP = 6, RECURRENCE_STEP = 7
+    RESAMPLE_STEP = 6, RECURRENCE_STEP = 7, PICK_STEP = 8
 
 # What an operand's offset counts from. A band is the few rows that one part of a fused step hands the next. A
 # temporary lives inside one elementwise kernel, and its offset is its number. Each input and result has its own base.
@@ -127,6 +127,11 @@ ctypedef struct RecurrenceRecord:
     word kind, steps, batch, units, directions
     word backwards  # a bit for each direction
     word keeps_memories, quantises
+
+# out[row, column] = x[row, places[row, column]], where a row of `x` has `width` elements. The places are whole floats.
+ctypedef struct PickRecord:
+    OperandId x, places, out
+    word rows, width, columns
 
 
 cdef inline Py_ssize_t item_size(word dtype) noexcept nogil:

@@ -2,8 +2,8 @@
 # Uses reader.pxi: require, Reader; step.pxi: SLICE_COST, Frame, round_up and more; tasks.pxi: run_tasks;
 #   elementwise.pxi: ElementwiseStep; gemm.pxi: GemmStep; window.pxi: WindowStep; winograd.pxi: WinogradStep;
 #   resample.pxi: ResampleStep; conv_block.pxi: ConvBlockStep; gemm_pair.pxi: GemmPairStep; recurrence.pxi:
-#   RecurrenceStep; prefetch.pxi: share_prefetching; slices.pxi: handles_signals, run_in_slices; arenas.pxi: Arena;
-#   runtime.pxi: Runtime.
+#   RecurrenceStep; pick.pxi: PickStep; prefetch.pxi: share_prefetching; slices.pxi: handles_signals, run_in_slices;
+#   arenas.pxi: Arena; runtime.pxi: Runtime.
 
 cdef enum:
     SHARED_PROGRAM_COST = 3_000_000  # below this, waking a thread takes longer than the run
@@ -14,7 +14,7 @@ cdef enum:
 cdef dict STEPS = {
     ELEMENTWISE_STEP: ElementwiseStep, GEMM_STEP: GemmStep, WINDOW_STEP: WindowStep, WINOGRAD_STEP: WinogradStep,
     CONV_BLOCK_STEP: ConvBlockStep, GEMM_PAIR_STEP: GemmPairStep, RESAMPLE_STEP: ResampleStep,
-    RECURRENCE_STEP: RecurrenceStep,
+    RECURRENCE_STEP: RecurrenceStep, PICK_STEP: PickStep,
 }
 cdef object MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import mmrt
+from mmrt.errors import InvalidArgumentError
 from mmrt.runtime import plan_store
 from tests.support import assert_close
 from tests.support.onnx_cases import Draw
@@ -54,6 +55,7 @@ def any_step(d, x, pool):
     size = shape[axis]
     windows = np.arange(min(size, 2))[:, None] + np.arange(max(size - 1, 1))
     picked = d.pick(np.int64(d.between(-size, size - 1)), ints(*range(0, size, 2)), ints([-1, 0]), windows)
+    places = d.rng.integers(-size, size, shape[d.between(0, rank - 1) :])
     growing = [
         lambda: d.Unsqueeze(x, d.pick(ints(axis), ints(-1, d.between(0, rank)))),
         lambda: d.Concat(x, alike, axis=axis),
@@ -70,6 +72,7 @@ def any_step(d, x, pool):
         *[lambda: d.Transpose(x, perm=d.rng.permutation(rank).tolist())] * 4,
         *[lambda: reshaped(d, x, shape, alike)] * 5,
         lambda: assigned(d, x, shape),
+        lambda: d.GatherElements(x, np.broadcast_to(places, shape).copy(), axis=axis),
         lambda: d.Flatten(x, axis=axis),
         lambda: d.Squeeze(x, ints(axis)) if size == 1 else d.Mul(x, np.float32(0.5)),
         lambda: d.Slice(x, ints(d.pick(0, size // 2)), ints(99), *d.pick([], [ints(axis)])) if shape[0] > 3 else x,
@@ -94,6 +97,28 @@ def test_a_random_chain_of_ops_gives_onnx_runtimes_answers(tmp_path):
         path = d.save(list({x: None, d.pick(*pool): None}), tmp_path / "model.onnx")
         for got, want in zip(our_answers(path, d.feeds), their_session(path).run(None, d.feeds), strict=True):
             assert_close(got, want, 1e-4, f"seed {seed}")
+
+
+@pytest.mark.parametrize("axis", [-1, 1])
+def test_scores_are_picked_by_distance_with_no_numpy(axis, tmp_path, rng):
+    g = Graph(18)
+    x = g.input(np.zeros((2, 9, 9), "f"), [None, "length", "length"])
+    positions = g.Range(np.int64(0), g.Gather(g.Shape(x), np.int64(1)), np.int64(1))
+    distances = g.Expand(g.Sub(g.Unsqueeze(positions, ints(1)), positions), g.Shape(x))
+    path = g.save(y := g.Neg(g.GatherElements(g.Neg(x), distances, axis=axis)), tmp_path / "model.onnx")
+    mmrt.convert(path, tmp_path / "model.mmrt")
+    session = mmrt.Session(tmp_path / "model.mmrt", threads=2)
+    for shape in [(1, 1, 1), (3, 5, 5), (4, 130, 130)]:
+        feeds = {x: rng.standard_normal(shape, "f")}
+        np.testing.assert_array_equal(session.run(y, feeds), their_session(path).run(None, feeds)[0])
+        assert "NumPy" not in str(steps_of(session, [y], feeds))
+
+
+def test_an_element_beyond_its_row_is_an_error(tmp_path):
+    g = Graph(18)
+    y = g.GatherElements(g.Neg(g.input(np.zeros((1, 3), "f"), "open")), ints([0, 3]), axis=1)
+    with pytest.raises(InvalidArgumentError, match="GatherElements"):
+        our_answers(g.save(y, tmp_path / "model.onnx"), g.feeds)
 
 
 def test_the_parts_of_an_uneven_split_have_sizes_of_their_own(tmp_path):

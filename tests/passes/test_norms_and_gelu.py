@@ -68,6 +68,10 @@ def rms_norm(g, x, axes):
     return g.Mul(g.Reciprocal(g.Sqrt(g.AddV2(mean(g, g.Mul(x, x), axes), 1e-6))), x)
 
 
+def rms_norm_by_quotient(g, x, axes):
+    return g.Mul(x, g.RealDiv(1.0, g.Sqrt(g.AddV2(mean(g, g.Pow(x, 2.0), axes), 1e-6))))
+
+
 def tensorflow_norm(g, x, axes):
     centre = mean(g, x, axes)
     factor = g.Mul(g.Rsqrt(g.AddV2(mean(g, g.SquaredDifference(x, centre), axes), 1e-3)), 1.5)
@@ -81,7 +85,7 @@ def keras_norm(g, x, axes):
     return g.AddV2(g.Mul(x, factor), g.AddV2(g.Mul(g.Neg(centre), factor), 0.25))
 
 
-@pytest.mark.parametrize("spelling", [torch_norm, rms_norm, tensorflow_norm, keras_norm])
+@pytest.mark.parametrize("spelling", [torch_norm, rms_norm, rms_norm_by_quotient, tensorflow_norm, keras_norm])
 @pytest.mark.parametrize(
     ("shape", "axes", "is_one_instruction"),
     [

@@ -288,3 +288,20 @@ def resample(Value x not None, tuple down, tuple across):
     cdef bytes words = (<char*>&record)[: sizeof(record)] + down[1] + across[1]
     add_anchor(RESAMPLE_STEP, out, words, (x.buffer,), across[0]).has_whole_rows = True
     return out
+
+
+@primitive
+def pick_along_rows(Value x not None, Value places not None):
+    """Take from each row of `x` the elements that the same row of `places` names."""
+    expect(x.axes.rank > 0 and x.shape[:-1] == places.shape[:-1] and x.axes.rank == places.axes.rank)
+    x, places = x.with_unit_columns(), places.with_unit_columns()
+    cdef Value out = x.recorder.new(&places.axes)
+    cdef Writer writer = x.recorder.writer
+    cdef ssize columns = size_from_end(&out.axes, 1)
+    cdef PickRecord record = PickRecord(
+        x=writer.operand(x.rows(&x.axes)), places=writer.operand(places.rows(&places.axes)),
+        out=writer.operand(out.rows(&out.axes)), rows=out.size // columns, width=size_from_end(&x.axes, 1),
+        columns=columns,
+    )
+    add_anchor(PICK_STEP, out, (<char*>&record)[: sizeof(record)], (x.buffer, places.buffer), 1).stands_alone = True
+    return out

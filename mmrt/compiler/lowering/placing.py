@@ -1,7 +1,8 @@
-"""Lowerings of ops that move elements to places which another input lists, where those places come to slices.
+"""Lowerings of ops that move elements to places which another input lists, where shapes alone decide those places.
 
 Exporters write the assignment `x[:, 2:5] = y` as a scatter to every index of that box, a reversal as one of sequences
-that all have the full length, and sliding windows as a gather with a row of indices for each tap.
+that all have the full length, and sliding windows as a gather with a row of indices for each tap. These come to
+slices. Relative attention picks scores by the distance between two tokens, which takes a step of its own.
 """
 
 from __future__ import annotations
@@ -12,12 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from mmrt.compiler._codegen import Value, expect
+from mmrt.compiler._codegen import Value, expect, pick_along_rows
+from mmrt.compiler.repeats import without_repeats
 from mmrt.dtypes import Array
 from mmrt.ops.common import along, axis_of
 from mmrt.ops.registry import Compute, Factory
 
 _MOST_SLICES = 32  # that a gather is made of, as each is a copy of its own
+_MOST_PLACES = 1 << 24  # that a program holds, and that float32 can count
 
 
 def _box(indices: Array) -> list[tuple[int, int]] | None:
@@ -91,14 +94,30 @@ def _gather(*, axis: int) -> Compute:
     return lower
 
 
+def _gather_elements(*, axis: int) -> Compute:
+    def lower(x: Value, indices: Array) -> Value:
+        at, places = axis_of(axis, x.ndim), without_repeats(indices)
+        size = x.shape[at]
+        expect(indices.ndim == x.ndim and indices.dtype.kind == "i" and 0 < places.size <= _MOST_PLACES)
+        expect(-size <= places.min() and places.max() < size <= _MOST_PLACES)
+        order = [*range(x.ndim)]
+        order[at], order[-1] = order[-1], order[at]
+        rows = x.recorder.constant((places % size).astype(np.float32), None).broadcast_to(indices.shape)
+        return pick_along_rows(x.transpose(order), rows.transpose(order)).transpose(order)
+
+    return lower
+
+
 # Per op, its lowering and which of its inputs are values.
 LOWERINGS: dict[str, tuple[Factory, slice]] = {
     "onnx.ScatterND": (_scatter, slice(0, None, 2)),
     "TensorScatterUpdate": (_scatter, slice(0, None, 2)),
     "ReverseSequence": (_reverse_sequence, slice(1)),
     "onnx.Gather": (_gather, slice(1)),
+    "onnx.GatherElements": (_gather_elements, slice(1)),
 }
 _SUITS: dict[Factory, Callable[[Array], object]] = {_scatter: _box, _reverse_sequence: _are_equal, _gather: _slices}
+_SUITS[_gather_elements] = np.size
 
 
 def may_lower(op: str, attrs: Mapping[str, Any], places: Array | None) -> bool:

@@ -91,7 +91,8 @@ def _norm(builder: GraphBuilder, node: Node, spread: Ref) -> Node | None:
 
 def _norm_by_factor(builder: GraphBuilder, node: Node, factor: Ref) -> Node | None:
     """As `_norm`, where `factor` is the reciprocal of the root."""
-    root = _inputs(builder, factor, "Reciprocal")
+    quotient = _inputs(builder, factor, *DIVISIONS)
+    root = quotient[1:] if quotient and number_of(builder, quotient[0]) == 1 else _inputs(builder, factor, "Reciprocal")
     spread = _inputs(builder, root[0], "Sqrt") if root else _inputs(builder, factor, "Rsqrt")
     return _norm(builder, node, spread[0]) if spread else None
 
