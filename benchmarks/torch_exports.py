@@ -179,9 +179,9 @@ def export(task: Encoder, path: Path, exporter: str = "dynamo") -> None:
         )
 
 
-def distance(task: Encoder, path: Path) -> float:
+def distance(task: Encoder, path: Path, precision: str = "float32") -> float:
     """Convert an export, and return how far its worst answer is from torch's, over the largest of that one's values."""
-    mmrt.convert(path, path.with_suffix(".mmrt"))
+    mmrt.convert(path, path.with_suffix(".mmrt"), precision=precision)
     worst = 0.0
     with mmrt.Session(path.with_suffix(".mmrt")) as session:
         for sizes in (Sizes(1, 7, 2), Sizes(3, 4, 9), Sizes(1, 1, 11)):

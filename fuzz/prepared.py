@@ -1,4 +1,4 @@
-"""A package's sections in JSON: the prepared graph, its signatures, and how a SavedModel is served."""
+"""A package's sections in JSON: the prepared graph, its signatures and narrow tensors, and how a SavedModel is served."""
 
 import json
 from collections.abc import Iterator
@@ -15,11 +15,11 @@ import mmrt
 from benchmarks.builder import Builder
 from fuzz import _graphs, graphdef
 from fuzz._graphs import FLOATS, Editor, on_a_small_machine, use
-from fuzz._sections import edited, random_packages
+from fuzz._sections import edited, narrow_packages, random_packages
 from mmrt.cli.inspection import describe
 from mmrt.graph.node import Shape
 from mmrt.runtime.program_store import PREPARED, PROGRAMS
-from mmrt.storage.package import SERVING
+from mmrt.storage.package import NARROW, SERVING
 from tests.support.forged import input_for, replaced
 from tests.support.saved_models import strings, with_saver, write_saved_model
 
@@ -40,6 +40,8 @@ def _saved_models(folder: Path) -> Iterator[Path]:
 def seeds(folder: Path) -> Iterator[bytes]:
     for path in random_packages(folder, 1):
         yield from input_for(path, PREPARED)
+    for path in narrow_packages(folder):
+        yield from (*input_for(path, PREPARED), *input_for(path, f"{NARROW}table"))
     for source in (*islice(graphdef.seeds(folder), 6), *_saved_models(folder)):
         mmrt.convert(source, path := folder / "seed.mmrt", min_bytes=16, layouts=False)
         for name in (PREPARED, PROGRAMS, SERVING):
@@ -80,6 +82,7 @@ def run(data: bytes, folder: Path) -> None:
     def work() -> None:
         with suppress(mmrt.errors.Error):
             json.dumps(describe(package))
+            package.arrays()
         use(package, may_loop=b'"_Loop"' in data or b"NextIteration" in data)
 
     with (

@@ -4,11 +4,12 @@ import ast
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import mmrt
 from fuzz._graphs import Editor, example, for_at_most, on_a_small_machine
-from fuzz._sections import edited, random_packages
+from fuzz._sections import edited, narrow_packages, random_packages
 from mmrt.executor._executor import instruction_sets
 from mmrt.runtime.program_store import ANY_THREADS, PROGRAMS
 from tests.support.forged import damaged_plan, input_for, replaced
@@ -16,6 +17,7 @@ from tests.support.open_graphs import reshuffled
 from tests.support.random_graphs import Case
 
 THREADS = 2
+_SETS = instruction_sets(with_vnni=True)
 
 
 def _sections(package: mmrt.Package) -> list[str]:
@@ -25,7 +27,7 @@ def _sections(package: mmrt.Package) -> list[str]:
 
 
 def seeds(folder: Path) -> Iterator[bytes]:
-    for path in random_packages(folder, 2):
+    for path in chain(random_packages(folder, 2), narrow_packages(folder)):
         for name in _sections(mmrt.open(path)):
             yield from input_for(path, name)
     for seed in range(8):
@@ -56,4 +58,4 @@ def run(data: bytes, folder: Path) -> None:
     with replaced(data) as package:
         package.verify()  # only the program is under test
         feeds, fetches = ast.literal_eval(_sections(package)[0].split(" ", 1)[1])
-        on_a_small_machine(work, MMRT_ISA=instruction_sets()[zlib.crc32(data) % len(instruction_sets())])
+        on_a_small_machine(work, MMRT_ISA=_SETS[zlib.crc32(data) % len(_SETS)])

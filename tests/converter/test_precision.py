@@ -13,7 +13,7 @@ from mmrt.executor._executor import instruction_sets
 from mmrt.ops._quick import quickened
 from mmrt.storage.narrow import Form, columns_of, narrowed, widened
 from tests.support import by_definition, flip_bit
-from tests.support.programs import steps_of
+from tests.support.programs import narrow_everything, steps_of
 from tests.support.random_graphs import GENERATORS, Case
 
 ERROR = {"int16": 1e-3, "int8": 5e-2}
@@ -179,8 +179,7 @@ def test_an_infinity_keeps_its_sign_against_the_tiniest_weight_in_int16(rng, tmp
 
 @pytest.mark.parametrize("generate", GENERATORS)
 def test_random_graphs_keep_their_answers_in_int16(generate, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmrt.converter.narrowing.uses._FEWEST_WEIGHTS", 1)
-    monkeypatch.setattr("mmrt.converter.narrowing.uses._LEAST_DEPTH", 1)
+    narrow_everything(monkeypatch)
     for seed in range(12):
         case = Case(seed)
         fetches = generate(case)

@@ -60,6 +60,20 @@ def test_an_exported_keras_model_gives_its_own_answer(keras, tmp_path, rng, name
         assert_close(got, want, 2e-4)
 
 
+@pytest.mark.parametrize(("precision", "error", "share"), [("int16", 1e-3, 0.6), ("int8", 5e-2, 0.35)])
+def test_a_keras_model_in_integers_is_near_its_answer_and_smaller(keras, tmp_path, rng, precision, error, share):
+    keras.utils.set_random_seed(1)
+    k, x = keras.layers, keras.Input([9], dtype="int64", name="x")
+    y = k.LayerNormalization()(k.Embedding(4000, 256)(x))
+    y = k.Conv1D(256, 3, activation="relu")(y + k.MultiHeadAttention(4, 64)(y, y))
+    (model := keras.Model(x, k.Dense(40)(k.LSTM(64)(y)))).export(tmp_path / "saved", verbose=False)
+    report = mmrt.convert(tmp_path / "saved", tmp_path / "model.mmrt", precision=precision)
+    given = rng.integers(0, 4000, (3, 9))
+    (got,), want = mmrt.Session(report.path).signatures["serving_default"](x=given).values(), model(given).numpy()
+    assert 1e-5 < np.linalg.norm(got - want) / np.linalg.norm(want) < error
+    assert report.file_bytes < share * 4 * model.count_params()
+
+
 def test_a_keras_model_that_tensorflow_saved_itself_finds_its_variables(tf, keras, tmp_path, rng):
     model = keras.Sequential([keras.Input([4], name="x"), keras.layers.Dense(5, "tanh"), keras.layers.Dense(5)])
     tf.saved_model.save(model, tmp_path / "saved", tf.function(lambda x: model(x), [tf.TensorSpec([None, 4])]))

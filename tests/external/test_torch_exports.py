@@ -5,6 +5,8 @@ These are small, with seeded weights. `python -m benchmarks.torch_exports` check
 
 import pytest
 
+from tests.support.programs import narrow_everything
+
 ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 48}
 WHISPER = {
     **{f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in (("layers", 1), ("attention_heads", 2))},
@@ -22,7 +24,7 @@ SMALL = {
 
 @pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
 @pytest.mark.parametrize("name", SMALL)
-def test_an_export_gives_torchs_answers(name, exporter, tmp_path):
+def test_an_export_gives_torchs_answers(name, exporter, tmp_path, monkeypatch):
     import torch
     import transformers
 
@@ -33,3 +35,5 @@ def test_an_export_gives_torchs_answers(name, exporter, tmp_path):
     task = MODELS[name].task(loader(loader.config_class(**SMALL[name], initializer_range=0.2)))
     export(task, tmp_path / "model.onnx", exporter)
     assert distance(task, tmp_path / "model.onnx") < 1e-4
+    narrow_everything(monkeypatch)
+    assert 1e-5 < distance(task, tmp_path / "model.onnx", "int16") < 2e-3

@@ -6,7 +6,7 @@ import pytest
 import mmrt
 from mmrt import errors
 from mmrt.cli import main
-from tests.stored.write import FOLDER, METADATA, tensors
+from tests.stored.write import FOLDER, METADATA, narrow_weights, tensors
 from tests.support import address, assert_close, assert_same, is_mapped_from
 
 
@@ -68,3 +68,16 @@ def test_an_index_of_a_newer_version_is_refused_whatever_its_footer_holds(stored
 def test_a_stored_onnx_model_gives_onnx_runtimes_answers(path, stored):
     with mmrt.Session(path) as session, np.load(stored.with_suffix(".npz")) as recorded:
         assert_close(session.run(None, {"x": recorded["x"]})[0], recorded["y"])
+
+
+@pytest.mark.external
+@each("narrow")
+def test_a_stored_narrow_model_gives_its_weights_and_answers(path, stored):
+    weights = mmrt.load(path)
+    for name, want in narrow_weights().items():
+        assert weights[name].dtype == want.dtype
+        np.testing.assert_allclose(weights[name], want, atol=1e-4)
+    with mmrt.Session(path) as session, np.load(stored.with_suffix(".npz")) as recorded:
+        rounded, exact = session.run(None, {name: recorded[name] for name in ("ids", "x")})
+        assert_close(rounded, recorded["rounded"], 1e-3)
+        np.testing.assert_array_equal(exact, recorded["exact"])

@@ -1,6 +1,6 @@
 """Add packages that this version writes to those that every later one must read. It needs the external extra.
 
-python -m tests.stored.write graph saved_model onnx weights
+python -m tests.stored.write graph saved_model onnx narrow weights
 
 Run it when the format, the prepared graph or the stored programs change. A file that is here already is never replaced.
 """
@@ -84,6 +84,31 @@ def onnx(path, scratch):
     mmrt.convert(source, path)
 
 
+def narrow_weights():
+    """They follow from a formula, which is the same in any NumPy."""
+
+    def levels(*shape):
+        return np.arange(np.prod(shape)).reshape(shape) * 7919 % 251
+
+    floats = {"table": np.float32(levels(60, 290) - 125) / 256, "dense": np.float32(levels(20, 290) - 125) / 512}
+    return floats | {"integers": np.int8(levels(290, 20) - 125)}
+
+
+def narrow(path, scratch):
+    """A table and a transposed matrix that are rounded to int16, and a matrix that came as int8. Each has two segments."""
+    from tests.support.onnx_models import Graph, their_session
+
+    g = Graph()
+    table, dense, integers = (g.constant(array, name) for name, array in narrow_weights().items())
+    rows = g.Gather(table, g.input([3, 59, 0], ["length"], "ids"))
+    levels, _, zero = g.DynamicQuantizeLinear(g.input(_random(2, 290), ["batch", 290], "x"), outputs=3)
+    outputs = [g.Gemm(rows, dense, transB=1), g.Cast(g.MatMulInteger(levels, integers, zero), to=1)]
+    source = g.save(outputs, Path(scratch, "model.onnx"))
+    rounded, exact = their_session(source).run(None, g.feeds)
+    np.savez(path.with_suffix(".npz"), **g.feeds, rounded=rounded, exact=exact)
+    mmrt.convert(source, path, precision="int16")
+
+
 def _random(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32) / 8
 
@@ -94,4 +119,4 @@ if __name__ == "__main__":
         if path.exists():
             sys.exit(f"{path} exists, and must stay as it was written")
         with tempfile.TemporaryDirectory() as scratch:
-            {"weights": weights, "graph": graph, "saved_model": saved_model, "onnx": onnx}[name](path, scratch)
+            {write.__name__: write for write in (weights, graph, saved_model, onnx, narrow)}[name](path, scratch)

@@ -29,6 +29,12 @@ def is_planned(session):
     return session._model._planner is not None
 
 
+def narrow_everything(monkeypatch):
+    """Have `precision=` round even the smallest weights."""
+    for limit in ("_FEWEST_WEIGHTS", "_LEAST_DEPTH", "_FEWEST_IN_TABLE"):
+        monkeypatch.setattr(f"mmrt.converter.narrowing.uses.{limit}", 1)
+
+
 def converted(generate, seed, path):
     """Return the feeds, fetches and answers of a random graph with declared shapes, which is converted to `path`."""
     case = Case(seed, declared=True)
