@@ -1,4 +1,4 @@
-"""A package's sections in JSON: the prepared graph, its signatures and narrow tensors, and how a SavedModel is served."""
+"""A package's sections in JSON: the prepared graph, signatures, narrow tensors, and how a SavedModel is served."""
 
 import json
 from collections.abc import Iterator

@@ -95,7 +95,7 @@ def narrow_weights():
 
 
 def narrow(path, scratch):
-    """A table and a transposed matrix that are rounded to int16, and a matrix that came as int8. Each has two segments."""
+    """A table and a transposed matrix in int16, and a matrix that came as int8. Each has two segments."""
     from tests.support.onnx_models import Graph, their_session
 
     g = Graph()
