@@ -56,6 +56,8 @@ def count_of(tensor: Array, name: str) -> int:
 
 def extremes(indices: Array) -> tuple[int, int]:
     """Return the smallest and the largest of some integers, of which there must be one."""
+    if indices.size == 1:
+        return (only := indices.item()), only
     if indices.size > FEW:
         flat = indices.ravel()
         return flat.item(flat.argmin()), flat.item(flat.argmax())
@@ -146,12 +148,17 @@ def truncating_divide(a: Array, b: Array) -> Array:
 
 
 def reduction_axes(axis: Array, rank: int) -> tuple[int, ...]:
+    """Return some axes in increasing order. One that is repeated counts once, as in ONNX Runtime's reductions."""
     if axis.size == 1:
         return (axis_of(axis, rank),)
-    axes = sorted([axis_of(each, rank) for each in integers(axis)])
-    if len(set(axes)) < len(axes):
+    return tuple(sorted({axis_of(each, rank) for each in integers(axis)}))
+
+
+def distinct_axes(axis: Array, rank: int) -> tuple[int, ...]:
+    """As `reduction_axes`, but refuse one that is repeated."""
+    if len(axes := reduction_axes(axis, rank)) < axis.size:
         raise InvalidArgumentError(f"an axis is repeated in {integers(axis)}")
-    return tuple(axes)
+    return axes
 
 
 def taking_vectors(multiply: Callable[..., Any], is_transposed: bool) -> Callable[..., Any]:

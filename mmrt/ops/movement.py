@@ -14,7 +14,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
-from mmrt.ops.common import along, any_negative, axis_of, conjugate, filled, integers, items, padded, reduction_axes
+from mmrt.ops.common import along, any_negative, axis_of, conjugate, distinct_axes, filled, integers, items, padded
 from mmrt.ops.registry import MAX_OUTPUTS, Compute, Factory, op, plain, plain_op, require
 
 Slicer = Callable[[Array, Array, Array], tuple[Any, ...]]  # from begin, end and strides to a NumPy index
@@ -193,7 +193,7 @@ def reverse(x: Array, dims: Array) -> Array:
 
 @plain_op("ReverseV2", view_inputs=FIRST)
 def reverse_v2(x: Array, axis: Array) -> Array:
-    axes = reduction_axes(axis, x.ndim)
+    axes = distinct_axes(axis, x.ndim)
     return _flip(x, [each in axes for each in range(x.ndim)])
 
 

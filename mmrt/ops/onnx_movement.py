@@ -13,7 +13,7 @@ import numpy as np
 
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError
-from mmrt.ops.common import along, axis_of, integers, padded, reduction_axes
+from mmrt.ops.common import along, axis_of, distinct_axes, integers, padded
 from mmrt.ops.movement import FIRST, mirrored, reshaped, split_into, squeezed
 from mmrt.ops.registry import plain_op, require
 
@@ -44,7 +44,7 @@ def squeeze(x: Array, axes: Array) -> Array:
 @plain_op("onnx.Unsqueeze", view_inputs=FIRST)
 def unsqueeze(x: Array, axes: Array) -> Array:
     sizes = list(x.shape)
-    for axis in reduction_axes(axes, x.ndim + axes.size):
+    for axis in distinct_axes(axes, x.ndim + axes.size):
         sizes.insert(axis, 1)
     return x.reshape(sizes)
 

@@ -14,7 +14,7 @@ from mmrt.dtypes import Array
 from mmrt.ops._hashes import hashes
 from mmrt.ops._rows import as_bytes, as_sparse, mapping, row_lengths, sparse_matrix, splits_of, tensor
 from mmrt.ops._text import ngrams, words
-from mmrt.ops.common import axis_of, check_indices, integers, items, reduction_axes, zeros
+from mmrt.ops.common import axis_of, check_indices, distinct_axes, integers, items, zeros
 from mmrt.ops.registry import Compute, check_choice, op, plain, require
 
 _SPARSE = "indices:int64 values:string shape:int64"
@@ -67,7 +67,7 @@ def reduce_join(*, keep_dims: bool = False, separator: str = "") -> Compute:
     join = as_bytes(separator).join
 
     def compute(x: Array, axes: Array) -> Array:
-        reduced = reduction_axes(axes, x.ndim)
+        reduced = distinct_axes(axes, x.ndim)
         kept = [axis for axis in range(x.ndim) if axis not in reduced]
         order = [axis_of(axis, x.ndim) for axis in reversed(integers(axes))]  # the first named varies fastest
         rows = x.transpose(kept + order).reshape([math.prod(x.shape[axis] for axis in part) for part in (kept, order)])

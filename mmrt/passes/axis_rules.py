@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from mmrt import dtypes
 from mmrt.dtypes import Array
 from mmrt.graph.node import Node, Ref
-from mmrt.ops.common import axis_of, integers, reduction_axes
+from mmrt.ops.common import axis_of, distinct_axes, integers
 from mmrt.passes.shapes import is_elementwise
 from mmrt.passes.sizes import Numbers, is_known, regrouped, reshape_target
 
@@ -233,7 +233,7 @@ def _expand_dims(new: Rewrite) -> Order:
 
 def _unsqueeze(new: Rewrite) -> Order:
     order, given = new.order, new.value(1)
-    axes = reduction_axes(given, len(order) + given.size)
+    axes = distinct_axes(given, len(order) + given.size)
     for axis in axes:
         _, order = _new_axis(order, axis)
     new.inputs[1] = new.constant([order.index(axis) for axis in axes])

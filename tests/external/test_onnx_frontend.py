@@ -233,6 +233,42 @@ def test_a_users_kernel_gets_attributes_and_absent_inputs_and_has_its_dtype_chec
                 our_answers(path, g.feeds)
 
 
+def test_a_guessed_dtype_excuses_only_the_nodes_that_depend_on_it(path):
+    g = Graph()
+    guessed = g["com.example::Count"](g.input(X))
+    excused = g.Add(g.Neg(guessed), np.array(1))
+    missing = mmrt.convert(g.save(excused, path), path.with_suffix(".mmrt")).missing_ops
+    assert f"ai.onnx::Add [{guessed!r} has no declared type]" in missing
+    with pytest.raises(InvalidArgumentError, match=r"\(Sub\): it is not a valid node"):
+        mmrt.convert(g.save([excused, g.Sub(g.input(X), np.array(1))], path), path.with_suffix(".mmrt"))
+
+
+def test_a_guessed_dtype_is_followed_into_a_loop_and_out_of_it(path):
+    g, body = Graph(), Graph(prefix="body")
+    guessed = g["com.example::Count"](g.input(X))
+    _, going, state = body.input(np.int64(0)), body.input(np.True_), body.input(X)
+    graph = body.graph([body.Identity(going), body.Add(state, np.array(1))])
+    result = g.Sub(g.Loop(np.array(2), None, guessed, body=graph), np.array(1))
+    missing = mmrt.convert(g.save(result, path), path.with_suffix(".mmrt")).missing_ops
+    assert {op.split()[0] for op in missing} == {"com.example::Count", "ai.onnx::Add", "ai.onnx::Sub"}
+
+
+def test_the_last_constant_of_a_name_counts(tmp_path):
+    g = Graph()
+    y = g.Add(g.input(B), g.constant(B[1], "shift"))
+    for shift in (2.0, 3.0):
+        g.Constant(value_float=shift)
+        g.nodes[-1].output[0] = "shift"
+    assert_as_onnx_runtime(g, y, tmp_path)
+
+
+@pytest.mark.parametrize("op", ["ReduceSum", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceLogSumExp"])
+def test_a_repeated_axis_is_reduced_once(op, tmp_path):
+    g = Graph()
+    x = g.input(X.reshape(2, 5, 6), "open")
+    assert_as_onnx_runtime(g, [g[op](x, [2, 0, -1], keepdims=0), g[op](x, g.input([1, 1]))], tmp_path)
+
+
 MISTAKES = {
     "nothing gives the tensor 'absent'": lambda g: g.Relu("absent"),
     r"\(Add\): it is not a valid node.*inconsistent type": lambda g: g.Add(g.input(X), np.array(1)),

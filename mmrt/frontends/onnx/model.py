@@ -49,12 +49,6 @@ class Model:
             self.message: Message = onnx.ModelProto.FromString(_graph_bytes(package))
             _escape_names(self.message)
 
-    def required_inputs(self) -> list[Message]:
-        """Return the graph's inputs, less those that an initialiser gives a default."""
-        graph = self.message.graph
-        defaults = {name for name, _ in initialisers(graph)}
-        return [declared for declared in graph.input if declared.name not in defaults]
-
     def array(self, tensor: Message) -> Array:
         """Return a TensorProto's elements. Those narrower than a byte come packed, if the package holds them."""
         if (name := weight_name(tensor)) is None:
@@ -85,26 +79,26 @@ def _graph_bytes(package: Package) -> Any:
     return bytes(section.raw())
 
 
-def messages_in(outermost: Message) -> Iterator[Message]:
-    """Yield a message and all that it holds."""
+def fields_in(outermost: Message) -> Iterator[tuple[Message, Any, Any]]:
+    """Yield each field that is set in a message or in any that it holds, as its owner, descriptor and value."""
     pending = [outermost]
     while pending:
-        yield (message := pending.pop())
+        message = pending.pop()
         for field, value in message.ListFields():
+            yield message, field, value
             if field.message_type:
                 pending.extend([value] if hasattr(value, "ListFields") else value)
 
 
 def _escape_names(model: Message) -> None:
     """Make text of each string that is not UTF-8, as the names of the package's weights are."""
-    for message in messages_in(model):
-        for field, value in message.ListFields():
-            if field.type != field.TYPE_STRING or isinstance(value, str):
-                continue
-            if isinstance(value, bytes):
-                setattr(message, field.name, text(value))
-            elif bytes in map(type, value):
-                value[:] = [*map(text, value)]
+    for message, field, value in fields_in(model):
+        if field.type != field.TYPE_STRING or isinstance(value, str):
+            continue
+        if isinstance(value, bytes):
+            setattr(message, field.name, text(value))
+        elif bytes in map(type, value):
+            value[:] = [*map(text, value)]
 
 
 def weight_name(tensor: Message) -> str | None:

@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from mmrt._proto import Message
-from mmrt.frontends import Offsets, SourceGraph, Tally
-from mmrt.frontends.onnx.model import Model, messages_in, onnx, weight_name
+from mmrt.frontends import Offsets, Tally
+from mmrt.frontends.onnx.model import Model, fields_in, onnx, weight_name
 from mmrt.frontends.onnx.structure import in_order, names_read
-from mmrt.graph.node import Ref
 from mmrt.storage.package import ONNX_GRAPH, Package
 from mmrt.storage.writer import Writer
 
 
-def store(
-    model: Model, package: Package, source: SourceGraph, outputs: list[Ref] | None, writer: Writer, tally: Tally
-) -> Offsets:
-    message, names, offsets = model.message, list(package), []
-    if outputs is not None:
-        message = pruned(message, [source.names.of(ref) for ref in outputs])
-        kept = {weight_name(each) for each in messages_in(message) if isinstance(each, onnx.TensorProto)}
+def store(model: Model, message: Message, package: Package, writer: Writer, tally: Tally) -> Offsets:
+    """`message` is the model's own, or a pruned copy of it."""
+    names, offsets = list(package), []
+    if message is not model.message:
+        kept = {weight_name(tensor) for tensor, field, _ in fields_in(message) if field.name == "data_location"}
         names = [name for name in names if name in kept]
     for name in names:
         entry, array = package.entry(name), model.arrays.get(name)

@@ -22,8 +22,8 @@ def called_by(node: Message) -> FunctionKey:
     return domain_of(node), node.op_type, node.overload
 
 
-def _graphs_in(attributes: Iterable[Message]) -> list[Message]:
-    return [graph for each in attributes for graph in ([each.g] if each.HasField("g") else each.graphs)]
+def graphs_in(node: Message) -> list[Message]:
+    return [graph for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
 
 
 def check_expansion(nodes: Sequence[Message], functions: Mapping[FunctionKey, Message]) -> None:
@@ -36,7 +36,7 @@ def check_expansion(nodes: Sequence[Message], functions: Mapping[FunctionKey, Me
         for node in body:
             if (key := called_by(node)) in functions and key not in sizes:
                 sizes[key] = size_of(functions[key].node, depth + 1)
-            size += 1 + sizes.get(key, 0) + sum(size_of(graph.node, depth + 1) for graph in _graphs_in(node.attribute))
+            size += 1 + sizes.get(key, 0) + sum(size_of(graph.node, depth + 1) for graph in graphs_in(node))
         within(size, MAX_NODES, "its nodes and functions expand", "nodes")
         return size
 
@@ -46,11 +46,26 @@ def check_expansion(nodes: Sequence[Message], functions: Mapping[FunctionKey, Me
 def names_read(node: Message) -> Iterator[str]:
     """Yield a node's inputs, and what its graphs read from the scopes around them."""
     yield from node.input
-    for graph in _graphs_in(node.attribute):
+    for graph in graphs_in(node):
         own = {given.name for given in graph.input} | {name for name, _ in initialisers(graph)}
         own.update(name for inner in graph.node for name in inner.output)
         read = {name for inner in graph.node for name in names_read(inner)} | {out.name for out in graph.output}
         yield from sorted(read - own)
+
+
+def without_repeated_constants(graph: Message) -> tuple[dict[str, Message], list[Message]]:
+    """Return a graph's initialisers by name, and its nodes.
+
+    Of several initialisers or Constant nodes with one name, which ONNX Runtime accepts, only the last is kept.
+    """
+    tensors, nodes = dict(initialisers(graph)), dict[str | int, Message]()
+    for position, node in enumerate(graph.node):
+        if called_by(node) == ("", "Constant", "") and len(node.output) == 1:
+            tensors.pop(node.output[0], None)
+            nodes[node.output[0]] = node
+        else:
+            nodes[position] = node
+    return tensors, list(nodes.values())
 
 
 def in_order(nodes: Sequence[Message], wanted: Iterable[str] | None = None) -> list[Message]:

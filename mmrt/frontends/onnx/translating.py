@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,10 +15,18 @@ from mmrt.formats import narrow
 from mmrt.frontends.onnx import rules, schemas
 from mmrt.frontends.onnx.building import FLOAT32, Value, builder, emit
 from mmrt.frontends.onnx.declarations import Declared, declared_by
-from mmrt.frontends.onnx.interface import OVERRIDES_FROM
+from mmrt.frontends.onnx.interface import inputs_of
 from mmrt.frontends.onnx.model import Model, dtype_of, initialisers, onnx, weight_name
-from mmrt.frontends.onnx.structure import STANDARD, FunctionKey, called_by, check_expansion, domain_of, in_order
-from mmrt.graph.node import Opaque, Shape
+from mmrt.frontends.onnx.structure import (
+    STANDARD,
+    FunctionKey,
+    called_by,
+    check_expansion,
+    domain_of,
+    in_order,
+    without_repeated_constants,
+)
+from mmrt.graph.node import Opaque, Ref, Shape
 from mmrt.limits import MAX_DEPTH, within
 from mmrt.ops import registry
 
@@ -35,20 +43,16 @@ def translate_model(model: Model) -> Values:
     functions = {(domain_of(each), each.name, each.overload): each for each in message.functions}
     check_expansion(message.graph.node, functions)
     scope = Scope(_Whole(model, functions), values, {"": schemas.NEWEST_OPSET} | _opsets(message))
-    placeholders = {}
-    for given in model.required_inputs():
+    (required, overridable), placeholders = inputs_of(message), {}
+    for given in required:
         with _working_on(f"its input {given.name!r}"), builder().on_behalf_of(given.name, "Input"):
             declared = declared_by(given.type)
             fed = placeholders[given.name] = _placeholder(declared)
             scope.define(given.name, _container_from(fed, declared) if declared.containers else fed)
-    if message.ir_version >= OVERRIDES_FROM:
-        defaults = dict(initialisers(message.graph))
-        for given in message.graph.input:
-            if given.name in defaults:
-                with _working_on(f"its input {given.name!r}"), builder().on_behalf_of(given.name, "Input"):
-                    scope.define(
-                        given.name, _with_default(declared_by(given.type), scope.constant(defaults[given.name]))
-                    )
+    defaults = dict(initialisers(message.graph))
+    for given in overridable:
+        with _working_on(f"its input {given.name!r}"), builder().on_behalf_of(given.name, "Input"):
+            scope.define(given.name, _with_default(declared_by(given.type), scope.constant(defaults[given.name])))
     scope.translate_graph(message.graph)
     return values | placeholders
 
@@ -94,11 +98,20 @@ def _working_on(culprit: str) -> Iterator[None]:
 
 @dataclass
 class _Whole:
-    """What all the scopes of a model share."""
+    """What all the scopes of a model share.
+
+    A missing op's output of undeclared type has its dtype guessed. `guesses` names that output for each tensor that is
+    computed from it, and `guessed` does so for the node in hand.
+    """
 
     model: Model
     functions: dict[FunctionKey, Message]
-    guessed: str = ""  # the last tensor whose dtype had to be guessed
+    guesses: dict[Ref, str] = field(default_factory=dict)
+    guessed: str = ""
+
+    def pass_guess_to(self, values: Iterable[Value]) -> None:
+        if self.guessed:
+            self.guesses |= {value.ref: self.guessed for value in values}
 
 
 @dataclass
@@ -115,6 +128,7 @@ class Subgraph:
             names = [name for name in names if name not in defaults]
         if len(names) != len(inputs):
             raise InvalidArgumentError(f"its graph takes {len(names)} inputs, but is given {len(inputs)}")
+        self.scope.whole.pass_guess_to(inputs)
         values = ChainMap(dict(zip(names, inputs, strict=True)), self.scope.values)
         return self.scope.deeper(values=values).translate_graph(self.message)
 
@@ -167,12 +181,12 @@ class Scope:
 
     def translate_graph(self, graph: Message) -> list[Value]:
         self.declarations = {each.name: each.type for each in (*graph.value_info, *graph.output)}
-        given = set(self._own())
-        for name, tensor in initialisers(graph):
+        tensors, nodes = without_repeated_constants(graph)
+        for name, tensor in tensors.items():
             with _working_on(f"its initialiser {name!r}"), builder().on_behalf_of(name, "Constant"):
-                if name not in given:  # of several with one name, the last counts, as in ONNX Runtime
+                if name not in self._own():
                     self.values[name] = self.constant(tensor)
-        self.translate_nodes(graph.node)
+        self.translate_nodes(nodes)
         return [self.named(output.name) for output in graph.output]
 
     def constant(self, tensor: Message) -> Value:
@@ -195,8 +209,10 @@ class Scope:
 
     def _translate_node(self, node: Message) -> None:
         inputs = [None if name in self.absent else self.named(name) for name in node.input]
+        taken, whole = {value.ref for value in inputs if value}, self.whole
+        around = whole.guessed  # of the node whose graph or function this one is in
+        whole.guessed = min((whole.guesses[ref] for ref in taken if ref in whole.guesses), default="")
         results = self._results(node, inputs)
-        taken = {value.ref for value in inputs if value}
         for position, name in enumerate(node.output):
             if not name:
                 continue
@@ -206,6 +222,8 @@ class Scope:
                 value = replace(value, ref=emit("Identity", value).ref)
             taken.add(value.ref)
             self.define(name, value)
+            whole.pass_guess_to([value])
+        whole.guessed = around or whole.guessed
 
     def _results(self, node: Message, inputs: list[Value | None]) -> Sequence[Value | None]:
         domain, attributes = domain_of(node), self._attributes_of(node)
@@ -215,19 +233,23 @@ class Scope:
             return self._call(local, inputs, attributes, is_standard=False)
         types: Mapping[str, Message] = {}
         if schema is not None:
+            resolved = _resolved(node, inputs, attributes)
             try:
-                types = schemas.checked_output_types(schema, _resolved(node, inputs, attributes), inputs)
+                types = schemas.checked_output_types(schema, resolved, inputs)
             except InvalidArgumentError:
                 if not self.whole.guessed:
                     raise
                 return self._unknown(f"{op} [{self.whole.guessed!r} has no declared type]", node, inputs, {}, types)
-            attributes = {name: (each, self) for name, each in schemas.defaults_of(schema).items()} | attributes
+            defaults = {name: each for name, each in schemas.defaults_of(schema).items() if name not in attributes}
+            attributes |= {name: (each, self) for name, each in defaults.items()}
         try:
             if rule is not None:
                 values = {name: scope._value_of(each) for name, (each, scope) in attributes.items()}
                 return rules.apply(rule, inputs, values, opset=opset, outputs=tuple(map(bool, node.output)))
-            if schema and (body := schemas.function_of(schema, opset, _resolved(node, inputs, attributes), inputs)):
-                return self._call(body, inputs, attributes, is_standard=True)
+            if schema is not None:
+                _add_attributes(resolved, defaults)
+                if body := schemas.function_of(schema, opset, resolved, inputs):
+                    return self._call(body, inputs, attributes, is_standard=True)
         except UnimplementedError as error:  # listed with the ops that are missing, and refused if it is ever run
             return self._unknown(f"{op} [{error}]", node, inputs, {}, types)
         return self._unknown(
@@ -312,7 +334,11 @@ def _resolved(node: Message, inputs: list[Value | None], attributes: Mapping[str
     """Return a node as the onnx library should see it, with nothing left that depends on its function's caller."""
     names = [name if value else "" for name, value in zip(node.input, inputs, strict=True)]
     resolved = onnx.NodeProto(op_type=node.op_type, domain=domain_of(node), input=names, output=node.output)
-    for name, (attribute, _) in attributes.items():
-        resolved.attribute.append(attribute)
-        resolved.attribute[-1].name = name
+    _add_attributes(resolved, {name: attribute for name, (attribute, _) in attributes.items()})
     return resolved
+
+
+def _add_attributes(node: Message, attributes: Mapping[str, Message]) -> None:
+    for name, attribute in attributes.items():
+        node.attribute.append(attribute)
+        node.attribute[-1].name = name

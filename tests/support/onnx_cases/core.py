@@ -206,9 +206,15 @@ def _(d, op):
     return d.EyeLike(d.data(*d.shape(2, 2)), k=d.between(-3, 3), dtype=d.pick(None, 7))
 
 
-@case("Trilu", since=14)
+@case("Trilu com.microsoft::Trilu", since=14)
 def _(d, op):
-    return d.Trilu(d.data(*d.shape(2)), d.pick(None, np.array(d.between(-6, 6))), upper=d.pick(0, 1))
+    return d[op](d.data(*d.shape(2)), d.pick(None, np.array(d.between(-6, 6))), **d.pick({}, {"upper": 0}))
+
+
+@case("com.microsoft::Inverse", since=13)
+def _(d, op):
+    size = d.between(1, 5)
+    return d[op](d.Add(d.data(*d.shape(0, 2), size, size), 20 * np.eye(size, dtype="f")))
 
 
 @case("Gather", since=11)

@@ -72,8 +72,8 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int) -> Value:
     return emit("OneHot", indices, depth, on, off, axis=axis)
 
 
-@rule("Trilu")
-def trilu(x: Value, k: Value | None = None, *, upper: int) -> Value:
+@rule("Trilu", "com.microsoft::Trilu")
+def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     return emit("onnx.Trilu", x, k or constant(0), upper=bool(upper))
 
 

@@ -44,3 +44,8 @@ def einsum(*inputs: Value, equation: str) -> Value:
 @rule("Det")
 def determinant(x: Value) -> Value:
     return cast(emit("MatrixDeterminant", widened(x)), x.dtype)
+
+
+@rule("com.microsoft::Inverse")
+def inverse(x: Value) -> Value:
+    return emit("MatrixInverse", x)
