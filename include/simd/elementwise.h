@@ -1,14 +1,10 @@
 /* One elementwise op, copy or row reduction over a tile. The executor runs several in turn through the cache. */
 #include "kernels.h"
+#include "levels.h"
 #include "rows.h"
 
 INLINE vec ramp(vec x, const vec *t) {
     return at_most(at_least((x + t[RAMP_BEFORE]) * t[RAMP_FACTOR] + t[RAMP_AFTER], t[RAMP_FLOOR]), t[RAMP_CEILING]);
-}
-
-INLINE vec level(vec x, const vec *t) {
-    const float rounder = 0x1.8p23f; /* a sum with it has no bits for a fraction */
-    return ((at_most(at_least(x, t[LEVEL_FLOOR]), t[LEVEL_CEILING]) + rounder) - (rounder - t[LEVEL_SHIFT])) * t[LEVEL_FACTOR];
 }
 
 INLINE vec apply(const Opcode op, vec a, vec b, const vec *terms) {

@@ -23,7 +23,6 @@
     OP(14, GATE, 2, b / sigmoid_divisor(a))                  \
     OP(15, RAMP, 1, ramp(a, terms))                          \
     OP(60, LEVEL, 1, level(a, terms))                        \
-    OP(61, DIVIDED_LEVEL, 1, level(a / terms[LEVEL_DIVISOR], terms)) \
     OP(16, ELU, 2, elu(a, b))                                \
     OP(17, ABS, 1, absolute(a))                              \
     OP(18, SQRT, 1, square_root(a))                          \

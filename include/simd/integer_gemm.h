@@ -60,6 +60,8 @@ INLINE void integer_tile(const Strip *s, ptrdiff_t row, Walk next, Walk walk, co
     const ptrdiff_t a_row = (of_bytes ? MMRT_BYTE_LEVELS : MMRT_INT16_LEVELS) / sizeof(cell);
     const cell *levels = (const cell *)q->levels + row * a_row;
     prefetch_residual(s->epilogue, row, rows, vectors);
+    /* So quick a tile would otherwise wait to own the lines that it writes. */
+    FOR_ROWS FOR_VECTORS if (v * LANES % MMRT_PANEL == 0) __builtin_prefetch(s->c + (row + i) * s->c_row + v * LANES, 1);
     vec earlier[TILE_ROWS * TILE_VECTORS]; /* what the segments so far add up to */
     const ptrdiff_t depth = (size_t)q->segments.depth / per_cell;
     for (ptrdiff_t start = 0;; start += segment, levels += q->rows * a_row, steps += q->rows, zeros += q->rows) {
@@ -89,7 +91,7 @@ INLINE void integer_tile(const Strip *s, ptrdiff_t row, Walk next, Walk walk, co
         if (start) FOR_VECTORS FOR_ROWS SUM = multiply_add(SUM, WEIGHTS(b), earlier[i * vectors + v]);
         else if (s->accumulate) FOR_VECTORS FOR_ROWS SUM = multiply_add(SUM, WEIGHTS(b), LOAD(s->c + (row + i) * s->c_row));
         else FOR_VECTORS FOR_ROWS SUM = multiply_add(SUM, WEIGHTS(b), splat(0));
-        if (start + segment >= depth) return finish(sums, rows, vectors, rows, tail, s->epilogue, s->c, s->c_row, row, 0);
+        if (start + segment >= depth) return finish_tile(sums, rows, vectors, rows, tail, s->epilogue, s->c, s->c_row, row, 0, 1);
         FOR_ROWS FOR_VECTORS earlier[i * vectors + v] = SUM;
         __asm__("" : : "r"(earlier) : "memory"); /* or the compiler would keep them in the registers that the sums need */
         b += MMRT_PANEL;

@@ -16,6 +16,7 @@ typedef struct {
     ptrdiff_t residual_row;
     float low, high;
     int clamps;
+    const float *level, *last_level; /* an integer GEMM may apply OP_LEVEL with these terms, before the residual and last */
 } Epilogue;
 
 /* A contiguous run of a row of A. A convolution has one per filter row or tap; a matrix has just one. */
@@ -143,11 +144,11 @@ static inline OpInfo mmrt_op_info(ptrdiff_t code) {
 /* OP_RAMP is clamp((a + before) * factor + after, floor, ceiling). Its `b` holds those terms. */
 enum { RAMP_BEFORE, RAMP_FACTOR, RAMP_AFTER, RAMP_FLOOR, RAMP_CEILING, RAMP_TERMS };
 
-/* OP_DIVIDED_LEVEL is (clamp(round(a / divisor), floor, ceiling) + shift) * factor, and OP_LEVEL the same with no
-   division. The bounds and the shift are whole, and below LARGEST_LEVEL. They have as many terms as a ramp. */
-enum { LEVEL_DIVISOR, LEVEL_FLOOR, LEVEL_CEILING, LEVEL_SHIFT, LEVEL_FACTOR, LARGEST_LEVEL = 1 << 20 };
+/* OP_LEVEL is (clamp(round(a / divisor), floor, ceiling) + shift) * factor. The divisor is positive and moderate. The
+   bounds and the shift are whole, and below LARGEST_LEVEL. It has as many terms as a ramp. */
+enum { LEVEL_DIVISOR, LEVEL_FLOOR, LEVEL_CEILING, LEVEL_SHIFT, LEVEL_FACTOR, LARGEST_LEVEL = 1 << 17 };
 
-static inline int mmrt_takes_terms(ptrdiff_t code) { return code == OP_RAMP || code == OP_LEVEL || code == OP_DIVIDED_LEVEL; }
+static inline int mmrt_takes_terms(ptrdiff_t code) { return code == OP_RAMP || code == OP_LEVEL; }
 
 /* A matrix in memory. `column` is 1, or 0 to repeat a value along each row; OP_COPY reads any stride. */
 typedef struct {

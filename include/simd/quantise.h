@@ -6,7 +6,6 @@
 static const float INT16_NORM = 46300, INT16_LARGEST = 32767;
 static const float INT8_RANGE = 255, INT8_ROUNDED_RANGE = 254.9f; /* both ends of a range may round outwards */
 static const float SMALLEST_REGULAR = 1e-15f, LARGEST_SQUARES = 1e30f; /* between which squares keep their precision */
-static const float ROUNDER = 0x1.8p23f; /* a sum with it has the nearest integer in its low bits */
 
 typedef int16_t int16_levels __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
 
@@ -105,8 +104,9 @@ INLINE ivec quantise_segment(const Quantising *q, const Span *first, const Span 
     if (as_bytes) FOR_EACH_VECTOR(a, store_bytes(to + i * row_bytes + done, levels)) \
     else FOR_EACH_VECTOR(a, store_int16(to + i * row_bytes + 2 * done, levels))
         if (q->step && !q->is_whole) { /* a tie goes to the even number before the zero is added */
-            const vec divisor = splat(*q->step), high = low + INT8_RANGE, zero = rounder - ROUNDER;
-            STORE_LEVELS((at_most(at_least(x / divisor, low), high) + ROUNDER) + zero)
+            const vec divisor = splat(*q->step), zero = rounder - ROUNDER;
+            const vec floor = low * divisor, ceiling = (low + INT8_RANGE) * divisor;
+            STORE_LEVELS((quotient(at_most(at_least(x, floor), ceiling), divisor) + ROUNDER) + zero)
         } else {
             STORE_LEVELS(x * times[i] + plus[i])
         }

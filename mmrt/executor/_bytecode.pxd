@@ -54,8 +54,9 @@ ctypedef struct ElementwiseRecord:
 
 # Follows each anchor's record, and is followed by its Bounds and instructions. The step's sums go
 # through out = clamp((sum + bias) * scale + shift + residual, low, high), and then through those.
+# A GEMM whose A has a grid may also have the terms of an OP_LEVEL for before the residual, and of one for after the clamp.
 ctypedef struct PostOpsRecord:
-    OperandId out, bias, scale, shift, residual
+    OperandId out, bias, scale, shift, residual, level, last_level
     word instructions
 
 ctypedef struct Bounds:

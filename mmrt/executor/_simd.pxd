@@ -11,6 +11,8 @@ cdef extern from "simd/kernels.h" nogil:
         ptrdiff_t residual_row
         float low, high
         bint clamps
+        const float* level
+        const float* last_level
 
     ctypedef struct Span:
         ptrdiff_t offset, length
@@ -92,7 +94,7 @@ cdef extern from "simd/kernels.h" nogil:
         bint direct
 
     ctypedef enum Opcode:  # only those that the compiler treats specially
-        OP_ROUND, OP_LEVEL, OP_DIVIDED_LEVEL
+        OP_ROUND, OP_LEVEL
         OP_COPY, OP_ADD, OP_MUL, OP_DIV, OP_MAX, OP_MIN, OP_GATE, OP_RAMP, OP_SIGMOID, OP_ROW_SUM, OP_ROW_MAX
         OP_SOFTMAX, OP_UNLESS_NAN, OP_LAYER_NORM, OP_RMS_NORM, OP_SUB, OP_SQRT
 

@@ -21,6 +21,7 @@ cdef class Anchor(Work):
     cdef bint has_whole_rows   # it loses little by doing whole rows in each task, so it can take reductions
     cdef bint is_one_gemm      # of one batch and one group, so that any range of its rows can be computed
     cdef bint runs_in_bands    # a GEMM of one group, whose B stays in L2 or is small beside what a band saves
+    cdef bint takes_levels     # in its epilogue, as only the integer kernels do
     cdef bint keeps_partial_sums  # in its output
     cdef Buffer pixels         # its input, if it reads that in order, as `pixel_count` rows of `depth`
     cdef ssize pixel_count, depth
@@ -88,7 +89,7 @@ def narrow_weights(Value cells not None, tuple shape, ssize depth, tuple narrow,
     cdef Buffer buffer = new_buffer(make_row_major(&axes), CONSTANT)
     expect(cells.memory().base == CONSTANT and cells.is_row_major() and not cells.offset)
     buffer.cells, buffer.depth, buffer.grid = cells.buffer, depth, ()
-    buffer.narrow = Narrow(narrow[0], narrow[1], narrow[2], 0, 0)
+    buffer.narrow.numbers, buffer.narrow.segment, buffer.narrow.a = narrow
     if step is not None:
         expect(zero is not None and step.size == zero.size == 1)
         buffer.grid = step.memory(), zero.memory()
@@ -134,6 +135,7 @@ cdef Value gemm(
     anchor.keeps_partial_sums = packed is None or k > PACKED_DEPTH or has_filler
     if narrow.numbers:
         anchor.keeps_partial_sums = k > narrow_pass_depth(&narrow)
+        anchor.takes_levels = narrow.step != 0
     cdef bint has_small_b = k * n <= SMALL_WEIGHTS
     cdef bint is_long_attention = not has_small_b and b.buffer.base != CONSTANT and m >= SCORES_OVER_KEYS * min(k, n)
     anchor.is_one_gemm = batches == groups == 1

@@ -9,13 +9,14 @@ def fuse(Recorder recorder not None, ssize threads):
     cdef list groups = grouped(without_copies(recorder.work))
     cdef Group group
     for group in groups:
+        merge_levels(group, recorder)
         if group.anchor is None:
             group.widen(recorder)
         else:
             group.take_epilogue(recorder)
         if group.instructions:
             group.find_temporaries()
-            group.instructions = merge_instructions(merge_levels(group.instructions, recorder), recorder)
+            group.instructions = merge_instructions(group.instructions, recorder)
     cdef list stages = pair_gemms(fuse_conv_blocks(groups, threads), threads)
     cdef ssize arena_bytes = lay_out(stages)
     for stage in stages:

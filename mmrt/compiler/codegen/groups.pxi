@@ -6,7 +6,7 @@
 
 # The epilogue's terms, in the order that it applies them.
 cdef enum:
-    BIAS, SCALE, SHIFT, RESIDUAL, LOW, HIGH
+    BIAS, SCALE, SHIFT, LEVEL, RESIDUAL, LOW, HIGH, LAST_LEVEL
 
 cdef enum:
     SHORTEST_RUN = 48  # rows that are worth a pass over a GEMM's weights
@@ -37,7 +37,7 @@ cdef class Group(Stage):
 
     def __cinit__(self, Work first not None):
         self.rows, self.columns, self.out = first.rows, first.columns, first.out
-        self.instructions, self.terms, self.bounds = [], [None] * LOW, Bounds(-INFINITY, INFINITY)
+        self.instructions, self.terms, self.bounds = [], [None] * (LAST_LEVEL + 1), Bounds(-INFINITY, INFINITY)
         self.reads, self.written = {}, {first.out.buffer: first.out}
         if type(first) is Instruction:
             self.add(<Instruction>first)
@@ -96,7 +96,7 @@ cdef class Group(Stage):
                 self.bounds.low = other.buffer.number
             elif term == HIGH:
                 self.bounds.high = other.buffer.number
-            elif not other.column and self.columns > 1:  # one number, where the epilogue reads one per column
+            elif other.buffer.is_number and not other.column and self.columns > 1:  # the epilogue reads one per column
                 self.terms[term] = one_row(recorder.keep(&other.buffer.number, 1, self.columns))
             else:
                 self.terms[term] = other
@@ -109,6 +109,8 @@ cdef class Group(Stage):
         """Return which term of the epilogue can apply `item`, from `stage` on; or -1."""
         if other.lead.rank > 1 or item.columns != self.columns:
             return -1
+        if item.op == OP_LEVEL and self.anchor.takes_levels:
+            return LEVEL if stage <= LEVEL else LAST_LEVEL if stage <= LAST_LEVEL else -1
         cdef bint moves = other.column or self.columns == 1, is_number = other.buffer.is_number
         cdef bint per_column = other.steps_by(0) and (moves or is_number and self.columns <= MOST_NUMBERS)
         if item.op == OP_ADD:
@@ -213,6 +215,7 @@ cdef class Group(Stage):
             out=writer.operand(self.out), instructions=len(self.instructions),
             bias=writer.operand(self.terms[BIAS]), scale=writer.operand(self.terms[SCALE]),
             shift=writer.operand(self.terms[SHIFT]), residual=writer.operand(self.terms[RESIDUAL]),
+            level=writer.operand(self.terms[LEVEL]), last_level=writer.operand(self.terms[LAST_LEVEL]),
         )
         writer.add(PyBytes_AS_STRING(self.anchor.record), len(self.anchor.record))
         writer.add(&record, sizeof(record))

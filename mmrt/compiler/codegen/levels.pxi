@@ -1,33 +1,44 @@
 # Merging the instructions that quantise a tensor, and those that dequantise it again, into one.
-# Uses operands.pxi: Rows, strided_rows; recorder.pxi: Instruction, Recorder; peepholes.pxi: by_number.
+# Uses operands.pxi: Rows, strided_rows; recorder.pxi: Instruction, Recorder; groups.pxi: Group; peepholes.pxi:
+#   by_number.
+
+cdef float LARGEST_DIVISOR = 1e15  # of an OP_LEVEL, and its reciprocal the smallest
 
 
-cdef list merge_levels(list instructions, Recorder recorder):
+cdef int merge_levels(Group group, Recorder recorder) except -1:
     """Replace each rounding that is shifted and bounded, with any division before it and any factor after it."""
-    cdef list kept = []
-    cdef Instruction item, before
+    cdef list instructions = group.instructions
+    cdef Instruction item, first
     cdef float terms[RAMP_TERMS]
-    cdef ssize position = 0, taken
+    cdef ssize position = 0, end
     while position < len(instructions):
         item = instructions[position]
-        taken = level_terms(instructions, position, terms) if item.op == OP_ROUND else 0
-        position += 1 + taken
-        if taken:
-            before = kept[-1] if kept else None
-            item.op = OP_LEVEL
-            if before is not None and before.op == OP_DIV and before.b.buffer.is_number and hands_on(before, item, item.a):
-                item.op, item.a, terms[LEVEL_DIVISOR] = OP_DIVIDED_LEVEL, before.a, before.b.buffer.number
-                kept.pop()
-            item.out = (<Instruction>instructions[position - 1]).out
+        end = position + 1 + (level_terms(instructions, position, terms) if item.op == OP_ROUND else 0)
+        if end > position + 1:
+            if position and is_division_for(instructions[position - 1], item):
+                position -= 1
+                terms[LEVEL_DIVISOR] = (<Instruction>instructions[position]).b.buffer.number
+            for item in instructions[position : end - 1]:
+                item.out.buffer.base = TEMPORARY
+                del group.written[item.out.buffer]
+            first, item = instructions[position], instructions[end - 1]
+            item.op, item.a = OP_LEVEL, first.a
             item.b = strided_rows(recorder.keep(terms, RAMP_TERMS, 1), 0, item.rows, 0, 0)
-        kept.append(item)
-    return kept
+            del instructions[position : end - 1]
+        position += 1
+    return 0
 
 
 cdef bint hands_on(Instruction first, Instruction second, Rows read) noexcept:
     """Say whether what `second` will `read` is the result of `first`, which nothing else needs."""
-    cdef bint is_private = first.out.buffer.base == TEMPORARY and first.out.buffer.readers == 1
+    cdef bint is_private = first.out.buffer.base == ARENA and first.out.buffer.readers == 1
     return is_private and first.columns == second.columns and first.out.equals(read)
+
+
+cdef bint is_division_for(Instruction item, Instruction rounding) noexcept:
+    if item.op != OP_DIV or not item.b.buffer.is_number:
+        return False
+    return 1 / LARGEST_DIVISOR < item.b.buffer.number < LARGEST_DIVISOR and hands_on(item, rounding, rounding.a)
 
 
 cdef ssize level_terms(list instructions, ssize start, float* terms) except -1:

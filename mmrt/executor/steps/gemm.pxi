@@ -61,14 +61,14 @@ cdef class GemmStep(Step):
         cdef Reach matrix = repeated(repeated(elements(1), n, reader.operand(record.b).column), self.k, self.b_row)
         cdef ssize panel_floats = self.k * MMRT_PANEL
         cdef Narrow* kind = &record.narrow
-        if kind.numbers:
+        if kind.numbers or kind.step:
             require(record.is_packed and not self.has_filler, "a narrow B is not plainly packed")
             self.narrow = NarrowProduct(reader, kind[0], self.k)
             panel_floats = self.narrow.b_panel
         if record.is_packed:
             matrix = elements(<double>ceil_div(n, MMRT_PANEL) * panel_floats)
         self.b = reader.readable(record.b, self.batches, matrix)
-        self.post_ops, self.flops = PostOps(reader, rows, n, m), 2.0 * rows * n * self.k
+        self.post_ops, self.flops = PostOps(reader, rows, n, m, kind.step != 0), 2.0 * rows * n * self.k
         if record.is_packed:
             self.access = PACKED
             self.weights_read = Weights(self.b.offset, panel_floats // MMRT_PANEL * n * sizeof(float))

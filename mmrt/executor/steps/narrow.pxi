@@ -47,6 +47,7 @@ cdef class NarrowProduct:
         self.takes_bytes = numbers == INT8_NUMBERS and self.kernels.narrow.int8_gemm != NULL
         self.speed = 1 if a == FLOAT_A else 4 if self.takes_bytes else 2
         cdef ssize depth = round_up(k, MMRT_DEPTH_UNIT)
+        require(not narrow.step or a >= WHOLE_A, "a product has a grid that it does not use")
         if narrow.step or a == QUANTISED_A:
             self.step = reader.readable(narrow.step, 1, elements(1))
             self.zero = reader.readable(narrow.zero, 1, elements(1))

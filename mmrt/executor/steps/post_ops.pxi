@@ -16,12 +16,14 @@ cdef class PostOps:
     cdef const Operand* scale
     cdef const Operand* shift
     cdef const Operand* residual
+    cdef const Operand* level
+    cdef const Operand* last_level
     cdef Epilogue constants
     cdef FusedElementwise fused
     cdef bint whole_rows
     cdef ssize scratch, length
 
-    def __cinit__(self, Reader reader not None, ssize rows, ssize columns, ssize run):
+    def __cinit__(self, Reader reader not None, ssize rows, ssize columns, ssize run, bint takes_levels=False):
         """The step finds its rows in runs of `run`, within which they must lie one stride apart."""
         cdef PostOpsRecord record
         cdef Reach row = elements(columns)
@@ -31,6 +33,9 @@ cdef class PostOps:
         self.bias = reader.readable(record.bias, 1, row) if record.bias else NULL
         self.scale = reader.readable(record.scale, 1, row) if record.scale else NULL
         self.shift = reader.readable(record.shift, 1, row) if record.shift else NULL
+        require(takes_levels or not (record.level or record.last_level), "a step has levels that it cannot apply")
+        self.level = reader.readable(record.level, 1, elements(RAMP_TERMS)) if record.level else NULL
+        self.last_level = reader.readable(record.last_level, 1, elements(RAMP_TERMS)) if record.last_level else NULL
         if record.residual:
             self.residual = reader.row_for_row(record.residual, rows, columns, row, False)
             require(self.residual.rank == 1, "a residual's rows are uneven")
@@ -44,7 +49,8 @@ cdef class PostOps:
             self.whole_rows, self.scratch = self.fused.whole_rows, self.fused.scratch()
 
     cdef str label(self):
-        return f" {self.fused.label()}" if self.length else ""
+        levels = " level" * ((self.level != NULL) + (self.last_level != NULL))
+        return f"{levels} {self.fused.label()}" if self.length else levels
 
     cdef inline float* locate(self, Epilogue* epilogue, const Frame* frame, ssize row, ssize column) noexcept nogil:
         """Fill `epilogue` for the block at `row` and `column`, and return where that block goes."""
@@ -53,6 +59,8 @@ cdef class PostOps:
         epilogue.scale = term_address(self.scale, frame, 0, column)
         epilogue.shift = term_address(self.shift, frame, 0, column)
         epilogue.residual = term_address(self.residual, frame, row, column)
+        epilogue.level = term_address(self.level, frame, 0, 0)
+        epilogue.last_level = term_address(self.last_level, frame, 0, 0)
         return row_address(self.out, frame, row) + column
 
     cdef inline void complete(
