@@ -14,7 +14,7 @@ import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
-from inspect import Parameter, signature
+from inspect import Parameter, Signature, signature
 from typing import Any, TypeVar
 
 from mmrt.errors import InvalidArgumentError, UnimplementedError
@@ -37,6 +37,18 @@ def rule(*ops: str) -> Callable[[F], F]:
         return translate
 
     return register
+
+
+def with_attributes_of(inner: Rule) -> Callable[[F], F]:
+    """Decorate a rule that passes its other keywords on to `inner`, so that it names the attributes which that does."""
+
+    def extend(translate: F) -> F:
+        own = [each for each in signature(translate).parameters.values() if each.kind is not Parameter.VAR_KEYWORD]
+        added = [each for each in signature(inner).parameters.values() if each.kind is Parameter.KEYWORD_ONLY]
+        translate.__signature__ = Signature(own + added)  # type: ignore[attr-defined]
+        return translate
+
+    return extend
 
 
 @cache

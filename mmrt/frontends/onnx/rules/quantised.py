@@ -7,13 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from inspect import Signature, signature
 from typing import Any
 
 from mmrt.dtypes import UINT8, DType
 from mmrt.frontends.onnx.building import FLOAT32, Value, axes_from, cast, constant, emit, scalar, swapped
 from mmrt.frontends.onnx.model import dtype_of
-from mmrt.frontends.onnx.rules import normalising, rule, windows
+from mmrt.frontends.onnx.rules import normalising, rule, windows, with_attributes_of
 from mmrt.frontends.onnx.rules.movement import concat
 from mmrt.frontends.onnx.rules.products import mat_mul
 from mmrt.frontends.onnx.rules.reductions import reduced
@@ -183,26 +182,17 @@ def _convolved(
 
 
 @rule("ConvInteger")
+@with_attributes_of(windows.sliding_of)
 def conv_integer(
-    x: Value,
-    w: Value,
-    x_zero: Value | None = None,
-    w_zero: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sizes = (),
-    group: int = 1,
-    kernel_shape: Sizes = (),
-    pads: Sizes = (),
-    strides: Sizes = (),
+    x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, *, group: int = 1, **window: Any
 ) -> Value:
-    rank = windows.spatial_rank(x, w, kernel_shape, strides, dilations, pads[::2])
-    sliding = Sliding.of_onnx(rank, strides, dilations, pads, auto_pad)
+    rank = (sliding := windows.sliding_of(x, w, **window)).rank
     sums = _convolved(windows.to_channels_last(x, rank), w, x_zero, w_zero, sliding, group)
     return windows.to_channels_first(sums, rank)
 
 
 @rule("QLinearConv", "com.microsoft::QLinearConv")
+@with_attributes_of(windows.sliding_of)
 def q_linear_conv(
     x: Value,
     x_scale: Value,
@@ -214,16 +204,11 @@ def q_linear_conv(
     y_zero: Value,
     bias: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
     channels_last: int = 0,
-    dilations: Sizes = (),
     group: int = 1,
-    kernel_shape: Sizes = (),
-    pads: Sizes = (),
-    strides: Sizes = (),
+    **window: Any,
 ) -> Value:
-    rank = windows.spatial_rank(x, w, kernel_shape, strides, dilations, pads[::2])
-    sliding = Sliding.of_onnx(rank, strides, dilations, pads, auto_pad)
+    rank = (sliding := windows.sliding_of(x, w, **window)).rank
     image = x if channels_last else windows.to_channels_last(x, rank)
     sums = cast(_convolved(image, w, x_zero, w_zero, sliding, group), FLOAT32)
     sums = sums if bias is None else sums + cast(bias, FLOAT32)
@@ -253,14 +238,12 @@ def _between_integers(*ops: str) -> Callable[[Callable[..., Value]], None]:
     """Decorate a rule for one float32 input, to make it that of ops which take a quantised one and give another."""
 
     def register(inner: Callable[..., Value]) -> None:
+        @rule(*ops)
+        @with_attributes_of(inner)
         def translate(
             x: Value, scale: Value, zero: Value | None, y_scale: Value, y_zero: Value | None = None, **attrs: Any
         ) -> Value:
             return _requantised(inner(dequantised(x, scale, zero), **attrs), y_scale, y_zero, x)
-
-        inputs, attributes = signature(translate).parameters.values(), signature(inner).parameters.values()
-        translate.__signature__ = Signature([*[*inputs][:-1], *[*attributes][1:]])  # type: ignore[attr-defined]
-        rule(*ops)(translate)
 
     return register
 

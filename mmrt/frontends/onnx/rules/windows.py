@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import prod
+from typing import Any
 
 from mmrt.errors import UnimplementedError
 from mmrt.frontends.onnx.building import (
@@ -16,7 +17,7 @@ from mmrt.frontends.onnx.building import (
     transposed,
     widened,
 )
-from mmrt.frontends.onnx.rules import rule
+from mmrt.frontends.onnx.rules import rule, with_attributes_of
 from mmrt.frontends.onnx.rules.reductions import reduced
 from mmrt.ops.registry import check_choice, require
 from mmrt.ops.windows import Sizes, Sliding
@@ -51,21 +52,25 @@ def filters_of(w: Value, rank: int) -> Value:
     return transposed(w, (*range(2, rank + 2), 1, 0))
 
 
-@rule("Conv")
-def conv(
+def sliding_of(
     x: Value,
     w: Value,
-    bias: Value | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Sizes = (),
-    group: int = 1,
     kernel_shape: Sizes = (),
     pads: Sizes = (),
     strides: Sizes = (),
-) -> Value:
+) -> Sliding:
+    """Parse the attributes that give a convolution's window."""
     rank = spatial_rank(x, w, kernel_shape, strides, dilations, pads[::2])
-    sliding = Sliding.of_onnx(rank, strides, dilations, pads, auto_pad)
+    return Sliding.of_onnx(rank, strides, dilations, pads, auto_pad)
+
+
+@rule("Conv")
+@with_attributes_of(sliding_of)
+def conv(x: Value, w: Value, bias: Value | None = None, *, group: int = 1, **window: Any) -> Value:
+    rank = (sliding := sliding_of(x, w, **window)).rank
     y = emit("_Convolution", to_channels_last(x, rank), filters_of(w, rank), sliding=sliding, groups=group)
     return to_channels_first(y if bias is None else emit("BiasAdd", y, bias), rank)
 
