@@ -25,7 +25,9 @@ typedef struct {
 } Span;
 
 /* The numbers that a narrow B may hold. `mmrt/storage/narrow.py` describes its panels, and stored programs hold these. */
-typedef enum { INT16_NUMBERS = 1, INT8_NUMBERS = 2, UINT4_NUMBERS = 3, FLOAT16_NUMBERS = 4, BFLOAT16_NUMBERS = 5 } Numbers;
+typedef enum {
+    INT16_NUMBERS = 1, INT8_NUMBERS = 2, UINT4_NUMBERS = 3, FLOAT16_NUMBERS = 4, BFLOAT16_NUMBERS = 5, UINT8_NUMBERS = 6
+} Numbers;
 
 enum { MMRT_DEPTH_UNIT = 4 }; /* the depth of a narrow B, and of each of its segments, is padded to a multiple of this */
 enum { MMRT_LONGEST_SEGMENT = 256 };

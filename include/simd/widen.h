@@ -1,5 +1,5 @@
 /* Widening panels of a narrow B, for a GEMM that does not read them as they are. */
-#include "vector.h"
+#include "levels.h"
 
 enum { LEADING_LINES = 64 }; /* by which a panel is prefetched */
 
@@ -10,25 +10,35 @@ INLINE ivec number_in(vec cells, const int bits, const int position) {
     return (ivec)((uvec)cells << (32 - bits * (position + 1))) >> (32 - bits);
 }
 
-INLINE vec pair_of(ivec first, ivec second) { return (vec)(((uvec)first & 0xFFFF) | (uvec)second << 16); }
+typedef int16_t pairs __attribute__((vector_size(sizeof(vec))));
 
-/* From int8. */
-static void to_int16(const Segments *s, ptrdiff_t panels, const float *b, ptrdiff_t b_panel, float *out) {
-    for (; panels--; b += b_panel) {
-        const float *line = b;
-        for (ptrdiff_t k = 0; k < s->depth; line += MMRT_PANEL, out += MMRT_PANEL) {
-            line += MMRT_PANEL; /* the columns' sums */
-            for (const ptrdiff_t end = least(k + s->segment, s->depth); k < end; k += 4) {
-                FOR_EACH_PART {
-                    const vec cells = load(line + part);
-                    store(out + part, pair_of(number_in(cells, 8, 0), number_in(cells, 8, 1)));
-                    store(out + MMRT_PANEL + part, pair_of(number_in(cells, 8, 2), number_in(cells, 8, 3)));
-                }
-                line += MMRT_PANEL, out += 2 * MMRT_PANEL;
+/* The low or the high two bytes of each cell, as int16. */
+INLINE pairs pair_in(vec cells, const int half, const int is_signed) {
+    const uvec bytes = half ? (uvec)cells >> 16 : (uvec)cells & 0xFFFF;
+    const pairs in_high_bytes = (pairs)(bytes << 16 | bytes << 8);
+    return is_signed ? in_high_bytes >> 8 : in_high_bytes >> 8 & 0xFF;
+}
+
+INLINE void panel_to_int16(const Segments *s, const float *line, float *out, const int is_signed) {
+    for (ptrdiff_t k = 0; k < s->depth; line += MMRT_PANEL, out += MMRT_PANEL) {
+        pairs zeros[MMRT_PANEL / LANES] = {0};
+        if (!is_signed) FOR_EACH_PART zeros[part / LANES] = (pairs)(((uvec)(load(line + part) + ROUNDER) & 0xFFFF) * 0x10001);
+        line += MMRT_PANEL;
+        for (const ptrdiff_t end = least(k + s->segment, s->depth); k < end; k += 4, line += MMRT_PANEL, out += 2 * MMRT_PANEL)
+            FOR_EACH_PART {
+                const vec cells = load(line + part);
+                store(out + part, (vec)(pair_in(cells, 0, is_signed) - zeros[part / LANES]));
+                store(out + MMRT_PANEL + part, (vec)(pair_in(cells, 1, is_signed) - zeros[part / LANES]));
             }
-            memcpy(out, line, MMRT_PANEL * sizeof(float)); /* the scales */
-        }
+        memcpy(out, line, MMRT_PANEL * sizeof(float)); /* the scales */
     }
+}
+
+/* From int8, or from uint8 whose zero points are whole. */
+static void to_int16(const Segments *s, ptrdiff_t panels, const float *b, ptrdiff_t b_panel, float *out) {
+    const ptrdiff_t lines = s->depth / 2 + (s->depth + s->segment - 1) / s->segment;
+    for (; panels--; b += b_panel, out += lines * MMRT_PANEL)
+        s->numbers == INT8_NUMBERS ? panel_to_int16(s, b, out, 1) : panel_to_int16(s, b, out, 0);
 }
 
 /* The finite float16 in the low bits of each lane. */
@@ -51,12 +61,13 @@ INLINE vec value_in(vec cells, const Numbers numbers, const int position, vec ze
     case FLOAT16_NUMBERS: return from_float16((uvec)cells >> 16 * position);
     case BFLOAT16_NUMBERS: return (vec)(position ? (uvec)cells & 0xFFFF0000 : (uvec)cells << 16);
     case UINT4_NUMBERS: return (__builtin_convertvector((ivec)((uvec)cells >> 4 * position & 15), vec) - zero) * scale;
+    case UINT8_NUMBERS: return (__builtin_convertvector((ivec)((uvec)cells >> 8 * position & 255), vec) - zero) * scale;
     default: return __builtin_convertvector(number_in(cells, numbers == INT8_NUMBERS ? 8 : 16, position), vec) * scale;
     }
 }
 
 INLINE void panel_to_float32(const Segments *s, const float *line, float *out, const Numbers numbers) {
-    const int per_cell = numbers == UINT4_NUMBERS ? 8 : numbers == INT8_NUMBERS ? 4 : 2;
+    const int per_cell = numbers == UINT4_NUMBERS ? 8 : numbers == INT8_NUMBERS || numbers == UINT8_NUMBERS ? 4 : 2;
     const int has_header = per_cell > 2, has_scales = has_header || numbers == INT16_NUMBERS;
     for (ptrdiff_t k = 0; k < s->depth; line += has_scales * MMRT_PANEL) {
         const ptrdiff_t end = least(k + s->segment, s->depth);
@@ -77,7 +88,8 @@ static void to_float32(const Segments *s, ptrdiff_t panels, const float *b, ptrd
     for (ptrdiff_t panel = 0; panel < panels; panel++, b += b_panel, out += s->depth * MMRT_PANEL) {
 #define WIDEN(numbers) case numbers: panel_to_float32(s, b, out, numbers); break;
         switch (s->numbers) {
-            WIDEN(INT16_NUMBERS) WIDEN(INT8_NUMBERS) WIDEN(UINT4_NUMBERS) WIDEN(FLOAT16_NUMBERS) WIDEN(BFLOAT16_NUMBERS)
+            WIDEN(INT16_NUMBERS) WIDEN(INT8_NUMBERS) WIDEN(UINT4_NUMBERS) WIDEN(UINT8_NUMBERS)
+            WIDEN(FLOAT16_NUMBERS) WIDEN(BFLOAT16_NUMBERS)
         }
     }
 }

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mmrt.dtypes import Array
+from mmrt._core import Tensor
+from mmrt.dtypes import UINT8, Array
 from mmrt.frontends import Offsets
-from mmrt.storage.narrow import Form
-from mmrt.storage.package import NARROW, NARROW_VERSION, WIDENED
+from mmrt.storage.narrow import Form, packed_nibbles
+from mmrt.storage.package import NARROW, NARROW_VERSION, QUANTIZATION, WIDENED
 from mmrt.storage.writer import Region, Writer
 
 
@@ -34,8 +35,9 @@ class Narrowed(NamedTuple):
             return None
         if self.packed is None:
             return in_memory
-        has_all = self.weights.dtype == np.uint8 and self.weights.size == 2 * self.packed.size
-        return self.packed if has_all and self.packed.flags.c_contiguous else None
+        has_all = self.weights.size == 2 * self.packed.size and self.packed.flags.c_contiguous
+        is_in_order = has_all and (packed_nibbles(in_memory.view(np.uint8).ravel() & 15) == self.packed.ravel()).all()
+        return self.packed if is_in_order else None
 
 
 class NarrowWriter(Writer):
@@ -56,13 +58,17 @@ class NarrowWriter(Writer):
                     self._replacing.setdefault((low, high, tensor.dtype), each)
 
     def add(self, name: str, tensor: Any) -> Region:
-        is_weights = isinstance(tensor, np.ndarray) and tensor.flags.c_contiguous
-        if not is_weights or (found := self._replacing.get((*_bounds(tensor), tensor.dtype))) is None:
+        is_packed = isinstance(tensor, Tensor) and tensor.quantization and tensor.element_type is UINT8
+        array = tensor.numpy() if is_packed else tensor
+        is_weights = isinstance(array, np.ndarray) and array.flags.c_contiguous
+        if not is_weights or (found := self._replacing.get((*_bounds(array), array.dtype))) is None:
             return super().add(name, tensor)
         weights, (numbers, segment, view, depth), cells, _, zeros = found
         region = super().add(name, cells)
-        described = {"numbers": numbers, "segment": segment, "view": view, "depth": depth, "shape": tensor.shape}
-        described |= {"axes": _memory_order(weights), "dtype": tensor.dtype.name, "zeros": _listed(zeros)}
+        if is_packed:
+            self.add_section(QUANTIZATION + name, json.dumps(tensor.quantization).encode())
+        described = {"numbers": numbers, "segment": segment, "view": view, "depth": depth, "shape": array.shape}
+        described |= {"axes": _memory_order(weights), "dtype": array.dtype.name, "zeros": _listed(zeros)}
         self.add_section(NARROW + name, json.dumps(described, separators=(",", ":")).encode())
         self.version, self._cells[region.offset] = NARROW_VERSION, cells
         return region._replace(name=WIDENED + name)

@@ -18,7 +18,7 @@ cdef extern from "simd/kernels.h" nogil:
         ptrdiff_t offset, length
 
     ctypedef enum Numbers:
-        INT16_NUMBERS, INT8_NUMBERS, UINT4_NUMBERS
+        INT16_NUMBERS, INT8_NUMBERS, UINT4_NUMBERS, UINT8_NUMBERS
 
     enum: MMRT_DEPTH_UNIT, MMRT_LONGEST_SEGMENT, MMRT_INT16_LEVELS, MMRT_BYTE_LEVELS
 

@@ -6,6 +6,7 @@ column. The depth is cut into *segments*, in which each column has its own scale
     int16     the numbers, two to a cell; then the scales, as float32
     int8      each column's sum, as two int16 that add up to it; the numbers, four to a cell; then the scales
     uint4     the zero points, as float32; the numbers, eight to a cell; then the scales
+    uint8     likewise, but four to a cell. The depth of these two fills their cells
     float16   only the numbers, two to a cell. They are finite, and so are those of bfloat16
 
 Graphs and programs hold the cells as float32, whose bits they never look at.
@@ -22,7 +23,7 @@ import numpy as np
 from mmrt.dtypes import Array
 
 # The bits of each kind of number, in the order of their codes in the bytecode.
-BITS = {"float32": 32, "int16": 16, "int8": 8, "uint4": 4, "float16": 16, "bfloat16": 16}
+BITS = {"float32": 32, "int16": 16, "int8": 8, "uint4": 4, "float16": 16, "bfloat16": 16, "uint8": 8}
 NUMBERS = tuple(BITS)
 PANEL = 16  # columns
 DEPTH_UNIT = 4  # the depth is padded with zeros to a multiple of this
@@ -57,7 +58,11 @@ class Form(NamedTuple):
     @property
     def has_header(self) -> bool:
         """Whether each segment starts with a line of sums or of zero points."""
-        return self.numbers in ("int8", "uint4")
+        return self.numbers == "int8" or self.has_zeros
+
+    @property
+    def has_zeros(self) -> bool:
+        return self.numbers.startswith("uint")
 
     @property
     def has_scales(self) -> bool:
@@ -112,7 +117,7 @@ def narrowed(matrix: Array, form: Form, width: int = PANEL) -> Array:
 def cells_of(numbers: Array, form: Form, width: int = PANEL, scales: Any = 1, zeros: Any = 0) -> Array:
     """As `narrowed`, for a matrix that has the form's numbers already: 16-bit floats as uint16, and uint4 as uint8.
 
-    `scales`, and the `zeros` of uint4, broadcast to a row for each segment.
+    `scales`, and the `zeros` of unsigned numbers, broadcast to a row for each segment.
     """
     terms = np.zeros((2, form.columns + -form.columns % width, -(-form.depth // form.segment), 1), np.float32)
     for padded, given in zip(terms, (scales, zeros), strict=True):
@@ -143,8 +148,9 @@ def _in_panels(matrix: Array, form: Form, width: int, lines_of: Callable[[Array,
 
 def _segment_lines(numbers: Array, form: Form, scales: Array, zeros: Any) -> Array:
     """Each segment lies along the last axis."""
-    if form.numbers == "uint4":
-        return np.concatenate([zeros, packed_nibbles(numbers).view(np.float32), scales], -1)
+    if form.has_zeros:
+        filled = packed_nibbles(numbers) if form.numbers == "uint4" else numbers
+        return np.concatenate([zeros, filled.view(np.float32), scales], -1)
     if form.numbers == "int8":
         sums = numbers.sum(-1, np.int32)
         in_two = np.stack([sums // 2, sums - sums // 2], -1).astype(np.int16)
@@ -173,7 +179,7 @@ def _values_in(segments: Array, form: Form) -> Array:
         return numbers.view(np.float16).astype(np.float32)
     if form.numbers == "bfloat16":
         return (numbers.astype(np.uint32) << 16).view(np.float32)
-    values: Array = (numbers - segments[..., :1] if form.numbers == "uint4" else numbers) * segments[..., -1:]
+    values: Array = (numbers - segments[..., :1] if form.has_zeros else numbers) * segments[..., -1:]
     return values
 
 

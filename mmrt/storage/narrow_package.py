@@ -30,7 +30,7 @@ _DESCRIBED |= {"dtype": str, "zeros": [int]}
 _FLOATS = ("float32", "float16", "bfloat16")
 # The dtypes of the tensors that each kind of number may stand for.
 _DTYPES: dict[str, tuple[str, ...]] = dict.fromkeys(("int16", "int8"), (*_FLOATS, "int8", "uint8"))
-_DTYPES |= {"uint4": ("uint8",), "float16": ("float16",), "bfloat16": ("bfloat16",)}
+_DTYPES |= {"uint4": ("uint8",), "uint8": ("int8", "uint8"), "float16": ("float16",), "bfloat16": ("bfloat16",)}
 
 
 class NarrowPackage(IndexedPackage):
@@ -63,7 +63,9 @@ class NarrowPackage(IndexedPackage):
         if min(shape, default=0) < 1 or prod(shape) * (1 + (form.numbers == "uint4")) != prod(form.shape):
             raise self._damaged(f"the narrow tensor {name!r} does not fill its shape")
         dtype, reason = dtypes.BY_NAME[name_of_dtype], f"it is stored in panels of {form.numbers}"
-        return Entry(dtype, shape, partial(_restored, stored.read, form, described, reason), None, reason)
+        return Entry(
+            dtype, shape, partial(_restored, stored.read, form, described, reason), stored.quantization, reason
+        )
 
     def arrays(self) -> dict[str, Array]:
         return Package.arrays(self)
@@ -83,9 +85,9 @@ def _restored(read: Callable[[], Tensor], form: Form, described: dict[str, Any],
     is_rounded = form.has_scales and dtype.name in _FLOATS
     with Guard((stored,)), np.errstate(all="ignore"):
         weights = widened(stored.numpy().view(np.float32), form, is_raw=not is_rounded)
-        if form.numbers in ("int16", "int8") and not is_rounded:
+        if form.has_scales and not is_rounded:
             weights = (weights.reshape(form.depth, -1) + np.array(described["zeros"], np.int16)).reshape(form.shape)
         weights = np.asarray(weights.transpose(described["axes"]), dtype.numpy if form.has_scales else None, order="C")
-    memory = MemoryAllocation(packed_nibbles(weights.ravel()) if form.numbers == "uint4" else weights)
+    memory = MemoryAllocation(packed_nibbles(weights.ravel() & 15) if form.numbers == "uint4" else weights)
     memory.copied = reason
-    return Tensor(memory, dtype, tuple(described["shape"]))
+    return Tensor(memory, dtype, tuple(described["shape"]), 0, stored.quantization)

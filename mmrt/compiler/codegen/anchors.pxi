@@ -123,10 +123,10 @@ cdef Value gemm(
     )
     cdef ssize m = out.size // n // batches
     cdef Writer writer = b.recorder.writer
-    cdef GemmRecord record = GemmRecord(
-        a=writer.operand(a), b=writer.operand(weights), batches=batches, m=m, n=n, spans=len(starts), groups=groups,
-        group_stride=group_stride, is_packed=packed is not None, b_row=b_row, has_filler=has_filler, narrow=narrow,
-    )
+    cdef GemmRecord record
+    record.a, record.b, record.batches, record.m, record.n = writer.operand(a), writer.operand(weights), batches, m, n
+    record.spans, record.groups, record.group_stride = len(starts), groups, group_stride
+    record.is_packed, record.b_row, record.has_filler, record.narrow = packed is not None, b_row, has_filler, narrow
     cdef bytearray words = bytearray((<char*>&record)[: sizeof(record)])
     cdef Span span = Span(0, length)
     for span.offset in starts:

@@ -13,7 +13,7 @@ from mmrt.ops.common import LARGEST_FACTOR, integer_range
 from mmrt.storage.narrow import LARGEST_WEIGHT, LONGEST_SEGMENT, PANEL, Form, cells_of, even_segment
 
 _WIDENED_SEGMENT = 128  # which is one pass of a product in float32
-_NIBBLES_PER_CELL = 8
+_NIBBLES_PER_CELL, _BYTES_PER_CELL = 8, 4
 _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80}  # in bits
 
 
@@ -35,17 +35,23 @@ def lossless(weights: Coded, depth: int, width: int, meets_integers: bool) -> Na
     scales, zeros = scales[::segment], zeros[::segment]
     if not max(abs(distinct(scales)).max(), abs(distinct(zeros)).max()) < LARGEST_WEIGHT:  # which a NaN fails too
         return None
-    form = Form("uint4", segment, weights.codes.shape, depth)
     numbers = codes if name in ("int8", "uint8") else codes.astype(np.int8)
-    lowest = (integer_range(name) or (0, 0))[0]
+
+    def unsigned(kind: str, packed: Array | None) -> Narrowed:
+        form, lowest = Form(kind, segment, weights.codes.shape, depth), (integer_range(name) or (0, 0))[0]
+        cells = cells_of(numbers.view(np.uint8) + np.uint8(-lowest), form, width, scales, zeros - lowest)
+        return Narrowed(weights.codes, form, cells, packed, np.full((1, 1), lowest))
+
     has_few_bits = weights.packed is not None and weights.packed.size < codes.size
     if has_few_bits and not meets_integers and depth % _NIBBLES_PER_CELL == 0:
-        cells = cells_of((numbers - lowest).view(np.uint8), form, width, scales, zeros - lowest)
-        return Narrowed(weights.codes, form, cells, weights.packed)
-    if (levels := _levels(numbers, zeros, segment)) is None:
+        return unsigned("uint4", weights.packed)
+    taken = distinct(zeros[:1] if _is_even(zeros, len(zeros)) else zeros)
+    if (levels := _levels(numbers, taken, segment)) is None:
         return None
-    form = form._replace(numbers=levels.dtype.name)
-    return Narrowed(weights.codes, form, cells_of(levels, form, width, scales), zeros=distinct(zeros))
+    if (levels.dtype != np.int8 or len(taken) > 1) and depth % _BYTES_PER_CELL == 0:
+        return unsigned("uint8", None)
+    form = Form(levels.dtype.name, segment, weights.codes.shape, depth)
+    return Narrowed(weights.codes, form, cells_of(levels, form, width, scales), zeros=taken)
 
 
 def _is_even(terms: Array, segment: int) -> bool:
@@ -56,7 +62,6 @@ def _is_even(terms: Array, segment: int) -> bool:
 
 def _levels(codes: Array, zeros: Array, segment: int) -> Array | None:
     """Return integers less the zero points of their segments, in the narrowest dtype that will do."""
-    zeros = distinct(zeros)
     if codes.dtype == np.int8 and not zeros.any():
         return codes
     if (zeros != np.rint(zeros)).any() or abs(zeros).max() > LARGEST_FACTOR:

@@ -5,12 +5,12 @@
 cdef enum:
     MOST_BLOCK_ROWS = 384
 
-cdef tuple NUMBER_NAMES = ("float32", "int16", "int8", "uint4", "float16", "bfloat16")
+cdef tuple NUMBER_NAMES = ("float32", "int16", "int8", "uint4", "float16", "bfloat16", "uint8")
 
 
 cdef inline ssize lines_of(Numbers numbers, ssize segment, ssize depth) noexcept nogil:
     """Return the lines of a panel that hold its first `depth` rows, with what each segment has beside its numbers."""
-    if numbers == INT8_NUMBERS:
+    if numbers in (INT8_NUMBERS, UINT8_NUMBERS):
         return depth // 4 + 2 * ceil_div(depth, segment)
     if numbers == UINT4_NUMBERS:
         return depth // 8 + 2 * ceil_div(depth, segment)
@@ -40,8 +40,10 @@ cdef class NarrowProduct:
     def __cinit__(self, Reader reader not None, Narrow narrow, ssize k):
         cdef ssize numbers = narrow.numbers, segment = narrow.segment, a = narrow.a
         require(0 < numbers < len(NUMBER_NAMES) and FLOAT_A <= a <= QUANTISED_A, "a product is of no known kind")
-        require(a == FLOAT_A or numbers in (INT16_NUMBERS, INT8_NUMBERS), "no integer kernel takes its numbers")
-        require(numbers != UINT4_NUMBERS or segment % 8 == k % 8 == 0, "its numbers do not fill their cells")
+        cdef bint are_integers = numbers in (INT16_NUMBERS, INT8_NUMBERS, UINT8_NUMBERS)
+        require(a == FLOAT_A or are_integers, "no integer kernel takes its numbers")
+        cdef ssize filled = 8 if numbers == UINT4_NUMBERS else 4 if numbers == UINT8_NUMBERS else 1
+        require(segment % filled == k % filled == 0, "its numbers do not fill their cells")
         require(0 < segment <= MMRT_LONGEST_SEGMENT and segment % MMRT_DEPTH_UNIT == 0, "a segment's length is unsound")
         self.kernels, self.numbers, self.segment, self.a = reader.kernels, <Numbers>numbers, segment, a
         self.takes_bytes = numbers == INT8_NUMBERS and self.kernels.narrow.int8_gemm != NULL
