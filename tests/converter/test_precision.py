@@ -148,6 +148,21 @@ def test_mistakes_in_a_feed_get_the_errors_of_float32(rng, precision, tmp_path):
         ]
 
 
+def test_a_spectrogram_keeps_its_quiet_bands_before_a_logarithm(rng, precision, tmp_path):
+    turns = np.outer(np.arange(256), np.arange(128)) * 2 * np.pi / 256
+    bank = np.maximum(1 - np.abs(np.arange(128)[:, None] / 2 - np.arange(64)), 0)
+    g = Builder()
+    x, window = g.input("x", [-1, 256]), np.hanning(256)[:, None]
+    powers = [g.Square(g.MatMul(x, np.float32(wave(turns) * window))) for wave in (np.sin, np.cos)]
+    bands = g.Log(g.AddV2(g.MatMul(g.AddV2(*powers), np.float32(bank)), 1e-12), name="bands")
+    g.Log(g.Softmax(g.MatMul(bands, weights(rng, 64, 4000) / 9)), name="y")
+    mmrt.convert(g.save(tmp_path / "model.pb"), tmp_path / "model.mmrt", precision=precision, outputs=["bands", "y"])
+    feeds = {"x": np.float32(np.sin(turns[:, 5:8].T) + 1e-4 * rng.standard_normal((3, 256)))}
+    with mmrt.Session(tmp_path / "model.mmrt") as session:
+        assert np.abs(session.run("bands", feeds) - by_definition(g, ["bands"], feeds)[0]).max() < 0.1
+        assert str(steps_of(session, ["y"], feeds)).count(f"{precision} gemm") == 1
+
+
 def test_raw_features_of_very_different_sizes_keep_their_layer_in_float32(rng, tmp_path):
     sizes, g = np.float32(10.0 ** rng.integers(-3, 6, 64)), Builder()
     hidden = g.Tanh(g.MatMul(g.input("x", [-1, 64]), weights(rng, 64, 128) / sizes[:, None]))
