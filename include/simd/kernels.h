@@ -127,6 +127,17 @@ typedef struct {
     int direct; /* skip the transform: the points are the pixels themselves, row by row */
 } Patch;
 
+/* Some columns of narrow 3x3 filters, from `b`. `out` gets a float32 matrix [channel, column] for each of the 6 points in
+   one row of Winograd's transform; or with `direct`, for each of the 3 taps in one row of the filters. */
+typedef struct {
+    Segments segments;
+    const float *b;
+    ptrdiff_t b_panel, columns, row;
+    int direct;
+    float *out;
+    ptrdiff_t out_point, out_row;
+} NarrowFilters;
+
 #define MMRT_OPCODE(code, name, ...) OP_##name = code,
 typedef enum { MMRT_ELEMENTWISE_OPS(MMRT_OPCODE) MMRT_ROW_OPS(MMRT_OPCODE) MMRT_ROW_SCALINGS(MMRT_OPCODE) } Opcode;
 
@@ -194,6 +205,7 @@ typedef struct {
     void (*int16_gemm)(const Strip *);
     void (*int8_gemm)(const Strip *); /* NULL without VNNI. The levels are then int16, and B goes through `to_int16` */
     Widen to_int16, to_float32;
+    void (*to_points)(const NarrowFilters *);
 } NarrowKernels;
 
 typedef struct {

@@ -2,10 +2,10 @@
 #include "kernels.h"
 
 #include "integer_gemm.h"
+#include "narrow_filters.h"
 #include "quantise.h"
-#include "widen.h"
 
-#define TABLE_(isa) const NarrowKernels mmrt_narrow_##isa = {quantise, int16_gemm, int8_gemm, to_int16, to_float32}
+#define TABLE_(isa) const NarrowKernels mmrt_narrow_##isa = {quantise, int16_gemm, int8_gemm, to_int16, to_float32, to_points}
 #define TABLE(isa) TABLE_(isa)
 
 TABLE(MMRT_ISA);

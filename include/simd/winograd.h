@@ -1,8 +1,6 @@
 /* Winograd's transforms for 3x3 filters, F(2x2) and F(4x4). compiler/winograd.py transforms the filters to match. */
 #include "epilogue.h"
-
-/* F(4x4) samples at 0, +-NEAR, +-FAR and infinity, which loses fewer digits than the usual 1 and 2. */
-static const float NEAR = 0.625f, FAR = 1.5f;
+#include "winograd_points.h"
 
 /* Both act in place on `size + 2` vectors that lie `step` apart. */
 INLINE void to_points(vec *d, const int step, const int size) {

@@ -24,9 +24,11 @@ from mmrt.graph.model import Graph
 from mmrt.graph.node import Node, Ref
 from mmrt.graph.types import UNKNOWN, TensorType
 from mmrt.ops.windows import Sliding
+from mmrt.storage.narrow import DEPTH_UNIT, Form, widened
 
 Layouts = Iterator[tuple[str, Callable[[], Array]]]  # the key of each layout, and a function that makes it
 
+_TRANSFORMED_NUMBERS = ("int16", "int8", "float16", "bfloat16")
 _FITS_L1 = 8 << 10  # floats
 _MOST_GROWTH = 8  # of a transposed convolution's filters, when they are padded to whole strides
 _LEAST_PIXEL_GAIN = 1.9  # pixel-packing must about halve the work
@@ -46,6 +48,8 @@ def layouts_of(graph: Graph) -> Iterator[tuple[Ref, str, Array]]:
             continue
         if node.op in ("_Convolution", "_TransposedConvolution"):
             wanted = _filter_layouts(node, weights, graph.types.get((node.name, 0), UNKNOWN), ref in sensitive)
+        elif node.op == "_NarrowProduct":
+            wanted = iter(()) if ref in sensitive else _narrow_layouts(node, weights)
         else:
             wanted = _matrix_layouts(node, weights)
         for key, make in wanted:
@@ -92,6 +96,17 @@ def _filter_layouts(node: Node, weights: Array, result: TensorType, sensitive: b
         yield from _panels(weights.reshape(-1, weights.shape[-1]), False)
         if _pixel_packed_pays(weights, strides[-1]):
             yield pixel_packed_key(strides[-1]), lambda: _pack_filters(_pixel_packed(weights, strides[-1]))
+
+
+def _narrow_layouts(node: Node, cells: Array) -> Layouts:
+    """Winograd's step transforms narrow filters for itself, and needs only their gains."""
+    form = Form(*node.attrs["form"])
+    if node.attrs["product"] != "_Convolution" or node.attrs["activations"] not in ("float32", "rounded"):
+        return
+    if form.numbers in _TRANSFORMED_NUMBERS and form.shape[-2] % DEPTH_UNIT == 0:
+        weights = widened(cells, form)
+        if _winograd_patches(node.attrs["sliding"], weights, UNKNOWN) and winograd.looks_learned(weights):
+            yield winograd_keys(4)[1], partial(winograd.gains, weights)
 
 
 def _grouped_layouts(weights: Array, groups: int) -> Layouts:

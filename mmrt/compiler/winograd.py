@@ -29,11 +29,12 @@ _ABRUPT = frozenset(
     FloorMod Mod TruncateDiv TruncateMod Sqrt Rsqrt Log Log1p Xlogy Xlog1py Pow Reciprocal Inv Acos Acosh Asin Atanh
     Atan2""".split()  # noqa: SIM905
 )
+_CONVOLUTIONS = ("_Convolution", "_NarrowProduct")
 _DIVISIONS = frozenset(("Div", "RealDiv", "DivNoNan", "Xdivy"))
 # Ops after which a small error is only that: they mix it with other terms, cannot be negative, or read only a shape.
 _FORGIVING = frozenset(
     """_Convolution _TransposedConvolution _MatMul Einsum Square SquaredDifference Exp Sigmoid Softmax Softplus Shape
-    ShapeN Size""".split()  # noqa: SIM905
+    ShapeN Size _NarrowProduct""".split()  # noqa: SIM905
 )
 
 
@@ -44,11 +45,12 @@ def sensitive_filters(nodes: Mapping[str, Node]) -> set[Ref]:
     """
     sensitive: set[str] = set()
     for node in reversed(list(nodes.values())):
-        if node.op in _ABRUPT or (node.name in sensitive and node.op not in _FORGIVING):
+        is_abrupt = node.op in _ABRUPT or node.attrs.get("activations") == "quantised"
+        if is_abrupt or (node.name in sensitive and node.op not in _FORGIVING):
             sensitive.update(name for name, _ in node.inputs)
         elif node.op in _DIVISIONS:
             sensitive.update(name for name, _ in node.inputs[1:])
-    convolutions = [node for node in nodes.values() if node.op == "_Convolution" and node.name in sensitive]
+    convolutions = [node for node in nodes.values() if node.op in _CONVOLUTIONS and node.name in sensitive]
     return {ref for node in convolutions for ref in node.inputs[1:]}
 
 

@@ -115,6 +115,7 @@ ctypedef struct WinogradRecord:
     word size, count
     OperandId filters      # at each point of the transform, a matrix in panels
     OperandId taps, gains  # the filters as they came, and how strongly they weigh each input channel
+    word numbers, segment  # unless they are 0, `taps` is such a narrow matrix, and there are no `filters`
 
 # Followed by a GEMM if it has a producer, a window, and a GEMM if it has a consumer. A pair has only its two GEMMs.
 ctypedef struct ConvBlockRecord:

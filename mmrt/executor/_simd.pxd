@@ -18,7 +18,7 @@ cdef extern from "simd/kernels.h" nogil:
         ptrdiff_t offset, length
 
     ctypedef enum Numbers:
-        INT16_NUMBERS, INT8_NUMBERS, UINT4_NUMBERS, UINT8_NUMBERS
+        INT16_NUMBERS, INT8_NUMBERS, UINT4_NUMBERS, FLOAT16_NUMBERS, BFLOAT16_NUMBERS, UINT8_NUMBERS
 
     enum: MMRT_DEPTH_UNIT, MMRT_LONGEST_SEGMENT, MMRT_INT16_LEVELS, MMRT_BYTE_LEVELS
 
@@ -138,12 +138,21 @@ cdef extern from "simd/kernels.h" nogil:
         float* memory
         float* y
 
+    ctypedef struct NarrowFilters:
+        Segments segments
+        const float* b
+        ptrdiff_t b_panel, columns, row
+        bint direct
+        float* out
+        ptrdiff_t out_point, out_row
+
     ctypedef struct NarrowKernels:
         int (*quantise)(const Quantising*) noexcept nogil
         void (*int16_gemm)(const Strip*) noexcept nogil
         void (*int8_gemm)(const Strip*) noexcept nogil
         void (*to_int16)(const Segments*, ptrdiff_t, const float*, ptrdiff_t, float*) noexcept nogil
         void (*to_float32)(const Segments*, ptrdiff_t, const float*, ptrdiff_t, float*) noexcept nogil
+        void (*to_points)(const NarrowFilters*) noexcept nogil
 
     ctypedef struct Microkernels:
         const char* name

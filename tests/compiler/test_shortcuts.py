@@ -18,10 +18,10 @@ def run(request, tmp_path, monkeypatch):
     """Convert a graph, and return its result for the feed "x" with the labels of its steps."""
     monkeypatch.setenv("MMRT_ISA", request.param)
 
-    def run(g, y, x, converted=True, threads=2):
+    def run(g, y, x, converted=True, threads=2, **options):
         path = g.save(tmp_path / "g.pb")
         if converted:
-            mmrt.convert(path, path := tmp_path / "g.mmrt")
+            mmrt.convert(path, path := tmp_path / "g.mmrt", **options)
         with mmrt.Session(path, threads) as session:
             call = session.make_callable(y, ["x"])
             timings = call.profile(x)
@@ -60,6 +60,20 @@ def test_winograd_keeps_zeros_and_no_data_within_the_filters_reach(run, seed):
     got, steps = run(*convolution(x, w), x, threads=1 + seed % 2)
     assert "winograd" in steps
     assert_like_direct_sums(got, x, w)
+
+
+@pytest.mark.parametrize("numbers", ["int16", "int8", "float16", "bfloat16"])
+@pytest.mark.parametrize(("depth", "count"), [(20, 810), (100, 150), (300, 50)])
+def test_winograd_transforms_narrow_filters_as_it_runs(run, rng, numbers, depth, count, tmp_path):
+    x, w = rng.standard_normal((2, 25, 26, depth), "f"), rng.standard_normal((3, 3, depth, count), "f")
+    x[0, 3:9, 4:], x[1, 20, 7, 1] = 0, np.nan  # whose patches are convolved directly
+    g, is_rounded = Builder(), "int" in numbers
+    filters = g.const(w, "w") if is_rounded else g.Cast(g.const(w.astype(numbers), "w"), DstT=np.float32)
+    y = g.Conv2D(g.input("x", [-1, -1, -1, depth]), filters, **SAME)
+    got, steps = run(g, y, x, precision=numbers if is_rounded else "float32")
+    assert f"{numbers} weights winograd" in steps
+    assert_like_direct_sums(got, x, np.float32(mmrt.load(tmp_path / "g.mmrt")["w"]))
+    np.testing.assert_array_equal(mmrt.Session(tmp_path / "g.mmrt", 1).run(y, {"x": x[1:]}), got[1:])
 
 
 def test_winograd_weighs_each_channel_as_the_filters_do(run, rng):

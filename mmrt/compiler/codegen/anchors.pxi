@@ -6,6 +6,8 @@ cdef enum:
     SMALL_WEIGHTS = 128 << 10  # floats that every thread can afford to read
     NARROW_RESULT = 64         # columns that threads would not split anyway
     SCORES_OVER_KEYS = 4       # how many times larger than its B a product's A or result is in long attention
+    # The pixels of an image from which transforming narrow filters in each run beats a direct product of each kind.
+    PIXELS_OVER_FLOAT32 = 6 * 6, PIXELS_OVER_INT16 = 12 * 12, PIXELS_OVER_INT8 = 24 * 24
 
 
 @cython.final
@@ -89,6 +91,7 @@ def narrow_weights(Value cells not None, tuple shape, ssize depth, tuple narrow,
     cdef Buffer buffer = new_buffer(make_row_major(&axes), CONSTANT)
     expect(cells.memory().base == CONSTANT and cells.is_row_major() and not cells.offset)
     buffer.cells, buffer.depth, buffer.grid = cells.buffer, depth, ()
+    buffer.layouts = cells.buffer.layouts
     buffer.narrow.numbers, buffer.narrow.segment, buffer.narrow.a = narrow
     if step is not None:
         expect(zero is not None and step.size == zero.size == 1)
@@ -222,22 +225,33 @@ def has_winograd_filters(Value w not None):
     return winograd_keys(0)[1] in (w.memory().layouts or ())
 
 
+cdef bint repays_transform(const Narrow* narrow, tuple outputs) except -1:
+    """One image decides, so that its answer does not depend on its batch."""
+    pixels = outputs[0] * outputs[1]
+    if narrow.a == ROUNDED_A:
+        return pixels >= (PIXELS_OVER_INT16 if narrow.numbers == INT16_NUMBERS else PIXELS_OVER_INT8)
+    return narrow.a == FLOAT_A and pixels >= PIXELS_OVER_FLOAT32
+
+
 @primitive
 def winograd(Value x not None, Value w not None, ssize size, tuple pads, tuple outputs):
-    """Convolve through the transformed filters that the package has for `w`, or return None."""
+    """Convolve by Winograd's transform, if the package has what that needs of `w`; or else return None."""
     cdef ssize depth = size_from_end(&w.axes, 2), count = size_from_end(&w.axes, 1)
     key, gains_key = winograd_keys(size)
     cdef Value stored = stored_layout(w, key, ((size + 2) * (size + 2), ceil_div(count, MMRT_PANEL), depth, MMRT_PANEL))
     cdef Value gains = stored_layout(w, gains_key, (depth,))
-    if stored is None or gains is None or not w.is_row_major():
+    cdef Buffer cells = w.memory().cells
+    cdef bint can_transform = cells is not None and size == 4 and repays_transform(&w.buffer.narrow, outputs)
+    if (stored is None and not can_transform) or gains is None or not w.is_row_major():
         return None
     x = x.with_unit_columns()
     cdef Value out = x.recorder.new_of((x.axes.sizes[0], *outputs, count))
     cdef Writer writer = x.recorder.writer
     cdef WinogradRecord record
     record.images, record.size, record.count = images(x, pads, outputs), size, count
-    record.filters, record.gains = writer.operand(one_row(stored.buffer)), writer.operand(one_row(gains.buffer))
-    record.taps = writer.operand(one_row(w.buffer))
+    record.filters = 0 if stored is None else writer.operand(one_row(stored.buffer))
+    record.gains, record.taps = writer.operand(one_row(gains.buffer)), writer.operand(one_row(cells or w.buffer))
+    record.numbers, record.segment = w.buffer.narrow.numbers, w.buffer.narrow.segment
     add_anchor(WINOGRAD_STEP, out, (<char*>&record)[: sizeof(record)], (x.buffer,), outputs[0] * outputs[1])
     return out
 

@@ -23,7 +23,7 @@ from mmrt.passes.folding import Keep
 from mmrt.storage.narrow import PANEL, Form
 
 _FEWEST_WIDENED = 16 << 10  # weights of a product in float32, below which widening them costs more than they save
-_FEWEST_WIDENED_3X3 = 128 << 10  # likewise, of filters that give up Winograd's transform
+_FEWEST_WIDENED_3X3 = 128 << 10  # likewise, of filters that Winograd's step would transform in each run
 
 
 def narrow(graph: Graph, precision: str, keep: Keep) -> list[Narrowed]:
