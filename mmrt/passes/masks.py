@@ -51,6 +51,8 @@ class Masks:
             op, attrs = "_Mask", {**_FLOAT, "test": node.op}
         elif node.op == "IsNan" and self.builder.dtypes.is_float32(node):
             op, attrs, inputs = "_Mask", {**_FLOAT, "test": "NotEqual"}, inputs * 2
+        elif node.op == "LogicalNot":
+            op, attrs, inputs = "Sub", dict(_FLOAT), [self.builder.number(1), self.mask(inputs[0], deps, depth)]
         elif node.op in _LOGIC:
             op, attrs, inputs = _LOGIC[node.op], dict(_FLOAT), [self.mask(ref, deps, depth) for ref in inputs]
         elif inputs and registry.view_inputs(node.op) == slice(1) and node.op not in _NOT_MIRRORED:

@@ -158,6 +158,19 @@ def test_attention_takes_no_memory_for_its_scores(start, rng):
     assert program.arena_bytes < 3 * value.nbytes
 
 
+@pytest.mark.parametrize("mask_shape", [(2, 1, 101, 101), (2, 1, 1, 101), (101, 101), (1, 3, 101, 101)])
+def test_attention_adds_its_mask_in_registers(mask_shape, isa, start, rng):
+    g = Builder()
+    heads = g.Transpose(g.input("x", None), [0, 2, 1, 3])
+    scores = g.AddV2(g.BatchMatMulV2(heads, heads, adj_y=True), g.input("mask", None))
+    y = g.BatchMatMulV2(g.Softmax(scores), heads)
+    shapes = {"x": (2, 101, 3, 36), "mask": mask_shape}
+    feeds = {name: against_a_wall(rng.standard_normal(shape, "f") / 3) for name, shape in shapes.items()}
+    session = start(g)
+    assert_close(session.run(y, feeds), by_definition(g, [y], feeds)[0])
+    assert "add" not in str(steps_of(session, [y], feeds))
+
+
 def test_only_the_ops_without_a_native_step_run_in_numpy(start, rng):
     g = Builder()
     y = g.Relu(g.Mean(g.Atan(g.Tanh(g.input("x", None)), name="angle"), [0], name="long"))

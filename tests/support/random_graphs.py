@@ -151,6 +151,7 @@ def selection(c):
         return c.pick(g.Less, g.LessEqual, g.Greater, g.GreaterEqual, g.Equal, g.NotEqual)(a, b, **floats)
 
     condition = c.pick(g.LogicalAnd, g.LogicalOr)(test(), test()) if c.chance(0.3) else test()
+    condition = g.LogicalNot(condition) if c.chance(0.3) else condition
     condition = g.ReverseV2(condition, [0]) if c.chance(0.3) else condition
     if c.chance():
         return c.ending(g.SelectV2(condition, c.broadcastable(shape), c.feed(*shape), **floats))

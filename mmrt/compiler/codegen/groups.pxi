@@ -107,7 +107,7 @@ cdef class Group(Stage):
 
     cdef int term_for(self, Instruction item, Rows other, int stage) noexcept:
         """Return which term of the epilogue can apply `item`, from `stage` on; or -1."""
-        if other.lead.rank > 1 or item.columns != self.columns:
+        if not fits(other, self.anchor) or item.columns != self.columns:
             return -1
         if item.op == OP_LEVEL and self.anchor.takes_levels:
             return LEVEL if stage <= LEVEL else LAST_LEVEL if stage <= LAST_LEVEL else -1
@@ -253,7 +253,7 @@ cdef inline int add_if_alike(list buffers, Rows rows, Rows out) except -1:
 
 
 cdef inline bint fits(Rows out, Anchor anchor) noexcept:
-    """Say whether `anchor` can write its result to `out`."""
+    """Say whether `anchor` can write its result to `out`, or read a residual from there."""
     return not anchor.stands_alone and (out.lead.rank == 1 or out.lead.sizes[out.lead.rank - 1] % anchor.run_rows == 0)
 
 

@@ -17,6 +17,7 @@ cdef enum:
     TILE_ROWS = 6                # fewer rows take as long, as they wait for B
     NARROW_B_COLUMNS = 64        # so few, or so few floats, are read where they lie
     SMALL_B_FLOATS = 8 * 1024
+    ROWS_WORTH_A_COPY = 96       # of a B that is small, but spread over more than that
     ONCE_READ_B_FLOATS = 128 * 1024
     SHARED_B_FLOATS = 64 * 1024  # every thread can afford to read, if each then has so many rows
     ROWS_SHARING_B = 12
@@ -74,6 +75,8 @@ cdef class GemmStep(Step):
             self.weights_read = Weights(self.b.offset, panel_floats // MMRT_PANEL * n * sizeof(float))
         elif self.b.column != 1:
             self.access = COPIED
+        elif m >= ROWS_WORTH_A_COPY and self.b_row > n and self.k * self.b_row > SMALL_B_FLOATS:
+            self.access = COPIED  # rows far apart, as one head's values are, would crowd a few of the cache's sets
         elif n <= NARROW_B_COLUMNS or self.k * n <= (ONCE_READ_B_FLOATS if m <= FEW_ROWS else SMALL_B_FLOATS):
             self.access = IN_PLACE
         else:

@@ -6,6 +6,10 @@ cdef inline const float* term_address(const Operand* term, const Frame* frame, s
     return row_address(term, frame, row) + column if term else NULL
 
 
+cdef inline bint has_whole_runs(const Operand* operand, ssize run) noexcept:
+    return operand.rank == 1 or operand.sizes[operand.rank - 1] % run == 0
+
+
 @cython.final
 @cython.no_gc
 cdef class PostOps:
@@ -29,7 +33,7 @@ cdef class PostOps:
         cdef Reach row = elements(columns)
         reader.read(&record, sizeof(record))
         self.out = reader.row_for_row(record.out, rows, columns, row, True)
-        require(self.out.rank == 1 or self.out.sizes[self.out.rank - 1] % run == 0, "a result's rows are uneven")
+        require(has_whole_runs(self.out, run), "a result's rows are uneven")
         self.bias = reader.readable(record.bias, 1, row) if record.bias else NULL
         self.scale = reader.readable(record.scale, 1, row) if record.scale else NULL
         self.shift = reader.readable(record.shift, 1, row) if record.shift else NULL
@@ -38,7 +42,7 @@ cdef class PostOps:
         self.last_level = reader.readable(record.last_level, 1, elements(RAMP_TERMS)) if record.last_level else NULL
         if record.residual:
             self.residual = reader.row_for_row(record.residual, rows, columns, row, False)
-            require(self.residual.rank == 1, "a residual's rows are uneven")
+            require(has_whole_runs(self.residual, run), "a residual's rows are uneven")
             self.constants.residual_row = row_stride(self.residual)
         cdef Bounds bounds = (<const Bounds*>reader.skip(1))[0]
         self.constants.low, self.constants.high = bounds.low, bounds.high
