@@ -12,6 +12,7 @@ PANEL: int
 GATE_PANELS: str
 SHAPE_CONSTANT: int
 MOST_ELEMENTS: int
+FOLLOWED_DTYPES: dict[str, np.dtype[Any]]
 ANYTHING: int
 NOT_NONE: int
 PRIMITIVES: dict[str, Callable[..., Any]]

@@ -6,8 +6,9 @@ A stored recipe may ask it for anything, so its divisions are checked.
 
 cimport cython
 cimport numpy as cnp
-from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
+from cpython.bytearray cimport PyByteArray_AS_STRING
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.list cimport PyList_GET_ITEM
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.ref cimport PyObject
@@ -29,12 +30,16 @@ from mmrt.executor._executor import CELL_KINDS, OPCODES, WINDOW_KINDS, Program, 
 cdef extern from "Python.h":
     object PyObject_Vectorcall(object function, PyObject** arguments, size_t count, PyObject* keywords)
 
+cdef extern from *:
+    bint multiply_overflows "__builtin_mul_overflow"(Py_ssize_t a, Py_ssize_t b, Py_ssize_t* product)
+
 cnp.import_array()
 
 ctypedef Py_ssize_t ssize
 
 PANEL = MMRT_PANEL
 
+include "codegen/slab.pxi"
 include "codegen/operands.pxi"
 include "codegen/primitives.pxi"
 include "codegen/writer.pxi"
@@ -51,3 +56,5 @@ include "codegen/gemm_pairs.pxi"
 include "codegen/arena.pxi"
 include "codegen/fusion.pxi"
 include "codegen/recipe.pxi"
+
+keep_in_slab((Buffer, Rows, Instruction, Anchor, Group, Block))

@@ -7,6 +7,7 @@ from mmrt._system cimport prefer_huge_pages
 
 cdef enum:
     HUGE_PAGE = 2 << 20
+    SMALL_ARENA = HUGE_PAGE - (64 << 10)  # bytes up to which one grows in place, and too few for a huge page
     WASTE_DIVISOR = 16          # an arena grows by at most one part in so many, to end on a whole huge page
     OVERSIZED_RUNS = 256        # after this many runs that used under a quarter of it, an arena is given back
     KEPT_ARENA_BYTES = 32 << 20  # what an idle Session keeps, and what a busy one keeps beside its last run's arena
@@ -16,9 +17,11 @@ cdef enum:
 @cython.no_gc
 @cython.internal
 cdef class Arena:
+    """Runs have used `size` of its `capacity`. The rest is untouched, and so takes no memory."""
+
     cdef void* mapping
     cdef char* data
-    cdef size_t size, mapped
+    cdef size_t size, capacity, mapped
     cdef int oversized_runs
     cdef bint was_used  # since the last look for idle ones
 
@@ -27,10 +30,12 @@ cdef class Arena:
         if unused <= size // WASTE_DIVISOR:  # one fault is quicker than hundreds
             size += unused
         cdef size_t slack = HUGE_PAGE if size >= HUGE_PAGE else 1
-        cdef void* mapping = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+        self.size, self.capacity = size, max(size, <size_t>SMALL_ARENA)
+        self.mapped = self.capacity + slack
+        cdef void* mapping = mmap(NULL, self.mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
         if mapping == MAP_FAILED:
             raise ResourceExhaustedError(f"cannot allocate the {size} bytes that a run needs. Is the batch too large?")
-        self.mapping, self.mapped, self.size = mapping, size + slack, size
+        self.mapping = mapping
         self.data = <char*>((<size_t>mapping + slack - 1) // slack * slack)
         prefer_huge_pages(self.data, size // HUGE_PAGE * HUGE_PAGE)
 
@@ -67,9 +72,10 @@ cdef class Arenas:
         cdef Arena arena = self.pop()
         if arena is not None:
             arena.oversized_runs = arena.oversized_runs + 1 if size < arena.size // 4 and arena.size > HUGE_PAGE else 0
-        if arena is None or arena.size < size or arena.oversized_runs >= OVERSIZED_RUNS:
+        if arena is None or arena.capacity < size or arena.oversized_runs >= OVERSIZED_RUNS:
             arena = None
             arena = Arena(size)
+        arena.size = max(arena.size, size)
         self.runs = self.runs + 1 if self.forks == forks else 1
         self.forks = forks
         return arena

@@ -114,7 +114,7 @@ cdef class Reader:
             reach, rows = repeated(reach, operand.sizes[axis], operand.strides[axis]), ceil(rows / operand.sizes[axis])
         reach = repeated(reach, rows, operand.strides[0])
         cdef double start = operand.offset + reach.low * size, end = operand.offset + reach.high * size
-        require(0 <= start and end <= <double>self.sizes[operand.base], "it reaches outside its memory")
+        require(0 <= start and end <= <ssize>self.sizes[operand.base], "it reaches outside its memory")
         if operand.base == CONSTANT and self.constant_spans is not None:
             self.constant_spans.append((int(start), int(end)))
         return operand
@@ -124,11 +124,13 @@ cdef class Reader:
     ) except NULL:
         """Return a checked operand whose rows go with those of a step's result, which is `rows` x `width`."""
         cdef const Operand* operand = self.operand(number)
+        cdef ssize room
         if operand.base == self.result_band:
             require(is_dense(operand, rows, width) and 0 <= reach.low and reach.high <= width, "a band is misused")
             return operand
         if writes:
             require(operand.base == ARENA or operand.base >= self.first_result, "it writes to an input or a constant")
             require(rows == 1 or row_stride(operand), "it writes rows over each other")
-            require(rows * reach.high * item_size(operand.dtype) <= self.sizes[operand.base], "a result is too large")
+            room = <ssize>self.sizes[operand.base]
+            require(rows * reach.high * item_size(operand.dtype) <= room, "a result is too large")
         return self.readable(number, rows, reach)

@@ -127,6 +127,7 @@ cdef dict ATTEMPTS = {
     "_NarrowGather": (narrow_gather, {"form": None}),
     "onnx.AppendToCache": (append_to_cache, {}),
     "onnx.Gather": (gather_along, {"axis": 0}),
+    "onnx.GatherElements": (gather_elements, {"axis": 0}),
     "onnx.GatherND": (gather_points, {"batch_dims": 0}),
     "onnx.Range": (integer_range, {}),
     "onnx.Slice": (slice_one_axis, {}),

@@ -1,6 +1,7 @@
 """A recipe gives, for any shapes that meet its conditions, the very bytecode that the lowerings do."""
 
 import os
+from array import array
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from mmrt.compiler import _codegen
 from mmrt.compiler.lowering import LOWERINGS
 from mmrt.compiler.partition import Partition
 from mmrt.errors import InvalidArgumentError
-from mmrt.executor._executor import ProgramCache
+from mmrt.executor._executor import ProgramCache, Runtime
 from tests.support import assert_close, by_definition
 from tests.support.open_graphs import decoder, decoder_feeds, reshuffled
 from tests.support.programs import is_planned
@@ -133,3 +134,24 @@ def test_shapes_that_a_stored_recipe_refuses_get_the_definitions_error(tmp_path)
     with pytest.raises(InvalidArgumentError, match=r"node 'wrong' \(Reshape\): cannot reshape"):
         session.run("y", {"x": np.ones((3, 3), "f")})
     assert session.run("y", {"x": np.ones((5, 2), "f")}).shape == (5, 2)
+
+
+@pytest.mark.parametrize(("argument", "output"), [(1, 3), (3, 3), (4, 3), (-1, 3), (1, 4), (1, -1)])
+def test_a_recipe_reads_only_the_slots_that_are_filled(argument, output):
+    code = array("i", [0, _codegen.ANYTHING, 2, 2, argument]).tobytes()
+    recipe = _codegen.Recipe(["apply"], ["exp"], code, [False], [output])
+    assert (recipe.program(Runtime(1), [np.ones(3, "f")]) is not None) == ((argument, output) == (1, 3))
+
+
+@pytest.mark.parametrize("given", [(), (1,), (3,), (2, 1), (1, 3), (0, 1), (4,), (1, 1, 1, 1)])
+@pytest.mark.parametrize("wanted", [(2, 3), (5, 2, 3), (0, 3), (-1, 3)])
+def test_a_recipe_broadcasts_an_array_as_numpy_does(given, wanted):
+    x, broadcast_to = np.arange(np.prod(given, dtype=int)).reshape(given), _codegen.PRIMITIVES["broadcast_to"]
+    try:
+        want = np.broadcast_to(x, wanted)
+    except ValueError:
+        with pytest.raises((ValueError, _codegen.UnsupportedError)):
+            broadcast_to(x, wanted)
+    else:
+        np.testing.assert_array_equal(got := broadcast_to(x, wanted), want, strict=True)
+        assert not got.flags.writeable

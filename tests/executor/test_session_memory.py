@@ -59,6 +59,18 @@ def test_the_arenas_of_a_burst_go_back_as_it_ends_and_the_last_when_idle(tmp_pat
     python(MEASURING + code, wide_graph().save(tmp_path / "g.pb"), OPENBLAS_NUM_THREADS="1", MMRT_LEASE="0")
 
 
+def test_a_small_arena_keeps_its_pages_as_it_grows(tmp_path):
+    code = """
+        from resource import RUSAGE_SELF, getrusage
+        x = np.ones((1600, 4), "f")
+        call(x[:1500])
+        before = getrusage(RUSAGE_SELF).ru_minflt
+        assert call(x) == 4
+        assert getrusage(RUSAGE_SELF).ru_minflt - before < 1500 // 4 // 2  # half the pages that it had
+    """
+    python(MEASURING + code, wide_graph().save(tmp_path / "g.pb"))
+
+
 def test_masks_made_from_shapes_are_kept_within_bounds_and_go_back_when_idle(tmp_path):
     code = """
         call(np.ones((1, 4, 8), "f"))

@@ -93,6 +93,7 @@ CASES = {
         {},
     ),
     "onnx.Unsqueeze": lambda d: ([values(d, 2, 3), ints(d, -3, 3, 1)], {}),
+    "onnx.GatherElements": lambda d: ([values(d, 3, 5), ints(d, 0, 5, d.pick(1, 3), 4)], {"axis": d.pick(1, -1)}),
     "onnx.GatherND": lambda d: (
         [values(d, 4, 5, 4), ints(d, 0, 4, *d.shape(0, 2), d.pick(1, 2, 3))],
         {"batch_dims": 0},

@@ -1,5 +1,5 @@
 # Anchors: GEMMs, windows and Winograd convolutions, each of which takes the instructions after it as its post-ops.
-# Uses operands.pxi: expect, Buffer, new_buffer and more; writer.pxi: Writer, append; values.pxi: Axes, read_shape,
+# Uses operands.pxi: expect, Buffer, new_buffer and more; writer.pxi: Writer, put; values.pxi: Axes, read_shape,
 #   make_row_major and more; recorder.pxi: MOST_NUMBERS, Work, swap_axes.
 
 cdef enum:
@@ -43,7 +43,7 @@ cdef Anchor add_anchor(StepKind kind, Value out, bytes record, tuple reads, ssiz
     return anchor
 
 
-cpdef str panels_key(k, n, bint transposed):
+cpdef str panels_key(ssize k, ssize n, bint transposed):
     return f"panels {k}x{n}{' transposed' if transposed else ''}"
 
 
@@ -59,10 +59,14 @@ cdef bint is_strided_constant(Value weights) except -1:
 cdef Value stored_layout(Value weights, str key, tuple shape):
     """Return the package's copy, in another layout, of the constant that `weights` is the whole of."""
     cdef Buffer buffer = weights.memory()
-    layouts = buffer.strided_layouts if is_strided_constant(weights) else buffer.layouts
-    found = layouts.get(key) if layouts and not weights.offset and weights.size == buffer.size else None
-    if found is None or found.shape != shape or not cnp.PyArray_IS_C_CONTIGUOUS(<cnp.ndarray?>found):
+    cdef dict layouts = buffer.strided_layouts if is_strided_constant(weights) else buffer.layouts
+    cdef bint is_whole = not weights.offset and weights.size == buffer.size
+    cdef cnp.ndarray found = layouts.get(key) if layouts and is_whole else None
+    if found is None or found.ndim != len(shape) or not cnp.PyArray_IS_C_CONTIGUOUS(found):
         return None
+    for axis in range(found.ndim):
+        if found.shape[axis] != <ssize>shape[axis]:
+            return None
     return weights.recorder.constant(found, None)
 
 
@@ -102,7 +106,7 @@ def narrow_weights(Value cells not None, tuple shape, ssize depth, tuple narrow,
 
 
 cdef Value gemm(
-    Rows a, list starts, ssize length, Value b, const Axes* shape, ssize groups, ssize group_stride, bint has_filler
+    Rows a, tuple starts, ssize length, Value b, const Axes* shape, ssize groups, ssize group_stride, bint has_filler
 ):
     """Multiply the rows `a` by `b`, which is one matrix or has all the leading axes of the result's `shape`.
 
@@ -121,7 +125,7 @@ cdef Value gemm(
             layout = stored_layout(b, panels_key(k, n, not b.is_row_major()), (ceil_div(n, MMRT_PANEL), k, MMRT_PANEL))
             packed = None if layout is None else layout.buffer
     cdef Rows weights = (
-        new_rows(b.buffer, b.offset, merged(last - 1, b.axes.sizes, b.axes.strides), column) if packed is None
+        new_rows(b.buffer, b.offset, last - 1, b.axes.sizes, b.axes.strides, column) if packed is None
         else one_row(packed)
     )
     cdef ssize m = out.size // n // batches
@@ -130,11 +134,12 @@ cdef Value gemm(
     record.a, record.b, record.batches, record.m, record.n = writer.operand(a), writer.operand(weights), batches, m, n
     record.spans, record.groups, record.group_stride = len(starts), groups, group_stride
     record.is_packed, record.b_row, record.has_filler, record.narrow = packed is not None, b_row, has_filler, narrow
-    cdef bytearray words = bytearray((<char*>&record)[: sizeof(record)])
+    cdef bytes words = PyBytes_FromStringAndSize(NULL, sizeof(record) + len(starts) * sizeof(Span))
+    cdef char* next = put(PyBytes_AS_STRING(words), &record, sizeof(record))
     cdef Span span = Span(0, length)
     for span.offset in starts:
-        append(words, &span, sizeof(span))
-    cdef Anchor anchor = add_anchor(GEMM_STEP, out, bytes(words), (a.buffer, weights.buffer) + (b.buffer.grid or ()), m)
+        next = put(next, &span, sizeof(span))
+    cdef Anchor anchor = add_anchor(GEMM_STEP, out, words, (a.buffer, weights.buffer) + (b.buffer.grid or ()), m)
     anchor.keeps_partial_sums = packed is None or k > PACKED_DEPTH or has_filler
     if narrow.numbers:
         anchor.keeps_partial_sums = k > narrow_pass_depth(&narrow)
@@ -146,7 +151,7 @@ cdef Value gemm(
     anchor.has_whole_rows = groups == 1 and m >= n or anchor.runs_in_bands and (
         batches > 1 or n <= NARROW_RESULT or is_long_attention
     )
-    if a.offset == 0 and a.steps_by(k) and starts == [0]:
+    if a.offset == 0 and a.steps_by(k) and starts == (0,):
         anchor.pixels, anchor.pixel_count, anchor.depth = a.buffer, anchor.rows, k
     return out
 
@@ -172,11 +177,12 @@ def matmul(Value a not None, Value b not None):
     broadcast_shapes(&shape, &a.axes, &b.axes)
     cdef ssize* last = shape.sizes + shape.rank - 2
     last[0], last[1] = k, n
-    b = b.reshape((k, n)) if b.size == k * n else b.broadcast(&shape)
+    if b.axes.rank > 2:
+        b = b.reshape((k, n)) if b.size == k * n else b.broadcast(&shape)
     last[0], last[1] = m, k
     cdef Rows rows = a.with_unit_columns().rows(&shape)
     last[1] = n
-    return gemm(rows, [0], k, b, &shape, 1, 0, False)
+    return gemm(rows, (0,), k, b, &shape, 1, 0, False)
 
 
 @primitive
@@ -201,8 +207,8 @@ def convolve(Value x not None, Value w not None, tuple strides, tuple dilations,
     moves.sizes[rank + 1] = count
     if is_strided_constant(w) and (groups == 1 or count // groups % MMRT_PANEL == 0):
         w = stored_filters(w, panels_key(w.size // count, count, False), w.shape) or w
-    cdef Rows rows = new_rows(x.buffer, x.offset, merged(rank + 1, moves.sizes, moves.strides), 1)
-    return gemm(rows, offsets, run, w.reshape((w.size // count, count)), &moves, groups, depth, has_filler)
+    cdef Rows rows = new_rows(x.buffer, x.offset, rank + 1, moves.sizes, moves.strides, 1)
+    return gemm(rows, tuple(offsets), run, w.reshape((w.size // count, count)), &moves, groups, depth, has_filler)
 
 
 cdef Images images(Value x, tuple pads, tuple outputs) except *:

@@ -25,12 +25,12 @@ cdef class ConvBlock(Stage):
 
     def __cinit__(self, Group producer, Group window not None, Group consumer, ssize rounds, bint by_columns):
         self.producer, self.window, self.consumer = producer, window, consumer
-        self.rounds, self.by_columns, self.reads, self.written = rounds, by_columns, dict(window.reads), window.written
+        self.rounds, self.by_columns, self.reads, self.written = rounds, by_columns, list(window.reads), window.written
         if producer is not None:
-            self.reads.update(producer.reads)
+            self.reads += producer.reads
             producer.out.buffer.base = INPUT_BAND
         if consumer is not None:
-            self.reads.update(consumer.reads)
+            self.reads += consumer.reads
             window.out.buffer.base, self.written = OUTPUT_BAND, consumer.written
 
     cdef int write(self, Writer writer) except -1:

@@ -1,5 +1,5 @@
 # From recorded work to steps.
-# Uses operands.pxi: Lead, merged, Rows, new_rows; recorder.pxi: Work, Instruction, Recorder; anchors.pxi: Anchor;
+# Uses operands.pxi: Lead, Rows, new_rows; recorder.pxi: Work, Instruction, Recorder; anchors.pxi: Anchor;
 #   groups.pxi: Stage, Group, make_fit; peepholes.pxi: merge_instructions; levels.pxi: merge_levels; conv_blocks.pxi:
 #   fuse_conv_blocks; gemm_pairs.pxi: LARGE_RESULT, pair_gemms; arena.pxi: lay_out.
 
@@ -16,6 +16,7 @@ def fuse(Recorder recorder not None, ssize threads):
             group.take_epilogue(recorder)
         if group.instructions:
             group.find_temporaries()
+        if len(group.instructions) > 1:
             group.instructions = merge_instructions(group.instructions, recorder)
     cdef list stages = pair_gemms(fuse_conv_blocks(groups, threads), threads)
     cdef ssize arena_bytes = lay_out(stages)
@@ -77,7 +78,7 @@ cdef list without_copies(list work):
             producer.out = target
         else:
             kept.append(producer := item)
-        if item.out.buffer in copied:
+        if copied and item.out.buffer in copied:
             producers[item.out.buffer] = producer
     return kept
 
@@ -108,4 +109,4 @@ cdef Rows cut_rows(Rows rows, ssize parts, ssize columns):
     """Cut each row into `parts` of `columns`, as a padded image's rows are cut into pixels."""
     cdef Lead lead = rows.lead
     lead.sizes[lead.rank], lead.strides[lead.rank] = parts, columns
-    return new_rows(rows.buffer, rows.offset, merged(lead.rank + 1, lead.sizes, lead.strides), 1)
+    return new_rows(rows.buffer, rows.offset, lead.rank + 1, lead.sizes, lead.strides, 1)

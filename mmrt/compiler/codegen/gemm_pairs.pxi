@@ -11,7 +11,7 @@ cdef class GemmPair(Stage):
     cdef Group first, second
 
     def __cinit__(self, Group first not None, Group second not None):
-        self.first, self.second, self.reads, self.written = first, second, first.reads | second.reads, second.written
+        self.first, self.second, self.reads, self.written = first, second, first.reads + second.reads, second.written
         first.out.buffer.base = OUTPUT_BAND
 
     cdef Buffer overwritable(self, Buffer buffer, ssize number):

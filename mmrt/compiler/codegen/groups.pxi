@@ -1,7 +1,7 @@
 # Group: the work that fuses into one step. Consecutive instructions over the same rows become one elementwise kernel.
 # After an anchor they are its post-ops: the first become its epilogue, and the rest run on each block as it is
 # finished. Layer norm and GELU fuse by this rule alone, however a graph spells them.
-# Uses operands.pxi: Buffer, Rows, strided_rows, one_row; writer.pxi: Writer; recorder.pxi: MOST_NUMBERS, Work,
+# Uses operands.pxi: Buffer, times_in, Rows and more; writer.pxi: Writer; recorder.pxi: MOST_NUMBERS, Work,
 #   Instruction, Recorder; anchors.pxi: Anchor.
 
 # The epilogue's terms, in the order that it applies them.
@@ -14,9 +14,9 @@ cdef enum:
 
 @cython.no_gc
 cdef class Stage:
-    """What becomes one step. It has the number of `reads` of each buffer, and the rows `written` to each."""
+    """What becomes one step. It lists the buffers that are `written`, and a buffer for each of its `reads`."""
 
-    cdef dict reads, written
+    cdef list reads, written
 
     cdef Buffer overwritable(self, Buffer buffer, ssize number):
         """Return a buffer that this step, the `number`th, is the last to read, and whose place `buffer` may take."""
@@ -38,41 +38,44 @@ cdef class Group(Stage):
     def __cinit__(self, Work first not None):
         self.rows, self.columns, self.out = first.rows, first.columns, first.out
         self.instructions, self.terms, self.bounds = [], [None] * (LAST_LEVEL + 1), Bounds(-INFINITY, INFINITY)
-        self.reads, self.written = {}, {first.out.buffer: first.out}
         if type(first) is Instruction:
+            self.reads, self.written = [], []
             self.add(<Instruction>first)
         else:
             self.anchor = <Anchor>first
-            for buffer in self.anchor.reads:
-                self.count_read(buffer)
-
-    cdef inline int count_read(self, Buffer buffer) except -1:
-        self.reads[buffer] = <ssize>self.reads.get(buffer, 0) + 1
-        return 0
+            self.reads, self.written = list(self.anchor.reads), [first.out.buffer]
 
     cdef inline bint holds_all_reads(self, Buffer buffer, ssize others) except -1:
-        return buffer.readers == <ssize>self.reads.get(buffer, 0) + others
+        return buffer.readers == times_in(self.reads, buffer) + others
 
     cdef bint admits(self, Instruction item) except -1:
         if self.anchor is not None and self.anchor.stands_alone:
             return False
-        if item.rows != self.rows or item.out.buffer in self.written or len(self.instructions) >= MAX_INSTRUCTIONS:
+        if item.rows != self.rows or len(self.instructions) >= MAX_INSTRUCTIONS:
+            return False
+        if times_in(self.written, item.out.buffer):
             return False
         if item.columns != self.columns and item.columns != 1 and (self.anchor is not None or self.columns != 1):
             return False
         if self.anchor is not None and not self.anchor.has_whole_rows and item.needs_whole_rows(self.columns):
             return False
-        # What this step computes can be read only row for row, as it was written.
-        return item.a.equals(self.written.get(item.a.buffer, item.a)) and (
-            item.b is None or item.b.equals(self.written.get(item.b.buffer, item.b))
-        )
+        return self.can_read(item.a) and (item.b is None or self.can_read(item.b))
+
+    cdef bint can_read(self, Rows rows) except -1:
+        """What this step computes can be read only row for row, as it was written."""
+        for item in self.instructions:
+            if (<Instruction>item).out.buffer is rows.buffer:
+                return rows.equals((<Instruction>item).out)
+        return self.out.buffer is not rows.buffer or rows.equals(self.out)
 
     cdef int add(self, Instruction item) except -1:
         self.instructions.append(item)
         self.columns = max(self.columns, item.columns)
-        self.written[item.out.buffer] = item.out
-        self.count_read(item.a.buffer)
-        return 0 if item.b is None else self.count_read(item.b.buffer)
+        self.written.append(item.out.buffer)
+        self.reads.append(item.a.buffer)
+        if item.b is not None:
+            self.reads.append(item.b.buffer)
+        return 0
 
     cdef bint needs_whole_rows(self) except -1:
         for item in self.instructions:
@@ -100,7 +103,7 @@ cdef class Group(Stage):
                 self.terms[term] = one_row(recorder.keep(&other.buffer.number, 1, self.columns))
             else:
                 self.terms[term] = other
-            del self.written[self.out.buffer]
+            self.written.remove(self.out.buffer)
             self.out, stage, taken = item.out, term + 1, taken + 1
         del self.instructions[:taken]
         return 0
@@ -165,14 +168,15 @@ cdef class Group(Stage):
             buffer = item.out.buffer
             if buffer.base == ARENA and buffer.readers and self.holds_all_reads(buffer, 0) and item.op != OP_COPY:
                 buffer.base = TEMPORARY
-                del self.written[buffer]
+                self.written.remove(buffer)
         buffer = self.out.buffer
         if self.anchor is None or last.out.buffer.base == TEMPORARY or last.op == OP_COPY or not buffer.readers:
             return 0
         if self.holds_all_reads(buffer, 0) and last.out.column == self.out.column and fits(last.out, self.anchor):
             for item in self.instructions:  # the anchor can write where the last instruction will
-                item.a, item.b = [last.out if self.out.equals(rows) else rows for rows in (item.a, item.b)]
-            del self.written[buffer]
+                item.a = last.out if self.out.equals(item.a) else item.a
+                item.b = last.out if self.out.equals(item.b) else item.b
+            self.written.remove(buffer)
             self.out = last.out
         return 0
 
@@ -190,9 +194,9 @@ cdef class Group(Stage):
         elif not self.anchor.keeps_partial_sums:
             add_if_alike(alike, self.terms[RESIDUAL], out)
         for old in alike:
-            is_spent = old.last_use == number and old not in self.written and not old.keeps_place
+            is_spent = old.last_use == number and not times_in(self.written, old) and not old.keeps_place
             if is_spent and old.size == buffer.size:
-                if alike.count(old) == self.reads[old]:
+                if times_in(alike, old) == times_in(self.reads, old):
                     return old
         return None
 

@@ -20,7 +20,7 @@ cdef int merge_levels(Group group, Recorder recorder) except -1:
                 terms[LEVEL_DIVISOR] = (<Instruction>instructions[position]).b.buffer.number
             for item in instructions[position : end - 1]:
                 item.out.buffer.base = TEMPORARY
-                del group.written[item.out.buffer]
+                group.written.remove(item.out.buffer)
             first, item = instructions[position], instructions[end - 1]
             item.op, item.a = OP_LEVEL, first.a
             item.b = strided_rows(recorder.keep(terms, RAMP_TERMS, 1), 0, item.rows, 0, 0)

@@ -40,6 +40,14 @@ cdef Buffer new_buffer(ssize size, ssize base):
     return buffer
 
 
+cdef inline ssize times_in(list buffers, Buffer buffer) noexcept:
+    """As `list.count`, which is slow to find two objects unequal."""
+    cdef ssize count = 0, position
+    for position in range(len(buffers)):
+        count += PyList_GET_ITEM(buffers, position) == <PyObject*>buffer
+    return count
+
+
 # The (size, stride) of each leading axis, after merging all that can be.
 ctypedef struct Lead:
     ssize rank
@@ -47,10 +55,9 @@ ctypedef struct Lead:
     ssize strides[MAX_LEAD]
 
 
-cdef inline Lead merged(ssize rank, const ssize* sizes, const ssize* strides) except *:
-    """Return the fewest axes that walk the same elements in the same order."""
-    cdef Lead lead
-    memset(&lead, 0, sizeof(Lead))
+cdef inline int merge_axes(Lead* lead, ssize rank, const ssize* sizes, const ssize* strides) except -1:
+    """Fill `lead` with the fewest axes that walk the same elements in the same order."""
+    lead.rank = lead.strides[0] = 0
     for axis in range(rank):
         if sizes[axis] == 1:
             continue
@@ -62,7 +69,7 @@ cdef inline Lead merged(ssize rank, const ssize* sizes, const ssize* strides) ex
         lead.strides[lead.rank - 1] = strides[axis]
     if not lead.rank:
         lead.rank = lead.sizes[0] = 1
-    return lead
+    return 0
 
 
 @cython.final
@@ -89,14 +96,16 @@ cdef class Rows:
         return self.lead.rank == 1 and self.lead.strides[0] == stride
 
 
-cdef inline Rows new_rows(Buffer buffer, ssize offset, Lead lead, ssize column):
+cdef Rows new_rows(Buffer buffer, ssize offset, ssize rank, const ssize* sizes, const ssize* strides, ssize column):
+    """There is a row for each place along `rank` leading axes of these `sizes` and `strides`."""
     cdef Rows rows = Rows.__new__(Rows)
-    rows.buffer, rows.offset, rows.lead, rows.column = buffer, offset, lead, column
+    rows.buffer, rows.offset, rows.column = buffer, offset, column
+    merge_axes(&rows.lead, rank, sizes, strides)
     return rows
 
 
 cdef Rows strided_rows(Buffer buffer, ssize offset, ssize count, ssize stride, ssize column):
-    return new_rows(buffer, offset, merged(1, &count, &stride), column)
+    return new_rows(buffer, offset, 1, &count, &stride, column)
 
 
 cdef Rows one_row(Buffer buffer, ssize offset=0):

@@ -1,7 +1,7 @@
 # Recipe: what a partition's lowerings do, as a straight line of calls of primitives. It holds for any input shapes that
 # meet its conditions, and records their work in a fraction of the time that the lowerings take.
-# Uses operands.pxi: expect; primitives.pxi: PRIMITIVES; values.pxi: Value; recorder.pxi: Recorder, results_of,
-#   bytes_behind; fusion.pxi: fuse.
+# Uses operands.pxi: expect; primitives.pxi: PRIMITIVES; values.pxi: Value and more; recorder.pxi: Recorder, results_of,
+#   read_only, bytes_behind; fusion.pxi: fuse.
 
 # What a call's result must be, where that is not the literal in some slot.
 cpdef enum:
@@ -12,8 +12,11 @@ cpdef enum:
 
 cdef enum:
     MOST_FIXED = 16  # arguments of a primitive, unless it takes any number
+    CALL_WORDS = 3   # that a call has in the code before its arguments
 
 SHAPE_CONSTANT = 1024  # elements of a constant that arithmetic on shapes may read. Only steps read larger floats
+
+FOLLOWED_DTYPES = {name: np.dtype(name) for name in ("int32", "int64", "bool")}  # of the arrays that hold sizes
 
 cdef frozenset ATTRIBUTES = frozenset(("number", "is_constant", "source", "widths", "fill"))
 
@@ -27,8 +30,9 @@ def subtract(word a, word b):
     return <object>a - b
 
 
-def multiply(word a, word b):
-    return <object>a * b
+def multiply(ssize a, ssize b):
+    cdef ssize product
+    return <object>a * b if multiply_overflows(a, b, &product) else product
 
 
 def floor_divide(word a, word b):
@@ -56,18 +60,24 @@ def make_tuple(*items):
 
 
 def pick(items, ssize position, ssize length):
+    """Return one of `length` items, which for a Value are its sizes."""
+    if type(items) is Value:
+        expect(0 <= position < length == (<Value>items).axes.rank)
+        return (<Value>items).axes.sizes[position]
     expect(type(items) in (tuple, list) and len(items) == length)
     return items[position]
 
 
 # Tensors, which are Values, or arrays that follow from shapes.
 def fitting(tensor, tuple sizes not None):
-    """Return the shape of a tensor, which must have these sizes, of which -1 is any."""
-    cdef tuple shape = tensor.shape
-    expect(len(shape) == len(sizes))
-    for axis in range(len(shape)):
-        expect(<ssize>sizes[axis] < 0 or <ssize>sizes[axis] == <ssize>shape[axis])
-    return shape
+    """Return what `pick` finds a tensor's sizes in. It must have these `sizes`, of which -1 is any."""
+    cdef Value value = tensor if type(tensor) is Value else None
+    cdef tuple shape = tensor.shape if value is None else None
+    cdef ssize axis, size
+    expect(len(sizes) == (len(shape) if value is None else value.axes.rank))
+    for axis, size in enumerate(sizes):
+        expect(size < 0 or size == (<ssize>shape[axis] if value is None else value.axes.sizes[axis]))
+    return shape if value is None else value
 
 
 def attribute(Value value not None, str name):
@@ -76,13 +86,19 @@ def attribute(Value value not None, str name):
 
 
 def elements(cnp.ndarray array not None, str dtype):
-    expect(array.dtype == dtype and array.size <= MOST_ELEMENTS)
-    return array.ravel().tolist()
+    expect(array.descr == FOLLOWED_DTYPES[dtype] and cnp.PyArray_SIZE(array) <= MOST_ELEMENTS)
+    return cnp.PyArray_ToList(cnp.PyArray_Ravel(array, cnp.NPY_CORDER))
 
 
 def make_array(str dtype, tuple shape, *items):
-    expect(dtype in ("int32", "int64", "bool"))
-    return np.array([<word>item for item in items], dtype).reshape(shape)
+    cdef Axes axes
+    read_shape(&axes, shape)
+    expect(len(items) == (0 if 0 in shape else count_elements(&axes, axes.rank)))
+    cdef cnp.dtype kind = FOLLOWED_DTYPES[dtype]
+    cdef cnp.ndarray array = cnp.PyArray_SimpleNew(axes.rank, <cnp.npy_intp*>axes.sizes, kind.type_num)
+    for position in range(len(items)):
+        cnp.PyArray_SETITEM(array, array.data + position * cnp.PyArray_ITEMSIZE(array), <word>items[position])
+    return array
 
 
 def call(function, *tensors):
@@ -110,7 +126,19 @@ def transpose(tensor, tuple order):
 def broadcast_to(tensor, tuple shape):
     if type(tensor) is Value:
         return tensor.broadcast_to(shape)
-    return tensor if shape == tensor.shape else np.broadcast_to(<cnp.ndarray?>tensor, shape)
+    cdef cnp.ndarray array = tensor
+    if shape == tensor.shape:
+        return array
+    if not (cnp.PyArray_IS_C_CONTIGUOUS(array) and cnp.PyArray_ISNUMBER(array) and cnp.PyArray_SIZE(array)):
+        return np.broadcast_to(array, shape)  # which takes several times as long
+    cdef ssize added = len(shape) - array.ndim, axis
+    cdef list strides = [0] * len(shape)
+    expect(added >= 0)
+    for axis in range(array.ndim):
+        if array.shape[axis] != 1:
+            expect(array.shape[axis] == <ssize>shape[added + axis])
+            strides[added + axis] = array.strides[axis]
+    return read_only(np.ndarray(shape, array.descr, array, 0, strides))
 
 
 def subscript(tensor, tuple key):
@@ -152,6 +180,7 @@ cdef class Recipe:
     cdef readonly bytes code
     cdef tuple functions
     cdef bint uses_numpy
+    cdef bytes last_reads  # once it has been replayed, as `find_last_reads` gives them
 
     def __cinit__(self, names, literals, bytes code not None, by_value, outputs):
         self.names, self.literals, self.code = tuple(names), tuple(literals), code
@@ -187,24 +216,48 @@ cdef class Recipe:
         with np.errstate(all="ignore"), Ceiling():
             return self.replay([recorder, *inputs, *self.literals])
 
-    cdef list replay(self, list slots):
+    cdef bytes find_last_reads(self, ssize given):
+        """Check the code. Return for each slot, in 32 bits, the slot of the last call that reads it, or else 0."""
         cdef const int32_t* next = <const int32_t*><const char*>self.code
         cdef const int32_t* end = next + len(self.code) // sizeof(int32_t)
+        cdef bytearray found = bytearray((given + (end - next) // CALL_WORDS) * sizeof(int32_t))
+        cdef int32_t* last = <int32_t*>PyByteArray_AS_STRING(found)
+        cdef ssize filled = given, slot, position
+        while next < end:
+            expect(end - next >= CALL_WORDS and 0 <= next[2] <= end - next - CALL_WORDS)
+            for position in range(CALL_WORDS, CALL_WORDS + next[2]):
+                expect(0 <= next[position] < filled)
+                last[next[position]] = filled
+            next, filled = next + CALL_WORDS + next[2], filled + 1
+        for slot in self.outputs:
+            expect(0 <= slot < filled)
+            last[slot] = 0
+        return bytes(found[: filled * sizeof(int32_t)])
+
+    cdef list replay(self, list slots):
+        """A result is dropped after its last use, so that the next takes memory that is already in the cache."""
+        if self.last_reads is None:
+            self.last_reads = self.find_last_reads(len(slots))
+        cdef const int32_t* next = <const int32_t*><const char*>self.code
+        cdef const int32_t* end = next + len(self.code) // sizeof(int32_t)
+        cdef const int32_t* last = <const int32_t*><const char*>self.last_reads
         cdef PyObject* few[MOST_FIXED]
         cdef int32_t wanted, count, position
+        cdef ssize given = len(slots)
         while next < end:
-            expect(end - next >= 3 and 0 <= next[2] <= end - next - 3)
             function, wanted, count = self.functions[next[0]], next[1], next[2]
-            next += 3
+            next += CALL_WORDS
             if count <= MOST_FIXED:
                 for position in range(count):
-                    argument = slots[next[position]]
-                    few[position] = <PyObject*>argument
+                    few[position] = PyList_GET_ITEM(slots, next[position])
                 result = PyObject_Vectorcall(function, few, count, NULL)
             else:
                 result = function(*[slots[next[position]] for position in range(count)])
             if wanted != ANYTHING:
                 expect(result is not None if wanted == NOT_NONE else is_same(result, slots[wanted]))
+            for position in range(count):
+                if next[position] >= given and last[next[position]] == len(slots):
+                    slots[next[position]] = None
             slots.append(result)
             next += count
         return [slots[slot] for slot in self.outputs]

@@ -180,9 +180,7 @@ cdef class Recorder:
     cdef object output(self, tensor):
         """Make a Value the next result, which is a whole array of its own, and return its shape. An array is known."""
         if type(tensor) is not Value:
-            known = (<cnp.ndarray?>tensor).view()
-            known.flags.writeable = False
-            return known
+            return read_only((<cnp.ndarray?>tensor).view())
         cdef Value value = tensor
         cdef Buffer buffer = value.memory()
         if not (buffer.base == ARENA and value.size == buffer.size and value.is_row_major()):
@@ -344,6 +342,11 @@ cdef class Recorder:
         return 0
 
 
+cdef inline cnp.ndarray read_only(cnp.ndarray view):
+    cnp.PyArray_CLEARFLAGS(view, cnp.NPY_ARRAY_WRITEABLE)
+    return view
+
+
 cdef list results_of(returned):
     """Return what a lowering or a kernel gave, as a list."""
     return [returned] if type(returned) is Value else as_results(returned)
@@ -351,11 +354,17 @@ cdef list results_of(returned):
 
 cdef ssize bytes_behind(list arrays, shared) except -1:
     """Return the bytes that NumPy allocated for the arrays among `arrays`, apart from those of the `shared` ones."""
-    cdef dict owners = {id(owner): owner for owner in map(owner_of, arrays) if owner is not None}
-    if owners:
-        for item in shared:
-            owners.pop(id(owner_of(item)), None)
-    return sum([owner.nbytes for owner in owners.values()])
+    cdef dict owners = {}  # by their addresses
+    cdef ssize total = 0
+    for item in arrays:
+        if (owner := owner_of(item)) is not None:
+            owners[<size_t><PyObject*>owner] = owner
+    for item in shared if owners else ():
+        if (owner := owner_of(item)) is not None:
+            owners.pop(<size_t><PyObject*>owner, None)
+    for owner in owners.values():
+        total += cnp.PyArray_NBYTES(<cnp.ndarray>owner)
+    return total
 
 
 cdef object owner_of(item):

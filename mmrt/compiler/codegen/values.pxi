@@ -42,11 +42,10 @@ cdef int read_shape(Axes* axes, shape) except -1:
 
 cdef ssize count_elements(const Axes* axes, ssize rank) except -1:
     """Return the product of the first `rank` sizes."""
-    cdef double count = 1
+    cdef ssize count = 1
     for axis in range(rank):
-        count *= axes.sizes[axis]
-        expect(0 < count <= MAX_SIZE)
-    return <ssize>count
+        expect(not multiply_overflows(count, axes.sizes[axis], &count) and 0 < count <= MAX_SIZE)
+    return count
 
 
 cdef ssize make_row_major(Axes* axes) except -1:
@@ -73,6 +72,7 @@ cdef int broadcast_shapes(Axes* out, const Axes* a, const Axes* b) except -1:
 
 @cython.final
 @cython.no_gc
+@cython.freelist(32)
 cdef class Value:
     """A padded value is `source` with `widths` of `fill` around it. It gets a buffer only when a step must read the
     padding, which a window need not."""
@@ -195,7 +195,7 @@ cdef class Value:
         self.spread(&axes)
         cdef ssize last = max(axes.rank - 1, 0)
         cdef ssize column = axes.strides[last] if axes.rank else 0
-        cdef Rows rows = new_rows(self.memory(), self.offset, merged(last, axes.sizes, axes.strides), column)
+        cdef Rows rows = new_rows(self.memory(), self.offset, last, axes.sizes, axes.strides, column)
         if is_own:
             self.known_rows = rows
         return rows
@@ -235,8 +235,9 @@ cdef class Value:
         expect(make_row_major(axes) == self.size)
         if self.is_row_major():
             return self.view(0, axes)
-        cdef Lead runs = merged(self.axes.rank, self.axes.sizes, self.axes.strides)
+        cdef Lead runs
         cdef ssize left = 1, stride = 0, axis
+        merge_axes(&runs, self.axes.rank, self.axes.sizes, self.axes.strides)
         for axis in range(axes.rank - 1, -1, -1):
             if left == 1 and runs.rank:
                 runs.rank -= 1

@@ -2,7 +2,7 @@
 # Uses operands.pxi: expect, Buffer, Rows.
 
 cdef enum:
-    FIRST_CAPACITY = 256
+    FIRST_CAPACITY = 4096
 
 
 @cython.final
@@ -90,10 +90,3 @@ cdef char* put_operand(char* next, Rows rows) except NULL:
     next = put(next, &operand, OPERAND_WORDS * sizeof(word))
     next = put(next, rows.lead.sizes, operand.rank * sizeof(word))
     return put(next, rows.lead.strides, operand.rank * sizeof(word))
-
-
-cdef inline int append(bytearray words, const void* data, size_t size) except -1:
-    cdef size_t start = len(words)
-    PyByteArray_Resize(words, start + size)
-    memcpy(PyByteArray_AS_STRING(words) + start, data, size)
-    return 0

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from mmrt._core import as_results
-from mmrt.compiler._codegen import MOST_ELEMENTS
+from mmrt.compiler._codegen import FOLLOWED_DTYPES, MOST_ELEMENTS
 from mmrt.compiler.scheduling import GATHERS
-from mmrt.compiler.tracing.symbols import FOLLOWED_DTYPES, Size, TracedArray, Tracer
+from mmrt.compiler.tracing.symbols import Size, TracedArray, Tracer
 from mmrt.compiler.tracing.terms import UntraceableError, example_of
 from mmrt.dtypes import Array
 from mmrt.graph.node import Node

@@ -14,11 +14,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from mmrt.compiler._codegen import PRIMITIVES, Symbol, Value
+from mmrt.compiler._codegen import FOLLOWED_DTYPES, PRIMITIVES, Symbol, Value
 from mmrt.compiler.tracing.terms import Term, Terms, UntraceableError, example_of
 from mmrt.dtypes import Array
-
-FOLLOWED_DTYPES = ("int32", "int64", "bool")
 
 
 class Tracer(Terms):

@@ -133,6 +133,23 @@ def slice_one_axis(ndarray x, ndarray start, ndarray end, ndarray axis, ndarray 
     return x[(slice(None),) * (axes[0] + (x.ndim if axes[0] < 0 else 0)) + (slice(starts[0], ends[0]), ...)]
 
 
+def gather_elements(long axis, ndarray params, ndarray indices):
+    """Along the last axis of a matrix, as a BERT finds the type of each position."""
+    if not (axis in (1, -1) and params.ndim == indices.ndim == 2 and indices.shape[0] <= params.shape[0]):
+        return None
+    if not (is_index(indices) and cnp.PyArray_ISCARRAY_RO(params)) or cnp.PyArray_SIZE(indices) > MOST_GATHERED:
+        return None
+    cdef ndarray result = new_array(2, <int64_t*>indices.shape, params)
+    cdef ndarray flat = cnp.PyArray_Ravel(indices, cnp.NPY_CORDER)
+    cdef int64_t at, index
+    for at in range(flat.shape[0]):
+        index = index_at(flat, at)
+        if not 0 <= index < params.shape[1]:
+            return None
+        copy_items(result, at, params, at // indices.shape[1] * params.shape[1] + index, 1)
+    return result
+
+
 def gather_points(long batch_dims, ndarray params, ndarray indices):
     if batch_dims or not indices.ndim:
         return None
