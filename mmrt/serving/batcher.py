@@ -44,7 +44,7 @@ class _Request:
     wake: Callable[[], None]
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs, self.nest = args, kwargs, of_arguments((args, kwargs))
+        self.args, self.kwargs, self.nest = args, kwargs, of_arguments(args, kwargs)
         self.error: BaseException | None = None
         self.is_wanted = True
 

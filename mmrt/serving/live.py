@@ -43,8 +43,8 @@ class Live(Slot, Generic[Model]):
 
     If `path` holds numbered folders, the highest that has a good model is served. `check` vets a model before it
     serves, and refuses it by raising or by returning False. `watch` is the seconds between looks at the file, or True
-    for one. A format without checksums is loaded only once it has not changed for `settle` seconds. `options` go to
-    `mmrt.open`.
+    for one. Several files, or one without checksums, are loaded only once none has changed for `settle` seconds.
+    `options` go to `mmrt.open`.
     """
 
     _current: Loaded | None
@@ -249,6 +249,7 @@ class Live(Slot, Generic[Model]):
         if current is not None or snapshot.is_unchecked:
             quiet = self._settle * (_HOLES if snapshot.has_holes() else 1) if snapshot.is_unchecked else 0
             snapshot.require_settled(quiet)
+            snapshot.require_whole_folder()
         try:
             with (
                 nullcontext() if current is None else Yielding(),

@@ -24,7 +24,8 @@ _ARRAYS = np.ndarray, np.memmap  # other subclasses, such as masked arrays, woul
 class Nest:
     """A value as its `leaves`, and the `form` of the nest round them.
 
-    `batched` has the positions of the leaves that have rows. `rows` is 0 unless they all have the same number.
+    `batched` has the positions of the leaves that have rows. `rows` is their common number, or 0 if the value
+    cannot be cut or joined.
     """
 
     __slots__ = ("batched", "form", "leaves", "rows")
@@ -48,12 +49,19 @@ class Nest:
         return _rebuild(self.form, iter(leaves))
 
 
-def of_arguments(value: Any) -> Nest:
-    """Beside arrays, a list is a setting, such as the names of outputs."""
+def of_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Nest:
+    """Beside arrays, a list is a setting. One with an item for each row may be rows too, so such a call is left whole.
+
+    The exception is the list of outputs in a call like `Session.run(names, feeds)`.
+    """
     leaves: list[Any] = []
-    form = _flatten(value, leaves, _MOST_DEPTH, True)
-    batched = [at for at, leaf in enumerate(leaves) if getattr(leaf, "shape", None)]
-    return Nest(form, leaves, batched or [at for at, leaf in enumerate(leaves) if type(leaf) is list])
+    form = _flatten((args, kwargs), leaves, _MOST_DEPTH, True)
+    arrays = [at for at, leaf in enumerate(leaves) if getattr(leaf, "shape", None)]
+    lists = [at for at, leaf in enumerate(leaves) if type(leaf) is list]
+    nest = Nest(form, leaves, arrays or lists)
+    if arrays and any(len(leaves[at]) == nest.rows and not _names_outputs(leaves[at], args) for at in lists):
+        nest.rows = 0
+    return nest
 
 
 def of_result(value: Any, rows: int) -> Nest | None:
@@ -96,6 +104,11 @@ def _flatten(value: Any, leaves: list[Any], depth: int, lists_nest: bool) -> Any
     if not depth:
         raise InvalidArgumentError(f"a Batcher's arguments and results may be nested at most {_MOST_DEPTH} deep")
     return kind, keys, tuple([_flatten(item, leaves, depth - 1, lists_nest) for item in items])
+
+
+def _names_outputs(items: list[Any], args: tuple[Any, ...]) -> bool:
+    is_before_feeds = len(args) > 1 and args[0] is items and isinstance(args[1], Mapping)
+    return is_before_feeds and all(type(item) is str for item in items)
 
 
 def _holds_arrays(items: list[Any]) -> bool:

@@ -43,6 +43,7 @@ class FileSnapshot:
     def __init__(self, path: str, options: dict[str, Any], *, is_version: bool) -> None:
         self._path, self._is_version, self._taken = path, is_version, time.monotonic()
         self._statuses: Statuses = {}
+        self._folder = self._folder_now()
         self.is_unchecked = False  # no checksum would show that it is unfinished, or that its files belong together
         self.has_model = True
         if not formats.is_url(path):
@@ -54,7 +55,8 @@ class FileSnapshot:
                 opened.on_sibling = partial(_note_sibling, self._statuses)
                 opened.verify = False
                 with formats.read(opened) as package:
-                    self.is_unchecked = not package.has_checksums or len(package.files) > 1
+                    is_alone = len(package.files) == 1 and len(self._folder) <= 1
+                    self.is_unchecked = not (package.has_checksums and is_alone)
 
     def holds(self) -> bool:
         """Say whether every file is still as it was."""
@@ -65,6 +67,10 @@ class FileSnapshot:
             self._main_file() != self._main
             or any(_status_of(path) != status for path, status in self._statuses.items())
         )
+
+    def folder_has_changed(self) -> bool:
+        """Say whether any file in a version folder has, be it the model's or one beside it."""
+        return self._folder != self._folder_now()
 
     def missing(self) -> list[str]:
         """Return the files that the reader looked for in vain. A SavedModel opens without its checkpoint."""
@@ -82,9 +88,14 @@ class FileSnapshot:
         if self._any(has_writer) or self.is_outdated() or self._quiet_for() < quiet:
             raise UnsettledError(f"{self._path} is still being written")
 
+    def require_whole_folder(self) -> None:
+        """This is for before a load, which may itself write there."""
+        if self.folder_has_changed():
+            raise UnsettledError(f"{self._path} is still being written")
+
     def _quiet_for(self) -> float:
         """Return the seconds since the last change: at least as long as this has seen none, whatever the clocks say."""
-        latest = max((status.changed for status in self._statuses.values() if status), default=0)
+        latest = max((status.changed for status in (self._statuses | self._folder).values() if status), default=0)
         return max(time.time() - latest / 1e9, time.monotonic() - self._taken)
 
     def has_holes(self) -> bool:
@@ -104,10 +115,13 @@ class FileSnapshot:
             return self._path if os.path.isfile(self._path) else file_behind(self._path) or self._path
         return self._path
 
-
-def statuses_below(folder: str) -> Statuses:
-    paths = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return {path: _status_of(path) for path in islice(paths, _MOST_FILES)}
+    def _folder_now(self) -> Statuses:
+        """A log is left out, as it may never be finished."""
+        found = os.walk(self._path) if self._is_version else ()
+        paths = (
+            os.path.join(parent, name) for parent, _, names in found for name in names if not name.endswith(".log")
+        )
+        return {path: _status_of(path) for path in islice(paths, _MOST_FILES)}
 
 
 def _note_sibling(statuses: Statuses, asker: str, name: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from mmrt import formats
 from mmrt.formats.folders import model_in_version, versions_in
-from mmrt.serving.snapshot import FileSnapshot, Statuses, statuses_below
+from mmrt.serving.snapshot import FileSnapshot
 from mmrt.serving.versions import Loaded
 from mmrt.storage.package import Package
 
@@ -23,8 +23,9 @@ class Source:
         self.failure: dict[str, Any] | None = None  # why what it holds is not served
 
     def is_up_to_date(self) -> bool:
-        """A version may have been refused for want of a file beside its model, such as a tokenizer."""
-        return self.snapshot.holds() and (self.failure is None or self._contents == self._contents_now())
+        """The files beside a model, such as its tokenizer, count until it has been accepted."""
+        is_accepted = self.judged is not None and self.failure is None
+        return self.snapshot.holds() and (is_accepted or not self.snapshot.folder_has_changed())
 
     def refresh(self) -> None:
         if not self.is_up_to_date():
@@ -45,11 +46,7 @@ class Source:
         return self.snapshot.has_model and live.guard.state != "changed"
 
     def _look(self) -> None:
-        self._contents = self._contents_now()
         self.snapshot = FileSnapshot(self.path, self._options, is_version=self.folder is not None)
-
-    def _contents_now(self) -> Statuses:
-        return {} if self.folder is None else statuses_below(self.path)
 
 
 class Sources:

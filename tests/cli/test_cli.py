@@ -80,10 +80,10 @@ def test_bench_times_made_up_inputs_and_each_step(cli):
         ("convert model.pb out --min-bytes 0", "positive"),
         ("convert absent.pb out", "NotFoundError: cannot open absent.pb"),
         ("convert model.pb no/such/folder", "cannot write no/such/folder"),
-        ("inspect .", "directory"),
+        ("inspect empty", "directory"),
         ("verify model.pb", "no checksums"),
         ("memory absent.mmrt", "NotFoundError: cannot examine absent.mmrt"),
-        ("memory .", "directory"),
+        ("memory empty", "directory"),
         ("memory /dev/null", "not a regular file"),
         ("run model.mmrt", "must be fed"),
         ("run model.mmrt -i absent.npy", "cannot read absent.npy"),
@@ -97,7 +97,8 @@ def test_bench_times_made_up_inputs_and_each_step(cli):
         ("bench model.mmrt --shape 999999999,999999999", "too large"),
     ],
 )
-def test_a_mistake_prints_one_line(cli, line, cause):
+def test_a_mistake_prints_one_line(cli, model, line, cause):
+    model.with_name("empty").mkdir()
     status, out, error = cli(line)
     assert status and not out and cause in error and error.count("\n") == 1
 

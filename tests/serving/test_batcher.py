@@ -146,6 +146,20 @@ def test_lists_are_rows_and_join_if_an_array_of_them_would():
     assert held.sizes() == [3, 2, 1, 1, 2]
 
 
+def test_a_list_with_an_item_for_each_row_is_never_parted_from_its_array():
+    def cleared(x, starts):
+        x = x.copy()
+        for row, start in enumerate(starts):
+            x[row, int(start) :] = 0
+        return x
+
+    held = Held(cleared, max_batch=2)
+    for starts in ([1], ["1"]):
+        assert_same(np.concatenate(held.together([[rows(5), starts], [rows(6), starts]])), np.array([[5.0, 0], [6, 0]]))
+    labelled = mmrt.Batcher(lambda x, names: [name for name, _ in zip(names, x, strict=False)], 2)
+    assert labelled(rows(1, 2, 3, 4), [*"abcd"]) == [*"abcd"]
+
+
 def test_a_result_may_be_a_list_with_an_array_for_each_row():
     held, requests = Held(lambda x: [np.arange(row[0]) for row in x]), [rows(2), rows(3, 1), rows(4)]
     for got, x in zip(held.together([[x] for x in requests]), requests, strict=True):

@@ -1,7 +1,9 @@
 """Live on numbered folders, and the run that warms each new Session."""
 
 import shutil
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -41,6 +43,10 @@ def add(root, number, *, damaged=False):
     path = publish(folder(root, number) / "model.mmrt", number)
     if damaged:
         flip_bit(path, 100)
+
+
+def labels(package):
+    return Path(package.path).with_name("labels.txt").read_text()
 
 
 def frozen(path, number):
@@ -142,11 +148,38 @@ def test_the_same_weights_in_a_new_folder_are_a_new_version(root):
 def test_a_version_that_lacked_a_file_beside_its_model_is_tried_again_when_that_comes(root):
     add(root, 1)
     (root / "1/labels.txt").write_text("cat")
-    with mmrt.Live(root, lambda package: Path(package.path).with_name("labels.txt").read_text(), watch=0.002) as live:
+    with mmrt.Live(root, labels, watch=0.002, settle=0) as live:
         add(root, 2)
         assert eventually(lambda: "labels.txt" in failure(live))
         (root / "2/labels.txt").write_text("dog")
         assert eventually(lambda: live.version.folder == 2)
+
+
+def test_a_version_waits_for_a_file_that_is_still_arriving_beside_its_model(root, monkeypatch):
+    def write_more(seconds):
+        time.sleep(seconds)
+        if word := next(words, None):
+            with open(root / "2/labels.txt", "a") as file:
+                file.write(word)
+
+    add(root, 1)
+    (root / "1/labels.txt").write_text("cat")
+    with mmrt.Live(root, labels, settle=0.05) as live:
+        add(root, 2)
+        (root / "2/labels.txt").write_text("cat")
+        words = iter([" dog", " bird"])
+        monkeypatch.setattr("mmrt.serving.live.time", SimpleNamespace(sleep=write_more))
+        assert eventually(live.reload)
+        with live.pin() as model:
+            assert model == "cat dog bird" and live.stats()["failed_swaps"] == 0
+
+
+def test_a_load_may_write_in_its_folder(root):
+    add(root, 1)
+    with mmrt.Live(root, lambda package: Path(package.path).with_name("cache").write_text("x"), settle=0) as live:
+        add(root, 2)
+        (root / "2/cache").write_text("old")
+        assert live.reload() and not live.reload() and not failure(live)
 
 
 def test_a_rollback_holds_until_there_is_a_newer_good_folder(root):
