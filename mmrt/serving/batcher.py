@@ -28,6 +28,8 @@ from mmrt.text import printable
 Result = TypeVar("Result")
 
 _LINGER = 1.0  # seconds for which the thread waits for more work before it ends
+# After a joined run, the thread pauses for this share of its time, up to so many seconds. Tuned on MiniLM, 32 callers.
+_PAUSE_SHARE, _LONGEST_PAUSE = 0.02, 0.0002
 _MOST_FORMS = 256  # of results, that are remembered
 
 _batchers: weakref.WeakSet[Batcher[Any]] = weakref.WeakSet()
@@ -61,7 +63,7 @@ class Batcher(Generic[Result]):
     """Wraps `function`, whose arguments and results have a batch axis, and whose rows do not depend on one another.
 
     Call it as you would `function`, from any thread, or await `acall`. One run goes on at a time, of up to `max_batch`
-    rows, and none waits for more requests to come. A call raises ResourceExhaustedError if `max_queue` are waiting.
+    rows, and a lone request starts at once. A call raises ResourceExhaustedError if `max_queue` are waiting.
     """
 
     def __init__(self, function: Callable[..., Result], max_batch: int = 32, *, max_queue: int = 1024) -> None:
@@ -221,8 +223,25 @@ class Batcher(Generic[Result]):
         while self._await_work():
             with self._turn:
                 self._server = threading.get_ident()
-                self._run(self._next_batch())
+                self._serve_batch()
                 self._server = None
+
+    def _serve_batch(self) -> None:
+        batch, began = self._next_batch(), time.perf_counter()
+        self._run(batch)
+        if len(batch) > 1:
+            self._let_callers_return(len(batch), min((time.perf_counter() - began) * _PAUSE_SHARE, _LONGEST_PAUSE))
+
+    def _let_callers_return(self, answered: int, pause: float) -> None:
+        """Pause while requests keep coming, until there is one for each that was answered, or a full batch.
+
+        Callers that were just woken would take the CPUs from the next run, and miss it with their next requests.
+        """
+        earlier, count = -1, len(self._waiting)
+        enough = min(count + answered, self.max_batch)
+        while earlier < count < enough:
+            time.sleep(pause)
+            earlier, count = count, len(self._waiting)
 
     def _await_work(self) -> bool:
         """Return False if none comes, and the thread is to end."""

@@ -11,6 +11,7 @@ import weakref
 from collections import OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -98,6 +99,20 @@ def test_requests_that_meet_run_together_and_each_owns_its_rows():
     stats = json.loads(json.dumps(held.batched.stats()))
     assert (stats["requests"], stats["batches"], stats["rows"], stats["waits"], stats["waiting"]) == (6, 3, 11, 6, 0)
     assert stats["batch_sizes"] == {"1": 1, "2": 1, "4": 2, "6": 3}
+
+
+def test_callers_that_come_straight_back_join_the_next_run(monkeypatch):
+    def pause(seconds):
+        if len(futures) < 5:
+            futures.append(held.queue(rows(len(futures))))
+
+    monkeypatch.setattr("mmrt.serving.batcher.time", SimpleNamespace(perf_counter=time.perf_counter, sleep=pause))
+    held = Held(double, max_batch=2)
+    held.hold(rows(9))
+    futures = [held.queue(rows(number)) for number in range(3)]
+    held.release()
+    assert eventually(lambda: len(futures) == 5) and [each.result(60)[0, 0] for each in futures] == [0, 2, 4, 6, 8]
+    assert held.sizes() == [2, 2, 1]
 
 
 @pytest.mark.parametrize(
