@@ -14,7 +14,7 @@ define run_tests
 endef
 
 .PHONY: build demo test test-external test-installs fuzz lint bench bench-weights bench-corpus bench-applications bench-swaps bench-workers
-.PHONY: bench-precisions bench-published bench-scaling bench-fallbacks clean
+.PHONY: bench-service bench-batcher bench-precisions bench-published bench-scaling bench-fallbacks clean
 
 build: $(VENV)/built
 	@$(BIN)/python -m compileall -q mmrt
@@ -61,6 +61,12 @@ bench-swaps: build $(VENV)/with-external
 
 bench-workers: build $(VENV)/tf2onnx
 	$(BIN)/python -m benchmarks.workers $(ARGS)
+
+bench-service: build $(VENV)/with-external
+	$(BIN)/python -m benchmarks.workers --service $(ARGS)
+
+bench-batcher: build $(VENV)/with-external
+	$(BIN)/python -m benchmarks.workers --batcher $(ARGS)
 
 bench-published: build $(VENV)/with-external
 	$(BIN)/python -m benchmarks.published $(ARGS)

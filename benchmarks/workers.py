@@ -8,6 +8,7 @@ python -m benchmarks.workers --batcher  the throughput of concurrent requests to
 from __future__ import annotations
 
 import argparse
+import asyncio
 import compileall
 import itertools
 import shutil
@@ -17,7 +18,7 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -44,7 +45,7 @@ SERVICES = {
 }
 WORDS = "a model is ready when its file is mapped and all workers share one copy of it".split()  # noqa: SIM905
 TEXTS = [" ".join(WORDS * 3)[:length] for length in range(40, 240, 25)]  # of 10 to 55 tokens
-CALLERS, TOKENS, SECONDS = 32, 12, 1.0
+CALLERS, TOKENS, SECONDS, LONE_CALLS = 32, 12, 0.7, 1000
 
 
 def measure(runtime: str, stem: Path, workers: int, threads: int) -> dict[str, float]:
@@ -106,7 +107,7 @@ def compare_services(folder: Path, scratch: Path, workers: int, rounds: int) -> 
     print(table(["service", "ready, s", "PSS, MB", "time / ORT's", "PSS / ORT's"], rows, 4))
 
 
-def requests_per_second(call: Callable[[], Any]) -> float:
+def calls_per_second(call: Callable[[], Any], callers: int) -> float:
     """Each of the callers sends its next request as soon as it has its answer."""
 
     def send() -> int:
@@ -116,27 +117,49 @@ def requests_per_second(call: Callable[[], Any]) -> float:
             count += 1
         return count
 
-    with ThreadPoolExecutor(CALLERS) as pool:
+    with ThreadPoolExecutor(callers) as pool:
         began = time.perf_counter()
-        counts = [pool.submit(send) for _ in range(CALLERS)]
+        counts = [pool.submit(send) for _ in range(callers)]
     return sum(count.result() for count in counts) / (time.perf_counter() - began)
 
 
-def compare_batching(stem: Path, threads: int, rounds: int) -> None:
+def compare_batching(stem: Path, scratch: Path, threads: int, rounds: int) -> None:
     prepare(stem)
-    session = mmrt.Session(stem.with_suffix(".mmrt"), threads)
-    feeds = {name: np.ones((1, TOKENS), np.int64) for name in session.inputs}
-    batched = mmrt.Batcher(direct := partial(session.run, None), CALLERS)
-    samples = [[requests_per_second(partial(way, feeds)) for way in (direct, batched)] for _ in range(rounds + 1)][1:]
-    without, together = np.median(samples, 0)
-    gain, stats = statistics.median(second / first for first, second in samples), batched.stats()
-    print(f"{CALLERS} callers, each with one text of {TOKENS} tokens, on {threads} threads (target: 1.5x)")
-    row = [f"{without:.0f}", f"{together:.0f}", f"{gain:.2f}x", f"{stats['rows'] / stats['batches']:.1f}"]
-    print(table(["direct, a second", "with a Batcher", "gain", "mean batch"], [row], 4))
-    answer = direct(feeds)  # a run's own time varies by more than a Batcher adds
-    ways = [partial(way, feeds) for way in (lambda feeds: answer, mmrt.Batcher(lambda feeds: answer))]
-    bare, wrapped = (min(timeit.repeat(way, number=2000, repeat=20)) / 2000 * 1e6 for way in ways)
-    print(f"\nIt adds {wrapped - bare:.1f} us to a lone request (target: under 30)")
+    rows = []
+    for precision in ("float32", "int8"):
+        mmrt.convert(stem.with_suffix(".onnx"), path := scratch / f"{precision}.mmrt", precision=precision)
+        session = mmrt.Session(path, threads)
+        one, full = ({name: np.ones((size, TOKENS), np.int64) for name in session.inputs} for size in (1, CALLERS))
+        batched = mmrt.Batcher(direct := partial(session.run, None), CALLERS)
+        ways = [(partial(direct, one), CALLERS), (partial(batched, one), CALLERS), (partial(direct, full), 1)]
+        samples = [[calls_per_second(*way) for way in ways] for _ in range(rounds + 1)][1:]
+        without, together, whole = np.median(samples, 0)
+        gain, stats = statistics.median(second / first for first, second, _ in samples), batched.stats()
+        rates = (f"{rate:.0f}" for rate in (without, together, whole * CALLERS))
+        rows.append([precision, *rates, f"{gain:.2f}x", f"{stats['rows'] / stats['batches']:.1f}"])
+    print(f"Texts a second from {CALLERS} callers, each with {TOKENS} tokens, on {threads} threads (target: 1.5x)")
+    print(table(["precision", "direct", "with a Batcher", "ready-made batches", "gain", "mean batch"], rows, 5))
+    time_lone_requests(one, direct(one))
+
+
+def time_lone_requests(feeds: Any, answer: Any) -> None:
+    """The function only returns its answer, as a run's own time varies by more than a Batcher adds."""
+
+    def function(feeds: Any) -> Any:
+        return answer
+
+    async def awaited(call: Callable[[Any], Awaitable[Any]]) -> float:
+        began = time.perf_counter()
+        for _ in range(LONE_CALLS):
+            await call(feeds)
+        return time.perf_counter() - began
+
+    batched, microseconds = mmrt.Batcher(function), 1e6 / LONE_CALLS
+    bare, wrapped = (min(timeit.repeat(partial(way, feeds), number=LONE_CALLS)) for way in (function, batched))
+    ways = partial(asyncio.to_thread, function), batched.acall
+    in_thread, joined = np.median([[asyncio.run(awaited(way)) for way in ways] for _ in range(5)], 0) * microseconds
+    print(f"\nIt adds {(wrapped - bare) * microseconds:.1f} us to a lone request (target: under 30)")
+    print(f"A lone acall takes {joined:.0f} us, and asyncio.to_thread {in_thread:.0f} us")
 
 
 def main() -> None:
@@ -150,11 +173,11 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    if args.service:
-        with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
+        if args.service:
             return compare_services(args.folder, Path(scratch), args.workers, args.rounds)
-    if args.batcher:
-        return compare_batching(args.folder / SERVED["embedder"][0], args.threads, args.rounds)
+        if args.batcher:
+            return compare_batching(args.folder / SERVED["embedder"][0], Path(scratch), args.threads, args.rounds)
     prepare(stem := args.folder / args.model)
     sizes = {runtime: measure(runtime, stem, args.workers, args.threads) for runtime in ["mmrt", *args.peers]}
     rows = [
