@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from mmrt.ops.registry import Compute
@@ -8,4 +8,5 @@ class Quick:
     definition: Compute
     def __call__(self, *inputs: Any) -> Any: ...
 
+def quick_attributes(op: str) -> Container[str] | None: ...
 def quickened(op: str, attrs: Mapping[str, Any], definition: Compute) -> Compute: ...

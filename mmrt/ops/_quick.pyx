@@ -124,7 +124,7 @@ cdef dict ATTEMPTS = {
     "Unique": (unique, {"out_idx": np.int32}),
     "Where": (where, {}),
     "_Narrow": (narrow, {"dtype": None}),
-    "_NarrowGather": (narrow_gather, {"form": None}),
+    "_NarrowGather": (narrow_gather, {"form": None, "counts_back": False}),
     "onnx.AppendToCache": (append_to_cache, {}),
     "onnx.Gather": (gather_along, {"axis": 0}),
     "onnx.GatherElements": (gather_elements, {"axis": 0}),
@@ -133,6 +133,11 @@ cdef dict ATTEMPTS = {
     "onnx.Slice": (slice_one_axis, {}),
     "onnx.Unsqueeze": (unsqueeze, {}),
 }
+
+
+def quick_attributes(str op):
+    """Return the attributes that the quick kernel of an op heeds, or None if it has none or reads a variable."""
+    return None if op not in ATTEMPTS or op == "ResourceGather" else ATTEMPTS[op][1].keys()
 
 
 def quickened(str op, attrs, definition):

@@ -10,6 +10,7 @@ from mmrt.graph.node import PASSED_ON, Node
 from mmrt.ops import registry
 
 if TYPE_CHECKING:
+    from mmrt.ops.registry import Compute
     from mmrt.runtime.kernels import SessionKernels
 
 
@@ -21,7 +22,12 @@ def call_of(
     writes: Sequence[tuple[int, int]],
     frees: Sequence[int],
     predicates: Sequence[int],
+    *,
+    quick: Compute | None = None,
 ) -> Call:
+    """`quick` is the node's quick kernel, if that has been made already. No such kernel is donated an input."""
+    if quick is not None:
+        return Call(quick, label, reads, writes, frees, predicates, None, _scalar_kernel(node))
     only_passes = node.op in PASSED_ON or (node.op == "Merge" and not any(output for output, _ in writes))
     donated = getattr(registry.find(node.op), "donated_input", None)
     kernel = None if only_passes else kernels.get(node)

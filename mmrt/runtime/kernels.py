@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from weakref import finalize
 
@@ -12,7 +12,7 @@ from mmrt.errors import FailedPreconditionError, NotFoundError, blame
 from mmrt.executor._executor import Runtime
 from mmrt.graph.node import WRITTEN_AS, Node
 from mmrt.ops import registry
-from mmrt.ops._quick import quickened
+from mmrt.ops._quick import quick_attributes, quickened
 from mmrt.ops.registry import Compute
 from mmrt.runtime.op_segment import OpSegment
 
@@ -63,6 +63,18 @@ class SessionKernels:
     def release(self) -> None:
         self.assets, self._state = {}, {}
         self._drop_hold()
+
+
+def quick_kernel(node: Node) -> Compute | None:
+    """Return a quick kernel that builds its definition only when an input needs that, as importing one takes time.
+
+    Return None if the op has no such kernel, or the node has an attribute that only the definition could judge.
+    """
+    heeded = quick_attributes(node.op)
+    if heeded is None or not all(key in heeded or registry.is_inert(key, value) for key, value in node.attrs.items()):
+        return None
+    definition = cache(partial(registry.create_kernel, node))
+    return quickened(node.op, node.attrs, lambda *inputs: definition()(*inputs))
 
 
 def _asset(assets: Mapping[str, Array], name: bytes) -> bytes:

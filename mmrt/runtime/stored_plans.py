@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Sequence
 
     from mmrt.graph.node import Node
+    from mmrt.ops.registry import Compute
     from mmrt.runtime.kernels import SessionKernels
     from mmrt.runtime.program_store import Declared
     from mmrt.storage.package import IndexedPackage
@@ -101,8 +102,8 @@ class _Reader:
             return Call(Loop(Plan(*self.parts(body)), carried, exits), label, *slots)
         from mmrt.runtime.calls import call_of
 
-        node = self._node(*fields)
-        return call_of(node, self.kernels(), str(node), *slots)
+        node, quick = self._node(*fields)
+        return call_of(node, self.kernels(), str(node), *slots, quick=quick)
 
     def _recipe(self, names: Any, literals: Any, code: bytes, by_value: Any, outputs: Any) -> Recipe:
         literals = [self._literal(**literal) if type(literal) is dict else literal for literal in literals]
@@ -118,11 +119,11 @@ class _Reader:
         if lowering is not None:
             from mmrt.compiler.lowering import lowering_of
 
-            return lowering_of(self._node(*lowering), self.kernels().get)
+            return lowering_of(self._node(*lowering)[0], self.kernels().get)
         from mmrt.compiler.repeats import keeping_repeats
 
-        node = self._node(*kernel)
-        return keeping_repeats(node.op, self.kernels().get(node))
+        node, quick = self._node(*kernel)
+        return keeping_repeats(node.op, quick or self.kernels().get(node))
 
     def _array(self, stored: Any, most_floats_read: float = float("inf")) -> dtypes.Array:
         array, place = stored_array(stored, self.file), stored[2]
@@ -130,16 +131,19 @@ class _Reader:
             self.spans.append((place, place + array.nbytes))
         return array
 
-    def _node(self, name: str, op: str, family: str, attrs: Any, inputs: int) -> Node:
+    def _node(self, name: str, op: str, family: str, attrs: Any, inputs: int) -> tuple[Node, Compute | None]:
+        """Return a node, and its quick kernel if that spares the import of its op."""
         from mmrt.graph.node import Node
         from mmrt.ops import registry
+        from mmrt.runtime.kernels import quick_kernel
 
         if not all(type(text) is str for text in (name, op, family)) or not 0 <= inputs <= registry.MAX_OUTPUTS:
             raise TypeError("a node is not one")
         registry.HINTS[op] = family
-        if not is_storable(op):
+        node = Node(name, op, (("", 0),) * inputs, stored_attrs(attrs, self.file))
+        if (quick := quick_kernel(node)) is None and not is_storable(op):
             raise ValueError(f"it runs {op}, which has state")
-        return Node(name, op, (("", 0),) * inputs, stored_attrs(attrs, self.file))
+        return node, quick
 
 
 def _program(package: IndexedPackage, runtime: Runtime, recipe: Recipe, arrays: list[dtypes.Array]) -> Program:

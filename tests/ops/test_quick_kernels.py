@@ -8,8 +8,9 @@ import pytest
 from mmrt import dtypes
 from mmrt._core import as_results
 from mmrt.graph.node import Node
-from mmrt.ops._quick import quickened
-from mmrt.ops.registry import create_kernel
+from mmrt.ops._quick import quick_attributes, quickened
+from mmrt.ops.registry import create_kernel, find
+from mmrt.runtime.stored_plans import is_storable
 from tests.support import assert_matches
 from tests.support.cases import Draw
 
@@ -133,6 +134,17 @@ def test_a_quick_kernel_agrees_with_the_definition(op):
         else:
             for pair in zip(got, want, strict=True):
                 assert_matches(*pair, f"seed {seed}")
+
+
+@pytest.mark.parametrize("op", [*CASES, "ResourceGather", "_Narrow", "_NarrowGather"])
+def test_a_stored_plan_skips_the_import_only_of_ops_that_it_may_run_as_they_are(op):
+    assert (quick_attributes(op) is not None) == (is_storable(op) and find(op).donated_input is None)
+
+
+@pytest.mark.parametrize("form", [(), ("int8", 32), ("int8", 32, (), 32)])
+def test_a_narrow_gather_leaves_a_short_form_to_the_definition(form):
+    quick = quickened("_NarrowGather", {"form": form}, lambda *inputs: "the definition's answer")
+    assert quick(np.zeros((1, 10, 16), "f"), np.zeros(1, int)) == "the definition's answer"
 
 
 def test_narrowing_rounds_as_numpy_does_at_and_beside_every_tie():

@@ -56,6 +56,23 @@ def test_another_batch_imports_no_op_and_no_graph(model):
     assert python(code, model).stdout.strip() == "[]"
 
 
+def test_an_op_with_a_quick_kernel_is_imported_only_for_an_input_that_needs_its_definition(tmp_path):
+    g = Builder()
+    g.Relu(g.GatherV2(np.ones((5, 4), "f"), g.input("ids", [-1], np.int32), 0, Tparams=np.float32), name="y")
+    mmrt.convert(g.save(tmp_path / "g.pb"), path := tmp_path / "g.mmrt")
+    code = """
+        import sys, numpy, mmrt
+        session = mmrt.Session(sys.argv[1])
+        assert session.run("y", {"ids": numpy.int32([4, 0])}).sum() == 8
+        assert "mmrt.ops.indexing" not in sys.modules
+        try:
+            session.run("y", {"ids": numpy.int32([5])})
+        except mmrt.errors.InvalidArgumentError as error:
+            print(error)
+    """
+    assert "(GatherV2): index 5 is not in [0, 5)" in python(code, path).stdout
+
+
 def test_a_callable_goes_from_its_recipe_to_the_planner_at_a_shape_that_has_no_program(model, rng):
     session, answer = mmrt.Session(model), dense_model()[1]
     call = session.make_callable("y", ["x"])

@@ -15,14 +15,16 @@ cdef inline void scale_levels(float* out, const Level* levels, Py_ssize_t count,
         out[at] = levels[at] * scale
 
 
-def narrow_gather(tuple form, ndarray cells, ndarray indices):
-    if form[0] not in ("int16", "int8") or not is_index(indices) or indices.ndim >= MOST_AXES:
+def narrow_gather(tuple form, bint counts_back, ndarray cells, ndarray indices):
+    """A negative index is left to the definition, whether or not it `counts_back`."""
+    cdef Py_ssize_t segment, depth, rows
+    numbers, segment, (_, rows), depth = form
+    if numbers not in ("int16", "int8") or not is_index(indices) or indices.ndim >= MOST_AXES:
         return None
     if cells.ndim != 3 or cells.descr.type_num != cnp.NPY_FLOAT32 or not cnp.PyArray_ISCARRAY_RO(cells):
         return None
-    cdef bint is_int8 = form[0] == "int8"
-    cdef Py_ssize_t segment = form[1], depth = form[3], rows = form[2][1], per_cell = 4 if is_int8 else 2
-    cdef Py_ssize_t lines = cells.shape[1], width = cells.shape[2]
+    cdef bint is_int8 = numbers == "int8"
+    cdef Py_ssize_t per_cell = 4 if is_int8 else 2, lines = cells.shape[1], width = cells.shape[2]
     if not 0 < segment <= MOST_CELLS * per_cell or segment % 4 or not 0 < depth <= lines * per_cell:
         return None
     cdef Py_ssize_t padded = (depth + 3) // 4 * 4, segments = (padded + segment - 1) // segment
