@@ -130,6 +130,8 @@ cdef class GemmStep(Step):
         cdef bint by_columns = wanted > 1 and self.m < self.n and panels >= 2 * threads and not self.post_ops.whole_rows
         if self.k * self.n <= SHARED_B_FLOATS and self.m >= ROWS_SHARING_B * threads:
             by_columns = False  # cheaper than gathering C's columns afterwards
+        elif self.k >= 2 * self.n and self.k * self.n < UNCACHED_B_FLOATS and self.m >= ROWS_PER_TASK * threads:
+            by_columns = by_columns and self.narrow is not None  # or else each thread fetches all of A from the others
         self.column_parts = 1
         if by_columns:
             self.column_parts = min(round_up(ceil_div(panels, PANELS_PER_TASK), threads), max(wanted, threads))
