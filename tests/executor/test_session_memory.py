@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import mmrt
 from benchmarks.builder import Builder
 from mmrt import _ceiling, cgroups, errors
 from mmrt.threads import default_threads
@@ -30,13 +31,15 @@ def wide_graph():
     return g
 
 
-def causal_graph():
+def causal_graph(layers=1):
     """Attention over "x", [1, ?, 8], with a mask that comes from its length."""
     g = Builder()
     x = g.input("x", [1, -1, 8])
     length = g.GatherV2(g.Shape(x), [1, 1], 0, Tparams=np.int32)
     mask = g.Mul(g.Sub(1.0, g.MatrixBandPart(g.Fill(length, 1.0), -1, 0)), -1e9)
-    g.BatchMatMulV2(g.Softmax(g.AddV2(g.BatchMatMulV2(x, x, adj_y=True), mask)), x, name="y")
+    for _ in range(layers):
+        x = g.BatchMatMulV2(g.Softmax(g.AddV2(g.BatchMatMulV2(x, x, adj_y=True), mask)), x)
+    g.Identity(x, name="y")
     return g
 
 
@@ -69,6 +72,17 @@ def test_a_small_arena_keeps_its_pages_as_it_grows(tmp_path):
         assert getrusage(RUSAGE_SELF).ru_minflt - before < 1500 // 4 // 2  # half the pages that it had
     """
     python(MEASURING + code, wide_graph().save(tmp_path / "g.pb"))
+
+
+def test_the_layers_of_a_stored_plan_share_one_copy_of_their_mask(tmp_path):
+    code = """
+        call(np.ones((1, 4, 8), "f"))
+        start = private()
+        assert np.allclose(call(np.ones((1, 1000, 8), "f")), 1)
+        assert private() - start < 40  # the mask has 4 MB
+    """
+    mmrt.convert(causal_graph(layers=16).save(tmp_path / "g.pb"), tmp_path / "g.mmrt")
+    python(MEASURING + code, tmp_path / "g.mmrt")
 
 
 def test_masks_made_from_shapes_are_kept_within_bounds_and_go_back_when_idle(tmp_path):

@@ -4,6 +4,7 @@
 
 cdef enum:
     MOST_NUMBERS = 1 << 13  # numbers that one constant, or one window's spans, may add to bytecode
+    MOST_COMPARED = 8       # earlier constants of its size, that a new one may turn out to equal
 
 
 @cython.no_gc
@@ -115,11 +116,12 @@ cdef class Recorder:
     cdef dict places
     cdef list work
     cdef list arrays  # the constants that the bytecode holds only by their addresses
+    cdef dict kept    # by their sizes, the offsets of the constants that it holds itself
     cdef Writer writer
     cdef ssize next_base
 
     def __cinit__(self, Allocation file=None, dict places=None):
-        self.file, self.places = file, places
+        self.file, self.places, self.kept = file, places, {}
         self.work, self.arrays, self.writer, self.next_base = [], [], Writer(), FIRST_ARRAY
 
     cdef Value new(self, const Axes* shape):
@@ -215,7 +217,7 @@ cdef class Recorder:
             return self.constant(distinct.copy(), None).broadcast(&axes)
         else:
             array = cnp.PyArray_GETCONTIGUOUS(array)
-            buffer = self.keep(<float*>array.data, buffer.size, 1)
+            buffer = self.keep_once(<float*>array.data, buffer.size)
         if cnp.PyArray_IS_C_CONTIGUOUS(array):
             make_row_major(&axes)
             buffer.layouts = layouts
@@ -233,6 +235,18 @@ cdef class Recorder:
         for _ in range(times):
             self.writer.numbers.add(numbers, count * sizeof(float))
         return buffer
+
+    cdef Buffer keep_once(self, const float* numbers, ssize count):
+        """Like `keep`, but every layer that reads the same mask or table of positions shares one copy."""
+        cdef Buffer buffer
+        cdef list alike = self.kept.setdefault(count, [])
+        for earlier in alike[-MOST_COMPARED:]:
+            if not memcmp(self.writer.numbers.data + <ssize>earlier, numbers, count * sizeof(float)):
+                buffer = new_buffer(count, NUMBERS)
+                buffer.offset = earlier
+                return buffer
+        alike.append(self.writer.numbers.size)
+        return self.keep(numbers, count, 1)
 
     cpdef Value scalar(self, float number):
         cdef Axes axes
