@@ -114,6 +114,37 @@ def test_scores_are_picked_by_distance_with_no_numpy(axis, tmp_path, rng):
         assert "NumPy" not in str(steps_of(session, [y], feeds))
 
 
+def relative_scores(g, middle, rng):
+    """Score 100 distances for each of 2 heads, and pick by `middle` plus the distance between two tokens."""
+    x = g.input(np.zeros((2, 5, 8), "f"), [None, "length", 8])
+    rows, length = (g.Gather(g.Shape(x), ints(axis)) for axis in (0, 1))
+    positions = g.Range(np.int64(0), g.Squeeze(length), np.int64(1))
+    distances = g.Add(g.Sub(g.Unsqueeze(positions, ints(1)), positions), np.int64(middle))
+    table = g.Tile(rng.standard_normal((2, 100, 8), "f"), g.Concat(g.Div(rows, ints(2)), ints(1, 1), axis=0))
+    scores = g.MatMul(x, g.Transpose(table, perm=[0, 2, 1]))
+    return x, g.GatherElements(scores, g.Expand(distances, g.Concat(rows, length, length, axis=0)), axis=-1)
+
+
+@pytest.mark.parametrize(("middle", "columns"), [(50, 13), (6, 13), (93, 13), (5, 100), (-20, 100)])
+def test_only_the_distances_that_occur_are_scored(middle, columns, tmp_path, rng):
+    g = Graph(18)
+    x, y = relative_scores(g, middle, rng)
+    mmrt.convert(path := g.save(y, tmp_path / "model.onnx"), tmp_path / "model.mmrt")
+    session = mmrt.Session(tmp_path / "model.mmrt", threads=1)
+    for shape in [(2, 1, 8), (2, 0, 8), (6, 7, 8)]:
+        feeds = {x: rng.standard_normal(shape, "f")}
+        assert_close(session.run(y, feeds), their_session(path).run(None, feeds)[0])
+    steps = steps_of(session, [y], feeds)
+    assert f"gemm 6 x 7x8x{columns}" in steps and "NumPy" not in str(steps)
+
+
+def test_a_distance_beyond_the_table_is_named_as_the_model_gives_it(tmp_path, rng):
+    g = Graph(18)
+    _, y = relative_scores(g, 97, rng)
+    with pytest.raises(InvalidArgumentError, match=r"index 101 is not in \[-100, 100\)"):
+        our_answers(g.save(y, tmp_path / "model.onnx"), g.feeds)
+
+
 def test_an_element_beyond_its_row_is_an_error(tmp_path):
     g = Graph(18)
     y = g.GatherElements(g.Neg(g.input(np.zeros((1, 3), "f"), "open")), ints([0, 3]), axis=1)

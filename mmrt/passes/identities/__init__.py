@@ -9,7 +9,7 @@ from contextlib import suppress
 from mmrt.errors import Error
 from mmrt.graph.node import Node
 from mmrt.passes.builder import GraphBuilder
-from mmrt.passes.identities import elementwise, gelu, indexing, movement, norms, products  # noqa: F401
+from mmrt.passes.identities import elementwise, gelu, indexing, movement, norms, picking, products  # noqa: F401
 from mmrt.passes.identities.common import RULES, Simpler
 
 
