@@ -23,6 +23,8 @@ _SERVERS = {
     "gunicorn": f"--bind {HOST}:{{port}} --worker-class uvicorn_worker.UvicornWorker --keep-alive 600 --timeout 120 "
     "--no-control-socket",
 }
+# So that its workers can be killed with it. A new session gets its own share of the CPUs, which skews a timing.
+_OWN_GROUP: dict[str, Any] = {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
 
 
 class Client(http.client.HTTPConnection):
@@ -87,9 +89,7 @@ def serving(server: str, app: str, arguments: Sequence[str], log: Path, **enviro
     command = [sys.executable, "-m", server, app, *_SERVERS[server].format(port=port).split(), *arguments]
     with log.open("wb") as output:
         root, variables = Path(__file__).parent.parent, os.environ | environment
-        process = subprocess.Popen(
-            command, cwd=root, env=variables, stdout=output, stderr=output, start_new_session=True
-        )
+        process = subprocess.Popen(command, cwd=root, env=variables, stdout=output, stderr=output, **_OWN_GROUP)
 
     def is_ready() -> bool:
         if process.poll() is not None:

@@ -113,7 +113,8 @@ def main() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["MMRT_STAGE"] = home = os.path.realpath(folder)
+        home = os.path.realpath(folder)
+        os.environ.update(MMRT_STAGE=home, XDG_CACHE_HOME=home)  # so that no earlier copy is found
         rows = [compare(name, args.dtype, args.workers, home) for name in args.models]
     print(f"{args.workers} workers: mapped weights in all, MB / private to each, MB / load, s")
     print(table(["model", "file, MB", "transformers", "mmrt, first on this host", "mmrt, later"], rows, 4))
