@@ -71,6 +71,8 @@ def schedule(
             level_of[node.name], values_of[node.name] = level + (first - level) % step, values
     depth = max(level_of.values(), default=0) // 2 + 1
     if depth > 1:
+        if not attention:
+            level_of |= dict.fromkeys(_free_to_wait(nodes, from_shapes, level_of), 3)
         scores, light = _movable(graph, nodes, values_of, from_shapes)
         _delay(nodes, dict.fromkeys(scores | light, period) | dict.fromkeys(light - attention, 2), level_of)
 
@@ -125,6 +127,20 @@ def _needing_subnormals(graph: Graph, nodes: list[Node]) -> set[str]:
         if guarded and node.op not in SHAPE_OPS and any(name in guarded for name, _ in node.inputs):
             (guarded if node.op == "Minimum" or registry.view_inputs(node.op) else readers).add(node.name)
     return guarded | readers
+
+
+def _free_to_wait(nodes: list[Node], from_shapes: set[str], level_of: dict[str, int]) -> set[str]:
+    """Return the first native level's nodes that can join the second, if the calls between need only sizes of it.
+
+    Those calls make a mask, as a rule. The first layer would otherwise be cut in two, and its tensors written out.
+    """
+    needed: set[str] = set()
+    for node in reversed(nodes):
+        if level_of[node.name] == 2 or (level_of[node.name] == 1 and node.name in needed):
+            needed.update((name for name, _ in node.inputs), node.controls)
+    first = {name for name, level in level_of.items() if level == 1}
+    has_second = any(level == 3 and name not in from_shapes for name, level in level_of.items())
+    return first - needed if has_second and first & needed <= from_shapes else set()
 
 
 def _movable(

@@ -180,6 +180,17 @@ def test_only_the_ops_without_a_native_step_run_in_numpy(start, rng):
     assert_close(session.run(y, {"x": x}), np.arctan(np.tanh(x)).mean(0, float), 1e-6)
 
 
+def test_a_layer_waits_whole_for_a_mask_that_is_looked_up_by_position(start, rng):
+    g = Builder()
+    x = g.input("x", [-1, 8])
+    positions = g.Range(0, g.GatherV2(g.Shape(x), 0, 0), 1)
+    mask = g.GatherV2(g.input("mask", [-1, 8]), positions, 0, name="lookup")
+    y = g.AddV2(g.MatMul(x, rng.random((8, 8), "f")), mask)
+    session, feeds = start(g), {"x": rng.random((5, 8), "f"), "mask": rng.random((7, 8), "f")}
+    assert [step.split(" (")[0] for step in steps_of(session, y, feeds)] == ["NumPy: node 'lookup'", "gemm 5x8x8"]
+    assert_close(session.run(y, feeds), by_definition(g, [y], feeds)[0])
+
+
 def test_buffers_are_reused_by_liveness(start):
     g = Builder()
     y = g.input("x", None)
