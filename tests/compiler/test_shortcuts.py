@@ -69,7 +69,11 @@ def test_winograd_transforms_narrow_filters_as_it_runs(run, rng, numbers, depth,
     x, w = rng.standard_normal((2, 25, 26, depth), "f"), rng.standard_normal((3, 3, depth, count), "f")
     x[0, 3:9, 4:], x[1, 20, 7, 1] = 0, np.nan  # whose patches are convolved directly
     g, is_rounded = Builder(), "int" in numbers
-    filters = g.const(w, "w") if is_rounded else g.Cast(g.const(w.astype(dtypes.BY_NAME[numbers].numpy), "w"), DstT=np.float32)
+    filters = (
+        g.const(w, "w")
+        if is_rounded
+        else g.Cast(g.const(w.astype(dtypes.BY_NAME[numbers].numpy), "w"), DstT=np.float32)
+    )
     y = g.Conv2D(g.input("x", [-1, -1, -1, depth]), filters, **SAME)
     got, steps = run(g, y, x, precision=numbers if is_rounded else "float32")
     assert f"{numbers} weights winograd" in steps
