@@ -47,6 +47,8 @@ typedef struct {
     char *levels;
     float *steps;
     int32_t *zeros; /* each is held negated, as two int16. Only levels that are bytes have them */
+    int are_bytes;  /* or else int16 */
+    int is_uniform; /* all segments have the first one's steps, zeros and scales, and sums that fit 32 bits together */
 } Quantised;
 
 /* Rounding `m` rows of A. No span crosses the end of a segment. */
@@ -201,9 +203,10 @@ typedef struct {
 typedef void (*Widen)(const Segments *, ptrdiff_t panels, const float *b, ptrdiff_t b_panel, float *out);
 
 typedef struct {
+    int takes_any_bytes; /* or else `int8_gemm` is only for a B of 7 bits */
     int (*quantise)(const Quantising *); /* says whether any row is irregular */
     void (*int16_gemm)(const Strip *);
-    void (*int8_gemm)(const Strip *); /* NULL without VNNI. The levels are then int16, and B goes through `to_int16` */
+    void (*int8_gemm)(const Strip *); /* or NULL. Without it the levels are int16, and B goes through `to_int16` */
     Widen to_int16, to_float32;
     void (*to_points)(const NarrowFilters *);
 } NarrowKernels;

@@ -5,7 +5,8 @@
 #include "narrow_filters.h"
 #include "quantise.h"
 
-#define TABLE_(isa) const NarrowKernels mmrt_narrow_##isa = {quantise, int16_gemm, int8_gemm, to_int16, to_float32, to_points}
+#define TABLE_(isa) \
+    const NarrowKernels mmrt_narrow_##isa = {TAKES_ANY_BYTES, quantise, int16_gemm, int8_gemm, to_int16, to_float32, to_points}
 #define TABLE(isa) TABLE_(isa)
 
 TABLE(MMRT_ISA);

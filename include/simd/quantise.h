@@ -88,7 +88,7 @@ INLINE ivec quantise_segment(const Quantising *q, const Span *first, const Span 
     const ivec irregular = q->step ? (ivec){0} : measure(q, first, end, row, is_int8, &step, &low);
     store(out->steps + at, step);
 
-    const int as_bytes = is_int8 && TAKES_BYTES;
+    const int as_bytes = is_int8 && out->are_bytes;
     const vec factor = 1 / step, rounder = as_bytes ? ROUNDER - low * factor : splat(ROUNDER);
     if (as_bytes) {
         const uvec negated_zero = -(uvec)rounder & 0xFFFF;

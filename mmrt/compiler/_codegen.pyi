@@ -78,7 +78,7 @@ def narrow_weights(
     cells: Value,
     shape: tuple[int, ...],
     depth: int,
-    narrow: tuple[int, int, int],
+    narrow: tuple[int, ...],
     step: Value | None,
     zero: Value | None,
 ) -> Value: ...

@@ -27,6 +27,8 @@ class Narrowed(NamedTuple):
     cells: Array
     packed: Array | None = None  # the model's tensor, if it has two of the weights in each byte
     zeros: Array | None = None  # that were taken from integer weights, with a row for each segment or one for all
+    is_uniform: bool = False  # the numbers are within 255 of 0, and each column has one scale
+    has_7_bits: bool = False  # they are within 64 of 0
 
     def tensor(self) -> Array | None:
         """Return all of the model's tensor, if the cells tell it."""
@@ -63,7 +65,7 @@ class NarrowWriter(Writer):
         is_weights = isinstance(array, np.ndarray) and array.flags.c_contiguous
         if not is_weights or (found := self._replacing.get((*_bounds(array), array.dtype))) is None:
             return super().add(name, tensor)
-        weights, (numbers, segment, view, depth), cells, _, zeros = found
+        weights, (numbers, segment, view, depth), cells, _, zeros = found[:5]
         region = super().add(name, cells)
         if is_packed:
             self.add_section(QUANTIZATION + name, json.dumps(tensor.quantization).encode())

@@ -71,6 +71,8 @@ cdef enum:
 # A packed B whose `numbers` are not float32, which is 0. Each `segment` of its rows has its own scales.
 ctypedef struct Narrow:
     word numbers, segment, a
+    word is_uniform       # each column has one scale throughout, and numbers within 255 of 0
+    word has_7_bits       # its numbers are within 64 of 0
     OperandId step, zero  # one number each, of a grid: its values are (level - zero) * step, for levels of 0 to 255
 
 # For each of `batches`, C[m, n] = A[m, k] B[k, n]. It is followed by the `spans` that make up a row of `a`, as an

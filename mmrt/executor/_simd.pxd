@@ -32,6 +32,7 @@ cdef extern from "simd/kernels.h" nogil:
         char* levels
         float* steps
         int* zeros
+        bint are_bytes, is_uniform
 
     ctypedef struct Quantising:
         const float** a
@@ -147,6 +148,7 @@ cdef extern from "simd/kernels.h" nogil:
         ptrdiff_t out_point, out_row
 
     ctypedef struct NarrowKernels:
+        bint takes_any_bytes
         int (*quantise)(const Quantising*) noexcept nogil
         void (*int16_gemm)(const Strip*) noexcept nogil
         void (*int8_gemm)(const Strip*) noexcept nogil

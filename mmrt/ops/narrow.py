@@ -24,11 +24,16 @@ def _require_fit(cells: Array, form: Form) -> None:
 
 
 @op("_NarrowProduct", returns="float32")
-def narrow_product(*, product: str, form: Any, activations: str, **attrs: Any) -> Compute:
+def narrow_product(
+    *, product: str, form: Any, activations: str, is_uniform: bool = False, has_7_bits: bool = False, **attrs: Any
+) -> Compute:
     """The op `product`, with the other attributes. Only a native step rounds its `activations`.
 
     Two more inputs may give a grid, whose values are `(level - zero) * step` for the levels from 0 to 255. Activations
     that are "whole" lie on it. Those to be "quantised" count as their nearest level, less the zero.
+
+    A native step is quicker if it knows that the weights' numbers are within 255 of 0 with one scale for each column,
+    which `is_uniform` says; or that they are within 64 of 0, which `has_7_bits` says.
     """
     kernel, held = Rewrite(check_choice("product", product, PRODUCTS), **attrs), Form(*form)
 

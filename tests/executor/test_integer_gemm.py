@@ -10,7 +10,10 @@ from mmrt.executor._executor import Call, Plan, ProgramCache, Runtime, instructi
 from mmrt.storage.narrow import LONGEST_SEGMENT, Form, cells_of, narrowed, widened
 from tests.support.programs import against_a_wall
 
-pytestmark = pytest.mark.parametrize("numbers", ["int16", "int8"])
+
+@pytest.fixture(params=["int16", "int8"])
+def numbers(request):
+    return request.param
 
 
 @pytest.fixture(params=instruction_sets(with_vnni=True))
@@ -20,16 +23,18 @@ def runtime(request):
     runtime.close()
 
 
-def multiply(runtime, a, b, numbers, activations, segment=None):
-    """Return the product, and the weights as they were held."""
+def multiply(runtime, a, b, numbers, activations, segment=None, grid=(), b_zeros=0, **known):
+    """Return the product, and the weights as they were held. `known` has what else the step is told of them."""
     form = Form(numbers, segment or LONGEST_SEGMENT, b.shape, len(b))
-    cells = against_a_wall(cells_of(b.astype(numbers), form) if b.dtype.kind == "i" else narrowed(np.float32(b), form))
+    cells = cells_of(b.astype(numbers), form, zeros=b_zeros) if b.dtype.kind == "i" else narrowed(np.float32(b), form)
+    constants = [against_a_wall(np.asarray(each, np.float32)) for each in (cells, *grid)]
     attrs = {"product": "_MatMul", "transpose_a": False, "transpose_b": False}
-    lower = narrow_product(form=tuple(form), activations=activations, **attrs)
+    lower = narrow_product(form=tuple(form), activations=activations, **attrs, **known)
 
     def specialise(arrays):
         inputs = (recorder := Recorder()).inputs(arrays, [False])
-        return program_of(recorder, runtime, inputs, [lower(inputs[0], recorder.constant(cells, None))], [cells])
+        product = lower(inputs[0], *(recorder.constant(each, None) for each in constants))
+        return program_of(recorder, runtime, inputs, [product], constants)
 
     plan = Plan([Call(ProgramCache(runtime, specialise, [False]), "", [0], [(0, 1)], [], [])], [None, None], [1])
     return plan(against_a_wall(np.float32(a)))[0], np.float64(widened(cells, form))
@@ -56,6 +61,36 @@ def test_the_most_extreme_bytes_neither_saturate_nor_wrap(runtime, numbers):
     a = np.array([np.resize(pattern, 512) for pattern in patterns])
     b = np.array([np.resize(pattern, 512) for pattern in ([127], [-128], [127, -128], [-128, 127])]).T
     np.testing.assert_array_equal(multiply(runtime, a, b, numbers, "whole")[0], a @ b)
+
+
+@pytest.mark.parametrize("is_uniform", [False, True])
+@pytest.mark.parametrize("activations", ["whole", "quantised"])
+def test_values_on_a_grid_are_multiplied_exactly(runtime, numbers, activations, is_uniform, rng):
+    for m, k, n, segment in ragged_shapes(rng):
+        zero, step, reach = rng.choice([0, 1, 128, 255]), 0.25, rng.choice([64, 127])
+        a, b = rng.integers(0, 256, (m, k)) - zero, rng.integers(-reach, reach + 1, (k, n))
+        given, known = a, {"is_uniform": is_uniform, "has_7_bits": reach == 64}
+        if activations == "quantised":  # with ties, and values beyond both ends
+            given = a + rng.choice([0, 0.5, -0.3, 300, -300], a.shape)
+            a = np.clip(np.rint(given) + zero, 0, 255) - zero
+        got, _ = multiply(runtime, given * step, b, numbers, activations, segment, (step, zero), **known)
+        np.testing.assert_array_equal(got, a @ b * (step if activations == "whole" else 1), str((m, k, n, segment)))
+
+
+def test_the_most_extreme_weights_of_7_bits_do_not_saturate(runtime, numbers):
+    a, b = np.full((7, 900), 255), np.array([np.resize(pattern, 900) for pattern in ([64], [-64], [64, -64])]).T
+    for grid in ((), (1, 0)):
+        got, _ = multiply(runtime, a, b, numbers, "whole", grid=grid, is_uniform=True, has_7_bits=True)
+        np.testing.assert_array_equal(got, a @ b)
+
+
+@pytest.mark.parametrize("activations", ["whole", "float32"])
+def test_unsigned_weights_lose_their_zero_points_exactly(runtime, activations, rng):
+    for m, k, n, segment in ragged_shapes(rng):
+        k += -k % 4
+        a, b, zeros = rng.integers(-99, 99, (m, k)), rng.integers(0, 256, (k, n)), rng.choice([0, 77, 255], n)
+        got, _ = multiply(runtime, a, b, "uint8", activations, segment, b_zeros=zeros)
+        np.testing.assert_array_equal(got, a @ (b - zeros), str((m, k, n, segment)))
 
 
 def test_numbers_too_far_apart_to_be_whole_are_still_multiplied_rightly(runtime, numbers):

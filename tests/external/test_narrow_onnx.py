@@ -69,11 +69,11 @@ def test_the_model_gives_it_unconverted_too(narrow, monkeypatch):
 def test_its_products_read_narrow_weights(narrow):
     for path in (narrow.package, narrow.source):
         steps = steps_of(mmrt.Session(path), [narrow.output], narrow.g.feeds)
-        products = [part for step in steps for part in step.split(" > ") if "gemm" in part]
+        products = [part for step in steps for part in step.split(" > ") if "gemm" in part or "winograd" in part]
         assert len(products) == sum(
             node.op_type.count(op) for node in narrow.g.nodes for op in ("MatMul", "Gemm", "Conv")
         )
-        assert not any(product.startswith("gemm") for product in products)
+        assert not any(product.startswith(("gemm", "winograd")) for product in products)
     assert narrow.package.stat().st_size < LARGER.get(narrow.name, GROWTH) * narrow.source.stat().st_size
 
 

@@ -46,6 +46,15 @@ def test_extreme_operands_give_the_exact_sum(isa, depth, tmp_path, monkeypatch):
         assert got.dtype == np.int32 and np.array_equal(got, want)
 
 
+@pytest.mark.parametrize("isa", instruction_sets(with_vnni=True))
+def test_weights_at_the_edge_of_7_bits_give_the_exact_sum(isa, tmp_path, monkeypatch):
+    monkeypatch.setenv("MMRT_ISA", isa)
+    g, a, sizes = Graph(), np.full((7, 512), 255, "u1"), (64, -64, 65, -65)
+    outputs = [g.MatMulInteger(g.input(a), np.full((512, 32), size, "i1")) for size in sizes]
+    assert [set(got.ravel()) for got in answers(g, outputs, tmp_path)] == [{255 * 512 * size} for size in sizes]
+    assert ops_in(tmp_path).count("_NarrowProduct") == len(sizes)
+
+
 def test_a_3x3_convolution_of_integers_takes_no_shortcut(tmp_path):
     rng, g = np.random.default_rng(0), Graph()
     x, w = rng.integers(0, 256, (1, 32, 18, 18), "u1"), rng.integers(-127, 128, (32, 32, 3, 3), "i1")

@@ -88,11 +88,12 @@ def qdq_gemm(g, rng):
     return g.Gemm(x, w, _normal(rng, COLUMNS), transB=1)
 
 
-def weights_only(g, rng, dtype, block=0, zero_spread=0):
+def weights_only(g, rng, dtype, block=0, zero_spread=0, meets_integers=False):
     each = (-(-DEPTH // block), COLUMNS) if block else (COLUMNS,)
     terms = _scales(rng, 0.01, *each), _integers(rng, dtype, *each, spread=zero_spread)
     w = g.DequantizeLinear(_integers(rng, dtype, DEPTH, COLUMNS), *terms, axis=0 if block else 1, block_size=block)
-    return g.MatMul(_rows(g, rng), w)
+    x = _rows(g, rng)
+    return g.MatMul(_requantised(g, x, *_grid(0.03, "u1")) if meets_integers else x, w)
 
 
 def q_linear_convolution(g, rng, channels, **window):
@@ -149,6 +150,8 @@ MODELS = {
     "int8 weights": partial(weights_only, dtype="i1"),
     "int8 blocks": partial(weights_only, dtype="u1", block=64),
     "int8 blocks with zeros": partial(weights_only, dtype="i1", block=64, zero_spread=0.5),
+    "QDQ in blocks": partial(weights_only, dtype="i1", block=64, meets_integers=True),
+    "QDQ in blocks with zeros": partial(weights_only, dtype="u1", block=64, zero_spread=0.5, meets_integers=True),
     "int4 blocks": partial(weights_only, dtype=ml_dtypes.int4, block=64),
     "QLinearConv": partial(q_linear_convolution, channels=150, strides=[2, 1], dilations=[1, 2], **WINDOW),
     "QLinearConv in groups": partial(q_linear_convolution, channels=130, group=2),

@@ -96,12 +96,13 @@ def narrow_weights(Value cells not None, tuple shape, ssize depth, tuple narrow,
     expect(cells.memory().base == CONSTANT and cells.is_row_major() and not cells.offset)
     buffer.cells, buffer.depth, buffer.grid = cells.buffer, depth, ()
     buffer.layouts = cells.buffer.layouts
-    buffer.narrow.numbers, buffer.narrow.segment, buffer.narrow.a = narrow
+    cdef Narrow* record = &buffer.narrow
+    record.numbers, record.segment, record.a, record.is_uniform, record.has_7_bits = narrow
     if step is not None:
         expect(zero is not None and step.size == zero.size == 1)
         buffer.grid = step.memory(), zero.memory()
-        buffer.narrow.step = cells.recorder.writer.operand(one_row(step.buffer, step.offset))
-        buffer.narrow.zero = cells.recorder.writer.operand(one_row(zero.buffer, zero.offset))
+        record.step = cells.recorder.writer.operand(one_row(step.buffer, step.offset))
+        record.zero = cells.recorder.writer.operand(one_row(zero.buffer, zero.offset))
     return new_value(cells.recorder, buffer, 0, &axes)
 
 

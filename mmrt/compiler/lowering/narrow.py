@@ -12,11 +12,13 @@ from mmrt.ops.registry import Compute
 from mmrt.storage.narrow import NUMBERS, PANEL, Form
 
 
-def narrow_product(*, product: str, form: Any, activations: str, **attrs: Any) -> Compute:
+def narrow_product(
+    *, product: str, form: Any, activations: str, is_uniform: bool = False, has_7_bits: bool = False, **attrs: Any
+) -> Compute:
     expect(product in PRODUCTS)
     factory, held = factory_of(product), Form(*form)
     lowering = factory(**registry.bind(factory, attrs, {}))
-    record = NUMBERS.index(held.numbers), held.segment, ACTIVATIONS.index(activations)
+    record = NUMBERS.index(held.numbers), held.segment, ACTIVATIONS.index(activations), int(is_uniform), int(has_7_bits)
 
     def lower(x: Value, cells: Value, step: Value | None = None, zero: Value | None = None) -> Any:
         expect(cells.shape == (-(-held.columns // PANEL), held.lines(held.padded_depth), PANEL))

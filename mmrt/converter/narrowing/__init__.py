@@ -20,7 +20,7 @@ from mmrt.dtypes import Array
 from mmrt.graph.model import PLACEHOLDERS, Graph
 from mmrt.graph.node import WRITTEN_AS, Node, Ref, Shape, ordered
 from mmrt.passes.folding import Keep
-from mmrt.storage.narrow import PANEL, Form
+from mmrt.storage.narrow import PANEL
 
 _FEWEST_WIDENED = 16 << 10  # weights of a product in float32, below which widening them costs more than they save
 _FEWEST_WIDENED_3X3 = 128 << 10  # likewise, of filters that Winograd's step would transform in each run
@@ -41,7 +41,7 @@ def narrow(graph: Graph, precision: str, keep: Keep) -> list[Narrowed]:
         ref = f"{use.ref[0]}#{matrix.form.numbers} {use.depth}{' transposed' * use.is_transposed}", use.ref[1]
         graph.constants[ref], graph.types[ref] = matrix.cells, (dtypes.FLOAT32, Shape(matrix.cells.shape))
         for name, activations in changed.items():
-            graph.nodes[name] = _on_cells(graph.nodes[name], ref, matrix.form, activations)
+            graph.nodes[name] = _on_cells(graph.nodes[name], ref, matrix, activations)
     if made:
         _tidy(graph)
     return made
@@ -79,14 +79,16 @@ def _is_worth_widening(node: Node, weights: Array) -> bool:
     return weights.size >= (_FEWEST_WIDENED_3X3 if is_3x3 else _FEWEST_WIDENED)
 
 
-def _on_cells(node: Node, cells: Ref, form: Form, activations: Activations) -> Node:
-    attrs: Mapping[str, Any] = {WRITTEN_AS: node.attrs.get(WRITTEN_AS, node.op), "form": tuple(form)}
+def _on_cells(node: Node, cells: Ref, matrix: Narrowed, activations: Activations) -> Node:
+    attrs: Mapping[str, Any] = {WRITTEN_AS: node.attrs.get(WRITTEN_AS, node.op), "form": tuple(matrix.form)}
     if node.op in GATHERS:
         attrs = {**attrs, "counts_back": node.op == "onnx.Gather"}
         return Node(node.name, "_NarrowGather", (cells, node.inputs[1]), attrs, node.controls)
     own = {key: value for key, value in node.attrs.items() if not isinstance(value, dtypes.DType)}
     upright = {"transpose_b": False} if node.op == "_MatMul" else {}
     attrs = {**own, **attrs, **upright, "product": node.op, "activations": activations.kind}
+    if activations.kind in ("whole", "quantised"):
+        attrs = {**attrs, "is_uniform": matrix.is_uniform, "has_7_bits": matrix.has_7_bits}
     return Node(node.name, "_NarrowProduct", (activations.x, cells, *activations.grid), attrs, node.controls)
 
 

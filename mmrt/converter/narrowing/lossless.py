@@ -14,6 +14,7 @@ from mmrt.storage.narrow import LARGEST_WEIGHT, LONGEST_SEGMENT, PANEL, Form, ce
 
 _WIDENED_SEGMENT = 128  # which is one pass of a product in float32
 _NIBBLES_PER_CELL, _BYTES_PER_CELL = 8, 4
+_LARGEST_OF_7_BITS = 64  # two products of which with unsigned bytes add up within int16
 _INFINITY = {"float16": 0x7C00, "bfloat16": 0x7F80}  # in bits
 
 
@@ -40,7 +41,7 @@ def lossless(weights: Coded, depth: int, width: int, meets_integers: bool) -> Na
     def unsigned(kind: str, packed: Array | None) -> Narrowed:
         form, lowest = Form(kind, segment, weights.codes.shape, depth), (integer_range(name) or (0, 0))[0]
         cells = cells_of(numbers.view(np.uint8) + np.uint8(-lowest), form, width, scales, zeros - lowest)
-        return Narrowed(weights.codes, form, cells, packed, np.full((1, 1), lowest))
+        return Narrowed(weights.codes, form, cells, packed, np.full((1, 1), lowest), not is_blocked)
 
     has_few_bits = weights.packed is not None and weights.packed.size < codes.size
     if has_few_bits and not meets_integers and depth % _NIBBLES_PER_CELL == 0:
@@ -51,7 +52,8 @@ def lossless(weights: Coded, depth: int, width: int, meets_integers: bool) -> Na
     if (levels.dtype != np.int8 or len(taken) > 1) and depth % _BYTES_PER_CELL == 0:
         return unsigned("uint8", None)
     form = Form(levels.dtype.name, segment, weights.codes.shape, depth)
-    return Narrowed(weights.codes, form, cells_of(levels, form, width, scales), zeros=taken)
+    has_7_bits = bool(levels.min() >= -_LARGEST_OF_7_BITS and levels.max() <= _LARGEST_OF_7_BITS)
+    return Narrowed(weights.codes, form, cells_of(levels, form, width, scales), None, taken, not is_blocked, has_7_bits)
 
 
 def _is_even(terms: Array, segment: int) -> bool:

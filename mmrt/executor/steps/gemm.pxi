@@ -24,6 +24,8 @@ cdef enum:
     PANELS_PER_TASK = 4
     ROWS_PER_TASK = 24           # at least, or so many where each task copies B
     ROWS_PER_COPYING_TASK = 96
+    ROWS_PER_ROUNDING_TASK = 48
+    SHARED_INTEGERS = 4 << 20    # of a B that all threads read through L3, so that each rounds only its own rows of A
     ROUNDING_TASK_COLUMNS = 128  # at least, where each task rounds A for itself; and so many, to have one more than threads
     SPARE_TASK_COLUMNS = 768
 
@@ -128,17 +130,21 @@ cdef class GemmStep(Step):
         """Cut each matrix into about `wanted` tasks. Threads share the smaller of A and B, and split the other."""
         cdef ssize panels = ceil_div(self.n, MMRT_PANEL), threads = self.threads
         cdef bint by_columns = wanted > 1 and self.m < self.n and panels >= 2 * threads and not self.post_ops.whole_rows
+        cdef bint rounds_a = self.narrow is not None and self.narrow.a != FLOAT_A
         if self.k * self.n <= SHARED_B_FLOATS and self.m >= ROWS_SHARING_B * threads:
             by_columns = False  # cheaper than gathering C's columns afterwards
-        elif self.k >= 2 * self.n and self.k * self.n < UNCACHED_B_FLOATS and self.m >= ROWS_PER_TASK * threads:
-            by_columns = by_columns and self.narrow is not None  # or else each thread fetches all of A from the others
+        elif self.m >= ROWS_PER_TASK * threads:  # by columns, each thread fetches all of A from the others
+            if rounds_a:
+                by_columns &= self.k * self.n > SHARED_INTEGERS
+            elif self.narrow is None:
+                by_columns &= self.k < 2 * self.n or self.k * self.n >= UNCACHED_B_FLOATS
         self.column_parts = 1
         if by_columns:
             self.column_parts = min(round_up(ceil_div(panels, PANELS_PER_TASK), threads), max(wanted, threads))
-        if by_columns and self.narrow is not None and self.narrow.a != FLOAT_A:
+        if by_columns and rounds_a:
             self.column_parts = min(self.column_parts, threads * max(self.n // threads // SPARE_TASK_COLUMNS, 1))
             while self.column_parts % 2 == 0 and self.n < ROUNDING_TASK_COLUMNS * self.column_parts:
-                if self.m < ROWS_PER_TASK * 2 * (threads // self.column_parts):
+                if self.m < ROWS_PER_ROUNDING_TASK * (threads // self.column_parts):
                     break
                 self.column_parts //= 2
         cdef ssize row_floats = min(self.k, PACKED_DEPTH) + min(self.n // self.column_parts, COUNTED_COLUMNS)
@@ -150,6 +156,7 @@ cdef class GemmStep(Step):
         self.row_parts = ceil_div(self.m, self.block_rows)
         if wanted > 1 and not by_columns:
             fewest_rows = ROWS_PER_COPYING_TASK if self.access == COPIED else ROWS_PER_TASK
+            fewest_rows = ROWS_PER_ROUNDING_TASK if rounds_a else fewest_rows
             wanted = min(wanted, max(threads, self.m // fewest_rows))
             self.row_parts = min(self.m, round_up(max(self.row_parts, wanted), threads))
         elif by_columns and self.narrow is not None:

@@ -33,7 +33,7 @@ cdef class NarrowProduct:
     cdef word a
     cdef const Operand* step
     cdef const Operand* zero
-    cdef bint takes_bytes
+    cdef bint takes_bytes, is_uniform
     cdef ssize segment, deepest, b_panel, row_bytes
     cdef double speed  # in multiplications, over that of float32
 
@@ -46,13 +46,16 @@ cdef class NarrowProduct:
         require(segment % filled == k % filled == 0, "its numbers do not fill their cells")
         require(0 < segment <= MMRT_LONGEST_SEGMENT and segment % MMRT_DEPTH_UNIT == 0, "a segment's length is unsound")
         self.kernels, self.numbers, self.segment, self.a = reader.kernels, <Numbers>numbers, segment, a
-        self.takes_bytes = numbers == INT8_NUMBERS and self.kernels.narrow.int8_gemm != NULL
-        self.speed = 1 if a == FLOAT_A else 4 if self.takes_bytes else 2
+        cdef const NarrowKernels* kernels = self.kernels.narrow
+        cdef bint cannot_saturate = kernels.takes_any_bytes or narrow.has_7_bits
+        self.takes_bytes = numbers == INT8_NUMBERS and kernels.int8_gemm != NULL and cannot_saturate
+        self.speed = 1 if a == FLOAT_A else 4 if self.takes_bytes and kernels.takes_any_bytes else 2
         cdef ssize depth = round_up(k, MMRT_DEPTH_UNIT)
         require(not narrow.step or a >= WHOLE_A, "a product has a grid that it does not use")
         if narrow.step or a == QUANTISED_A:
             self.step = reader.readable(narrow.step, 1, elements(1))
             self.zero = reader.readable(narrow.zero, 1, elements(1))
+            self.is_uniform = narrow.is_uniform != 0
         self.deepest = min(narrow_pass_depth(&narrow), depth)
         self.b_panel = lines_of(self.numbers, segment, depth) * MMRT_PANEL
         self.row_bytes = MMRT_BYTE_LEVELS if self.takes_bytes else MMRT_INT16_LEVELS
@@ -86,7 +89,7 @@ cdef class NarrowProduct:
         cdef char irregular[MOST_BLOCK_ROWS]
         cdef Quantised rounded
         rounded.segments = Segments(self.numbers, 0, self.segment)
-        rounded.rows = round_up(m, MMRT_PANEL)
+        rounded.rows, rounded.are_bytes, rounded.is_uniform = round_up(m, MMRT_PANEL), self.takes_bytes, self.is_uniform
         cdef ssize terms = rounded.rows * ceil_div(self.deepest, self.segment)
         rounded.steps = scratch + round_up(self.post_ops.scratch, MMRT_PANEL)
         rounded.zeros, rounded.levels = <int*>rounded.steps + terms, <char*>(rounded.steps + 2 * terms)
