@@ -30,7 +30,7 @@ def random_packages(folder: Path, count: int) -> Iterator[Path]:
 def narrow_packages(folder: Path) -> Iterator[Path]:
     """Yield a lookup, a product and a convolution in each precision. The tensor "table" is narrow."""
     g, normal = Builder(), partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    rows = g.GatherV2(g.const(normal((60, 290)), "table"), g.input("ids", [-1, 3, 3], np.int32), 0)
+    rows = g.GatherV2(g.const(normal((60, 290)), "table"), g.input("ids", [-1, 12, 12], np.int32), 0)
     pixels = g.Relu(g.BatchMatMulV2(rows, normal((290, 20))))
     g.Conv2D(pixels, normal((3, 3, 20, 24)), strides=[1] * 4, padding="SAME", name="y")
     for precision in ("int16", "int8"):
