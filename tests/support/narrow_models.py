@@ -131,8 +131,8 @@ def halves(g, rng, dtype):
 
 
 def all_in_float16(g, rng):
-    filters, w, table = (np.float16(_normal(rng, *shape) / 30) for shape in ((130, 120, 3, 3), (900, 130), (300, 900)))
-    pooled = g.Flatten(g.GlobalMaxPool(g.Conv(_image(g, rng, 120, np.float16), filters, **WINDOW)))
+    filters, w, table = (np.float16(_normal(rng, *shape) / 30) for shape in ((130, 40, 3, 3), (900, 130), (300, 900)))
+    pooled = g.Flatten(g.GlobalMaxPool(g.Conv(_image(g, rng, 40, np.float16), filters, **WINDOW)))
     return g.Add(g.Gemm(pooled, w, transB=1), g.Gather(table, g.input([5, -1], "open")))
 
 

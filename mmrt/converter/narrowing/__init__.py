@@ -16,14 +16,12 @@ from mmrt.converter.narrowing.grids import Activations, quantised_inputs
 from mmrt.converter.narrowing.lossless import lossless
 from mmrt.converter.narrowing.rounding import rounded, rounded_activations
 from mmrt.converter.narrowing.uses import Use, uses_in
-from mmrt.dtypes import Array
 from mmrt.graph.model import PLACEHOLDERS, Graph
 from mmrt.graph.node import WRITTEN_AS, Node, Ref, Shape, ordered
 from mmrt.passes.folding import Keep
 from mmrt.storage.narrow import PANEL
 
 _FEWEST_WIDENED = 16 << 10  # weights of a product in float32, below which widening them costs more than they save
-_FEWEST_WIDENED_3X3 = 128 << 10  # likewise, of filters that Winograd's step would transform in each run
 
 
 def narrow(graph: Graph, precision: str, keep: Keep) -> list[Narrowed]:
@@ -69,14 +67,9 @@ def _held(
         return matrix, plain | whole
     if lossy and (matrix := rounded(graph, use, precision, width)):
         return matrix._replace(weights=codes.codes) if codes and are_halves else matrix, lossy
-    if codes and all(_is_worth_widening(node, codes.codes) for node in nodes):
+    if codes and codes.codes.size >= _FEWEST_WIDENED:
         return lossless(codes, use.depth, width, meets_integers=False), plain
     return None, {}
-
-
-def _is_worth_widening(node: Node, weights: Array) -> bool:
-    is_3x3 = node.op == "_Convolution" and (*weights.shape[:-2], *node.attrs["sliding"].strides) == (3, 3, 1, 1)
-    return weights.size >= (_FEWEST_WIDENED_3X3 if is_3x3 else _FEWEST_WIDENED)
 
 
 def _on_cells(node: Node, cells: Ref, matrix: Narrowed, activations: Activations) -> Node:
