@@ -6,8 +6,10 @@ import pytest
 import mmrt
 from mmrt import errors
 from mmrt.cli import main
+from mmrt.runtime.program_store import PROGRAMS
 from tests.stored.write import FOLDER, METADATA, narrow_weights, tensors
 from tests.support import address, assert_close, assert_same, is_mapped_from
+from tests.support.programs import is_planned
 
 
 @pytest.fixture(params=["as written", "converted again"])
@@ -38,6 +40,17 @@ def test_a_stored_graph_gives_tensorflows_answers(path, stored):
         assert (list(session.inputs), session.outputs) == (["x:0"], ["y:0"])
         for name in ("y", "hidden"):
             assert_close(session.run(name, {"x": recorded["x"]}), recorded[name])
+
+
+@pytest.mark.parametrize(
+    ("kind", "fetches", "feeds"), [("graph", "y", ["x"]), ("onnx", None, ["x"]), ("narrow", None, ["ids", "x"])]
+)
+def test_stored_programs_of_this_version_still_run(kind, fetches, feeds):
+    """If not, `PROGRAMS` must be raised."""
+    (stored,) = FOLDER.glob(f"{kind}-*-{PROGRAMS}.mmrt")
+    with mmrt.Session(stored, threads=1) as session, np.load(stored.with_suffix(".npz")) as recorded:
+        session.run(fetches, {name: recorded[name] for name in feeds})
+        assert not is_planned(session)
 
 
 @each("saved_model")
