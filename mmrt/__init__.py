@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from mmrt import errors
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from mmrt._core import FileCopyAllocation, MemoryAllocation, MMapAllocation, Tensor
