@@ -7,7 +7,11 @@
 #include <stdint.h>
 #include <string.h>
 
+#ifdef __OPTIMIZE__
 #define INLINE static inline __attribute__((always_inline))
+#else /* as for fuzzing. Each inlined call would keep its own variables, and outgrow the stack */
+#define INLINE static inline
+#endif
 #define UNROLL _Pragma("GCC unroll 32")
 
 #if defined(__AVX512F__)
