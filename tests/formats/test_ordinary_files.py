@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import zipfile
 
 import numpy as np
@@ -79,7 +80,7 @@ def test_a_folder_that_cannot_be_read_is_never_taken_for_an_absent_one(tmp_path,
             print(error)
     """
     try:
-        assert f"{closed}/" in python(script, tmp_path, closed).stdout
+        assert re.search(f"/{closed}[/:]", python(script, tmp_path, closed).stdout)
     finally:
         (tmp_path / closed).chmod(0o755)
 
