@@ -123,7 +123,7 @@ class _Copy:
         copies.hold(watched)
         with Guard((watched,)):
             if (index := find_index(watched, copy.name)) is not None:
-                package = IndexedPackage(watched, self._path, index)
+                package = formats.indexed(watched, self._path, index)
                 for checks in package.pending_checks:
                     checks.require_all(unmap=True)
                 if sources := packed_section(package, _SOURCES, _SOURCES_FORM):

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from mmrt._core import Guard, find_index
+from mmrt._core import Allocation, Guard, Index, find_index
 from mmrt.dtypes import Array
 from mmrt.errors import InvalidArgumentError, NotFoundError
 from mmrt.formats.opened import Mode, Opened, open_source
@@ -121,11 +121,16 @@ def read(opened: Opened, foreign: Callable[[Opened], Package] | None = None) -> 
             from mmrt.formats.aligned import aligned
 
             return read(aligned(opened))
-        if index.version >= NARROW_VERSION:
-            from mmrt.storage.narrow_package import NarrowPackage
+        return indexed(opened.file, opened.path, index, opened.verify)
 
-            return NarrowPackage(opened.file, opened.path, index, opened.verify)
-        return IndexedPackage(opened.file, opened.path, index, opened.verify)
+
+def indexed(file: Allocation, path: str, index: Index, verify: bool = True) -> IndexedPackage:
+    """Return the `.mmrt` file that has this index."""
+    if index.version < NARROW_VERSION:
+        return IndexedPackage(file, path, index, verify)
+    from mmrt.storage.narrow_package import NarrowPackage
+
+    return NarrowPackage(file, path, index, verify)
 
 
 def load(source: Any, **options: Any) -> dict[str, Array]:

@@ -94,11 +94,12 @@ def test_a_precision_can_be_asked_of_it(narrow, tmp_path):
     assert np.linalg.norm(got - want) < 2e-3 * np.linalg.norm(np.float32(want))
 
 
-def test_a_dequantised_tensor_can_be_fed_values_that_are_off_its_grid(rng, tmp_path):
+@pytest.mark.parametrize("opened", ["model.mmrt", "model.onnx"])
+def test_a_dequantised_tensor_can_be_fed_values_that_are_off_its_grid(opened, rng, tmp_path):
     g = Graph()
     mmrt.convert(g.save(y := MODELS["QDQ Gemm"](g, rng), tmp_path / "model.onnx"), tmp_path / "model.mmrt")
     (x, *weights), rows = g.nodes[-1].input, 100 * rng.standard_normal(g.feeds["t1"].shape, np.float32)
-    with mmrt.Session(tmp_path / "model.mmrt") as session:
+    with mmrt.Session(tmp_path / opened) as session:
         w, bias = session.run(weights, {})
         np.testing.assert_allclose(session.run(y, {x: rows}), rows @ w.T + bias, atol=1e-2)
 
