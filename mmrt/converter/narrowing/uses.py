@@ -16,7 +16,7 @@ from mmrt.graph.model import Graph
 from mmrt.graph.node import Node, Ref
 from mmrt.storage.narrow import PANEL
 
-_FEWEST_WEIGHTS = 4096  # of a product, below which rounding its input costs more than integers save
+_FEWEST_WEIGHTS = 4097  # of a product. Up to 64 x 64, rounding its input takes much of what integers save
 _LEAST_DEPTH = 32
 _FEWEST_IN_TABLE = 16 << 10
 
