@@ -26,7 +26,8 @@ def numpy_shares(case: Case, threads: int) -> tuple[float, Counter[str]]:
     total, shares = sum(seconds for _, seconds, _, _ in steps), Counter[str]()
     for label, seconds, _, native in steps:
         if not native:
-            shares[re.findall(r"\((\w+)\)$", label)[0]] += seconds / total
+            op = re.search(r"\(([\w.]+)\)", label)  # a reason may follow it
+            shares[op[1] if op else label] += seconds / total
     return total / RUNS, shares
 
 
