@@ -66,7 +66,7 @@ def fetch(remote: Remote, read: Read, directory: str | None, expected: str | Non
         except OSError as error:
             failure = from_os_error(error, f"stage {remote.shown} in {cache.home}")
             if not isinstance(failure, PermissionDeniedError):
-                break
+                raise failure from None
         else:
             cache.note_use()
             return Staged(str(copy.path), copy.identity)
