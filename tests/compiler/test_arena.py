@@ -34,3 +34,17 @@ def test_a_chain_of_layers_takes_only_its_two_widest_neighbours(seed, tmp_path):
     np.testing.assert_array_equal(call(x), x)
     (program,) = call.plan.calls[0].kernel.programs.values()
     assert program.arena_bytes == 10 * x.itemsize * max(map(sum, pairwise(widths)))
+
+
+@pytest.mark.parametrize(("reduces_the_sums", "copies"), [(False, 1), (True, 2)])
+def test_post_ops_overwrite_a_products_sums_unless_a_later_reduction_reads_them(reduces_the_sums, copies, tmp_path):
+    rng, g = np.random.default_rng(0), Builder()
+    sums = g.MatMul(g.input("x", [-1, 32]), rng.standard_normal((32, 512), "f"))
+    hidden = g.Tanh(sums)
+    y = g.MatMul(hidden, rng.standard_normal((512, 16), "f"))
+    for rows in [sums, hidden] if reduces_the_sums else [hidden]:
+        y = g.Mul(g.Max(rows, np.int32([1]), keep_dims=True), y)
+    call, x = mmrt.Session(g.save(tmp_path / "g.pb")).make_callable(y, ["x"]), rng.standard_normal((600, 32), "f")
+    assert_close(call(x), by_definition(g, [y], {"x": x})[0])
+    (program,) = call.plan.calls[0].kernel.programs.values()
+    assert program.arena_bytes // (600 * 512 * x.itemsize) == copies

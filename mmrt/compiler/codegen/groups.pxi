@@ -162,7 +162,7 @@ cdef class Group(Stage):
 
     cdef int find_temporaries(self) except -1:
         """Find the buffers that live only inside this step, and so need no place in the arena."""
-        cdef Instruction item, last = self.instructions[-1]
+        cdef Instruction item, last
         cdef Buffer buffer
         for item in self.instructions:
             buffer = item.out.buffer
@@ -170,6 +170,9 @@ cdef class Group(Stage):
                 buffer.base = TEMPORARY
                 self.written.remove(buffer)
         buffer = self.out.buffer
+        for last in reversed(self.instructions):  # past reductions of what it writes, such as a quantiser's maximum
+            if not op_info(last.op).reduces or last.a.buffer is buffer:
+                break
         if self.anchor is None or last.out.buffer.base == TEMPORARY or last.op == OP_COPY or not buffer.readers:
             return 0
         if self.holds_all_reads(buffer, 0) and last.out.column == self.out.column and fits(last.out, self.anchor):
