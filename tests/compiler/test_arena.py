@@ -48,3 +48,19 @@ def test_post_ops_overwrite_a_products_sums_unless_a_later_reduction_reads_them(
     assert_close(call(x), by_definition(g, [y], {"x": x})[0])
     (program,) = call.plan.calls[0].kernel.programs.values()
     assert program.arena_bytes // (600 * 512 * x.itemsize) == copies
+
+
+def test_small_scales_split_no_gap_that_a_wide_layer_needs(tmp_path):
+    rng, g = np.random.default_rng(0), Builder()
+
+    def scaled_product(x, depth, count):
+        scale = g.Max(g.Max(x, np.int32([1])), np.int32([0]))
+        return g.Mul(g.MatMul(x, rng.standard_normal((depth, count), "f") / depth), scale)
+
+    y = g.input("x", None)
+    for _ in range(4):
+        y = g.AddV2(y, scaled_product(scaled_product(g.Tanh(y), 64, 256), 256, 64))
+    call, x = mmrt.Session(g.save(tmp_path / "g.pb")).make_callable(y, ["x"]), rng.random((32, 64), "f")
+    assert_close(call(x), by_definition(g, [y], {"x": x})[0])
+    (program,) = call.plan.calls[0].kernel.programs.values()
+    assert program.arena_bytes < 1.02 * (2 * x.nbytes + 4 * x.nbytes)  # the residual, and a wide layer's input and result

@@ -5,6 +5,7 @@
 cdef enum:
     CACHED_ARENA = 4 << 20  # bytes up to which an arena stays in the cores' own caches from one run to the next
     MOST_GAPS = 256         # that are looked at for one buffer, from the top down
+    TINY_DIVISOR = 128      # blocks so many times smaller than the largest lie apart, or they would split the gaps
 
 
 @cython.final
@@ -18,20 +19,34 @@ cdef class Block:
 
 cdef ssize lay_out(list stages) except -1:
     """Give each buffer its offset, and return the bytes needed."""
-    cdef list buffers = [], blocks = find_blocks(stages, buffers), live = []
-    cdef ssize peak = most_bytes_live(blocks, len(stages)), size = 0
+    cdef list buffers = [], blocks = find_blocks(stages, buffers), large = [], tiny = []
+    cdef ssize steps = len(stages), largest = 0
     cdef Block block
     cdef Buffer buffer
-    if peak <= CACHED_ARENA and any([block.keeps_place for block in blocks]):
+    if any([block.keeps_place for block in blocks]) and most_bytes_live(blocks, steps) <= CACHED_ARENA:
         for block in blocks:
-            block.last = len(stages) if block.keeps_place else block.last
-        peak = most_bytes_live(blocks, len(stages))
+            block.last = steps if block.keeps_place else block.last
     for block in blocks:
-        place(block, live, max(peak, size))
-        size = max(size, block.offset + block.size)
+        largest = max(largest, block.size)
+    for block in blocks:
+        (tiny if block.size <= largest // TINY_DIVISOR else large).append(block)
+    cdef ssize size = fit(tiny, steps, fit(large, steps, 0))
     for buffer in buffers:
         buffer.offset = buffer.block.offset
     return size
+
+
+cdef ssize fit(list blocks, ssize steps, ssize start) except -1:
+    """Place `blocks` from the offset `start` on, and return where they end."""
+    cdef ssize peak = most_bytes_live(blocks, steps), size = 0
+    cdef list live = []
+    cdef Block block
+    for block in blocks:
+        place(block, live, max(peak, size))
+        size = max(size, block.offset + block.size)
+    for block in blocks:
+        block.offset += start
+    return start + size
 
 
 cdef list find_blocks(list stages, list buffers):
