@@ -63,4 +63,4 @@ def test_small_scales_split_no_gap_that_a_wide_layer_needs(tmp_path):
     call, x = mmrt.Session(g.save(tmp_path / "g.pb")).make_callable(y, ["x"]), rng.random((32, 64), "f")
     assert_close(call(x), by_definition(g, [y], {"x": x})[0])
     (program,) = call.plan.calls[0].kernel.programs.values()
-    assert program.arena_bytes < 1.02 * (2 * x.nbytes + 4 * x.nbytes)  # the residual, and a wide layer's input and result
+    assert program.arena_bytes < 1.02 * (1 + 1 + 4) * x.nbytes  # the residual, and the wide layer's input and result
